@@ -1,0 +1,38 @@
+"""A flight recorder for torchrun jobs that understands TorchRec."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distlog import testing
+    from distlog.analysis.run import Run, load
+    from distlog.recording.calls import event, span, step
+    from distlog.recording.logger import logger
+    from distlog.runtime.activation import init
+    from distlog.runtime.gather import gather
+
+__all__ = ["Run", "event", "gather", "init", "load", "logger", "span", "step", "testing"]
+
+_HOMES = {
+    "Run": "analysis.run",
+    "event": "recording.calls",
+    "gather": "runtime.gather",
+    "init": "runtime.activation",
+    "load": "analysis.run",
+    "logger": "recording.logger",
+    "span": "recording.calls",
+    "step": "recording.calls",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("distlog.testing")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distlog' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"distlog.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

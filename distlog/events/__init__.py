@@ -1,0 +1,1 @@
+"""Typed event kinds, their encoding, and rank sets."""

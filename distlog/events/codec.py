@@ -1,0 +1,188 @@
+"""An event as one line of JSON. No value fails to encode, and none changes without a mark."""
+
+import dataclasses
+import datetime
+import enum
+import itertools
+import math
+import os
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+MAX_EVENT_BYTES = 1 << 20
+MAX_LINE_BYTES = 15 << 20  # for built-in kinds: a plan of thousands of tables is one event
+MAX_DEPTH = 32
+MAX_ARRAY_VALUES = 256
+REDACTED = "<redacted>"
+SCALARS = frozenset({str, int, float, bool, type(None)})
+_ADDRESS_ONLY = object.__repr__
+
+
+class Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
+    """A piece of a built-in event's data."""
+
+
+class Payload(Part):
+    """The data of a built-in event."""
+
+    kind: ClassVar[str]
+    essential: ClassVar[bool] = True
+
+
+class Line(msgspec.Struct, omit_defaults=True, gc=False):
+    seq: int
+    us: int
+    kind: str
+    data: Any
+    step: int | None = None
+
+
+# Sorted keys make equal data equal bytes, which is what the merge folds on.
+encode = msgspec.json.Encoder(order="deterministic").encode
+
+
+def encode_carefully(line: Line, secrets: Sequence[str] = ()) -> bytes:
+    """Encodes whatever `line.data` holds, cutting it to the size limit."""
+    data, large = line.data, isinstance(line.data, Payload) and line.data.essential
+    limit = MAX_LINE_BYTES if large else MAX_EVENT_BYTES
+    line.kind = _text(line.kind)[:200]
+    room = limit
+    while True:
+        line.data = Flattener(room, secrets).fields(data)
+        encoded = encode(line)
+        if len(encoded) <= limit:
+            return encoded
+        room //= 2  # escapes and wide characters took more bytes than were counted
+
+
+def _text(text: str) -> str:
+    return str.encode(text, errors="backslashreplace").decode()
+
+
+class Flattener:
+    """Turns any value into plain JSON data, within `room` characters."""
+
+    def __init__(self, room: int = MAX_EVENT_BYTES, secrets: Sequence[str] = ()) -> None:
+        self._room = room - 1000
+        self._secrets = secrets
+        self._path: list[int] = []
+
+    def fields(self, data: Any) -> dict[str, Any]:
+        """An event's own fields. Long ones go last, so that a cut spares the short ones."""
+        if isinstance(data, msgspec.Struct):
+            data = _struct_fields(data)
+        order = sorted(data, key=lambda key: sys.getsizeof(data[key], 0))
+        return self._mapping({key: data[key] for key in order}, keep=64)
+
+    def value(self, value: Any) -> Any:
+        self._room -= 8
+        if value is None or value is True or value is False:
+            return value
+        if id(value) in self._path:
+            return "<cycle>"
+        if len(self._path) >= MAX_DEPTH:
+            return "<cut: nested too deep>"
+        self._path.append(id(value))
+        try:
+            return self._convert(value)
+        except Exception as error:
+            return f"<{type(value).__name__}: reading it raised {type(error).__name__}>"
+        finally:
+            self._path.pop()
+
+    def _convert(self, value: Any) -> Any:
+        # Not isinstance: a lazy proxy's __class__ would force it.
+        kind = type(value)
+        if issubclass(kind, enum.Enum):
+            return self.value(value.value)
+        if issubclass(kind, str):
+            return self._string(value)
+        if issubclass(kind, int):
+            return int(value) if value.bit_length() < 1000 else self._string(hex(value))
+        if issubclass(kind, float):
+            if math.isfinite(value):
+                return float(value)
+            return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        if issubclass(kind, msgspec.Struct):
+            return self._mapping(_struct_fields(value))
+        if issubclass(kind, Mapping):
+            return self._mapping(value)
+        if issubclass(kind, list | tuple):
+            return self._sequence(value)
+        if issubclass(kind, set | frozenset):
+            return sorted(self._sequence(value), key=encode)
+        return self._object(value, kind)
+
+    def _object(self, value: Any, kind: Any) -> Any:
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        if issubclass(kind, getattr(torch, "Tensor", ())):
+            return self._tensor(value)
+        if issubclass(kind, getattr(numpy, "generic", ())):
+            item = value.item()
+            return self.value(repr(value) if type(item) is kind else item)
+        if issubclass(kind, getattr(numpy, "ndarray", ())):
+            return self._array(value, {"type": "ndarray"}, readable=True)
+        if dataclasses.is_dataclass(kind):
+            return self._mapping({f.name: getattr(value, f.name) for f in dataclasses.fields(kind)})
+        if kind is types.SimpleNamespace or kind.__module__ == "argparse":
+            return self._mapping(vars(value))
+        if issubclass(kind, os.PathLike):
+            return self.value(os.fspath(value))
+        if issubclass(kind, datetime.date | datetime.time):
+            return value.isoformat()
+        # TorchRec's reprs read their tensors, which would sync a device or force a lazy output.
+        if kind.__repr__ is _ADDRESS_ONLY or kind.__module__.startswith("torchrec."):
+            return {"type": kind.__name__}
+        return {"type": kind.__name__, "repr": self._string(repr(value))}
+
+    def _tensor(self, tensor: Any) -> Any:
+        ordinary = type(tensor).__name__ in ("Tensor", "Parameter") and not tensor.is_sparse
+        described = {"type": type(tensor).__name__, "device": str(tensor.device)}
+        return self._array(tensor, described, readable=ordinary and tensor.is_cpu)
+
+    def _array(self, array: Any, described: dict[str, Any], readable: bool) -> Any:
+        if readable and array.ndim == 0:
+            return self.value(array.item())
+        described |= {"shape": list(array.shape), "dtype": str(array.dtype).removeprefix("torch.")}
+        if readable and math.prod(array.shape) <= MAX_ARRAY_VALUES:
+            described["values"] = self.value(array.tolist())
+        return described
+
+    def _string(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, REDACTED)
+        room = max(self._room, 200)
+        if len(text) > room:
+            text = f"{text[: room // 2]}<cut: {len(text) - room} characters>{text[-room // 2 :]}"
+        self._room -= len(text)
+        return _text(text)
+
+    def _sequence(self, values: Any) -> list[Any]:
+        items = [self.value(v) for v in itertools.takewhile(lambda _: self._room > 0, values)]
+        if len(items) < len(values):
+            items.append(f"<cut: {len(values) - len(items)} items>")
+        return items
+
+    def _mapping(self, mapping: Mapping[Any, Any], keep: int = 0) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in mapping.items():
+            if self._room <= 0 and len(result) >= keep:
+                result["<cut>"] = f"{len(mapping) - len(result)} items"
+                break
+            flat = self.value(key)
+            name = flat if isinstance(flat, str) else encode(flat).decode()
+            while name in result or (type(key) is not str and name in mapping):
+                name += f" <{type(key).__name__}>"  # 1 and "1" are different keys
+            result[name] = self.value(value)
+        return result
+
+
+def _struct_fields(struct: msgspec.Struct) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(struct)
+    if isinstance(struct, Part):
+        return {name: value for name, value in fields.items() if value is not None}
+    return fields

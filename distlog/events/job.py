@@ -1,0 +1,226 @@
+"""Events that any job has: log lines, lifecycle, steps and failures."""
+
+from typing import Any, ClassVar
+
+from distlog.events.codec import Part, Payload
+
+
+class Log(Payload, kw_only=True):
+    kind: ClassVar[str] = "log"
+    essential: ClassVar[bool] = False
+    level: str
+    message: str
+    source: str  # logging, loguru, warnings, stdout, stderr or native
+    levelno: int | None = None  # only for a level of the user's own
+    logger: str | None = None
+    site: str | None = None
+    traceback: str | None = None
+    extra: Any = None
+
+
+class Span(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.span"
+    essential: ClassVar[bool] = False
+    name: str
+    duration_ms: float
+    arguments: Any = None
+    result: Any = None
+    error: str | None = None
+
+
+class Start(Payload, kw_only=True):
+    """A launcher starts its ranks, or a rank with no launcher opens its record."""
+
+    kind: ClassVar[str] = "job.start"
+    launcher: str  # torchrun, spawn or none
+    command: list[str]
+    cwd: str
+    world_size: int
+    versions: dict[str, str]
+    environment: dict[str, str]
+
+
+class Node(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.node"
+    node: int
+    nodes: int
+    host: str
+    ranks: list[int]
+
+
+class Process(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.process"
+    host: str
+    pid: int
+    child: bool = False
+
+
+class ProcessGroup(Payload, kw_only=True):
+    kind: ClassVar[str] = "torch.process_group"
+    backend: str
+    world_size: int
+
+
+class Model(Payload, kw_only=True):
+    kind: ClassVar[str] = "torch.model"
+    name: str
+    wrapper: str
+
+
+class Steps(Payload, kw_only=True):
+    """Host times of the `count` steps that end with the event's step."""
+
+    kind: ClassVar[str] = "job.steps"
+    essential: ClassVar[bool] = False
+    count: int
+    total_ms: float
+    max_ms: float
+    phases_ms: dict[str, float]
+
+
+class Collectives(Part, kw_only=True):
+    """The Flight Recorder's counts, summed over the rank's process groups."""
+
+    enqueued: int
+    completed: int
+    last: str | None = None
+
+
+class Snapshot(Part, kw_only=True):
+    """What a rank's watchdog thread last saw."""
+
+    us: int = 0
+    paused_seconds: float = 0.0
+    stack: list[str] = []
+    collectives: Collectives | None = None
+    waiting: bool = False
+    peak_rss_bytes: int = 0
+    cuda_allocated_bytes: int | None = None
+    cuda_reserved_bytes: int | None = None
+
+
+class RankState(Part, kw_only=True):
+    """A rank's progress record."""
+
+    step: int | None = None
+    phase: str = "setup"
+    beats: int = 0
+    dropped_to_seq: int = 0
+    snapshot: Snapshot | None = None
+
+    @property
+    def current_step(self) -> int | None:
+        """The step being worked on: once a step is complete, that is the next one."""
+        return self.step + 1 if self.step is not None and self.phase == "between" else self.step
+
+
+class Failure(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.exception"
+    # uncaught, thread, or handling: seen while an `except` or `finally` block ran
+    origin: str
+    type: str
+    message: str
+    traceback: str
+    stack: list[str]
+    causes: list[str] = []
+    thread: str | None = None
+    state: RankState
+
+
+class Stall(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.stall"
+    rank: int
+    idle_seconds: float
+    responsive: bool
+    state: RankState
+
+
+class Resumed(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.resumed"
+    rank: int
+    after: str  # stall or exception
+
+
+class Waits(Payload, kw_only=True):
+    """How often the rank was found waiting in a collective, and where it was otherwise."""
+
+    kind: ClassVar[str] = "job.waits"
+    essential: ClassVar[bool] = False
+    steps: int
+    samples: int
+    waiting: int
+    busy_at: dict[str, int]
+
+
+class MemorySample(Part, kw_only=True):
+    us: int
+    rss_bytes: int
+    limit_bytes: int
+    available_bytes: int
+    limited_by: str  # host or cgroup
+
+
+class Memory(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.memory"
+    rank: int
+    samples: list[MemorySample]
+    oom_kills: int
+
+
+class Finish(Payload, kw_only=True):
+    """The process reached the end of its Python code."""
+
+    kind: ClassVar[str] = "job.finish"
+    phase: str
+
+
+class Exit(Payload, kw_only=True):
+    """How a rank's process ended, as its launcher saw it."""
+
+    kind: ClassVar[str] = "job.exit"
+    rank: int
+    code: int | None = None  # negative for a signal
+    stopped_by_launcher: bool = False
+    state: RankState | None = None
+    writer: str | None = None  # whose state that is
+    fault_stack: list[str] = []
+    segment_bytes: dict[str, int] = {}
+
+
+class Stopped(Payload, kw_only=True):
+    """The launcher itself got a signal."""
+
+    kind: ClassVar[str] = "job.stopped"
+    signal: str
+    first_rank: int  # of its node
+
+
+class End(Payload, kw_only=True):
+    """The job is over, and no attempt follows."""
+
+    kind: ClassVar[str] = "job.end"
+
+
+class Gather(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.gather"
+
+
+class Clock(Payload, kw_only=True):
+    """What to add to these ranks' times to get the time on rank 0's node."""
+
+    kind: ClassVar[str] = "job.clock"
+    ranks: list[int]
+    offset_us: int
+
+
+class Unavailable(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.unavailable"
+    hook: str
+    reason: str
+
+
+class InternalError(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.error"
+    where: str
+    error: str
+    traceback: str

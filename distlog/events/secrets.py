@@ -1,0 +1,65 @@
+"""Finds tokens and passwords in the environment and the command line."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from distlog.events.codec import REDACTED
+
+_SECRET_NAME = re.compile(
+    r"(token|secret|passw(or)?d|passphrase|credentials?|(^|_)(pass|auth|authorization|pat|sas)"
+    r"|_pwd|(api|access|secret|private|account|license|wandb|auth)_?key(_id)?)$"
+)
+_NOT_SECRET = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|per|max|forward|backward)_\w+$")
+_EMBEDDED = re.compile(
+    r"://[^/@\s:]*:([^/\s]+)@"  # user:password@host
+    r"|\bBearer\s+([\w.~+/=-]+)"
+    r"|\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)[\w-]{20,}|A[KS]IA[A-Z0-9]{16})"
+    r"|[?&](?:sig|signature|key|x-amz-signature|x-amz-credential)=([^&\s]+)",
+    re.IGNORECASE,
+)
+# name=value, name: value and --name value, also inside JSON or a quoted shell command
+_PAIR = re.compile(r"""(?=((?<![\w.-])[\w.-]+)["']?(?:\s*[=:]\s*|\s+)["']?([^\s"'&,;}]+))""")
+# A shorter value, such as "true", also stands in ordinary log lines.
+MIN_SCRUBBED_LENGTH = 6
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
+    return bool(_SECRET_NAME.search(words)) and not _NOT_SECRET.search(words)
+
+
+def _embedded(text: str) -> Iterator[str]:
+    for match in _EMBEDDED.finditer(text):
+        yield match[match.lastindex or 0]
+    yield from (value for name, value in _PAIR.findall(text[:10_000]) if _is_secret(name))
+
+
+def _in_command(command: Sequence[str]) -> Iterator[tuple[int, str]]:
+    for index, (before, argument) in enumerate(itertools.pairwise(["", *command])):
+        name, equals, value = argument.partition("=")
+        takes_secret = before.startswith("-") and "=" not in before and _is_secret(before)
+        if takes_secret and not argument.startswith("--"):
+            yield index, argument
+        elif equals and value and _is_secret(name):
+            yield index, value
+        else:
+            yield from ((index, secret) for secret in _embedded(argument))
+
+
+def redact_command(command: Sequence[str]) -> list[str]:
+    redacted = list(command)
+    for index, secret in _in_command(command):
+        redacted[index] = REDACTED.join(redacted[index].rsplit(secret, 1))
+    return redacted
+
+
+def find_secrets(environment: Mapping[str, str], command: Sequence[str]) -> list[str]:
+    """The values to take out of every event, longest first."""
+    found = {secret for _, secret in _in_command(command)}
+    for name, value in environment.items():
+        if _is_secret(name) or name.upper().endswith("_KEY"):
+            found.add(value)
+        found.update(_embedded(value))
+    usable = (s for s in found if len(s) >= MIN_SCRUBBED_LENGTH and not s.startswith("/"))
+    return sorted(usable, key=len, reverse=True)

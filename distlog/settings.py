@@ -1,0 +1,111 @@
+"""One frozen struct, read from DISTLOG_* variables and the arguments of `distlog.init`."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+LEVELS = {
+    "TRACE": 5,
+    "DEBUG": 10,
+    "INFO": 20,
+    "SUCCESS": 25,
+    "WARNING": 30,
+    "ERROR": 40,
+    "CRITICAL": 50,
+}
+ON = ("1", "true", "yes", "on")
+_PREFIX = "DISTLOG_"
+
+
+class Settings(msgspec.Struct, frozen=True):
+    dir: str = "distlog-runs"
+    name: str = ""
+    level: int = 0
+    console: str = "plain"
+    stall_seconds: float = 120.0
+    max_bytes: int = 10 << 30
+    exit_seconds: float = 10.0
+    port: int = 0
+
+
+def parse_bytes(text: str) -> int:
+    """Reads 4096, 1e9, 500MB or 1.5 GiB. K, M, G and T alone are binary, as in Slurm."""
+    match = re.fullmatch(r"([\d_.]+(?:e\d{1,2})?)\s*(?:([kmgt])(i?b?)|b)?", text.strip().lower())
+    if not match:
+        raise ValueError("expected a size such as 500MB or 2GiB")
+    number, unit, suffix = match.groups()
+    base = 1000 if suffix == "b" else 1024
+    return int(float(number) * base ** (" kmgt".index(unit) if unit else 0))
+
+
+def parse_level(text: str) -> int:
+    name = {"WARN": "WARNING", "FATAL": "CRITICAL"}.get(text.upper(), text.upper())
+    if name not in LEVELS and not name.isdecimal():
+        raise ValueError(f"expected a number or one of {', '.join(LEVELS)}")
+    return LEVELS.get(name) or int(name)
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+)\s*(s|m|min|h)?", text.lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError("expected a number of seconds above 0")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def _budget(text: str) -> int:
+    size = parse_bytes(text)
+    if size < 100_000:
+        raise ValueError("expected at least 100KB")
+    return size
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError("expected a port from 0 to 65535")
+    return int(text)
+
+
+def _console(text: str) -> str:
+    if text.lower() not in ("plain", "merged"):
+        raise ValueError("expected plain or merged")
+    return text.lower()
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "dir": os.path.expanduser,
+    "name": str,
+    "level": parse_level,
+    "console": _console,
+    "stall_seconds": _seconds,
+    "max_bytes": _budget,
+    "exit_seconds": _seconds,
+    "port": _port,
+}
+
+
+def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[str]]:
+    """The settings, and one sentence for each value that had to be ignored."""
+    given = {name: text for name, text in os.environ.items() if name.startswith(_PREFIX)}
+    for key, value in (overrides or {}).items():
+        if value is not None:
+            listed = value if isinstance(value, list | tuple) else [value]
+            given[_PREFIX + key.upper()] = ",".join(map(str, listed))
+    parsers = {_PREFIX + key.upper(): parse for key, parse in _PARSERS.items()}
+    values, problems = {}, []
+    for name, text in given.items():
+        if name not in parsers:
+            near = difflib.get_close_matches(name, parsers, n=1, cutoff=0.8)
+            hint = f"; did you mean {near[0]}?" if near else "."
+            problems.append(f"{name} is not a setting and is ignored{hint}")
+        elif text.strip():
+            try:
+                values[name.removeprefix(_PREFIX).lower()] = parsers[name](text.strip())
+            except ValueError as error:
+                problems.append(f"{name}={text!r} is ignored: {error}.")
+    # Scripts change directory, and the run must not move with them.
+    values["dir"] = os.path.abspath(values.get("dir", Settings().dir))
+    return Settings(**values), problems

@@ -1,0 +1,1 @@
+"""The run directory: its layout, the spools and the progress records."""

@@ -1,0 +1,144 @@
+"""Where things lie in a run directory. docs/format.md describes it for readers."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+EVENTS = "events.parquet"
+JOB_LOG = "job.log"
+SPOOLS = "spools"
+ESSENTIAL, BULK = "essential", "bulk"
+
+RUN_ID = re.compile(r"\d{8}-\d{6}-[\w.-]{1,60}", re.ASCII)
+FOLDER = re.compile(r"[0-9a-f]{8}")
+_WRITER = r"a(\d{1,6})-r(\d{1,7}|x)-p(\d{1,10})-([0-9a-f]{6})"
+_SEGMENT = re.compile(rf"{_WRITER}\.({ESSENTIAL}|{BULK})-(\d{{6,9}})\.jsonl", re.ASCII)
+
+
+class RunError(Exception):
+    """A run cannot be found, read or used as asked. The message is one line for the user."""
+
+
+class Writer(NamedTuple):
+    """One process's record. Launchers and node processes have no rank."""
+
+    attempt: int
+    rank: int | None
+    pid: int
+    token: str
+
+    @classmethod
+    def new(cls, attempt: int, rank: int | None) -> "Writer":
+        # Containers repeat host names and pids. os.urandom draws from no generator of the job's.
+        return cls(attempt, rank, os.getpid(), os.urandom(3).hex())
+
+    @classmethod
+    def of(cls, file_name: str) -> "Writer | None":
+        match = re.match(_WRITER + r"\.", file_name, re.ASCII)
+        if not match:
+            return None
+        attempt, rank, pid, token = match.groups()
+        return cls(int(attempt), None if rank == "x" else int(rank), int(pid), token)
+
+    @property
+    def name(self) -> str:
+        rank = "x" if self.rank is None else self.rank
+        return f"a{self.attempt}-r{rank}-p{self.pid}-{self.token}"
+
+    def segment_name(self, lane: str, number: int) -> str:
+        return f"{self.name}.{lane}-{number:06}.jsonl"
+
+
+class Segment(NamedTuple):
+    path: str
+    writer: Writer
+    lane: str
+    number: int
+    size: int
+    modified: float
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+def is_segment_name(name: str) -> bool:
+    return bool(_SEGMENT.fullmatch(name))
+
+
+def segments(folder: str | Path, containing: str = "") -> list[Segment]:
+    """A folder's segments, each lane in order. Files may come and go meanwhile."""
+    found = []
+    for name in _names(folder):
+        if containing in name and (match := _SEGMENT.fullmatch(name)):
+            path, writer = os.path.join(folder, name), Writer.of(name)
+            try:
+                stat = os.stat(path)
+            except OSError:
+                continue
+            assert writer
+            lane, number = match[5], int(match[6])
+            found.append(Segment(path, writer, lane, number, stat.st_size, stat.st_mtime))
+    return sorted(found, key=lambda segment: (segment.writer.name, segment.lane, segment.number))
+
+
+def folders(run: str | Path) -> list[Path]:
+    """One folder for each launcher, or for each rank that had none."""
+    spools = Path(run, SPOOLS)
+    return [spools / name for name in _names(spools) if FOLDER.fullmatch(name)]
+
+
+def run_segments(run: str | Path, containing: str = "") -> Iterator[Segment]:
+    for folder in folders(run):
+        yield from segments(folder, containing)
+
+
+def _names(folder: str | Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def new_run_id(name: str) -> str:
+    safe = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:50] or "run"
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{safe}-{new_folder()[:4]}"
+
+
+def new_folder() -> str:
+    return os.urandom(4).hex()
+
+
+class Identity(msgspec.Struct, kw_only=True):
+    """What a manifest holds from the first moment on."""
+
+    format: int
+    id: str
+    name: str
+    created: float
+
+    @classmethod
+    def new(cls, name: str) -> "Identity":
+        return cls(format=FORMAT, id=new_run_id(name), name=name, created=time.time())
+
+
+def create_run(run: Path, identity: Identity) -> None:
+    run.mkdir(parents=True, exist_ok=True)
+    if not (run / MANIFEST).exists():
+        replace_file(run / MANIFEST, msgspec.json.encode(identity))
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{new_folder()}")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

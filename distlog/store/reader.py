@@ -1,0 +1,63 @@
+"""Reads spools line by line. A damaged line costs only itself."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from distlog.events.codec import MAX_LINE_BYTES
+from distlog.store import layout
+from distlog.store.layout import Writer
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+_Step = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
+
+
+class StoredLine(msgspec.Struct, gc=False):
+    seq: _Count
+    us: _Count
+    kind: str
+    data: dict[str, Any]
+    step: _Step | None = None
+
+
+_decode = msgspec.json.Decoder(StoredLine).decode
+
+
+def parse_line(text: bytes) -> StoredLine | None:
+    try:
+        return _decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:
+    """Each line with its newline. One over the limit comes in pieces, none of which parses."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            yield from iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
+    except FileNotFoundError:  # trimmed meanwhile
+        return
+
+
+class Follower:
+    """Yields each event of a growing run once."""
+
+    def __init__(self, run: Path, lane: str = "") -> None:
+        self._run, self._lane = run, lane
+        self._offsets: dict[str, int] = {}
+
+    def poll(self) -> Iterator[tuple[Writer, StoredLine]]:
+        for segment in layout.run_segments(self._run, self._lane):
+            offset = self._offsets.get(segment.name, 0)
+            if offset >= segment.size:
+                continue
+            for text in read_lines(segment.path, offset):
+                unfinished = not text.endswith(b"\n") and len(text) <= MAX_LINE_BYTES
+                if unfinished or offset >= segment.size:
+                    break
+                offset = self._offsets[segment.name] = offset + len(text)
+                if line := parse_line(text):
+                    yield segment.writer, line

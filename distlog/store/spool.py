@@ -1,0 +1,174 @@
+"""Appends a writer's events to its segments, one `os.write` each.
+
+Nothing here blocks on a lock, so a signal handler or `__del__` may write in the middle of a write.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import time_ns
+from typing import Any
+
+from distlog.events.codec import MAX_EVENT_BYTES, Line, Payload, encode, encode_carefully
+from distlog.store import layout
+from distlog.store.layout import BULK, ESSENTIAL, Writer
+
+_MAX_SEGMENT_BYTES = 16 << 20
+_ESSENTIAL_FLOOR_BYTES = 1 << 20
+
+
+class _Lane:
+    __slots__ = ("fd", "name", "number", "room", "torn", "written")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.fd = self.number = -1
+        self.room = self.written = 0
+        self.torn = False
+
+
+class Spool:
+    def __init__(
+        self,
+        folder: Path,
+        writer: Writer,
+        share_bytes: int,
+        secrets: Sequence[str] = (),
+        on_drop: Callable[[OSError, int], None] = lambda error, seq: None,
+    ) -> None:
+        self.folder, self.writer = folder, writer
+        self.share_bytes = share_bytes
+        self.dropped = 0
+        self._secrets = secrets
+        self._encoded_secrets = [encode(s.encode(errors="replace").decode())[1:-1] for s in secrets]
+        self._on_drop = on_drop
+        self._next_seq = itertools.count().__next__
+        self._essential, self._bulk = _Lane(ESSENTIAL), _Lane(BULK)
+        self._rotating = threading.RLock()
+
+    def emit(self, payload: Payload, step: int | None = None, us: int | None = None) -> None:
+        # A flood of errors, then of anything else, overflows into the lane that can be trimmed.
+        if payload.essential:
+            quota = max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
+        else:
+            quota = (
+                self.share_bytes // 16 * (getattr(payload, "level", "") in ("ERROR", "CRITICAL"))
+            )
+        lane = self._essential if self._essential.written < quota else self._bulk
+        self.write(payload.kind, payload, step, True, lane, us)
+
+    def write(
+        self,
+        kind: str,
+        data: Any,
+        step: int | None,
+        plain: bool,
+        lane: _Lane | None = None,
+        us: int | None = None,
+    ) -> None:
+        """`plain` promises that `data` holds only what JSON has a form for, NaN aside."""
+        line = Line(self._next_seq(), us or time_ns() // 1000, kind, data, step)
+        try:
+            text = encode(line) if plain else b"null"
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            text = b"null"
+        for secret in self._encoded_secrets:
+            if text.find(secret) >= 0:
+                text = b"null"
+        # msgspec writes NaN and infinity as null.
+        if text.find(b"null") >= 0 or len(text) > MAX_EVENT_BYTES:
+            text = encode_carefully(line, self._secrets)
+        text += b"\n"
+        lane = lane or self._bulk
+        try:
+            if lane.room <= 0:
+                self._make_room(lane)
+            size = os.write(lane.fd, text)
+            lane.room -= size
+            lane.written += size
+            if size < len(text):
+                lane.torn, lane.room = True, 0
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            self.dropped += 1
+            self._on_drop(error, line.seq)
+
+    def _make_room(self, lane: _Lane) -> None:
+        # Another thread that is rotating leaves the old segment usable, unless there is none yet.
+        locked = self._rotating.acquire(timeout=1 if lane.fd < 0 else 0)
+        try:
+            if lane.torn:
+                os.write(lane.fd, b"\n")
+                lane.torn = False
+            if lane.fd < 0 or (locked and lane.room <= 0):
+                self._rotate(lane)
+        finally:
+            if locked:
+                self._rotating.release()
+
+    def _rotate(self, lane: _Lane) -> None:
+        number = lane.number + 1
+        self.folder.mkdir(parents=True, exist_ok=True)
+        path = self.folder / self.writer.segment_name(lane.name, number)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        if lane.fd < 0:
+            lane.fd = fd
+        else:
+            # The number stays valid for a thread that is about to write to it.
+            os.dup2(fd, lane.fd, inheritable=False)
+            os.close(fd)
+        lane.number, lane.room = number, segment_bytes(self.share_bytes)
+        if lane is self._bulk:
+            trim(self.folder, self.writer.rank, self.share_bytes)
+
+    def reopen_if_deleted(self) -> int | None:
+        """Starts new segments if the old ones are gone; returns how many events went with them."""
+        lanes = [lane for lane in (self._essential, self._bulk) if lane.fd >= 0]
+        if not lanes or any(self._exists(lane) for lane in lanes):
+            return None
+        lost = self._next_seq()
+        self._next_seq = itertools.count(lost).__next__
+        for lane in lanes:
+            self._rotate(lane)
+        return lost
+
+    def _exists(self, lane: _Lane) -> bool:
+        try:
+            return os.fstat(lane.fd).st_nlink > 0
+        except OSError:  # NFS: a stale handle
+            return False
+
+    def move(self, folder: Path, writer: Writer) -> None:
+        """Renames this writer's files, which stay open."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in self.folder.glob(f"{self.writer.name}.*"):
+            path.rename(folder / path.name.replace(self.writer.name, writer.name))
+        self.folder, self.writer = folder, writer
+
+    def close(self) -> None:
+        for lane in (self._essential, self._bulk):
+            if lane.fd >= 0:
+                os.close(lane.fd)
+            lane.fd, lane.room = -1, 0
+
+
+def segment_bytes(share_bytes: int) -> int:
+    return min(max(share_bytes // 8, 4096), _MAX_SEGMENT_BYTES)
+
+
+def trim(folder: Path, rank: int | None, share_bytes: int) -> None:
+    """Removes a rank's middle bulk segments until one more segment fits in its share."""
+    owned = layout.segments(folder, f"-r{'x' if rank is None else rank}-")
+    excess = sum(segment.size for segment in owned) + segment_bytes(share_bytes) - share_bytes
+    bulk = [segment for segment in owned if segment.lane == BULK]
+    last = {segment.writer: segment.number for segment in bulk}
+    by_age = sorted(bulk, key=lambda segment: (segment.modified, segment.number))
+    for segment in by_age[1:-2]:
+        if excess > 0 and segment.number < last[segment.writer]:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(segment.path)
+            excess -= segment.size
