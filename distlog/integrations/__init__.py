@@ -1,0 +1,1 @@
+"""One module per thing observed. Each has an `install()` that imports nothing it observes."""

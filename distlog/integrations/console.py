@@ -1,0 +1,93 @@
+"""Records printed lines by patching `write` on the streams, which keep their type and identity."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+from typing import Any
+
+from distlog.events.job import Log
+from distlog.integrations import origins
+from distlog.recording.guard import guarded
+from distlog.recording.recorder import active
+from distlog.settings import LEVELS
+from distlog.store import echo
+
+
+class _Tap:
+    def __init__(self, source: str, fd: int) -> None:
+        self._source, self._fd = source, fd
+        self.reset()
+
+    def reset(self) -> None:
+        self._unfinished: dict[int, str] = {}  # by thread: print() writes its newline apart
+        self._checksums = echo.LineChecksums()
+        self._echo_fd: int | None = None
+
+    def attach(self, stream: Any) -> None:
+        if not isinstance(stream, io.TextIOWrapper) or "write" in vars(stream):
+            return
+        original = stream.write
+
+        def write(text: str, /) -> int:
+            self._see(text, stream)
+            return original(text)
+
+        vars(stream)["write"] = write
+
+    @guarded
+    def _see(self, text: str, stream: Any) -> None:
+        if not isinstance(text, str):  # click probes streams with b""
+            return
+        if not origins.is_replay(sys._getframe(2)):
+            thread = threading.get_ident()
+            *lines, rest = (self._unfinished.pop(thread, "") + text).split("\n")
+            if len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
+                lines.append(rest)
+            elif rest:
+                self._unfinished[thread] = rest
+            self._record(lines)
+        self._echo(text, stream.encoding)
+
+    def _record(self, lines: list[str]) -> None:
+        for line in lines:
+            shown = echo.last_redraw(line).rstrip("\r")
+            if shown.strip() and active().settings.level <= LEVELS["INFO"]:
+                active().observe(Log(level="INFO", message=shown, source=self._source))
+
+    def _echo(self, text: str, encoding: str) -> None:
+        place = active().place
+        if place and place.scratch and place.redirected:
+            checksums = self._checksums.feed(text.encode(encoding, "backslashreplace"))
+            with contextlib.suppress(OSError):  # at worst, the line is recorded as native too
+                if self._echo_fd is None:
+                    path = echo.path_of(place.scratch, place.attempt, place.rank, self._fd)
+                    self._echo_fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                if checksums:
+                    os.write(self._echo_fd, b"".join(checksums))
+
+    def flush(self) -> None:
+        unfinished, self._unfinished = self._unfinished, {}
+        if unfinished:
+            self._record(list(unfinished.values()))
+            self._echo("\n", "ascii")
+
+
+_stdout, _stderr = _Tap("stdout", 1), _Tap("stderr", 2)
+
+
+def install() -> None:
+    for tap, stream in ((_stdout, sys.stdout), (_stderr, sys.stderr)):
+        tap.attach(stream)
+        active().on_finish.append(guarded(tap.flush))
+        os.register_at_fork(after_in_child=tap.reset)
+    active().on_tick.append(_follow_rewrapped_streams)
+
+
+def _follow_rewrapped_streams() -> None:
+    """Scripts reopen the console to change its encoding or buffering."""
+    for tap, stream, fd in ((_stdout, sys.stdout, 1), (_stderr, sys.stderr, 2)):
+        with contextlib.suppress(OSError, ValueError):
+            if type(stream) is io.TextIOWrapper and stream.fileno() == fd:
+                tap.attach(stream)

@@ -1,0 +1,83 @@
+"""Records loguru's records through a handler that the script cannot see or remove."""
+
+import sys
+import traceback
+from typing import Any
+
+from distlog.events.codec import Flattener
+from distlog.events.job import Log
+from distlog.integrations import origins
+from distlog.recording import recorder
+from distlog.recording.guard import guarded
+from distlog.recording.patching import when_imported, wrap
+from distlog.settings import LEVELS
+
+_HANDLER_ID = -1  # scripts rely on the ids that loguru hands out, as in logger.remove(0)
+
+
+def install() -> None:
+    when_imported("loguru", _attach)
+
+
+class _Handler:
+    @property
+    def levelno(self) -> int:
+        """loguru builds no record below its lowest handler, and debug lines should stay free."""
+        return recorder.active().settings.level or LEVELS["INFO"]
+
+    def emit(self, record: dict[str, Any], *formatting: object) -> None:
+        _record(record)
+
+    def stop(self) -> None:
+        pass
+
+    def complete_queue(self) -> None:
+        pass
+
+    def tasks_to_complete(self) -> list[object]:
+        return []
+
+
+def _attach(loguru: Any) -> None:
+    def wrapper(original: Any) -> Any:
+        def remove(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            _add_handler(self._core)
+
+        return remove
+
+    origins.mark(loguru._handler.Handler.emit, loguru._handler.Handler._queued_writer)
+    wrap(type(loguru.logger), "remove", wrapper)
+    _add_handler(loguru.logger._core)
+
+
+@guarded
+def _add_handler(core: Any) -> None:
+    handler = _Handler()
+    with core.lock:
+        core.handlers = {_HANDLER_ID: handler, **core.handlers}
+        core.min_level = min(core.min_level, handler.levelno)
+
+
+@guarded
+def _record(record: dict[str, Any]) -> None:
+    current, level = recorder.current, record["level"]
+    if not current or level.no < current.settings.level or origins.is_replay(sys._getframe(2)):
+        return
+    # distlog.logger adds these two, and they would keep equal lines of different ranks apart.
+    position = {"rank": current.place and current.place.rank, "step": current.steps.number}
+    extra = Flattener().fields(record["extra"])
+    extra = {k: v for k, v in extra.items() if k not in position or position[k] != v}
+    error = record["exception"] and record["exception"].value
+    current.observe(
+        Log(
+            level=level.name,
+            levelno=None if level.name in LEVELS else level.no,
+            message=record["message"],
+            source="loguru",
+            logger=record["name"],
+            site=f"{record['file'].name}:{record['line']}",
+            traceback="".join(traceback.format_exception(error)) if error else None,
+            extra=extra or None,
+        )
+    )

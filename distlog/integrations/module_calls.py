@@ -1,0 +1,86 @@
+"""Observes calls of chosen modules through their class's `__call__`.
+
+Instance hooks and a wrapped `forward` break TorchScript, pickling and deepcopy. This leaves the
+instance as it is, and steps aside under fx, torch.export and torch.compile.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from distlog.recording.guard import survive
+from distlog.recording.patching import never_compile, transparent
+
+FAILED = object()
+# Called with the module and its arguments. It may return a function for the output, or for FAILED.
+Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
+
+_observed: dict[int, tuple[type, list[Observer]]] = {}
+_patched: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def observe(module: Any, observer: Observer) -> None:
+    if id(module) not in _observed:
+        _patch(type(module))
+        _observed[id(module)] = type(module), []
+        weakref.finalize(module, _observed.pop, id(module), None).atexit = False
+    _observed[id(module)][1].append(observer)
+
+
+def is_tracing() -> bool:
+    torch = sys.modules["torch"]
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch._C._is_tracing()
+    )
+
+
+def _patch(cls: Any) -> None:
+    import torch
+
+    if cls in _patched:
+        return
+    _patched.add(cls)
+    base, is_compiling = torch.nn.Module, torch.compiler.is_compiling
+    own = None if cls.__call__ is base.__call__ else cls.__call__
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = own or base.__call__  # looked up now, since fx replaces it while it traces
+        if is_compiling():
+            return call(self, *args, **kwargs)
+        waiting = _before(cls, self, args, kwargs)
+        if not waiting:
+            return call(self, *args, **kwargs)
+        output = FAILED
+        try:
+            output = call(self, *args, **kwargs)
+            return output
+        finally:
+            _after(waiting, output)
+
+    never_compile(_before)
+    never_compile(_after)
+    cls.__call__ = never_compile(transparent(__call__), nor_callees=False)
+
+
+def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
+    waiting = []
+    owner, observers = _observed.get(id(module), (None, []))
+    try:
+        if owner is cls and not is_tracing():
+            for observer in observers:
+                if after := observer(module, args, kwargs):
+                    waiting.append(after)
+    except Exception as error:
+        survive(error, "observing a module's input")
+    return waiting
+
+
+def _after(waiting: list[Callable[[Any], None]], output: Any) -> None:
+    for after in waiting:
+        try:
+            after(output)
+        except Exception as error:
+            survive(error, "observing a module's output")

@@ -1,0 +1,105 @@
+"""Records `logging` records and warnings, without a handler.
+
+A handler on the root logger would turn the script's `basicConfig()` into a no-op, miss loggers that
+do not propagate, and go when the script clears its handlers.
+"""
+
+import logging
+import os
+import sys
+import traceback
+import types
+import warnings
+from typing import Any
+
+from distlog.events.codec import Flattener
+from distlog.events.job import Log
+from distlog.integrations import origins
+from distlog.recording.guard import guarded
+from distlog.recording.patching import when_imported, wrap
+from distlog.recording.recorder import active
+from distlog.settings import LEVELS
+
+_STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+_DATA_CHANNELS = ("torch.__trace",)  # structured compiler traces, with empty messages
+
+
+def install() -> None:
+    when_imported("logging", _attach_logging)
+    when_imported("warnings", _attach_warnings)
+
+
+def _attach_logging(module: Any) -> None:
+    def filter_and_record(self: logging.Logger, record: logging.LogRecord) -> Any:
+        verdict = logging.Filterer.filter(self, record)
+        if verdict:
+            _record(self, verdict if isinstance(verdict, logging.LogRecord) else record)
+        return verdict
+
+    origins.mark(module.Handler.handle)
+    module.Logger.filter = filter_and_record
+
+
+@guarded
+def _record(logger: logging.Logger, record: logging.LogRecord) -> None:
+    recorder = active()
+    if record.levelno < recorder.settings.level or origins.is_replay(sys._getframe(3)):
+        return
+    if not logger.propagate and _goes_nowhere(logger):
+        return
+    if record.process not in (None, os.getpid()):  # a listener passing on a child's record
+        return
+    try:
+        message = record.getMessage()
+    except Exception:  # logging reports the bad format itself
+        message = f"{Flattener().value(record.msg)} % {Flattener().value(record.args)}"
+    fields = vars(record)
+    extra = None
+    if not _STANDARD.issuperset(fields):
+        extra = Flattener().fields({k: v for k, v in fields.items() if k not in _STANDARD})
+    error = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
+    recorder.observe(
+        Log(
+            level=record.levelname,
+            levelno=None if record.levelname in LEVELS else record.levelno,
+            message=message,
+            source="logging",
+            logger=record.name,
+            site=f"{record.filename}:{record.lineno}",
+            traceback="".join(traceback.format_exception(error)) if error else record.stack_info,
+            extra=extra,
+        )
+    )
+
+
+def _goes_nowhere(logger: logging.Logger) -> bool:
+    """torch and TorchRec feed Meta's Scuba through such loggers, with str() of whole models."""
+    muted = all(type(handler) is logging.NullHandler for handler in logger.handlers)
+    return logger.name in _DATA_CHANNELS or (muted and "-NullHandler" in logger.name)
+
+
+def _attach_warnings(module: Any) -> None:
+    def wrapper(original: Any) -> Any:
+        def show(message: warnings.WarningMessage) -> None:
+            # catch_warnings(record=True) swaps the printer for a list's append.
+            if isinstance(module._showwarnmsg_impl, types.FunctionType):
+                _record_warning(message)
+            original(message)
+
+        return show
+
+    origins.mark(module._showwarnmsg)
+    wrap(module, "_showwarnmsg", wrapper)
+
+
+@guarded
+def _record_warning(warning: warnings.WarningMessage) -> None:
+    if active().settings.level <= logging.WARNING:
+        active().observe(
+            Log(
+                level="WARNING",
+                message=f"{warning.category.__name__}: {warning.message}",
+                source="warnings",
+                site=f"{os.path.basename(warning.filename)}:{warning.lineno}",
+            )
+        )

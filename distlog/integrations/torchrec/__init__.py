@@ -1,0 +1,1 @@
+"""TorchRec, observed by wrapping its classes: its own logging stubs mostly carry strings."""

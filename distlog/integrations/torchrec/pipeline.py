@@ -1,0 +1,56 @@
+"""Records train pipelines as they are built, and counts their `progress()` calls as steps."""
+
+from typing import Any
+
+from distlog.events.training import Pipeline
+from distlog.integrations.torchrec import describe
+from distlog.recording.guard import guarded
+from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap_family
+from distlog.recording.recorder import active
+from distlog.recording.steps import BY_PIPELINE
+from distlog.store.progress import BETWEEN, RUNNING
+
+_building, _progressing = Nesting(), Nesting()
+
+
+def install() -> None:
+    when_imported("torchrec.distributed.train_pipeline.train_pipelines", _attach)
+
+
+def _attach(module: Any) -> None:
+    wrap_family(module.TrainPipeline, "__init__", _wrap_init)
+    wrap_family(module.TrainPipeline, "progress", _wrap_progress)
+
+
+def _wrap_init(original: Any) -> Any:
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        with _building as outermost:
+            if outermost:
+                _record(type(self), arguments_of(original, (self, *args), kwargs))
+            original(self, *args, **kwargs)
+
+    return init
+
+
+@guarded
+def _record(cls: type, arguments: dict[str, Any]) -> None:
+    given = {name: describe.value(item) for name, item in list(arguments.items())[1:]}
+    bases = [base.__name__ for base in cls.__mro__[1:] if hasattr(base, "progress")]
+    active().emit(Pipeline(name=cls.__name__, module=cls.__module__, bases=bases, arguments=given))
+
+
+def _wrap_progress(original: Any) -> Any:
+    def progress(*args: Any, **kwargs: Any) -> Any:
+        with _progressing as outermost:
+            steps = active().steps
+            if not (outermost and steps.begin(BY_PIPELINE, RUNNING)):
+                return original(*args, **kwargs)
+            try:
+                output = original(*args, **kwargs)
+            except StopIteration:
+                steps.cancel()
+                raise
+            steps.enter(BETWEEN)
+            return output
+
+    return progress

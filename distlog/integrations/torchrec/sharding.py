@@ -1,0 +1,180 @@
+"""Records the plan that a rank really applies. Every route ends in a sharder's `shard`."""
+
+import contextlib
+import itertools
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from distlog.events.ranks import format_ranks
+from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
+from distlog.integrations import root_model
+from distlog.integrations.torchrec import describe
+from distlog.recording.guard import guarded
+from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap, wrap_family
+from distlog.recording.recorder import active
+
+
+class _Route(threading.local):
+    """The call of the user's that is sharding modules now."""
+
+    name: str | None = None
+    number = 0
+    modules: tuple[str, ...] = ()
+
+
+_route = _Route()
+_calls = itertools.count()
+_sharding = Nesting()  # ITEP's sharder calls the plain one
+_applied: dict[int, Sharding] = {}  # by the sharded module's id, for a later reshard
+
+
+def install() -> None:
+    when_imported("torchrec.distributed.types", _attach_sharders)
+    when_imported("torchrec.distributed.model_parallel", _attach_model_parallel)
+    when_imported("torchrec.distributed.shard", _attach_shard_modules)
+
+
+@contextlib.contextmanager
+def _routed(name: str, plan: Any) -> Iterator[bool]:
+    outermost = _route.name is None
+    if outermost:
+        _route.name, _route.number = name, next(_calls)
+        _route.modules = tuple(sorted(getattr(plan, "plan", None) or ()))
+    try:
+        with root_model.wrapping:
+            yield outermost
+    finally:
+        if outermost:
+            _route.name = None
+
+
+def _attach_model_parallel(module: Any) -> None:
+    def wrapper(original: Any) -> Any:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            plan = arguments_of(original, (self, *args), kwargs).get("plan")
+            with _routed(type(self).__name__, plan) as outermost:
+                original(self, *args, **kwargs)
+            if outermost:
+                root_model.adopt(self, self.module, type(self).__name__)
+
+        return init
+
+    wrap_family(module.DistributedModelParallel, "__init__", wrapper)
+
+
+def _attach_shard_modules(module: Any) -> None:
+    def wrapper(original: Any) -> Any:
+        def shard_modules(*args: Any, **kwargs: Any) -> Any:
+            plan = arguments_of(original, args, kwargs).get("plan")
+            with _routed("shard_modules", plan) as outermost:
+                model = original(*args, **kwargs)
+            if outermost:
+                root_model.adopt(model, model, "shard_modules")
+            return model
+
+        return shard_modules
+
+    # The private one, which is looked up at each call and so reaches earlier imports too.
+    wrap(module, "_shard_modules", wrapper)
+
+
+def _attach_sharders(types: Any) -> None:
+    wrap_family(types.ModuleSharder, "shard", _wrap_shard)
+    wrap_family(types.ModuleSharder, "reshard", _wrap_reshard)
+
+
+def _wrap_shard(original: Any) -> Any:
+    def shard(*args: Any, **kwargs: Any) -> Any:
+        with _sharding as outermost, _routed("shard", None):
+            # Before, since sharding with a plan that the peers do not share can hang.
+            event = _record(arguments_of(original, args, kwargs)) if outermost else None
+            sharded = original(*args, **kwargs)
+        if event:
+            _applied[id(sharded)] = event
+        return sharded
+
+    return shard
+
+
+def _wrap_reshard(original: Any) -> Any:
+    def reshard(*args: Any, **kwargs: Any) -> Any:
+        with _sharding as outermost, _routed("reshard", None):
+            sharded = original(*args, **kwargs)
+            if outermost:
+                _record_reshard(sharded)
+        return sharded
+
+    return reshard
+
+
+@guarded
+def _record(arguments: dict[str, Any]) -> Sharding | None:
+    if len(arguments) < 4:
+        return None
+    sharder, module, plan, env, *_ = arguments.values()
+    path = arguments.get("module_fqn") or ""
+    tables = describe.tables(module, path, sharder)
+    event = Sharding(
+        call=_route.number,
+        route=_route.name or "shard",
+        module=path,
+        group=format_ranks(_group_ranks(env)),
+        global_ranks=hasattr(env, "sharding_pg"),
+        device=getattr(arguments.get("device"), "type", "cpu"),
+        sharder=describe.component(sharder),
+        tables=tables,
+        plan=_placements(plan, path, tables, len(_group_ranks(env))),
+        modules=list(_route.modules),
+    )
+    active().emit(event)
+    return event
+
+
+@guarded
+def _record_reshard(sharded: Any) -> None:
+    if before := _applied.get(id(sharded)):
+        world_size = len(_group_ranks(sharded._env))
+        plan = _placements(sharded.module_sharding_plan, before.module, before.tables, world_size)
+        active().emit(replace(before, call=_route.number, route="reshard", plan=plan, modules=[]))
+
+
+def _group_ranks(env: Any) -> list[int]:
+    group = getattr(env, "sharding_pg", None) or getattr(env, "process_group", None)
+    if group is None:  # inference shards for several devices in one process
+        return list(range(getattr(env, "world_size", 1)))
+    return list(sys.modules["torch.distributed"].get_process_group_ranks(group))
+
+
+def _placements(
+    plan: Any, path: str, tables: list[TableConfig], world_size: int
+) -> list[Placement]:
+    shapes = {table.name: [table.rows, table.dim] for table in tables}
+    return [
+        Placement(
+            name=name,
+            module=path,
+            sharding_type=choice.sharding_type,
+            compute_kernel=choice.compute_kernel,
+            shards=pack(_shards(choice, shapes.get(name, [0, 0]), world_size)),
+        )
+        for name, choice in (plan.items() if isinstance(plan, dict) else ())
+    ]
+
+
+def _shards(choice: Any, shape: list[int], world_size: int) -> Iterator[Shards]:
+    pieces = getattr(choice.sharding_spec, "shards", None)
+    if not pieces:  # data-parallel
+        for rank in choice.ranks or range(world_size):
+            yield Shards(rank=int(rank), offsets=[0, 0], sizes=shape)
+        return
+    listed = choice.ranks if choice.ranks and len(choice.ranks) == len(pieces) else None
+    for index, piece in enumerate(pieces):
+        yield Shards(
+            rank=int(listed[index] if listed else piece.placement.rank() or 0),
+            offsets=[int(offset) for offset in piece.shard_offsets],
+            sizes=[int(size) for size in piece.shard_sizes],
+        )

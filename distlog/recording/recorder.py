@@ -1,0 +1,178 @@
+"""The process's one recorder."""
+
+import collections
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from distlog.events.codec import Payload
+from distlog.events.job import RankState, Snapshot
+from distlog.events.secrets import find_secrets
+from distlog.recording.notices import say_once
+from distlog.recording.place import RANK, Place
+from distlog.recording.steps import StepCounter
+from distlog.settings import Settings
+from distlog.store import layout, progress
+from distlog.store.layout import Writer
+from distlog.store.spool import Spool
+
+_MAX_PENDING = 10_000
+
+
+class Recorder:
+    """Holds log lines back until the process shows that it belongs to a job, then spools."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        locate: Callable[[Settings], Place],
+        belongs_to_job: Callable[[], bool],
+    ) -> None:
+        self.settings = settings
+        self.silenced = False
+        self.on_open: list[Callable[[], None]] = []
+        self.on_tick: list[Callable[[], None]] = []  # run by the watchdog thread
+        self.on_finish: list[Callable[[], None]] = []
+        self._locate, self._belongs_to_job = locate, belongs_to_job
+        self.spool: Spool | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts afresh, as a forked child must."""
+        if self.spool:
+            self.spool.close()
+        self.spool = None
+        self.place: Place | None = None
+        self.progress: progress.ProgressFile | None = None
+        self.snapshot: Snapshot | None = None
+        self.steps = StepCounter(self.observe)
+        self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
+            maxlen=_MAX_PENDING
+        )
+        self._opening = threading.RLock()
+
+    def emit(self, payload: Payload) -> None:
+        """Records an event, opening the run if need be."""
+        if not self.silenced:
+            (self.spool or self.open()).emit(payload, self.steps.number)
+
+    def observe(self, payload: Payload, step: int | None = None) -> None:
+        """Records an event that is not by itself a reason to open a run."""
+        spool = self.spool or (self.open() if self._belongs_to_job() else None)
+        if spool:
+            spool.emit(payload, self.steps.number if step is None else step)
+        else:
+            self._pending.append((payload, time.time_ns() // 1000))
+
+    def open(self, place: Place | None = None) -> Spool:
+        with self._opening:
+            if self.spool:
+                return self.spool
+            place = place or self._locate(self.settings)
+            if self.spool:  # a signal handler got here first
+                return self.spool
+            self.place = place
+            spool = self.spool = open_spool(place, self._dropped)
+            self._settle()
+            while self._pending:
+                payload, us = self._pending.popleft()
+                spool.emit(payload, us=us)
+        for callback in self.on_open:
+            callback()
+        return spool
+
+    def move(self, place: Place) -> None:
+        """Takes what is recorded so far along to the run and rank that the job agreed on."""
+        if not self.spool:
+            self.open(place)
+            return
+        before, self.place = self.place, place
+        self.spool.share_bytes = place.share_bytes
+        writer = self.spool.writer._replace(rank=place.rank, attempt=place.attempt)
+        try:
+            self.spool.move(place.spools, writer)
+        except OSError as error:
+            self._warn(error)
+        self._settle()
+        if before and before.spools != place.spools:
+            with contextlib.suppress(OSError):  # others may still record there
+                before.spools.rmdir()
+                before.spools.parent.rmdir()
+                (before.run / layout.MANIFEST).unlink()
+                before.run.rmdir()
+        if before and before.role != RANK == place.role:
+            for callback in self.on_open:
+                callback()
+
+    def recover_from_deletion(self) -> None:
+        with contextlib.suppress(OSError):
+            lost = self.spool.reopen_if_deleted() if self.spool else None
+            if lost is not None and self.place:
+                say_once(
+                    "disk",
+                    f"{self.place.run} was deleted, with {lost} events of rank {self.place.rank}"
+                    " and those of its peers. Recording goes on there.",
+                    self.place.scratch,
+                )
+                self.progress = None
+                self._settle()
+
+    def state(self) -> RankState:
+        steps, phase = self.steps, progress.PHASES[self.steps.phase]
+        return RankState(step=steps.number, phase=phase, beats=steps.beats, snapshot=self.snapshot)
+
+    def _settle(self) -> None:
+        assert self.place and self.spool
+        self.place.publish()
+        try:
+            layout.create_run(self.place.run, self.place.identity)
+            if self.place.role == RANK and not self.progress:
+                path = self.spool.folder / (self.spool.writer.name + progress.SUFFIX)
+                self.progress = progress.ProgressFile(path)
+                self.steps.publish = self.progress.set_position
+                self.steps.beat()
+        except OSError as error:
+            self._warn(error)
+
+    def _dropped(self, error: OSError, seq: int) -> None:
+        if self.progress:
+            self.progress.set_dropped(seq + 1)
+        self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        assert self.place
+        warn_unwritable(self.place, error)
+
+
+def warn_unwritable(place: Place, error: OSError) -> None:
+    reason = error.strerror or error
+    text = f"cannot write to {place.run} ({reason}). Training goes on; events are dropped."
+    say_once("disk", text, place.scratch)
+
+
+def open_spool(place: Place, on_drop: Callable[[OSError, int], None] | None = None) -> Spool:
+    return Spool(
+        place.spools,
+        Writer.new(place.attempt, place.rank),
+        place.share_bytes,
+        find_secrets(os.environ, [*sys.orig_argv, *getattr(sys, "argv", [])]),
+        on_drop or (lambda error, seq: warn_unwritable(place, error)),
+    )
+
+
+current: Recorder | None = None
+
+
+def active() -> Recorder:
+    """For hooks, which exist only once distlog is on."""
+    assert current is not None
+    return current
+
+
+def switch_off() -> None:
+    """Keeps a process whose hooks are in place from ever writing a run."""
+    if current:
+        current.silenced = True

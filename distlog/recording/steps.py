@@ -1,0 +1,103 @@
+"""Counts steps, times them, and picks the ones at which costly observations are made."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from distlog.events.job import Steps
+from distlog.store.progress import BETWEEN, PHASES, SETUP
+
+# What counts as a step, weakest first. Once a source has been seen, the weaker ones are ignored.
+BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_USER = 1, 2, 3, 4
+_MAX_INTERVAL = 512
+_MAX_UNREPORTED_SECONDS = 30
+
+
+def is_sampled(count: int) -> bool:
+    """The first ten, then the powers of two, then every 512th."""
+    return count < 10 or count % _MAX_INTERVAL == 0 or count & (count - 1) == 0
+
+
+class StepCounter:
+    """`number` is the last step that began, so a line logged after a step carries that step."""
+
+    def __init__(self, report: Callable[[Steps, int | None], None]) -> None:
+        self.number: int | None = None
+        self.phase = SETUP
+        self.source = 0
+        self.count = 0  # steps begun by this process, which may have resumed at any number
+        self.beats = 0
+        self.sampled = False
+        self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
+        self._report = report
+        self._began = self._entered = self._window_began = 0.0
+        self._window_steps = 0
+        self._longest = 0.0
+        self._phase_seconds = [0.0] * len(PHASES)
+
+    def begin(self, source: int, phase: int, number: int | None = None) -> bool:
+        if source < self.source:
+            return False
+        now = perf_counter()
+        if self.count:
+            self._close_step(now)
+            if self.sampled or now - self._window_began > _MAX_UNREPORTED_SECONDS:
+                self._close_window()
+                now = perf_counter()
+        if not self._window_steps:
+            self._window_began = now
+        if number is None:
+            number = 0 if self.number is None else self.number + 1
+        self.number, self.source, self.phase = number, source, phase
+        self.sampled = is_sampled(self.count)
+        self.count += 1
+        self.beats += 1
+        self._began = self._entered = now
+        self.publish(number, phase, self.beats)
+        return True
+
+    def enter(self, phase: int) -> None:
+        if self.number is not None:
+            now = perf_counter()
+            self._phase_seconds[self.phase] += now - self._entered
+            self.phase, self._entered = phase, now
+            self.publish(self.number, phase, self.beats)
+
+    def beat(self) -> None:
+        """Work that is no step, such as evaluation, still shows that the rank is alive."""
+        self.beats += 1
+        self.publish(self.number or 0, self.phase, self.beats)
+
+    def cancel(self) -> None:
+        """The step that began last found no data."""
+        self.count -= 1
+        self.number = self.number - 1 if self.number else None
+        self.phase = SETUP if self.number is None else BETWEEN
+        self._began, self._entered = 0.0, perf_counter()
+        self.publish(self.number or 0, self.phase, self.beats)
+
+    def flush(self) -> None:
+        """Reports the steps so far, without the time since the last one was complete."""
+        if self.count and self.phase == BETWEEN:
+            self._close_step(self._entered)
+            self._began = 0.0
+        self._close_window()
+
+    def _close_step(self, now: float) -> None:
+        if self._began:
+            self._phase_seconds[self.phase] += now - self._entered
+            self._longest = max(self._longest, now - self._began)
+            self._window_steps += 1
+
+    def _close_window(self) -> None:
+        if self._window_steps:
+            seconds = zip(PHASES, self._phase_seconds, strict=True)
+            phases_ms = {name: round(spent * 1000, 3) for name, spent in seconds if spent}
+            steps = Steps(
+                count=self._window_steps,
+                total_ms=round(sum(phases_ms.values()), 3),
+                max_ms=round(self._longest * 1000, 3),
+                phases_ms=phases_ms,
+            )
+            self._report(steps, self.number)
+        self._window_steps, self._longest = 0, 0.0
+        self._phase_seconds = [0.0] * len(PHASES)
