@@ -1,0 +1,1 @@
+"""From spools to the merged Parquet file, the manifest and job.log."""

@@ -1,0 +1,53 @@
+"""Works out from the lifecycle events which ranks each attempt had, and whose record is whole."""
+
+import collections
+from typing import Any
+
+from distlog.events.job import Exit, Finish, Gather, Node, Process, ProcessGroup, Start
+from distlog.merge.manifest import Attempt, Manifest
+from distlog.merge.rows import Rows, Typed
+
+
+def describe(manifest: Manifest, rows: Rows, sizes: dict[str, int]) -> None:
+    """Fills in the manifest's attempts, command and versions. `sizes` is by segment name."""
+    by_attempt: dict[int, list[Typed[Any]]] = {writer.attempt: [] for writer in manifest.writers}
+    for event in rows.typed(Start, Node, Process, ProcessGroup, Exit, Finish, Gather):
+        by_attempt[event.attempt].append(event)
+        if isinstance(event.data, Start) and not manifest.command:
+            manifest.command, manifest.versions = event.data.command, event.data.versions
+    manifest.attempts = [
+        _attempt(number, events, manifest, sizes) for number, events in sorted(by_attempt.items())
+    ]
+
+
+def _attempt(
+    number: int, events: list[Typed[Any]], manifest: Manifest, sizes: dict[str, int]
+) -> Attempt:
+    attempt = Attempt(number=number)
+    present = {w.rank for w in manifest.writers if w.attempt == number and w.rank is not None}
+    attempt.world_size = max(present, default=0) + 1
+    hosts: dict[str, set[int]] = collections.defaultdict(set)
+    finished, whole = set(), set()
+    for event in events:
+        match event.data:
+            case Start(launcher=launcher, world_size=size):
+                attempt.world_size = max(attempt.world_size, size)
+                attempt.launcher = attempt.launcher if launcher == "none" else launcher
+            case ProcessGroup(world_size=size, backend=backend) if backend != "fake":
+                attempt.world_size = max(attempt.world_size, size)
+            case Node(host=host, ranks=ranks):
+                hosts[host].update(ranks)
+            case Process(host=host):
+                hosts[host].update(event.ranks)
+            case Finish() | Gather():
+                finished.update(event.ranks)
+            case Exit(rank=rank, code=code, segment_bytes=written):
+                attempt.exit_codes[rank] = code
+                if all(sizes.get(name, 0) >= size for name, size in written.items()):
+                    whole.add(rank)
+    # Where no launcher has reported, a rank's own last word, or its latest gather(), has to do.
+    whole |= finished - attempt.exit_codes.keys()
+    attempt.hosts = {host: sorted(ranks) for host, ranks in hosts.items() if ranks}
+    attempt.missing_ranks = sorted(set(range(min(attempt.world_size, 1 << 20))) - present)
+    attempt.partial_ranks = sorted(present - whole)
+    return attempt

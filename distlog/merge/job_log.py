@@ -1,0 +1,47 @@
+"""Writes job.log, the run as one readable text file."""
+
+import shlex
+import time
+from collections.abc import Iterator
+
+from distlog.events.ranks import name_ranks
+from distlog.merge.lines import LOG_KINDS, Entry, fold_numbers, printable
+from distlog.merge.manifest import Manifest
+from distlog.merge.rows import Rows
+
+_HEAD_ROWS, _TAIL_ROWS = 5_000, 15_000
+_SHOWN = f"(kind IN {LOG_KINDS} OR NOT regexp_matches(kind, '^(job|torch|torchrec)\\.'))"
+
+
+def render(manifest: Manifest, rows: Rows) -> bytes:
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(manifest.created))
+    head = f"# {manifest.name}, started {started}\n# {shlex.join(manifest.command)}\n"
+    head += "# {a|b} are the ranks' values in rank order, and {a..b} their range.\n"
+    return "".join([printable(head), *_body(manifest, rows), *_ending(manifest)]).encode()
+
+
+def _body(manifest: Manifest, rows: Rows) -> Iterator[str]:
+    [(total,)] = rows.db.execute(f"SELECT count(*) FROM {rows.source} WHERE {_SHOWN}").fetchall()
+    left_out = total - _HEAD_ROWS - _TAIL_ROWS
+    parts = [""] if left_out <= 0 else [f"LIMIT {_HEAD_ROWS}", f"OFFSET {total - _TAIL_ROWS}"]
+    attempt = 0 if len(manifest.attempts) < 2 else None
+    for number, part in enumerate(parts):
+        if number:
+            yield f"# {left_out:,} lines are left out here; `distlog logs` prints them all.\n"
+        events = rows.events(_SHOWN, part)
+        entries = (Entry.of(e.time, e.attempt, e.ranks, e.step, e.kind, e.data) for e in events)
+        for entry in sorted(fold_numbers(entries), key=lambda entry: entry.attempt):
+            if entry.attempt != attempt:
+                attempt = entry.attempt
+                yield f"# attempt {attempt}\n"
+            yield entry.log_text()
+
+
+def _ending(manifest: Manifest) -> Iterator[str]:
+    for attempt in manifest.attempts:
+        prefix = f"# attempt {attempt.number}: " if len(manifest.attempts) > 1 else "# "
+        for code in dict.fromkeys(attempt.exit_codes.values()):
+            ranks = [rank for rank, theirs in attempt.exit_codes.items() if theirs == code]
+            yield f"{prefix}{name_ranks(ranks)} exited with code {code}\n"
+    if not manifest.complete:
+        yield "# The record is incomplete; `distlog doctor` says what is missing.\n"

@@ -1,0 +1,112 @@
+"""The merge as one function of the spools, whoever calls it and whenever."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import duckdb
+import msgspec
+
+from distlog.events.job import Exit
+from distlog.merge import attempts, job_log
+from distlog.merge.database import connect
+from distlog.merge.fold import fold
+from distlog.merge.manifest import Manifest, read_manifest
+from distlog.merge.rows import Rows
+from distlog.store import layout, progress
+from distlog.store.layout import RunError, Segment
+
+OnProgress = Callable[[float], None]
+
+
+def ensure_merged(
+    run: Path, on_progress: OnProgress = lambda done: None, force: bool = False
+) -> tuple[Manifest, Path]:
+    """The run's manifest and Parquet file, made afresh where they are missing or stale."""
+    manifest = read_manifest(run)
+    segments = [segment for segment in layout.run_segments(run) if segment.size]
+    listing = "".join(f"{segment.name} {segment.size}\n" for segment in segments)
+    fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:16]
+    if not segments:
+        if not _is_parquet(run / layout.EVENTS):
+            raise RunError(f"{run} holds no events yet.")
+        return manifest, run / layout.EVENTS
+    if manifest.spools == fingerprint and _is_parquet(run / layout.EVENTS) and not force:
+        return manifest, run / layout.EVENTS
+    manifest.spools = fingerprint
+    try:
+        return _merge(manifest, run, segments, run, on_progress)
+    except (OSError, duckdb.IOException):  # read-only, or full
+        cached = cache_dir(str(run.resolve()))
+    if _is_parquet(cached / layout.EVENTS) and read_manifest(cached).spools == fingerprint:
+        return read_manifest(cached), cached / layout.EVENTS
+    try:
+        cached.mkdir(parents=True, exist_ok=True)
+        return _merge(manifest, run, segments, cached, on_progress)
+    except (OSError, duckdb.IOException) as error:
+        raise RunError(f"cannot write the merge to {run} or to {cached}: {error}") from error
+
+
+def cache_dir(key: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home, "distlog", hashlib.sha256(os.fsencode(key)).hexdigest()[:16])
+
+
+def _is_parquet(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            file.seek(-4, os.SEEK_END)
+            return file.read() == b"PAR1"
+    except OSError:
+        return False
+
+
+def _merge(
+    manifest: Manifest, run: Path, segments: list[Segment], target: Path, on_progress: OnProgress
+) -> tuple[Manifest, Path]:
+    with tempfile.TemporaryDirectory(prefix=".merge-", dir=target) as scratch, connect() as db:
+        events = Path(scratch, layout.EVENTS)
+        manifest.writers = fold(segments, events, Path(scratch), on_progress)
+        rows = Rows(db, events)
+        totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
+        [(manifest.rows, manifest.last_time)] = db.execute(totals).fetchall()
+        manifest.events = sum(writer.events for writer in manifest.writers)
+        _count_dropped_tails(manifest, run, rows)
+        attempts.describe(manifest, rows, {segment.name: segment.size for segment in segments})
+        layout.replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
+        events.replace(target / layout.EVENTS)
+    # Last, since it vouches for the other two.
+    layout.replace_file(
+        target / layout.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest))
+    )
+    on_progress(1.0)
+    return manifest, target / layout.EVENTS
+
+
+def _count_dropped_tails(manifest: Manifest, run: Path, rows: Rows) -> None:
+    """Events lost after a writer's last line leave no gap, but its progress record counts them."""
+    states = {w.name: s for f in layout.folders(run) for w, s in progress.read_states(f).items()}
+    for event in rows.typed(Exit):
+        if event.data.state and event.data.writer:
+            states[event.data.writer] = event.data.state
+    for writer in manifest.writers:
+        if state := states.get(writer.name):
+            writer.dropped = max(writer.dropped, state.dropped_to_seq - writer.events)
+
+
+def copy_spools(source: Path, target: Path) -> None:
+    """Adds what `target` lacks. Spools only grow, so of two copies the longer one is right."""
+    for folder in layout.folders(source):
+        copy = target / layout.SPOOLS / folder.name
+        copy.mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            if not layout.Writer.of(path.name) or not path.is_file():
+                continue
+            there = copy / path.name
+            if not there.exists() or there.stat().st_size < path.stat().st_size:
+                partial = there.with_name(f".{there.name}")
+                shutil.copy2(path, partial)
+                partial.replace(there)

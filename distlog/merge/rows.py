@@ -1,0 +1,65 @@
+"""Reads the merged Parquet file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from distlog.events.codec import Payload
+from distlog.merge.database import Connection, file_literal, literal
+
+P = TypeVar("P", bound=Payload)
+
+
+class Event(msgspec.Struct):
+    """One event, with every rank that recorded it."""
+
+    time: float
+    attempt: int
+    ranks: list[int]
+    step: int | None
+    kind: str
+    data: dict[str, Any]
+
+
+class Typed(msgspec.Struct, Generic[P]):
+    time: float
+    attempt: int
+    ranks: list[int]
+    step: int | None
+    data: P
+
+
+class Rows:
+    def __init__(self, db: Connection, path: Path) -> None:
+        self.db = db
+        self.source = f"read_parquet({file_literal(path)}, hive_partitioning = false)"
+
+    def _fetch(self, query: str) -> Iterator[Any]:
+        with self.db.cursor() as cursor:
+            cursor.execute(query)
+            while batch := cursor.fetchmany(2000):
+                yield from batch
+
+    def events(self, where: str = "true", tail: str = "", source: str = "") -> Iterator[Event]:
+        columns = "us, attempt, ranks, step, kind, data"
+        query = f"SELECT {columns} FROM {source or self.source} WHERE {where} {tail}"
+        for us, attempt, ranks, step, kind, data in self._fetch(query):
+            try:
+                yield Event(us / 1e6, attempt, ranks, step, kind, msgspec.json.decode(data))
+            except (msgspec.DecodeError, RecursionError):
+                yield Event(us / 1e6, attempt, ranks, step, kind, {"unreadable": data})
+
+    def typed(self, *kinds: type[P]) -> list[Typed[P]]:
+        """Built-in events, less any whose fields were damaged or cut beyond use."""
+        decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
+        query = f"""SELECT us, attempt, ranks, step, kind, data FROM {self.source}
+            WHERE kind IN ({", ".join(map(literal, decoders))})"""
+        found = []
+        for us, attempt, ranks, step, kind, data in self._fetch(query):
+            try:
+                found.append(Typed(us / 1e6, attempt, ranks, step, decoders[kind].decode(data)))
+            except msgspec.DecodeError:
+                continue
+        return found

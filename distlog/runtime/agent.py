@@ -1,0 +1,235 @@
+"""Hooks into torchrun's agent, which outlives the workers and sees their exit codes.
+
+All the names wrapped here are private. Without them, ranks still record and meet as under srun.
+"""
+
+import atexit
+import contextlib
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from distlog import settings
+from distlog.events.job import Node, Stopped
+from distlog.recording import guard, place
+from distlog.recording.guard import guarded
+from distlog.recording.notices import say, say_once
+from distlog.recording.patching import wrap
+from distlog.recording.place import LAUNCHER, TORCHRUN, Place
+from distlog.recording.recorder import open_spool, warn_unwritable
+from distlog.runtime import identity, launcher
+from distlog.runtime.node_handle import NodeHandle, Orders
+from distlog.runtime.rendezvous import Meeting
+from distlog.store import layout
+from distlog.store.spool import Spool
+
+_MEET_SECONDS = 15  # all agents leave the rendezvous together, so a peer shows up at once or never
+_job: "_Job | None" = None
+
+
+def attach(module: Any) -> None:
+    from torch.distributed.elastic.multiprocessing.api import PContext
+
+    agent = module.LocalElasticAgent
+    for name in ("run", "_start_workers", "_monitor_workers"):
+        getattr(agent, name)  # all or nothing
+    wrap(PContext, "close", _wrap_close)
+    wrap(agent, "run", _wrap_run)
+    wrap(agent, "_start_workers", _wrap_start)
+    wrap(agent, "_monitor_workers", _wrap_monitor)
+
+
+def _wrap_run(original: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        global _job
+        _job, result = guarded(_Job)(), None
+        try:
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            job, _job = _job, None
+            if job:
+                job.finish(failed=not result or result.is_failed())
+
+    return run
+
+
+def _wrap_start(original: Any) -> Any:
+    def start_workers(self: Any, group: Any) -> Any:
+        if _job:
+            _job.prepare(self, group)
+        pids = original(self, group)
+        if _job:
+            _job.started(self._pcontext, group, pids)
+        return pids
+
+    return start_workers
+
+
+def _wrap_monitor(original: Any) -> Any:
+    def monitor_workers(*args: Any, **kwargs: Any) -> Any:
+        if _job:
+            _job.tick()
+        return original(*args, **kwargs)
+
+    return monitor_workers
+
+
+def _wrap_close(original: Any) -> Any:
+    def close(self: Any, *args: Any, **kwargs: Any) -> None:
+        alive = _job.before_close(self, sys.exc_info()[1]) if _job else None
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            if _job and alive is not None:
+                _job.record_exits(self, alive)
+
+    return close
+
+
+def _exit_codes(context: Any) -> dict[int, int | None]:
+    if hasattr(context, "subprocess_handlers"):
+        return {
+            local: handler.proc.poll() for local, handler in context.subprocess_handlers.items()
+        }
+    return dict(enumerate(process.exitcode for process in context._pc.processes))
+
+
+class _Job:
+    """One agent's part in a run, over all its attempts."""
+
+    _spool: Spool
+
+    def __init__(self) -> None:
+        self._settings, problems = settings.read()
+        for problem in problems:
+            say_once(problem, problem)
+        self._place: Place | None = None
+        self._meeting: Meeting | None = None
+        self._meet_until = 0.0
+        self._node = NodeHandle()
+        self._running: dict[int, int] = {}  # global ranks by local rank, until they have exited
+
+    @guarded
+    def prepare(self, agent: Any, group: Any) -> None:
+        before, spec = self._place, group.spec
+        self._meeting = meeting = Meeting(group)
+        script = spec.entrypoint if isinstance(spec.entrypoint, str) else None
+        command = [script or spec.get_entrypoint_name(), *map(str, spec.args)]
+        if command[0] == "run_script_path":
+            command = command[1:]
+        proposed = before.identity if before else identity.new_identity(self._settings, command)
+        base = before or Place(
+            settings=self._settings,
+            identity=meeting.run(proposed),
+            folder=layout.new_folder(),
+            launcher=TORCHRUN,
+            role=LAUNCHER,
+            scratch=_scratch(),
+        )
+        self._place = here = replace(
+            base,
+            attempt=meeting.attempt(before.attempt if before else -1),
+            world_size=group.workers[0].world_size,
+            redirected=_redirect(agent._logs_specs, self._settings.console == "merged"),
+        )
+        here.publish()
+        try:
+            layout.create_run(here.run, here.identity)
+        except OSError as error:
+            warn_unwritable(here, error)
+        if before:
+            self._spool.close()
+        self._spool = open_spool(here)
+        guard.sink = self._spool.emit
+        if group.group_rank == 0 and group.group_world_size > 1:
+            meeting.announce(self._node.listen(group.master_addr, self._settings.port))
+
+    @guarded
+    def started(self, context: Any, group: Any, pids: dict[int, int]) -> None:
+        if not self._place:
+            return
+        self._running = ranks = {worker.local_rank: worker.global_rank for worker in group.workers}
+        node, nodes = group.group_rank, group.group_world_size
+        self._spool.emit(launcher.start_event(TORCHRUN, self._place.world_size))
+        self._spool.emit(
+            Node(node=node, nodes=nodes, host=socket.gethostname(), ranks=list(ranks.values()))
+        )
+        outputs = {
+            rank: (context.stdouts[local], context.stderrs[local]) for local, rank in ranks.items()
+        }
+        by_rank = {ranks[local]: pid for local, pid in pids.items()}
+        self._node.send(Orders(place=self._place, node=node, pids=by_rank, outputs=outputs))
+        self._meet_until = time.monotonic() + _MEET_SECONDS * (nodes > 1)
+
+    @guarded
+    def tick(self) -> None:
+        orders = self._node.orders
+        if orders and self._meeting and time.monotonic() < self._meet_until:
+            deadline, self._meet_until = self._meet_until, 0.0  # a store that fails is left alone
+            with contextlib.suppress(RuntimeError):
+                if orders.node == 0:
+                    met = replace(orders, peers=self._meeting.nodes_recording() - 1)
+                    done = met.peers == self._meeting.nodes - 1
+                else:
+                    met = replace(orders, collector=self._meeting.collector())
+                    done = met.collector is not None
+                self._meet_until = 0.0 if done else deadline
+                if met != orders:
+                    self._node.send(met)
+        self._node.revive()
+
+    @guarded
+    def before_close(self, context: Any, error: BaseException | None) -> set[int] | None:
+        if not self._running:
+            return None
+        if signal := getattr(error, "sigval", None):
+            self._spool.emit(Stopped(signal=signal.name, first_rank=min(self._running.values())))
+        alive = {local for local, code in _exit_codes(context).items() if code is None}
+        # The dead first: stopping the others can take 30 s, and the agent may not get them.
+        self._record_exits(context, self._running.keys() - alive, stopped=False)
+        return alive
+
+    @guarded
+    def record_exits(self, context: Any, alive: set[int]) -> None:
+        self._record_exits(context, alive, stopped=True)
+
+    def _record_exits(self, context: Any, local_ranks: set[int], stopped: bool) -> None:
+        assert self._place
+        codes = _exit_codes(context)
+        for local in sorted(local_ranks & self._running.keys()):
+            rank = self._running.pop(local)
+            self._spool.emit(launcher.exit_event(self._place, rank, codes[local], stopped))
+
+    @guarded
+    def finish(self, failed: bool) -> None:
+        place.withdraw()
+        if not self._place:
+            return
+        last_words = self._node.finish(self._settings.exit_seconds)
+        if self._place.scratch:
+            shutil.rmtree(self._place.scratch, ignore_errors=True)
+        if failed:
+            atexit.register(say, last_words)  # below torchrun's own report
+        else:
+            say(last_words)
+
+
+def _scratch() -> str | None:
+    with contextlib.suppress(OSError):
+        return tempfile.mkdtemp(prefix="distlog-")
+    return None
+
+
+def _redirect(logs: Any, merged: bool) -> bool:
+    """Whether the workers' output goes to files. For one merged console, it has to."""
+    from torch.distributed.elastic.multiprocessing.api import Std
+
+    if merged:
+        logs._redirects, logs._tee = Std.ALL, Std.NONE
+    return bool(logs._redirects or logs._tee)

@@ -1,0 +1,97 @@
+"""Marks the start and the end of a recording process, and ends a job that has no agent."""
+
+import atexit
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+from distlog.events.job import End, Finish, Process
+from distlog.recording.guard import guarded
+from distlog.recording.notices import say
+from distlog.recording.place import CHILD, LAUNCHER, NO_LAUNCHER, RANK, SPAWN
+from distlog.recording.recorder import active
+from distlog.runtime.launcher import start_event
+
+
+def install() -> None:
+    active().on_open.append(_start)
+    # This one runs before other threads are joined, and also in multiprocessing's forked children.
+    threading._register_atexit(_finish)  # type: ignore[attr-defined]
+    atexit.register(_exit)
+
+
+@guarded
+def _start() -> None:
+    recorder = active()
+    assert recorder.place
+    if recorder.place.role != LAUNCHER:
+        is_child = recorder.place.role == CHILD
+        recorder.emit(Process(host=socket.gethostname(), pid=os.getpid(), child=is_child))
+    if (recorder.place.launcher, recorder.place.role) == (NO_LAUNCHER, RANK):
+        recorder.emit(start_event(NO_LAUNCHER, recorder.place.world_size))
+
+
+@guarded
+def flush() -> None:
+    recorder = active()
+    for callback in recorder.on_finish:
+        callback()
+    if recorder.spool:
+        recorder.steps.flush()
+
+
+@guarded
+def _finish() -> None:
+    recorder = active()
+    recorder.recover_from_deletion()
+    flush()
+    if recorder.spool and recorder.place and recorder.place.role == RANK:
+        recorder.emit(Finish(phase=recorder.state().phase))
+        if recorder.spool.dropped:
+            say(f"rank {recorder.place.rank} dropped {recorder.spool.dropped} events.")
+
+
+@guarded
+def _exit() -> None:
+    flush()
+    place = active().place
+    if not place or not place.run.is_dir():
+        return
+    if (place.launcher, place.role, place.rank) in (
+        (NO_LAUNCHER, RANK, 0),
+        (SPAWN, LAUNCHER, None),
+    ):
+        active().emit(End())
+        # In a process of its own, so that the merge never takes the training process's memory.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        try:
+            subprocess.run(
+                own_command("distlog.runtime.wrap_up"),
+                env=own_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                timeout=place.settings.exit_seconds * 0.9,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            say(unmerged_notice(str(place.run)))
+
+
+def unmerged_notice(run: str) -> str:
+    return f"the run is in {run}; its first reader will merge it.\nnext: distlog show {run}"
+
+
+def own_command(module: str) -> list[str]:
+    # With -m, a file of the user's in the working directory could shadow a library.
+    package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    code = "import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.path.pop(0)); "
+    return [sys.executable, "-c", f"{code}from {module} import main; main()", package_root]
+
+
+def own_environment() -> dict[str, str]:
+    return {**os.environ, "DISTLOG": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

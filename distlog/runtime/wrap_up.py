@@ -1,0 +1,60 @@
+"""Merges a run whose job has ended, and words the job's last console lines."""
+
+import os
+import shlex
+import time
+
+from distlog.events.job import Finish
+from distlog.recording import place as places
+from distlog.recording.notices import say
+from distlog.recording.place import NO_LAUNCHER, Place
+from distlog.store import layout
+from distlog.store.reader import Follower
+
+_PEER_SECONDS = 2.0
+
+
+def last_words(place: Place) -> str:
+    from distlog.analysis.findings import diagnose
+    from distlog.analysis.findings.finding import verdict
+    from distlog.analysis.record import Record
+    from distlog.analysis.wording import count
+
+    if not any(layout.run_segments(place.run)):
+        return "nothing could be recorded."
+    layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
+    record = Record(place.run)
+    findings = [finding for finding in diagnose(record) if finding.severity != "note"]
+    inside = place.run.is_relative_to(os.getcwd())
+    run = shlex.quote(os.path.relpath(place.run) if inside else str(place.run))
+    manifest = record.manifest
+    ranks = len({w.rank for w in manifest.writers if w.rank is not None})
+    lines = [verdict(findings)] if findings else []
+    lines.append(f"{count(manifest.events, 'event')} of {count(ranks, 'rank')} are in {run}")
+    lines.append(f"next: distlog {'doctor' if findings else 'show'} {run}")
+    return "\n".join(lines)
+
+
+def _wait_for_peers(place: Place) -> None:
+    """With no launcher, rank 0 gives the ranks that share its directory a moment to end."""
+    follower, running, finished = Follower(place.run, layout.ESSENTIAL), set(), set()
+    deadline = time.monotonic() + min(_PEER_SECONDS, place.settings.exit_seconds / 4)
+    while time.monotonic() < deadline:
+        for writer, line in follower.poll():
+            running.add(writer.rank)
+            if line.kind in (Finish.kind, "job.gather"):
+                finished.add(writer.rank)
+        if running <= finished:
+            return
+        time.sleep(0.05)
+
+
+def main() -> None:
+    place = places.inherited()
+    assert place
+    if place.launcher == NO_LAUNCHER:
+        _wait_for_peers(place)
+    try:
+        say(last_words(place))
+    except (OSError, layout.RunError) as error:
+        say(f"could not merge {place.run}: {error}")

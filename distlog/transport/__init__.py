@@ -1,0 +1,1 @@
+"""Carries spool bytes to rank 0's node through torch.distributed."""

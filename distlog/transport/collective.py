@@ -1,0 +1,59 @@
+"""Carries batches to a group's rank 0 through collectives on the user's own group.
+
+A new group would shift the names of the user's later groups, and silently cross their traffic.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from distlog.transport import wire
+from distlog.transport.collector import Collector
+from distlog.transport.outbox import Outbox
+
+_ROUND_BYTES = 128 << 20  # what rank 0 holds at once
+_MIN_BATCH_BYTES = 16 << 10
+
+
+def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collector | None) -> None:
+    """Every rank of `group` takes part, with or without anything to send or a place to put it."""
+    size, first = dist.get_world_size(group), dist.get_rank(group) == 0
+    device = torch.device("cpu" if "gloo" in _backends(group) else "cuda")
+    room = max(min(wire.MAX_BATCH_BYTES, _ROUND_BYTES // size), _MIN_BATCH_BYTES)
+    waiting = outbox.waiting() if outbox and not first else []  # fixed now, so that this ends
+    while True:
+        chunks = outbox.take(waiting, room) if outbox else []
+        message = wire.encode(wire.Batch("", folder, "", chunks)) if chunks else b""
+        longest = torch.tensor([len(message)], device=device)
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+        if not (width := int(longest)):
+            return
+        framed = bytearray(len(message).to_bytes(8, "little") + message.ljust(width, b"\0"))
+        mine = torch.frombuffer(framed, dtype=torch.uint8).to(device)
+        everyones = [torch.empty_like(mine) for _ in range(size)] if first else None
+        dist.gather(mine, everyones, group=group, group_dst=0)
+        stored = torch.tensor([int(_store(everyones or [], collector))], device=device)
+        dist.broadcast(stored, group=group, group_src=0)
+        if not int(stored):
+            if outbox:
+                outbox.confirm({segment.name: 0 for segment in waiting})
+            return
+        if outbox:
+            outbox.confirm({chunk.name: chunk.offset + len(chunk.data) for chunk in chunks})
+
+
+def _backends(group: Any) -> str:
+    return str(dist.get_backend_config(group))
+
+
+def _store(tensors: list[Any], collector: Collector | None) -> bool:
+    stored = collector is not None
+    for tensor in tensors if collector else ():
+        framed = bytearray(tensor.numel())
+        torch.frombuffer(framed, dtype=torch.uint8).copy_(tensor)
+        length = int.from_bytes(framed[:8], "little")
+        if collector and (batch := wire.decode_batch(bytes(framed[8 : 8 + length]))):
+            sizes = collector.accept(batch) or {}
+            stored &= all(sizes.get(c.name, 0) >= c.offset + len(c.data) for c in batch.chunks)
+    return stored

@@ -1,0 +1,85 @@
+"""Writes batches into the run. Offsets make a repeated batch harmless."""
+
+import contextlib
+import datetime
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from distlog.store import layout, spool
+from distlog.store.layout import Writer
+from distlog.transport import wire
+
+
+class Collector:
+    def __init__(self, run: Path, max_bytes: int, world_size: int) -> None:
+        self.finished: set[str] = set()
+        self.world_size = world_size
+        self.on_error: Callable[[OSError], None] = lambda error: None
+        self._run, self._max_bytes = run, max_bytes
+        self._room = 0
+
+    def accept(self, batch: wire.Batch) -> dict[str, int] | None:
+        """The size of each segment afterwards, or None for a batch that is refused."""
+        names_are_ours = all(layout.is_segment_name(chunk.name) for chunk in batch.chunks)
+        if not (names_are_ours and layout.FOLDER.fullmatch(batch.folder)):
+            return None
+        folder, sizes = self._run / layout.SPOOLS / batch.folder, {}
+        for chunk in batch.chunks:
+            try:
+                sizes[chunk.name] = self._write(folder, chunk)
+            except OSError as error:
+                self.on_error(error)
+        if batch.final:
+            self.finished.add(batch.folder)
+        return sizes
+
+    def _write(self, folder: Path, chunk: wire.Chunk) -> int:
+        path = os.path.join(folder, chunk.name)
+        try:
+            size = os.stat(path).st_size
+        except FileNotFoundError:
+            size = 0
+        # In a shared directory the bytes are there already.
+        new = chunk.data[size - chunk.offset :] if chunk.offset <= size else b""
+        if not new or not self._has_room(len(new)):
+            return size
+        if not size:
+            folder.mkdir(parents=True, exist_ok=True)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            written = os.pwrite(fd, new, size)
+        finally:
+            os.close(fd)
+        if not size and (writer := Writer.of(chunk.name)):
+            spool.trim(folder, writer.rank, self._max_bytes // self.world_size)
+        return size + written
+
+    def _has_room(self, size: int) -> bool:
+        """Trimming keeps honest senders within the budget. This stops any other."""
+        if size > self._room:
+            used = sum(segment.size for segment in layout.run_segments(self._run))
+            self._room = max(2 * self._max_bytes, 64 << 20) - used
+        self._room -= size
+        return self._room >= 0
+
+    def serve(self, listen_fd: int, host: str, port: int) -> None:
+        """Hosts a TCPStore on a socket that is already bound, and never returns."""
+        from torch.distributed import DistStoreError, TCPStore
+
+        store = TCPStore(
+            host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            timeout=datetime.timedelta(hours=1),
+            master_listen_fd=listen_fd,
+        )
+        while True:
+            with contextlib.suppress(DistStoreError):  # an hour of silence
+                batch = wire.decode_batch(store.queue_pop(wire.INBOX))
+                sizes = self.accept(batch) if batch and batch.run == self._run.name else None
+                if batch and sizes is not None:
+                    ack = wire.Ack(sizes, time.time_ns() // 1000)
+                    store.queue_push(f"ack/{batch.reply_to}", wire.encode(ack))

@@ -1,0 +1,44 @@
+"""Keeps track of which spool bytes the collector has."""
+
+from pathlib import Path
+
+from distlog.store import layout
+from distlog.transport.wire import MAX_BATCH_BYTES, MAX_CHUNKS, Chunk
+
+
+class Outbox:
+    def __init__(self, folder: Path, containing: str = "") -> None:
+        self._folder, self._containing = folder, containing
+        self._delivered: dict[str, int] = {}
+
+    def waiting(self) -> list[layout.Segment]:
+        """Segments with new bytes, the essential ones first."""
+        found = layout.segments(self._folder, self._containing)
+        new = [segment for segment in found if segment.size > self._delivered.get(segment.name, 0)]
+        return sorted(new, key=lambda segment: segment.lane != layout.ESSENTIAL)
+
+    def take(self, waiting: list[layout.Segment], room: int = MAX_BATCH_BYTES) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        for segment in waiting:
+            offset = self._delivered.get(segment.name, 0)
+            wanted = segment.size - offset
+            if room <= 0 or len(chunks) == MAX_CHUNKS:
+                break
+            if wanted <= 0:
+                continue
+            try:
+                with open(segment.path, "rb") as file:
+                    file.seek(offset)
+                    data = file.read(min(wanted, room))
+            except FileNotFoundError:  # trimmed meanwhile
+                continue
+            room -= len(data)
+            if len(data) < wanted:  # whole lines where possible: the rest may never follow
+                data = data[: data.rfind(b"\n") + 1 or None]
+            if data:
+                chunks.append(Chunk(segment.name, offset, data))
+        return chunks
+
+    def confirm(self, sizes: dict[str, int]) -> None:
+        """A size may be ahead (a shared directory) or behind (a new collector)."""
+        self._delivered.update(sizes)

@@ -1,0 +1,88 @@
+"""Sends a node's spools to the collector: one batch, then its acknowledgement.
+
+A push to a TCPStore is not acknowledged and meets no backpressure, so both are added here.
+"""
+
+import datetime
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from distlog.store import layout
+from distlog.transport import wire
+from distlog.transport.outbox import Outbox
+
+INTERVAL_SECONDS = 0.5
+_TIMEOUT_SECONDS = 10
+
+
+class Shipper(threading.Thread):
+    """A call to a frozen server ignores its timeout, so an owner replaces a `stuck` shipper."""
+
+    def __init__(
+        self, run: str, folder: Path, address: tuple[str, int], on_clock: Callable[[int], None]
+    ) -> None:
+        super().__init__(daemon=True)
+        self.address = address
+        self.delivered = False
+        self.refused = False
+        self.abandoned = False
+        self.finishing = threading.Event()
+        self._run, self._folder, self._on_clock = run, folder, on_clock
+        self._outbox = Outbox(folder)
+        self._calling_since: float | None = None
+        self._quickest = 1 << 62
+
+    @property
+    def stuck(self) -> bool:
+        since = self._calling_since
+        return since is not None and time.monotonic() - since > 2 * _TIMEOUT_SECONDS
+
+    def run(self) -> None:
+        from torch.distributed import TCPStore
+
+        timeout = datetime.timedelta(seconds=_TIMEOUT_SECONDS)
+        while not (self.abandoned or self.delivered):
+            try:
+                # TCPStore would go on retrying where nobody listens.
+                socket.create_connection(self.address, timeout=2).close()
+                self.refused, self._calling_since = False, time.monotonic()
+                self._ship(TCPStore(*self.address, timeout=timeout, wait_for_workers=False))
+            except (OSError, RuntimeError) as error:
+                self.refused, self._calling_since = isinstance(error, ConnectionRefusedError), None
+                time.sleep(INTERVAL_SECONDS)
+
+    def _ship(self, store: Any) -> None:
+        reply_to = layout.new_folder()  # so that no ack from an earlier connection is taken
+        while not (self.abandoned or self.delivered):
+            finishing = self.finishing.is_set()
+            chunks = self._outbox.take(self._outbox.waiting())
+            final = finishing and not chunks
+            moved = False
+            if chunks or final:
+                batch = wire.Batch(self._run, self._folder.name, reply_to, chunks, final)
+                sizes = self._exchange(store, batch)
+                moved = any(sizes.get(chunk.name, 0) > chunk.offset for chunk in chunks)
+                self._outbox.confirm(sizes)
+                self.delivered = final
+            self._calling_since = None
+            backlog = sum(len(chunk.data) for chunk in chunks) > wire.MAX_BATCH_BYTES // 2
+            if not (final or (moved and (backlog or finishing))):
+                (time.sleep if finishing else self.finishing.wait)(INTERVAL_SECONDS)
+
+    def _exchange(self, store: Any, batch: wire.Batch) -> dict[str, int]:
+        message = wire.encode(batch)
+        self._calling_since, sent = time.monotonic(), time.time_ns() // 1000
+        store.queue_push(wire.INBOX, message)
+        ack = wire.decode_ack(store.queue_pop(f"ack/{batch.reply_to}"))
+        self._note_clock(sent, ack.us, time.time_ns() // 1000)
+        return ack.sizes
+
+    def _note_clock(self, sent: int, there: int, received: int) -> None:
+        """The quickest round trip gives the best estimate, as in NTP."""
+        if received - sent < self._quickest / 2:
+            self._quickest = received - sent
+            self._on_clock(there - (sent + received) // 2)

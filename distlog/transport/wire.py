@@ -1,0 +1,47 @@
+"""What travels between nodes: MessagePack, never pickle."""
+
+from typing import Annotated
+
+import msgspec
+
+MAX_BATCH_BYTES = 4 << 20  # TCPStore resets the connection at a value over 8 MiB
+MAX_CHUNKS = 2000
+INBOX = "inbox"
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+_Name = Annotated[str, msgspec.Meta(max_length=100)]
+
+
+class Chunk(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    name: _Name
+    offset: _Count
+    data: bytes
+
+
+class Batch(msgspec.Struct, forbid_unknown_fields=True):
+    run: _Name
+    folder: _Name
+    reply_to: _Name
+    chunks: Annotated[list[Chunk], msgspec.Meta(max_length=MAX_CHUNKS)]
+    final: bool = False
+
+
+class Ack(msgspec.Struct):
+    """How many bytes of each segment the collector now has, and its clock."""
+
+    sizes: dict[str, _Count]
+    us: int
+
+
+encode = msgspec.msgpack.encode
+decode_ack = msgspec.msgpack.Decoder(Ack).decode
+_decode_batch = msgspec.msgpack.Decoder(Batch).decode
+
+
+def decode_batch(message: bytes) -> Batch | None:
+    if len(message) > 2 * MAX_BATCH_BYTES:
+        return None
+    try:
+        return _decode_batch(message)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
