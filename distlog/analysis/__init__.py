@@ -1,0 +1,1 @@
+"""Reading a run. Analysis returns data; the terminal, the JSON and the report render it."""

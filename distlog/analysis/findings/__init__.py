@@ -1,0 +1,19 @@
+"""One module per family of findings. Each has a `find(record)`."""
+
+from distlog.analysis.findings import failure, incomplete, plan_mismatch, straggler
+from distlog.analysis.findings.finding import SEVERITIES, Finding
+from distlog.analysis.record import Record
+
+# Causes stand before their effects, and the order decides among findings of one severity.
+_FAMILIES = (
+    plan_mismatch,
+    failure,
+    straggler,
+    incomplete,
+)
+
+
+def diagnose(record: Record) -> list[Finding]:
+    """The root cause first."""
+    findings = [finding for family in _FAMILIES for finding in family.find(record)]
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

@@ -1,0 +1,147 @@
+"""crash: an exception, or an exit that nothing else explains."""
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from distlog.analysis.endings import Ending, Outcome, peer_trouble
+from distlog.analysis.findings.finding import ERROR, WARNING, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.wording import at_step, listing
+from distlog.events.job import Failure
+from distlog.events.ranks import name_ranks
+from distlog.merge.rows import Typed
+
+Timed = tuple[float, Finding]
+_LAST_LINES = 5
+
+
+def who(endings: list[Ending]) -> str:
+    hosts = listing(dict.fromkeys(ending.host for ending in endings), most=3)
+    return f"{name_ranks(ending.rank for ending in endings)} on {hosts}"
+
+
+def _alike(
+    failures: Iterable[tuple[Ending, Typed[Failure]]],
+) -> list[tuple[list[Ending], Typed[Failure]]]:
+    """Groups ranks that raised the same type at the same place, with the earliest of each."""
+    groups = collections.defaultdict(list)
+    for ending, event in sorted(failures, key=lambda pair: pair[1].time):
+        groups[event.data.type, str(event.data.stack[-1:])].append((ending, event))
+    return [
+        (list({e.rank: e for e, _ in group}.values()), group[0][1]) for group in groups.values()
+    ]
+
+
+def _headline(failure: Failure) -> str:
+    lines = failure.message.strip().splitlines() or [""]
+    # A DataLoader re-raises its worker's error, with the worker's traceback as the message.
+    if "worker process" in lines[0] and lines[0].startswith("Caught "):
+        return f"{lines[-1][:300]} (in a DataLoader worker)"
+    return f"{failure.type}: {lines[0][:300]}".removesuffix(": ")
+
+
+def _finding(endings: list[Ending], failure: Failure, severity: str, where: str = "") -> Finding:
+    step = failure.state.current_step
+    first = min(ending.rank for ending in endings)
+    return Finding(
+        code="crash",
+        severity=severity,
+        ranks=sorted(ending.rank for ending in endings),
+        step=step,
+        summary=f"{who(endings)} raised{where} {at_step(step)}: {_headline(failure)}",
+        evidence=[failure.traceback.rstrip()],
+        advice=f"Fix this error first. `distlog logs --rank {first}` shows what led up to it.",
+    )
+
+
+def exceptions(outcome: Outcome) -> Iterator[Timed]:
+    own = [
+        (ending, ending.failure)
+        for ending in outcome.ranks.values()
+        if ending.failure and not ending.trouble and not ending.interrupted
+    ]
+    for endings, event in _alike(own) if outcome.failed else ():
+        if outcome.before_stop(event.time):
+            finding = _finding(endings, event.data, ERROR)
+            if event.data.origin == "handling":
+                finding.evidence.append(
+                    "The error was still in an `except` or `finally` block when the job ended, so"
+                    " Python may never have printed it."
+                )
+            yield event.time, finding
+
+
+def in_threads(outcome: Outcome) -> Iterator[Finding]:
+    raised = [(e, event) for e in outcome.ranks.values() for event in e.thread_failures]
+    own = [pair for pair in raised if not peer_trouble(pair[1].data)]
+    for endings, event in _alike(pair for pair in own if outcome.before_stop(pair[1].time)):
+        yield _finding(endings, event.data, WARNING, f" in thread {event.data.thread}")
+
+
+def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
+    """Ranks that called sys.exit or os._exit with a code other than 0."""
+    groups = collections.defaultdict(list)
+    for ending in outcome.ranks.values():
+        by_itself = not (ending.failure or ending.stopped_by_launcher)
+        if (ending.code or 0) > 0 and by_itself and outcome.before_stop(ending.exit_time):
+            groups[ending.code].append(ending)
+    for code, endings in groups.items():
+        first = min(endings, key=lambda ending: ending.exit_time or 0)
+        yield (
+            first.exit_time or 0,
+            Finding(
+                code="crash",
+                severity=ERROR,
+                ranks=[ending.rank for ending in endings],
+                step=first.step,
+                summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, with no"
+                " uncaught exception.",
+                evidence=last_lines(record, outcome, first.rank),
+                advice="Look for a call of sys.exit or os._exit, and read `distlog logs --rank"
+                f" {first.rank}`.",
+            ),
+        )
+
+
+def last_lines(record: Record, outcome: Outcome, rank: int) -> list[str]:
+    events = record.events(["log"], [rank], attempt=outcome.attempt.number)
+    texts = [
+        f"{event.data.get('message')}\n{event.data.get('traceback', '')}".strip()[-2000:]
+        for event in collections.deque(events, _LAST_LINES)
+    ]
+    return ["\n  ".join([f"The last lines of rank {rank}:", *texts])] if texts else []
+
+
+def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
+    """No rank failed by itself, yet some lost a peer."""
+    lost = [ending for ending in outcome.ranks.values() if ending.trouble and ending.failure]
+    if not lost or not lost[0].failure:
+        return
+    others = [e for e in outcome.ranks.values() if not e.trouble and not e.stopped_by_launcher]
+    left = [e for e in others if e.code == 0 or (e.finished and not e.exit)]
+    # A rank that was already on its way out may get the launcher's signal all the same.
+    left = left or [e for e in outcome.ranks.values() if e.finished and not e.failure]
+    vanished = [e for e in others if e.state and not e.exit and not e.finished]
+    finding = Finding(
+        code="crash",
+        severity=ERROR,
+        step=lost[0].step,
+        summary=f"{name_ranks(e.rank for e in lost)} lost a peer {at_step(lost[0].step)}, and the"
+        " record does not show why.",
+        evidence=[lost[0].failure.data.traceback.rstrip()],
+        advice="Check the network and the hosts. If other nodes kept records of their own,"
+        " `distlog merge DIR...` adds them.",
+    )
+    if culprits := left or vanished:
+        finding.ranks, finding.step = [e.rank for e in culprits], culprits[0].step
+        finding.evidence = last_lines(record, outcome, culprits[0].rank)
+    if left:
+        finding.summary = f"{who(left)} left {at_step(finding.step)}, while the others trained on."
+        finding.advice = "Give every rank the same number of batches, and the same reasons to stop."
+    elif vanished:
+        finding.code = "killed"
+        finding.summary = (
+            f"{who(vanished)} vanished {at_step(finding.step)}. No launcher recorded the signal."
+        )
+        finding.advice = "Check the scheduler's log and `dmesg` on that host."
+    yield finding

@@ -1,0 +1,66 @@
+"""Picks the cause of each failed attempt, and folds its victims into one line."""
+
+from collections.abc import Iterator
+
+from distlog.analysis import endings
+from distlog.analysis.endings import Outcome
+from distlog.analysis.findings import crash, hang, killed, no_plan
+from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
+from distlog.analysis.record import Record
+from distlog.events.ranks import name_ranks
+
+_RECENT_STEPS = 10  # a dead producer thread is felt once its queue has run dry
+
+
+def find(record: Record) -> Iterator[Finding]:
+    outcomes = record.derived(endings.by_attempt)
+    recovered = endings.status(record) in ("succeeded", "running")
+    for outcome in outcomes:
+        number = outcome.attempt.number
+        for finding in _of_attempt(record, outcome):
+            finding.attempt = number
+            if len(outcomes) > 1:
+                finding.summary = f"In attempt {number}, {finding.summary}"
+            if recovered and outcome is not outcomes[-1] and finding.severity == ERROR:
+                finding.severity = WARNING
+                finding.evidence.append("torchrun restarted the job, and it went on.")
+            yield finding
+
+
+def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
+    # By step first: it holds where the hosts' clocks do not agree.
+    timed = [*crash.exceptions(outcome), *crash.exits(record, outcome), *killed.ranks(outcome)]
+    timed.sort(key=lambda pair: (-1 if pair[1].step is None else pair[1].step, pair[0]))
+    causes = [no_plan.instead_of(record, outcome, finding) for _, finding in timed]
+    hung = None if causes else hang.at_the_end(record, outcome)
+    threads = list(crash.in_threads(outcome))
+    for thread in threads:
+        steps = [cause.step or 0 for cause in causes]
+        felt = not steps or 0 <= steps[0] - (thread.step or 0) <= _RECENT_STEPS
+        if (outcome.failed or hung) and felt and (hung or not outcome.stop_signal):
+            thread.severity = ERROR
+    causes = [t for t in threads if t.severity == ERROR] + causes + ([hung] if hung else [])
+    if not causes and not outcome.stop_signal:
+        causes = list(crash.of_lost_peers(record, outcome))
+    if causes and causes[0].code != "hang":
+        blamed = {rank for cause in causes for rank in cause.ranks}
+        causes[0].evidence += _victims(outcome, blamed)
+    yield from causes
+    if outcome.stop_signal:
+        yield killed.from_outside(outcome, ERROR if not causes else NOTE)
+    yield from (thread for thread in threads if thread.severity != ERROR)
+    yield from no_plan.survived(record, outcome, causes)
+    yield from hang.pauses(record, outcome, hung is not None or outcome.failed)
+
+
+def _victims(outcome: Outcome, blamed: set[int]) -> list[str]:
+    others = [ending for ending in outcome.ranks.values() if ending.rank not in blamed]
+    fates = {
+        "lost a peer": [e.rank for e in others if e.trouble == "lost"],
+        "timed out waiting": [e.rank for e in others if e.trouble == "timeout"],
+        "stopped by the launcher": [
+            e.rank for e in others if e.stopped_by_launcher and not e.trouble
+        ],
+    }
+    told = [f"{name_ranks(ranks)} ({fate})" for fate, ranks in fates.items() if ranks]
+    return [f"Victims: {', '.join(told)}."] if told else []

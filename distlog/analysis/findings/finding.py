@@ -1,0 +1,54 @@
+"""What every family of findings returns."""
+
+import textwrap
+
+import msgspec
+
+from distlog.merge.lines import printable
+
+ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
+_WIDTH = 91  # 100 columns, with "distlog: " in front
+_VERDICT_EVIDENCE_LINES = 8
+
+
+class Finding(msgspec.Struct, kw_only=True):
+    code: str
+    severity: str
+    ranks: list[int] = []  # the ranks at fault, not their victims
+    tables: list[str] = []
+    step: int | None = None
+    attempt: int = 0
+    summary: str
+    evidence: list[str] = []
+    advice: str = ""
+
+
+def wrap(text: str, indent: str = "", width: int = _WIDTH) -> str:
+    """Wraps prose. Text of several lines is a stack or code, and stays as it is."""
+    if "\n" in text:
+        return textwrap.indent(printable(text), indent)
+    hanging = " " * max(len(indent), 2)
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(
+        printable(text),
+        width,
+        initial_indent=indent,
+        subsequent_indent=hanging,
+        **options,  # type: ignore[arg-type]
+    )
+
+
+def verdict(findings: list[Finding]) -> str:
+    """The first finding in short, for the job's console."""
+    first, *others = findings
+    lines = [wrap(f"{first.severity}: {first.code}: {first.summary}")]
+    if first.severity == ERROR or first.code == "hang":
+        for item in first.evidence[:3]:
+            shown = wrap(item, "  ").splitlines()
+            if len(shown) > _VERDICT_EVIDENCE_LINES:
+                shown[1 : 2 - _VERDICT_EVIDENCE_LINES] = ["    ..."]
+            lines += shown
+        lines.append(wrap(first.advice, "  "))
+    if others:
+        lines.append(wrap("also: " + ", ".join(dict.fromkeys(other.code for other in others))))
+    return "\n".join(lines)

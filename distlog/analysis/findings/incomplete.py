@@ -1,0 +1,82 @@
+"""incomplete: what is missing from the record, and why."""
+
+from collections.abc import Iterator
+
+from distlog.analysis.findings.finding import NOTE, WARNING, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.wording import count, listing
+from distlog.events.job import InternalError, Unavailable
+from distlog.events.ranks import name_ranks
+
+
+def find(record: Record) -> Iterator[Finding]:
+    gaps = list(_absent_ranks(record)) + list(_lost_events(record))
+    if gaps:
+        yield Finding(
+            code="incomplete",
+            severity=NOTE if record.is_running else WARNING,
+            ranks=sorted({rank for ranks, *_ in gaps for rank in ranks}),
+            attempt=record.manifest.attempts[-1].number,
+            summary=f"the record lacks {listing([what for _, what, _, _ in gaps], most=3)}.",
+            evidence=list(dict.fromkeys(why for _, _, why, _ in gaps)),
+            advice=" ".join(dict.fromkeys(advice for *_, advice in gaps)),
+        )
+    failed = {event.data.where: event.data.error for event in record.typed(InternalError)}
+    absent = {event.data.hook: event.data.reason for event in record.typed(Unavailable)}
+    for hooks, severity, what in ((failed, WARNING, "failed"), (absent, NOTE, "could not attach")):
+        if hooks:
+            yield Finding(
+                code="incomplete",
+                severity=severity,
+                summary=f"{count(len(hooks), 'part')} of distlog {what}, so what they observe may"
+                " be missing.",
+                evidence=[f"{hook}: {reason}" for hook, reason in hooks.items()],
+                advice="Training was not affected. Please report this with the run's versions.",
+            )
+
+
+_Gap = tuple[list[int], str, str, str]  # ranks, what is missing, why, and what to do
+_MERGE = "If other nodes kept records of their own, join them with `distlog merge DIR...`."
+
+
+def _absent_ranks(record: Record) -> Iterator[_Gap]:
+    attempts = record.manifest.attempts
+    for attempt in attempts:
+        suffix = f" in attempt {attempt.number}" * (len(attempts) > 1)
+        if missing := attempt.missing_ranks:
+            why = "Nothing arrived: distlog was off there, or that node could not write or send."
+            if attempt.launcher != "torchrun":
+                why = "With no torchrun agent, ranks need one DISTLOG_DIR or distlog.gather()."
+            yield missing, f"all of {name_ranks(missing)}{suffix}", why, _MERGE
+        if partial := attempt.partial_ranks:
+            why = "No exit was recorded: the launcher was killed too, or its node stopped sending."
+            advice = _MERGE
+            if record.is_running and attempt is attempts[-1]:
+                why, advice = "The job is still running.", "Look again when it has ended."
+            yield partial, f"the end of {name_ranks(partial)}{suffix}", why, advice
+
+
+def _lost_events(record: Record) -> Iterator[_Gap]:
+    writers = record.manifest.writers
+    # A damaged line also leaves a gap in the sequence numbers.
+    dropped = {w.name: (w.rank, w.dropped - w.damaged_lines) for w in writers}
+    damaged = {w.name: (w.rank, w.damaged_lines) for w in writers}
+    reasons = (
+        (
+            dropped,
+            "dropped event",
+            "A rank outgrew its share of DISTLOG_MAX_BYTES, the disk was full, or files went.",
+            "Log less, raise DISTLOG_MAX_BYTES, or free the disk.",
+        ),
+        (
+            damaged,
+            "damaged line",
+            "Lines were torn or damaged on disk. All other lines were read.",
+            "Check the disk, or copy the run again.",
+        ),
+    )
+    for losses, noun, why, advice in reasons:
+        if lost := [(rank, amount) for rank, amount in losses.values() if amount > 0]:
+            ranks = sorted({rank for rank, _ in lost if rank is not None})
+            total = count(sum(amount for _, amount in lost), noun)
+            yield ranks, f"{total} of {name_ranks(ranks) if ranks else 'a launcher'}", why, advice

@@ -1,0 +1,103 @@
+"""killed: a signal ended a rank, or the whole job."""
+
+import collections
+from collections.abc import Iterator
+
+from distlog.analysis.endings import Ending, Outcome
+from distlog.analysis.findings.crash import Timed, who
+from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.wording import at_step, signal_name, size
+
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_NEARLY_FULL = 0.9
+_SHOWN_FRAMES = 12
+
+
+def ranks(outcome: Outcome) -> Iterator[Timed]:
+    groups = collections.defaultdict(list)
+    for ending in outcome.ranks.values():
+        name = signal_name(ending.code or 0)
+        # A rank may fault just as the launcher turns to it, but the launcher sends no faults.
+        by_itself = not ending.stopped_by_launcher or name in _FAULTS[:-1]
+        explained = ending.failure or ending.trouble
+        in_time = outcome.before_stop(ending.exit_time)
+        if (ending.code or 0) < 0 and by_itself and in_time and not explained:
+            groups[name].append(ending)
+    for name, endings in groups.items():
+        first = min(endings, key=lambda ending: ending.exit_time or 0)
+        yield first.exit_time or 0, _finding(name, endings, first)
+
+
+def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
+    seen = first.state.snapshot if first.state else None
+    memory, out_of_memory = _memory(first)
+    evidence, reason = [], "."
+    if first.exit and first.exit.fault_stack:
+        evidence.append(stack_text("The Python stack at the signal:", first.exit.fault_stack))
+    if name in _FAULTS:
+        advice = "Native code failed under the last line of the stack; check that call's inputs."
+    elif name == "SIGKILL" and out_of_memory:
+        reason = ", most likely for lack of memory."
+        advice = "Use fewer DataLoader workers or smaller host tables, or ask for more memory."
+    else:
+        advice = "Something sent this signal: check the scheduler's log and `dmesg` on that host."
+        if name == "SIGKILL" and out_of_memory is False:
+            memory.append(
+                "Memory was not short at the last sample, and the kernel reported no OOM."
+            )
+    evidence += memory
+    if seen and seen.stack and not (first.exit and first.exit.fault_stack):
+        evidence.append(stack_text("Last seen, up to a second earlier, at:", seen.stack[-4:]))
+    return Finding(
+        code="killed",
+        severity=ERROR,
+        ranks=[ending.rank for ending in endings],
+        step=first.step,
+        summary=f"{who(endings)} died of {name} {at_step(first.step)}{reason}",
+        evidence=evidence,
+        advice=advice,
+    )
+
+
+def stack_text(title: str, stack: list[str]) -> str:
+    frames = [frame.rpartition("site-packages/")[2] for frame in stack]
+    if len(frames) > _SHOWN_FRAMES:
+        frames[4 : 5 - _SHOWN_FRAMES] = ["..."]
+    return "\n  ".join([title, *frames])
+
+
+def _memory(ending: Ending) -> tuple[list[str], bool | None]:
+    """The last samples in words, and whether they point to a lack of memory."""
+    parts, short = [], None
+    seen = ending.state.snapshot if ending.state else None
+    if ending.memory and ending.memory.samples:
+        last = ending.memory.samples[-1]
+        trend = " -> ".join(size(sample.rss_bytes) for sample in ending.memory.samples[-3:])
+        parts.append(f"process {trend}")
+        parts.append(
+            f"{last.limited_by} {size(last.available_bytes)} free of {size(last.limit_bytes)}"
+        )
+        short = last.available_bytes < last.limit_bytes * (1 - _NEARLY_FULL)
+    elif seen:
+        parts.append(f"process {size(seen.peak_rss_bytes)} at its peak")
+    if seen and seen.cuda_reserved_bytes is not None:
+        allocated, reserved = size(seen.cuda_allocated_bytes), size(seen.cuda_reserved_bytes)
+        parts.append(f"CUDA allocator {allocated} in use of {reserved} reserved")
+    if ending.memory and ending.memory.oom_kills:
+        parts.append("the kernel's OOM killer ran during the job")
+        short = True
+    return [f"Last memory samples: {'; '.join(parts)}."] if parts else [], short
+
+
+def from_outside(outcome: Outcome, severity: str) -> Finding:
+    steps = [ending.step for ending in outcome.ranks.values() if ending.step is not None]
+    step = min(steps, default=None)
+    return Finding(
+        code="killed",
+        severity=severity,
+        step=step,
+        summary=f"the job was stopped from outside by {outcome.stop_signal} {at_step(step)}. No"
+        " rank is to blame for that.",
+        evidence=["The signal went to the job as a whole, not to one of its ranks."],
+        advice="If it was not you, look for a time limit or a preemption in the scheduler's log.",
+    )

@@ -1,0 +1,101 @@
+"""plan_mismatch: ranks of one group applied different plans."""
+
+import collections
+from collections.abc import Iterator
+
+import msgspec
+
+from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.wording import listing
+from distlog.events.ranks import name_ranks
+from distlog.events.sharding import Placement, Sharding, unpack
+
+_SHOWN_TABLES = 8
+_Views = dict[bytes | None, set[int]]  # the ranks that hold each version of a table's placement
+
+
+class Comparison:
+    """Takes plans as they arrive, so that the console can use it while the job runs."""
+
+    def __init__(self) -> None:
+        self._modules: dict[object, dict[bytes, tuple[Sharding, set[int]]]]
+        self._modules = collections.defaultdict(dict)
+
+    def add(self, ranks: list[int], event: Sharding) -> None:
+        versions = self._modules[event.call, event.group, event.module]
+        versions.setdefault(msgspec.json.encode(event), (event, set()))[1].update(ranks)
+
+    def _differences(self) -> Iterator[tuple[str, _Views]]:
+        for versions in self._modules.values():
+            if len(versions) < 2:
+                continue
+            plans = [({p.name: p for p in event.plan}, ranks) for event, ranks in versions.values()]
+            for name in dict.fromkeys(name for plan, _ in plans for name in plan):
+                views: _Views = collections.defaultdict(set)
+                for plan, ranks in plans:
+                    views[msgspec.json.encode(plan[name]) if name in plan else None] |= ranks
+                if len(views) > 1:
+                    yield name, views
+        yield from self._unsharded()
+
+    def _unsharded(self) -> Iterator[tuple[str, _Views]]:
+        """A module that one rank's plan leaves out gives no event on that rank."""
+        everything = [item for versions in self._modules.values() for item in versions.values()]
+        listed = collections.defaultdict(dict)  # type: ignore[var-annotated]
+        for event, ranks in everything:
+            if event.modules:
+                listed[event.call, event.group].setdefault(tuple(event.modules), set()).update(
+                    ranks
+                )
+        for event, ranks in everything:
+            lists = listed[event.call, event.group].items() if event.modules else ()
+            without = {r for modules, own in lists if event.module not in modules for r in own}
+            for placement in event.plan if without else ():
+                yield placement.name, {msgspec.json.encode(placement): ranks, None: without}
+
+    def finding(self) -> Finding | None:
+        differences = dict(self._differences())
+        if not differences:
+            return None
+        blamed: set[int] = set()
+        for views in differences.values():
+            most, *others = sorted(views.values(), key=len, reverse=True)
+            # With no majority, the record cannot say whose plan was meant.
+            blamed.update(*others, most if len(most) == len(others[0]) else ())
+        evidence = [
+            f"{name}: "
+            + "; ".join(f"{_words(view)} on {name_ranks(r)}" for view, r in views.items())
+            for name, views in list(differences.items())[:_SHOWN_TABLES]
+        ]
+        return Finding(
+            code="plan_mismatch",
+            severity=ERROR,
+            ranks=sorted(blamed),
+            tables=sorted(differences),
+            summary=f"the ranks applied different plans for {listing(sorted(differences))}, so"
+            " lookups go to the wrong tables.",
+            evidence=evidence,
+            advice="Make the plan once and share it: planner.collective_plan(model, sharders).",
+        )
+
+
+def _words(view: bytes | None) -> str:
+    if view is None:
+        return "not in the plan"
+    placement = msgspec.json.decode(view, type=Placement)
+    shards = list(unpack(placement.shards))
+    owners = listing((str(shard.rank) for shard in shards), most=6)
+    shape = "x".join(map(str, shards[0].sizes))
+    return f"[{placement.sharding_type}, {placement.compute_kernel}, {shape}, held by {owners}]"
+
+
+def find(record: Record) -> Iterator[Finding]:
+    for attempt in record.manifest.attempts:
+        comparison = Comparison()
+        for event in record.typed(Sharding, attempt.number):
+            comparison.add(event.ranks, event.data)
+        if finding := comparison.finding():
+            finding.attempt = attempt.number
+            yield finding
+            return

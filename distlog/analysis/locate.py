@@ -1,0 +1,55 @@
+"""Finds runs from what a user types."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from distlog import settings
+from distlog.merge.manifest import Manifest, read_manifest
+from distlog.store import layout
+from distlog.store.layout import RunError
+
+
+def is_run(path: Path) -> bool:
+    return (path / layout.MANIFEST).is_file() or (path / layout.SPOOLS).is_dir()
+
+
+def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
+    """Newest first. A run that cannot be opened comes with the reason."""
+    if not directory.is_dir():
+        raise RunError(f"{directory} does not exist. Run a job with DISTLOG=1, or set DISTLOG_DIR.")
+    found: list[tuple[float, Path, Manifest | RunError]] = []
+    for path in [directory] if is_run(directory) else filter(is_run, directory.iterdir()):
+        try:
+            manifest = read_manifest(path)
+            found.append((manifest.created, path, manifest))
+        except (RunError, OSError) as error:
+            with contextlib.suppress(OSError):
+                found.append((path.stat().st_mtime, path, RunError(str(error))))
+    return [item[1:] for item in sorted(found, key=lambda item: item[:2], reverse=True)]
+
+
+def default_directory() -> Path:
+    return Path(settings.read()[0].dir)
+
+
+def find_run(given: str | os.PathLike[str] | None) -> Path:
+    """A run's directory, a file in it, its name or id, or a directory of runs (the newest)."""
+    home = default_directory()
+    path = home if given is None else Path(given).expanduser()
+    if os.path.isfile(path) and is_run(path.parent):
+        return path.parent
+    if given is None or os.path.isdir(path):
+        if runs := runs_in(path) or (given and _runs_below(path / settings.Settings().dir)):
+            return runs[0][0]
+        problem = f"{path} holds no distlog run."
+    else:
+        problem = f"{given} is neither a run's directory nor the name of a run in {home}."
+    for run, manifest in _runs_below(home) if given else ():
+        if str(given) in (run.name, run.name[-4:], getattr(manifest, "name", None)):
+            return run
+    raise RunError(problem)
+
+
+def _runs_below(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
+    return runs_in(directory) if directory.is_dir() else []

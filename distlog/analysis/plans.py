@@ -1,0 +1,263 @@
+"""Sharding plans: what was planned, what the ranks applied, and the totals per rank."""
+
+import collections
+from typing import Any, NamedTuple
+
+import msgspec
+
+from distlog.analysis.record import Record
+from distlog.events.ranks import parse_ranks
+from distlog.events.sharding import (
+    Component,
+    Estimate,
+    Placement,
+    PlannerCall,
+    Sharding,
+    Storage,
+    TableConfig,
+    unpack,
+)
+from distlog.merge.rows import Typed
+
+Key = tuple[str, str]  # module and table
+
+
+class Shard(msgspec.Struct, kw_only=True, gc=False):
+    rank: int
+    offsets: list[int]
+    sizes: list[int]
+    estimated_bytes: int | None = None
+    estimated_hbm_bytes: int | None = None
+    estimated_ms: float | None = None
+    estimated_terms_ms: dict[str, float] | None = None
+    allocated_bytes: int | None = None
+
+
+class Table(msgspec.Struct, kw_only=True):
+    name: str
+    module: str
+    sharding_type: str
+    compute_kernel: str
+    rows: int
+    dim: int
+    dtype: str
+    features: list[str]
+    shards: list[Shard]
+
+
+class RankTotal(msgspec.Struct, kw_only=True):
+    rank: int
+    shards: int = 0
+    estimated_bytes: int | None = None
+    estimated_hbm_bytes: int | None = None
+    estimated_ms: float | None = None
+    capacity_bytes: int | None = None  # of the planner's device: HBM on a GPU, else host memory
+
+
+class Partitioner(msgspec.Struct, kw_only=True):
+    name: str
+    settings: dict[str, Any]
+    calls: int
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    attempt: int
+    applied_by: str | None  # None for a plan that was only planned
+    world_size: int
+    device: str
+    batch_size: int | None = None
+    partitioner: Partitioner | None = None
+    estimators: list[str] = []
+    error: str | None = None
+    tables: list[Table] = []
+    ranks: list[RankTotal] = []
+
+
+class Traced(NamedTuple):
+    """A plan with the events that it was read from."""
+
+    plan: Plan
+    call: PlannerCall | None
+    configs: dict[Key, TableConfig]
+    sharders: list[Component]
+
+
+def all_plans(record: Record) -> list[Traced]:
+    """In the order in which they were made. A planned plan that was then applied stands once."""
+    found: list[tuple[float, Traced]] = []
+    for attempt in record.manifest.attempts:
+        calls = record.typed(PlannerCall, attempt.number)
+        used = []
+        for at, route, parts in _applications(record.typed(Sharding, attempt.number)):
+            traced = _applied(attempt.number, route, parts, [call.data for call in calls])
+            used.append(traced.call)
+            found.append((at, traced))
+        for call in calls:
+            # Ranks that each plan for themselves make the same plan, in different times.
+            same = (call.data.plan, call.data.error)
+            if not any(other and (other.plan, other.error) == same for other in used):
+                used.append(call.data)
+                found.append((call.time, planned(call.data, attempt.number)))
+    return [traced for _, traced in sorted(found, key=lambda pair: (pair[1].plan.attempt, pair[0]))]
+
+
+def current_plan(record: Record) -> Traced | None:
+    """The applied plan, else the last one planned."""
+    plans = record.derived(all_plans)
+    applied = [traced for traced in plans if traced.plan.applied_by]
+    return next(reversed(applied or plans), None)
+
+
+def planned(call: PlannerCall, attempt: int = 0) -> Traced:
+    configs = {(table.module, table.name): table for table in call.tables}
+    plan = Plan(
+        attempt=attempt,
+        applied_by=None,
+        world_size=call.topology.world_size if call.topology else 1,
+        device=call.topology.compute_device if call.topology else "unknown",
+        error=f"{call.error.type}: {call.error.message}" if call.error else None,
+        tables=[_table(placement, configs, None) for placement in call.plan],
+    )
+    return _finish(Traced(plan, call, configs, call.sharders))
+
+
+def _applications(events: list[Typed[Sharding]]) -> list[tuple[float, str, list[Sharding]]]:
+    """Groups modules into plans. Where ranks disagree, the lowest one speaks for its group."""
+    calls: dict[int, dict[tuple[str, str], Typed[Sharding]]] = collections.defaultdict(dict)
+    for event in sorted(events, key=lambda event: event.ranks[:1]):
+        calls[event.data.call].setdefault((event.data.module, event.data.group), event)
+    plans: list[tuple[float, str, list[Sharding]]] = []
+    for _, modules in sorted(calls.items()):
+        first, parts = next(iter(modules.values())), [event.data for event in modules.values()]
+        route, new = first.data.route, {_key(p) for part in parts for p in part.plan}
+        if plans and (route == "reshard" or route == plans[-1][1] == "shard"):
+            kept = [part for part in plans[-1][2] if not new & {_key(p) for p in part.plan}]
+            if route == "shard" and len(kept) == len(plans[-1][2]):
+                plans.pop()  # one more module of the same model
+            parts = kept + parts
+        plans.append((first.time, route, parts))
+    return plans
+
+
+def _key(item: Placement | TableConfig) -> Key:
+    return item.module, item.name
+
+
+def _layout(placement: Placement) -> object:
+    """DMPCollection renumbers a plan's ranks, so they are not part of this."""
+    pieces = [(shard.offsets, shard.sizes) for shard in unpack(placement.shards)]
+    return placement.name, placement.sharding_type, placement.compute_kernel, pieces
+
+
+def _applied(attempt: int, route: str, parts: list[Sharding], calls: list[PlannerCall]) -> Traced:
+    configs = {_key(table): table for part in parts for table in part.tables}
+    placements = [(part, placement) for part in parts for placement in part.plan]
+    call, sources = _planned_by(calls, [placement for _, placement in placements])
+    tables: dict[Key, Table] = {}
+    for part, placement in placements:
+        table = _table(placement, configs, sources.get(_key(placement)))
+        group = parse_ranks(part.group)
+        if all(0 <= shard.rank < len(group) for shard in table.shards) and not part.global_ranks:
+            for shard in table.shards:
+                shard.rank = group[shard.rank]
+        if _key(placement) in tables:  # another replica group
+            tables[_key(placement)].shards += table.shards
+        tables.setdefault(_key(placement), table)
+    plan = Plan(
+        attempt=attempt,
+        applied_by=route,
+        world_size=1 + max(parse_ranks(part.group)[-1] for part in parts),
+        device=parts[0].device,
+        tables=list(tables.values()),
+    )
+    return _finish(Traced(plan, call, configs, [part.sharder for part in parts]))
+
+
+def _planned_by(
+    calls: list[PlannerCall], placements: list[Placement]
+) -> tuple[PlannerCall | None, dict[Key, Placement]]:
+    """The call that made most of these placements, and its estimates for them."""
+    best: tuple[tuple[int, int], PlannerCall | None, dict[Key, Placement]] = ((1, 0), None, {})
+    for call in calls:
+        # By name too: shard() applies one module's plan, and is not told the module's path.
+        theirs = {key: p for p in call.plan for key in (("", p.name), _key(p))}
+        pairs = [(p, theirs[_key(p)]) for p in placements if _key(p) in theirs]
+        pairs = [(mine, source) for mine, source in pairs if _layout(mine) == _layout(source)]
+        same_ranks = sum(mine.shards[0].rank == source.shards[0].rank for mine, source in pairs)
+        if (len(pairs), same_ranks) >= best[0]:
+            best = (len(pairs), same_ranks), call, {_key(mine): source for mine, source in pairs}
+    return best[1:]
+
+
+def _table(
+    placement: Placement, configs: dict[Key, TableConfig], source: Placement | None
+) -> Table:
+    pairs = zip(unpack(placement.shards), unpack((source or placement).shards), strict=True)
+    shards = [
+        _shard(mine.rank, mine.offsets, mine.sizes, theirs.estimate) for mine, theirs in pairs
+    ]
+    config = configs.get(_key(placement))
+    return Table(
+        name=placement.name,
+        module=placement.module,
+        sharding_type=placement.sharding_type,
+        compute_kernel=placement.compute_kernel,
+        rows=config.rows if config else max(s.offsets[0] + s.sizes[0] for s in shards),
+        dim=config.dim if config else max(s.offsets[1] + s.sizes[1] for s in shards),
+        dtype=config.dtype if config else "unknown",
+        features=config.features if config else [],
+        shards=shards,
+    )
+
+
+def _shard(rank: int, offsets: list[int], sizes: list[int], estimate: Estimate | None) -> Shard:
+    shard = Shard(rank=rank, offsets=offsets, sizes=sizes)
+    if estimate:
+        shard.estimated_bytes = estimate.storage.total
+        shard.estimated_hbm_bytes = estimate.storage.hbm_bytes
+        shard.estimated_ms, shard.estimated_terms_ms = estimate.total_ms, estimate.terms_ms
+    return shard
+
+
+def on_device(storage: Storage, device: str) -> int:
+    return storage.ddr_bytes if device == "cpu" else storage.hbm_bytes
+
+
+def of_rank(storages: list[Storage], rank: int) -> Storage:
+    return storages[rank % len(storages)]
+
+
+def _finish(traced: Traced) -> Traced:
+    plan, call = traced.plan, traced.call
+    if call:
+        plan.batch_size = call.batch_size
+        plan.estimators = [estimator.name for estimator in call.estimators]
+        if used := call.partitioner:
+            calls = call.partitioner_calls
+            plan.partitioner = Partitioner(name=used.name, settings=used.settings, calls=calls)
+    plan.ranks = rank_totals(plan, call)
+    return traced
+
+
+def rank_totals(plan: Plan, call: PlannerCall | None) -> list[RankTotal]:
+    held: dict[int, list[Shard]] = {rank: [] for rank in range(plan.world_size)}
+    for table in plan.tables:
+        for shard in table.shards:
+            held.setdefault(shard.rank, []).append(shard)
+    totals = [RankTotal(rank=rank, shards=len(shards)) for rank, shards in sorted(held.items())]
+    for field in set(RankTotal.__struct_fields__) & set(Shard.__struct_fields__) - {"rank"}:
+        values = {rank: [getattr(s, field) for s in shards] for rank, shards in held.items()}
+        if any(value is not None for listed in values.values() for value in listed):
+            for total in totals:
+                setattr(total, field, sum(filter(None, values[total.rank])))
+    if call and (topology := call.topology):
+        for total in totals:
+            capacity = of_rank(topology.capacity, total.rank)
+            total.capacity_bytes = on_device(capacity, topology.compute_device)
+    return totals
+
+
+def imbalance(values: list[float | None]) -> float | None:
+    """The largest value as a multiple of the mean."""
+    known = [value or 0 for value in values]
+    return max(known) * len(known) / sum(known) if sum(known) else None

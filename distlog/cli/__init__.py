@@ -1,0 +1,45 @@
+"""The `distlog` command. Each module here is one command, loaded when it is used."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from distlog.store.layout import RunError
+
+_COMMANDS = ("runs", "show", "doctor", "logs", "events", "plan", "evictions", "merge")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> Any:
+        return import_module(f"distlog.cli.{name}").command if name in _COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="torch-distlog")
+def distlog() -> None:
+    """Read the runs that DISTLOG=1 records.
+
+    RUN is a run's directory or name, or a directory of runs (then the newest). Without it, a
+    command takes the newest run in DISTLOG_DIR, or in ./distlog-runs.
+    """
+
+
+def main() -> None:
+    if recorder := sys.modules.get("distlog.recording.recorder"):
+        recorder.switch_off()  # DISTLOG=1 is exported in this shell, but this is no job
+    try:
+        sys.exit(distlog.main(standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.Abort:
+        sys.exit(130)
+    except (click.ClickException, RunError, OSError) as error:
+        text = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        os.write(2, f"distlog: {' '.join(text.splitlines())}\n".encode(errors="backslashreplace"))
+        sys.exit(2)

@@ -1,0 +1,28 @@
+import sys
+
+import click
+import msgspec
+
+from distlog.cli import terminal
+
+
+@click.command("events")
+@terminal.run_argument
+@click.option("--kind", "kinds", multiple=True, help="Such as log or 'torchrec.*'. Repeatable.")
+@terminal.rank_option
+@terminal.step_option
+@terminal.attempt_option
+@click.option("--json", is_flag=True, expose_value=False, hidden=True)
+def command(
+    run: str | None,
+    kinds: tuple[str, ...],
+    ranks: list[int],
+    steps: tuple[int, int] | None,
+    attempt: int | None,
+) -> None:
+    """Print events as JSON, one a line. Equal events of several ranks stand once."""
+    record = terminal.open_record(run)
+    terminal.check_ranks(record, ranks)
+    for event in record.events(kinds, ranks, steps, attempt):
+        sys.stdout.buffer.write(msgspec.json.encode(event) + b"\n")
+    sys.stdout.flush()

@@ -1,0 +1,80 @@
+import collections
+import shlex
+import statistics
+import time
+
+import click
+
+from distlog.analysis import wording
+from distlog.analysis.evictions import evictions
+from distlog.analysis.findings import diagnose
+from distlog.analysis.plans import current_plan
+from distlog.analysis.record import Record
+from distlog.analysis.summary import Summary, step_times, summarise
+from distlog.cli import terminal
+from distlog.cli.doctor import headline
+from distlog.cli.plan import partitioner_text
+from distlog.events.ranks import format_ranks, name_ranks
+
+
+@click.command("show")
+@terminal.run_argument
+@terminal.json_option
+def command(run: str | None, as_json: bool) -> None:
+    """Summarise a run."""
+    record = terminal.open_record(run)
+    summary = summarise(record)
+    if as_json:
+        terminal.print_json(summary)
+        return
+    started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(summary.started))
+    took = wording.duration(summary.duration_seconds)
+    terminal.say(f"{summary.name}: {summary.status}, started {started}, {took}", bold=True)
+    terminal.fields([*_job(record, summary), *_model(record, summary)])
+    findings = diagnose(record)
+    click.echo()
+    for finding in findings[:5]:
+        headline(finding)
+    if not findings:
+        terminal.say("No findings.")
+    commands = {"doctor": findings, "plan": current_plan(record), "evictions": evictions(record)}
+    useful = [name for name, content in commands.items() if content]
+    terminal.say("next: " + "; ".join(f"distlog {name}" for name in [*useful, "logs"]))
+
+
+def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
+    hosts = [f"{host} ({format_ranks(ranks)})" for host, ranks in summary.hosts.items()]
+    by_code = collections.defaultdict(list)
+    for rank, code in summary.exit_codes.items():
+        by_code[wording.signal_name(code) if code and code < 0 else code].append(rank)
+    times = step_times(record)
+    pace = times and f", {wording.number(statistics.median(t.mean_ms for t in times))} ms each"
+    state = "complete" if summary.complete else "incomplete"
+    return [
+        ("run", summary.path),
+        ("command", shlex.join(summary.command)),
+        ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items())),
+        ("ranks", f"{summary.world_size} on {wording.listing(hosts) or 'unknown hosts'}"),
+        ("attempts", str(summary.attempts) * (summary.attempts > 1)),
+        ("exit codes", ", ".join(f"{code} on {name_ranks(r)}" for code, r in by_code.items())),
+        ("steps", f"{summary.steps:,}{pace or ''}" * (summary.steps > 0)),
+        ("record", f"{summary.events:,} events in {record.manifest.rows:,} rows, {state}"),
+    ]
+
+
+def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:
+    lines = [("model", ", ".join(summary.models))]
+    if traced := current_plan(record):
+        types = collections.Counter(table.sharding_type for table in traced.plan.tables)
+        counted = ", ".join(f"{amount} {name}" for name, amount in types.most_common())
+        tables = f"{wording.count(len(traced.plan.tables), 'table')}: {counted}"
+        lines.append(("plan", "none was found" if traced.plan.error else tables))
+        lines.append(("partitioner", partitioner_text(traced.plan)))
+    for pipeline in summary.pipelines[:3]:
+        given = {name: value for name, value in pipeline["arguments"].items() if value}
+        lines.append(("pipeline", f"{pipeline['name']}({terminal.arguments_text(given)})"))
+    for itep in summary.itep:
+        state = f"on, every {itep['pruning_interval']} steps" if itep["enabled"] else "off"
+        lines.append(("ITEP", f"{state}, for {wording.listing(t['name'] for t in itep['tables'])}"))
+    evicted = [f"{table.evicted_rows:,} rows of {table.name}" for table in evictions(record)]
+    return [*lines, ("evicted", wording.listing(evicted))]

@@ -1,0 +1,139 @@
+"""What the commands share: opening a run, options, and printing."""
+
+import contextlib
+import json
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from rich.cells import cell_len, chop_cells
+
+from distlog.analysis.findings.finding import wrap
+from distlog.analysis.locate import find_run
+from distlog.analysis.record import Record
+from distlog.events.ranks import parse_ranks
+from distlog.merge.lines import printable
+from distlog.store.layout import RunError
+
+_NUMERIC = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?|nan|-?inf")
+_NARROWEST_COLUMN = 12
+
+
+def _ranks(context: object, parameter: object, text: str | None) -> list[int]:
+    try:
+        return [] if text is None else parse_ranks(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+def _steps(context: object, parameter: object, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,18})(?:\s*(-|:|\.\.)\s*(\d{1,18})?)?", text.strip())
+    if not match or int(match[3] or match[1]) < int(match[1]):
+        raise click.BadParameter(f"{text!r} is not a step or a range such as 10-20 or 10-")
+    return int(match[1]), int(match[3] or (1 << 62 if match[2] else match[1]))
+
+
+run_argument = click.argument("run", required=False)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+all_option = click.option("--all", "everything", is_flag=True, help="Leave no row out.")
+rank_option = click.option("--rank", "ranks", callback=_ranks, help="Such as 1 or 0-3,8.")
+step_option = click.option("--step", "steps", callback=_steps, help="Such as 5, 10-20 or 10-.")
+attempt_option = click.option("--attempt", type=int, help="Only this attempt, counted from 0.")
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """Appears at the first report of partial progress, so quick work shows none."""
+    with contextlib.ExitStack() as stack:
+        bars: list[Any] = []
+
+        def report(done: float) -> None:
+            if not bars and done < 1 and sys.stderr.isatty():
+                bar: Any = click.progressbar(length=100, label=label, file=sys.stderr)
+                bars.append(stack.enter_context(bar))
+            for bar in bars:
+                bar.update(round(done * 100) - bar.pos)
+
+        yield report
+
+
+def open_record(run: str | Path | None, force: bool = False) -> Record:
+    with progress_bar("merging") as report:
+        return Record(find_run(run), report, force)
+
+
+def check_ranks(record: Record, ranks: list[int]) -> None:
+    size = max(attempt.world_size for attempt in record.manifest.attempts)
+    if ranks and ranks[0] >= size:
+        raise RunError(f"this run has no rank {ranks[0]}: its world size is {size}.")
+
+
+def width() -> int:
+    return shutil.get_terminal_size((100, 0)).columns if sys.stdout.isatty() else 100
+
+
+def json_text(data: Any, indent: int | None = None) -> str:
+    """Non-finite numbers become the strings NaN, Infinity and -Infinity."""
+    plain = msgspec.to_builtins(data, str_keys=True, enc_hook=str)
+    return json.dumps(json.loads(json.dumps(plain), parse_constant=str), indent=indent)
+
+
+def print_json(data: Any) -> None:
+    click.echo(json_text(data, indent=2))
+
+
+def say(text: str = "", indent: str = "", **style: Any) -> None:
+    click.secho(wrap(text, indent, width()), **style)
+
+
+def heading(text: str) -> None:
+    click.echo()
+    say(text, bold=True)
+
+
+def fields(pairs: Iterable[tuple[str, str]]) -> None:
+    shown = [(name, text) for name, text in pairs if text]
+    column = max((len(name) for name, _ in shown), default=0) + 2
+    for name, text in shown:
+        say(" ".join(text.splitlines()), name.ljust(column))
+
+
+def table(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], most: int | None = None
+) -> None:
+    """Leaves out empty columns, and wraps the widest ones rather than cutting them."""
+    cells = [[printable(str(c)).replace("\n", "\\n").expandtabs() for c in r] for r in rows[:most]]
+    kept = [i for i in range(len(headers)) if any(row[i] not in ("", "-") for row in cells)]
+    kept = kept or list(range(len(headers)))
+    numeric = [all(_NUMERIC.fullmatch(row[i] or "-") for row in cells) for i in kept]
+    grid = [[row[i] for i in kept] for row in [[printable(h) for h in headers], *cells]]
+    widths = [max(1, *map(cell_len, column)) for column in zip(*grid, strict=True)]
+    while sum(widths) + 2 * len(widths) - 2 > width() and max(widths) > _NARROWEST_COLUMN:
+        widths[widths.index(max(widths))] -= 1
+    for number, row in enumerate(grid):
+        pieces = [chop_cells(cell, room) or [""] for cell, room in zip(row, widths, strict=True)]
+        for line in range(max(map(len, pieces))):
+            parts = []
+            for piece, room, right in zip(pieces, widths, numeric, strict=True):
+                text = piece[line] if line < len(piece) else ""
+                padding = " " * (room - cell_len(text))
+                parts.append(padding + text if right else text + padding)
+            click.secho("  ".join(parts).rstrip(), dim=number == 0 or None)
+    if len(rows) > len(cells):
+        say(f"... and {len(rows) - len(cells):,} more; --all shows them.")
+
+
+def arguments_text(settings: dict[str, Any]) -> str:
+    def short(value: Any) -> str:
+        if isinstance(value, dict) and len(value) == 1 and {"class", "function"} & value.keys():
+            return str(*value.values())
+        return str(value)
+
+    return ", ".join(f"{name}={short(value)}" for name, value in settings.items())
