@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+FBGEMM_VERSION ?= 1.8.0
+TORCHREC ?= 1.8.0
+# FBGEMM's CUDA build does not import without an NVIDIA driver.
+FBGEMM ?= $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
+
+BIN := $(abspath $(VENV))/bin
+PIP := "$(BIN)/python" -m pip install --quiet
+READY := $(VENV)/.ready
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint env
+
+demo: $(READY)
+	"$(BIN)/python" examples/demo.py
+
+test: lint
+	"$(BIN)/pytest" -n 2
+
+lint: $(READY)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+env: $(READY)
+
+# An editable install copies components/ and distlog.pth, so a change to them installs again.
+$(READY): pyproject.toml distlog.pth $(wildcard components/*.py)
+	$(PYTHON) -m venv "$(VENV)"
+	$(PIP) torch==$(TORCH) $(FBGEMM)==$(FBGEMM_VERSION) numpy tensordict torchmetrics==1.0.3 \
+		tqdm pyre-extensions
+	@# torchrec asks for the CUDA build of FBGEMM, whose files would overwrite the CPU build's.
+	$(PIP) --no-deps torchrec==$(TORCHREC)
+	$(PIP) --no-warn-conflicts -e ".[torchx,dev]"
+	touch "$@"
