@@ -8,6 +8,7 @@ import msgspec
 from distlog.analysis import endings
 from distlog.analysis.record import Record
 from distlog.events.job import Model, Steps, Unavailable
+from distlog.events.measured import Phases
 from distlog.events.training import Itep, Pipeline
 
 
@@ -18,7 +19,7 @@ class StepTimes(msgspec.Struct, kw_only=True):
     steps: int
     mean_ms: float
     max_ms: float
-    phases_ms: dict[str, float]  # the mean of each phase
+    phases_ms: dict[str, float]  # means; a pipeline's own phases are timed at sampled steps
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -89,6 +90,7 @@ def step_times(record: Record, attempt: int | None = None) -> list[StepTimes]:
     for event in record.typed(Steps, wanted):
         for rank in event.ranks:
             windows[rank].append(event.data)
+    named = _pipeline_phases(record, wanted)
     times = []
     for rank, own in sorted(windows.items()):
         settled = own[1:] or own
@@ -103,7 +105,19 @@ def step_times(record: Record, attempt: int | None = None) -> list[StepTimes]:
                 steps=steps,
                 mean_ms=sum(window.total_ms for window in settled) / steps,
                 max_ms=max(window.max_ms for window in settled),
-                phases_ms=dict(phases),
+                phases_ms=named.get(rank) or dict(phases),
             )
         )
     return times
+
+
+def _pipeline_phases(record: Record, attempt: int) -> dict[int, dict[str, float]]:
+    samples = collections.defaultdict(list)
+    for event in record.typed(Phases, attempt):
+        for rank in event.ranks:
+            samples[rank].append(event.data.phases_ms)
+    settled = {rank: own[1:] or own for rank, own in samples.items()}
+    return {
+        rank: {name: sum(s.get(name, 0) for s in own) / len(own) for s in own[:3] for name in s}
+        for rank, own in settled.items()
+    }

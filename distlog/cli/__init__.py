@@ -9,7 +9,18 @@ import click
 
 from distlog.store.layout import RunError
 
-_COMMANDS = ("runs", "show", "doctor", "logs", "events", "plan", "evictions", "merge")
+_COMMANDS = (
+    "runs",
+    "show",
+    "doctor",
+    "logs",
+    "events",
+    "plan",
+    "diff",
+    "replan",
+    "evictions",
+    "merge",
+)
 
 
 class _Commands(click.Group):

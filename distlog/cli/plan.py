@@ -1,41 +1,44 @@
+import collections
+import statistics
+
 import click
 
-from distlog.analysis.plans import (
-    Plan,
-    RankTotal,
-    Table,
-    Traced,
-    all_plans,
-    current_plan,
-    imbalance,
-)
+from distlog.analysis.plans import Plan, Traced, all_plans, current_plan, why
+from distlog.analysis.plans.shapes import RankTotal, Table, imbalance, total
 from distlog.analysis.record import Record
-from distlog.analysis.wording import count, duration, number, size
+from distlog.analysis.wording import count, duration, listing, number, size
 from distlog.cli import terminal
 from distlog.events.ranks import format_ranks
 from distlog.store.layout import RunError
 
-_SHOWN_TABLES, _SHOWN_RANKS = 40, 16
+SHOWN_TABLES, SHOWN_RANKS = 40, 16
+_SHOWN_PHASES = 4
 index_option = click.option("--index", type=int, help="Which of several plans, counted from 0.")
 
 
 @click.command("plan")
 @terminal.run_argument
+@click.option("--why", "table", metavar="TABLE", help="Show the options that this table had.")
 @index_option
 @terminal.all_option
 @terminal.json_option
-def command(run: str | None, index: int | None, everything: bool, as_json: bool) -> None:
+def command(
+    run: str | None, table: str | None, index: int | None, everything: bool, as_json: bool
+) -> None:
     """Show the applied sharding plan, else the last one planned."""
     record = terminal.open_record(run)
     traced = choose(record, index)
     if as_json:
-        terminal.print_json(traced.plan)
-        return
-    print_plan(traced, everything)
-    plans = record.derived(all_plans)
-    if len(plans) > 1:
-        shown = next(i for i, other in enumerate(plans) if other is traced)
-        terminal.say(f"This is plan {shown} of 0-{len(plans) - 1}; --index picks another.")
+        terminal.print_json({"tables": why.explain(traced, table)} if table else traced.plan)
+    elif table:
+        for answer in why.explain(traced, table):
+            _print_why(answer)
+    else:
+        print_plan(traced, everything)
+        plans = record.derived(all_plans)
+        if len(plans) > 1:
+            shown = next(i for i, other in enumerate(plans) if other is traced)
+            terminal.say(f"This is plan {shown} of 0-{len(plans) - 1}; --index picks another.")
 
 
 def choose(record: Record, index: int | None = None) -> Traced:
@@ -58,25 +61,26 @@ def print_plan(traced: Traced, everything: bool) -> None:
     how = f"applied by {plan.applied_by}" if plan.applied_by else "planned, not applied"
     title = f"{count(len(plan.tables), 'table')} on {count(plan.world_size, plan.device + ' rank')}"
     terminal.say("No plan was found" if plan.error else f"{title}, {how}", bold=True)
-    terminal.fields(_inputs(traced))
+    terminal.fields([*_inputs(traced), *_measured(plan)])
     if plan.error:
-        terminal.say(plan.error.splitlines()[0] + " `distlog doctor` says what did not fit.")
+        terminal.say(plan.error.splitlines()[0].strip() + " `distlog doctor` says more.")
         return
     click.echo()
-    _print_tables(plan, None if everything else _SHOWN_TABLES)
+    print_tables(plan, None if everything else SHOWN_TABLES)
     click.echo()
-    _print_ranks(plan, None if everything else _SHOWN_RANKS)
+    _print_ranks(plan, None if everything else SHOWN_RANKS)
 
 
 def _inputs(traced: Traced) -> list[tuple[str, str]]:
     call = traced.call
     if not call:
         return [("planner", "none recorded: this plan was built by hand or loaded")]
-    policy = call.reservation and call.reservation.policy
+    policy = call.reservation.policy if call.reservation else None
     given = {k: v for k, v in policy.settings.items() if v is not None} if policy else {}
+    told = f"{count(call.topology.world_size, 'rank')} and " if call.topology else ""
     took = duration(call.duration_ms / 1000)
     return [
-        ("planner", f"{call.planner}, batch size {call.batch_size}, took {took}"),
+        ("planner", f"{call.planner}, for {told}batch size {call.batch_size}, took {took}"),
         ("partitioner", partitioner_text(traced.plan)),
         ("proposers", ", ".join(proposer.name for proposer in call.proposers)),
         ("estimators", ", ".join(traced.plan.estimators)),
@@ -84,29 +88,62 @@ def _inputs(traced: Traced) -> list[tuple[str, str]]:
     ]
 
 
-def total(table: Table, field: str) -> float | None:
-    values = [getattr(shard, field) for shard in table.shards]
-    return None if all(value is None for value in values) else sum(filter(None, values))
+def _measured(plan: Plan) -> list[tuple[str, str]]:
+    groups = collections.defaultdict(list)
+    for table in plan.tables:
+        if total(table.shards, "allocated_bytes") is not None:
+            rate = f", lr {table.learning_rate:g}" if table.learning_rate is not None else ""
+            groups[f"{table.optimizer or 'the dense optimizer'}{rate}"].append(table.name)
+    optimizers = [f"{name} for {listing(tables, most=3)}" for name, tables in groups.items()]
+    memory = min(filter(None, (rank.device_memory_bytes for rank in plan.ranks)), default=None)
+    facts = [count(plan.world_size, "rank")] * bool(plan.applied_by)
+    facts += [f"batch size {number(plan.measured_batch_size)}"] * bool(plan.measured_batch_size)
+    facts += [f"{size(memory)} a {'host' if plan.device == 'cpu' else 'device'}"] * bool(memory)
+    return [
+        ("measured", ", ".join(facts)),
+        ("optimizer", "; ".join(groups if len(groups) == 1 else optimizers[:6])),
+    ]
 
 
-def _print_tables(plan: Plan, most: int | None) -> None:
+def placement_text(sharding_type: str, kernel: str) -> str:
+    return sharding_type + (
+        "" if kernel in ("fused", "dense") else f" {kernel.removeprefix('fused_')}"
+    )
+
+
+def print_tables(plan: Plan, most: int | None) -> None:
     def weight(table: Table) -> float:
-        return total(table, "estimated_bytes") or table.rows * table.dim
+        return total(table.shards, "estimated_bytes") or table.rows * table.dim
 
-    names = [table.name for table in plan.tables]
-    repeated = len(set(names)) < len(names)
-    usual_kernel = {table.compute_kernel for table in plan.tables} <= {"fused", "dense"}
+    def ids(table: Table) -> str:
+        if table.ids_per_sample is None:
+            return ""
+        assumed = table.assumed_ids_per_sample
+        return number(sum(table.ids_per_sample.values())) + f" ({number(assumed)})" * bool(assumed)
+
+    repeated = len({table.name for table in plan.tables}) < len(plan.tables)
+    ids_header = "ids (est.)" if plan.partitioner else "ids/sample"
     terminal.table(
-        ["table", "rows x dim", "sharding", "kernel", "ranks", "est. size", "est. ms"],
+        [
+            "table",
+            "rows x dim",
+            "sharding",
+            "ranks",
+            "est. ms",
+            "est. size",
+            "allocated",
+            ids_header,
+        ],
         [
             [
                 f"{table.module}.{table.name}" if repeated else table.name,
                 f"{table.rows:,} x {table.dim}",
-                table.sharding_type,
-                "" if usual_kernel and len(max(names, key=len)) > 16 else table.compute_kernel,
+                placement_text(table.sharding_type, table.compute_kernel),
                 format_ranks(shard.rank for shard in table.shards),
-                size(total(table, "estimated_bytes")),
-                number(total(table, "estimated_ms")),
+                number(total(table.shards, "estimated_ms")),
+                size(total(table.shards, "estimated_bytes")),
+                size(total(table.shards, "allocated_bytes")),
+                ids(table),
             ]
             for table in sorted(plan.tables, key=weight, reverse=True)
         ],
@@ -114,37 +151,114 @@ def _print_tables(plan: Plan, most: int | None) -> None:
     )
 
 
-def _device_bytes(plan: Plan, rank: RankTotal) -> int | None:
-    return rank.estimated_bytes if plan.device == "cpu" else rank.estimated_hbm_bytes
+def _used(rank: RankTotal) -> int:
+    return max(rank.allocated_device_bytes or 0, rank.estimated_device_bytes or 0)
 
 
 def _print_ranks(plan: Plan, most: int | None) -> None:
     ranks = plan.ranks
     if most and len(ranks) > most:
-        ranks = sorted(ranks, key=lambda rank: _device_bytes(plan, rank) or 0, reverse=True)
-    rows = []
-    for rank in ranks:
-        used = _device_bytes(plan, rank)
-        in_host = (rank.estimated_bytes or 0) - (used or 0)
-        capacity = rank.capacity_bytes
-        rows.append(
+        top_bytes, top_lookups = max(map(_used, ranks)), max(r.lookups or 0 for r in ranks)
+        ranks = sorted(
+            ranks,
+            key=lambda r: -max(_used(r) / (top_bytes or 1), (r.lookups or 0) / (top_lookups or 1)),
+        )
+    headers = ["rank", "shards", "est. ms", "est. size", "allocated", "of capacity", "on host"]
+    rows = [
+        [
+            rank.rank,
+            rank.shards,
+            number(rank.estimated_ms),
+            size(rank.estimated_device_bytes),
+            size(rank.allocated_device_bytes),
+            f"{_used(rank) / cap:.0%} of {size(cap)}" if (cap := rank.capacity_bytes) else "",
+            size((rank.estimated_bytes or 0) - (rank.estimated_device_bytes or 0) or None),
+            number(rank.lookups),
+            number(rank.step_ms),
+        ]
+        for rank in ranks
+    ]
+    terminal.table([*headers, "lookups", "step ms"], rows, most)
+    if balance := balance_text(plan):
+        terminal.say(f"Balance, the largest rank over the mean: {balance}.")
+    _print_phases(plan, ranks[:most])
+
+
+def balance_text(plan: Plan) -> str:
+    ratios = {
+        "memory": imbalance([_used(rank) for rank in plan.ranks]),
+        "estimated time": imbalance([rank.estimated_ms for rank in plan.ranks]),
+        "lookups": imbalance([rank.lookups for rank in plan.ranks]),
+    }
+    return ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio)
+
+
+def _print_phases(plan: Plan, ranks: list[RankTotal]) -> None:
+    timed = [rank for rank in ranks if rank.phases_ms]
+    names = {name for rank in timed for name in rank.phases_ms} - {"other"}
+    means = {n: statistics.mean(rank.phases_ms.get(n, 0) for rank in timed) for n in names}
+    shown = sorted(names, key=means.__getitem__, reverse=True)[:_SHOWN_PHASES]
+    if len(shown) < 2:
+        return
+    on_gpu = ". These are host times: the GPU's work shows where the host next waits for it"
+    terminal.heading("A step's phases, in ms" + on_gpu * (plan.device != "cpu"))
+    terminal.table(
+        ["rank", *shown, "rest"],
+        [
             [
                 rank.rank,
-                rank.shards,
-                size(used),
-                f"{used / capacity:.0%} of {size(capacity)}"
-                if capacity and used is not None
-                else "",
-                size(in_host or None),
-                number(rank.estimated_ms),
+                *(number(rank.phases_ms.get(name)) for name in shown),
+                number(sum(ms for name, ms in rank.phases_ms.items() if name not in shown) or None),
             ]
-        )
-    terminal.table(
-        ["rank", "shards", "est. size", "capacity", "est. on host", "est. ms"], rows, most
+            for rank in timed
+        ],
     )
-    ratios = {
-        "estimated memory": imbalance([_device_bytes(plan, rank) for rank in ranks]),
-        "estimated time": imbalance([rank.estimated_ms for rank in ranks]),
-    }
-    if known := [f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio]:
-        terminal.say(f"Balance, the largest rank over the mean: {', '.join(known)}.")
+
+
+def _print_why(answer: why.Why) -> None:
+    terminal.say(f"{answer.table} had {count(len(answer.options), 'option')}", bold=True)
+    on_gpu = any(option.estimated_hbm_bytes for option in answer.options)
+    terminal.table(
+        [
+            "",
+            "sharding",
+            "kernel",
+            "shards",
+            "est. size",
+            "in HBM",
+            "largest",
+            "est. ms",
+            "slowest",
+        ],
+        [
+            [
+                "*" * option.chosen,
+                option.sharding_type,
+                option.compute_kernel,
+                option.shards,
+                size(option.estimated_bytes),
+                size(option.estimated_hbm_bytes if on_gpu else None),
+                size(option.largest_shard_bytes),
+                number(option.estimated_ms),
+                number(option.slowest_shard_ms),
+            ]
+            for option in answer.options
+        ],
+    )
+    terminal.say(
+        "* is the chosen one. Sizes and times are sums; largest and slowest are one shard's."
+    )
+    chosen = next((option for option in answer.options if option.chosen), None)
+    if chosen and chosen.estimated_ms > answer.options[0].estimated_ms * 1.001:
+        terminal.say(
+            "A cheaper option lost. The planner rates whole proposals, by their slowest rank and"
+            " within memory, and the record does not hold the proposals that lost."
+        )
+    click.echo()
+    terminal.fields(
+        [
+            ("constraints", terminal.arguments_text(answer.constraints) or "none for this table"),
+            *(("", line) for line in answer.removed),
+            ("at default", "; ".join(answer.defaults)),
+        ]
+    )

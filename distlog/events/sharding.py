@@ -74,6 +74,7 @@ class TableConfig(Part, kw_only=True):
     name: str
     module: str
     module_type: str
+    sharder: str
     rows: int
     dim: int
     dtype: str

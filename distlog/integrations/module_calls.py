@@ -34,6 +34,7 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch.fx._symbolic_trace._is_fx_tracing_flag
         or torch._C._is_tracing()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.events.job import Model
-from distlog.integrations import module_calls
+from distlog.integrations import module_calls, readback
 from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import Nesting, never_compile, when_imported, wrap
 from distlog.recording.recorder import active
@@ -86,6 +86,7 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
     global _counted
     if _calling.depth:
         return None
+    readback.drain()
     steps = active().steps
     if root.training and sys.modules["torch"].is_grad_enabled():
         if not _counted or steps.source < BY_MODEL:

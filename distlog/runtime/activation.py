@@ -9,11 +9,12 @@ from distlog.integrations import (
     console,
     failures,
     loguru_sink,
+    readback,
     root_model,
     stdlib_logging,
     watchdog,
 )
-from distlog.integrations.torchrec import itep, pipeline, planner, sharding
+from distlog.integrations.torchrec import inputs, itep, pipeline, pipelining, planner, sharding
 from distlog.recording import place, recorder
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
@@ -32,7 +33,10 @@ _PARTS = (
     collectives,
     failures,
     watchdog,
+    readback,
     root_model,
+    inputs,
+    pipelining,
     planner,
     sharding,
     pipeline,

@@ -1,6 +1,16 @@
 """One module per family of findings. Each has a `find(record)`."""
 
-from distlog.analysis.findings import failure, incomplete, plan_mismatch, straggler
+from distlog.analysis.findings import (
+    constraints,
+    failure,
+    incomplete,
+    lookups,
+    memory,
+    not_pipelined,
+    plan_mismatch,
+    straggler,
+    topology,
+)
 from distlog.analysis.findings.finding import SEVERITIES, Finding
 from distlog.analysis.record import Record
 
@@ -8,6 +18,11 @@ from distlog.analysis.record import Record
 _FAMILIES = (
     plan_mismatch,
     failure,
+    constraints,
+    topology,
+    memory,
+    lookups,
+    not_pipelined,
     straggler,
     incomplete,
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from distlog.analysis.endings import Outcome
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
+from distlog.analysis.plans.shortfall import explain
 from distlog.analysis.record import Record
 from distlog.events.ranks import name_ranks
 from distlog.events.sharding import PlannerCall
@@ -29,12 +30,13 @@ def survived(record: Record, outcome: Outcome, causes: list[Finding]) -> Iterato
 
 
 def _finding(call: PlannerCall, ranks: list[int], severity: str) -> Finding:
-    assert call.error
+    shortfall = explain(call)
     return Finding(
         code="no_plan",
         severity=severity,
         ranks=ranks,
-        summary=f"the planner on {name_ranks(ranks)} found no plan.",
-        evidence=[f"{call.error.type}: {call.error.message}"],
-        advice="Give the tables more room, or loosen their constraints.",
+        tables=shortfall.tables,
+        summary=f"the planner on {name_ranks(ranks)} found no plan: {shortfall.summary}",
+        evidence=shortfall.evidence,
+        advice=shortfall.advice,
     )

@@ -65,6 +65,11 @@ def component(item: Any) -> Component:
     found = settings(item, skip=("topology", "constraints"))
     if hasattr(item, "shardable_parameters"):
         found |= _inner_fused_params(item)
+        if codecs := getattr(item, "qcomm_codecs_registry", None):
+            found["qcomm_codecs_registry"] = {
+                operation: [value(side.quantized_dtype) for side in (pair.forward, pair.backward)]
+                for operation, pair in codecs.items()
+            }
     return Component(name=type(item).__name__, module=type(item).__module__, settings=found)
 
 
@@ -97,6 +102,7 @@ def tables(module: Any, path: str, sharder: Any) -> list[TableConfig]:
             name=config.name,
             module=path,
             module_type=type(module).__name__,
+            sharder=type(sharder).__name__,
             rows=int(config.num_embeddings),
             dim=int(config.embedding_dim),
             dtype=value(config.data_type),

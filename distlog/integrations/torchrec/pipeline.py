@@ -3,7 +3,7 @@
 from typing import Any
 
 from distlog.events.training import Pipeline
-from distlog.integrations.torchrec import describe
+from distlog.integrations.torchrec import describe, phases, pipelining
 from distlog.recording.guard import guarded
 from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap_family
 from distlog.recording.recorder import active
@@ -40,17 +40,25 @@ def _record(cls: type, arguments: dict[str, Any]) -> None:
 
 
 def _wrap_progress(original: Any) -> Any:
-    def progress(*args: Any, **kwargs: Any) -> Any:
+    def progress(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _progressing as outermost:
             steps = active().steps
-            if not (outermost and steps.begin(BY_PIPELINE, RUNNING)):
-                return original(*args, **kwargs)
+            if not outermost:
+                return original(self, *args, **kwargs)
+            counted = steps.begin(BY_PIPELINE, RUNNING)  # not once the script calls distlog.step
             try:
-                output = original(*args, **kwargs)
+                if steps.sampled:
+                    with phases.timed(self):
+                        output = original(self, *args, **kwargs)
+                    pipelining.record_once(self)
+                else:
+                    output = original(self, *args, **kwargs)
             except StopIteration:
-                steps.cancel()
+                if counted:
+                    steps.cancel()
                 raise
-            steps.enter(BETWEEN)
+            if counted:
+                steps.enter(BETWEEN)
             return output
 
     return progress

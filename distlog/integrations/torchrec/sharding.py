@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from distlog.events.ranks import format_ranks
 from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
 from distlog.integrations import root_model
-from distlog.integrations.torchrec import describe
+from distlog.integrations.torchrec import allocation, describe, inputs
 from distlog.recording.guard import guarded
 from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap, wrap_family
 from distlog.recording.recorder import active
@@ -95,6 +95,7 @@ def _wrap_shard(original: Any) -> Any:
             sharded = original(*args, **kwargs)
         if event:
             _applied[id(sharded)] = event
+            _measure(sharded, event)
         return sharded
 
     return shard
@@ -139,7 +140,14 @@ def _record_reshard(sharded: Any) -> None:
     if before := _applied.get(id(sharded)):
         world_size = len(_group_ranks(sharded._env))
         plan = _placements(sharded.module_sharding_plan, before.module, before.tables, world_size)
-        active().emit(replace(before, call=_route.number, route="reshard", plan=plan, modules=[]))
+        event = replace(before, call=_route.number, route="reshard", plan=plan, modules=[])
+        active().emit(event)
+        _measure(sharded, event)
+
+
+def _measure(sharded: Any, event: Sharding) -> None:
+    allocation.record(sharded, event)
+    inputs.track(sharded, event)
 
 
 def _group_ranks(env: Any) -> list[int]:

@@ -1,85 +1,30 @@
-"""Sharding plans: what was planned, what the ranks applied, and the totals per rank."""
+"""Sharding plans: what was planned, and what the ranks applied."""
 
 import collections
-from typing import Any, NamedTuple
 
-import msgspec
-
+from distlog.analysis.plans import measured
+from distlog.analysis.plans.shapes import (
+    Key,
+    Partitioner,
+    Plan,
+    Shard,
+    Table,
+    Traced,
+    on_device,
+    rank_totals,
+)
 from distlog.analysis.record import Record
 from distlog.events.ranks import parse_ranks
 from distlog.events.sharding import (
-    Component,
     Estimate,
     Placement,
     PlannerCall,
     Sharding,
-    Storage,
+    Shards,
     TableConfig,
     unpack,
 )
 from distlog.merge.rows import Typed
-
-Key = tuple[str, str]  # module and table
-
-
-class Shard(msgspec.Struct, kw_only=True, gc=False):
-    rank: int
-    offsets: list[int]
-    sizes: list[int]
-    estimated_bytes: int | None = None
-    estimated_hbm_bytes: int | None = None
-    estimated_ms: float | None = None
-    estimated_terms_ms: dict[str, float] | None = None
-    allocated_bytes: int | None = None
-
-
-class Table(msgspec.Struct, kw_only=True):
-    name: str
-    module: str
-    sharding_type: str
-    compute_kernel: str
-    rows: int
-    dim: int
-    dtype: str
-    features: list[str]
-    shards: list[Shard]
-
-
-class RankTotal(msgspec.Struct, kw_only=True):
-    rank: int
-    shards: int = 0
-    estimated_bytes: int | None = None
-    estimated_hbm_bytes: int | None = None
-    estimated_ms: float | None = None
-    capacity_bytes: int | None = None  # of the planner's device: HBM on a GPU, else host memory
-
-
-class Partitioner(msgspec.Struct, kw_only=True):
-    name: str
-    settings: dict[str, Any]
-    calls: int
-
-
-class Plan(msgspec.Struct, kw_only=True):
-    attempt: int
-    applied_by: str | None  # None for a plan that was only planned
-    world_size: int
-    device: str
-    batch_size: int | None = None
-    partitioner: Partitioner | None = None
-    estimators: list[str] = []
-    error: str | None = None
-    tables: list[Table] = []
-    ranks: list[RankTotal] = []
-
-
-class Traced(NamedTuple):
-    """A plan with the events that it was read from."""
-
-    plan: Plan
-    call: PlannerCall | None
-    configs: dict[Key, TableConfig]
-    sharders: list[Component]
 
 
 def all_plans(record: Record) -> list[Traced]:
@@ -90,6 +35,7 @@ def all_plans(record: Record) -> list[Traced]:
         used = []
         for at, route, parts in _applications(record.typed(Sharding, attempt.number)):
             traced = _applied(attempt.number, route, parts, [call.data for call in calls])
+            measured.add(record, traced)
             used.append(traced.call)
             found.append((at, traced))
         for call in calls:
@@ -109,16 +55,17 @@ def current_plan(record: Record) -> Traced | None:
 
 
 def planned(call: PlannerCall, attempt: int = 0) -> Traced:
-    configs = {(table.module, table.name): table for table in call.tables}
+    configs = {_key(table): table for table in call.tables}
+    device = call.topology.compute_device if call.topology else "unknown"
     plan = Plan(
         attempt=attempt,
         applied_by=None,
         world_size=call.topology.world_size if call.topology else 1,
-        device=call.topology.compute_device if call.topology else "unknown",
+        device=device,
         error=f"{call.error.type}: {call.error.message}" if call.error else None,
-        tables=[_table(placement, configs, None) for placement in call.plan],
+        tables=[_table(placement, configs, None, device) for placement in call.plan],
     )
-    return _finish(Traced(plan, call, configs, call.sharders))
+    return _finish(Traced(plan, call, configs, []))
 
 
 def _applications(events: list[Typed[Sharding]]) -> list[tuple[float, str, list[Sharding]]]:
@@ -153,9 +100,10 @@ def _applied(attempt: int, route: str, parts: list[Sharding], calls: list[Planne
     configs = {_key(table): table for part in parts for table in part.tables}
     placements = [(part, placement) for part in parts for placement in part.plan]
     call, sources = _planned_by(calls, [placement for _, placement in placements])
+    device = call.topology.compute_device if call and call.topology else parts[0].device
     tables: dict[Key, Table] = {}
     for part, placement in placements:
-        table = _table(placement, configs, sources.get(_key(placement)))
+        table = _table(placement, configs, sources.get(_key(placement)), device)
         group = parse_ranks(part.group)
         if all(0 <= shard.rank < len(group) for shard in table.shards) and not part.global_ranks:
             for shard in table.shards:
@@ -170,7 +118,7 @@ def _applied(attempt: int, route: str, parts: list[Sharding], calls: list[Planne
         device=parts[0].device,
         tables=list(tables.values()),
     )
-    return _finish(Traced(plan, call, configs, [part.sharder for part in parts]))
+    return _finish(Traced(plan, call, configs, parts))
 
 
 def _planned_by(
@@ -190,12 +138,10 @@ def _planned_by(
 
 
 def _table(
-    placement: Placement, configs: dict[Key, TableConfig], source: Placement | None
+    placement: Placement, configs: dict[Key, TableConfig], source: Placement | None, device: str
 ) -> Table:
     pairs = zip(unpack(placement.shards), unpack((source or placement).shards), strict=True)
-    shards = [
-        _shard(mine.rank, mine.offsets, mine.sizes, theirs.estimate) for mine, theirs in pairs
-    ]
+    shards = [_shard(mine, theirs.estimate, device) for mine, theirs in pairs]
     config = configs.get(_key(placement))
     return Table(
         name=placement.name,
@@ -210,54 +156,25 @@ def _table(
     )
 
 
-def _shard(rank: int, offsets: list[int], sizes: list[int], estimate: Estimate | None) -> Shard:
-    shard = Shard(rank=rank, offsets=offsets, sizes=sizes)
+def _shard(piece: Shards, estimate: Estimate | None, device: str) -> Shard:
+    shard = Shard(rank=piece.rank, offsets=piece.offsets, sizes=piece.sizes)
     if estimate:
         shard.estimated_bytes = estimate.storage.total
-        shard.estimated_hbm_bytes = estimate.storage.hbm_bytes
+        shard.estimated_device_bytes = on_device(estimate.storage, device)
         shard.estimated_ms, shard.estimated_terms_ms = estimate.total_ms, estimate.terms_ms
     return shard
-
-
-def on_device(storage: Storage, device: str) -> int:
-    return storage.ddr_bytes if device == "cpu" else storage.hbm_bytes
-
-
-def of_rank(storages: list[Storage], rank: int) -> Storage:
-    return storages[rank % len(storages)]
 
 
 def _finish(traced: Traced) -> Traced:
     plan, call = traced.plan, traced.call
     if call:
         plan.batch_size = call.batch_size
+        for table in plan.tables:
+            factors = call.constraints.get(table.name, {}).get("pooling_factors", [1.0])
+            table.assumed_ids_per_sample = sum(factors)
         plan.estimators = [estimator.name for estimator in call.estimators]
         if used := call.partitioner:
             calls = call.partitioner_calls
             plan.partitioner = Partitioner(name=used.name, settings=used.settings, calls=calls)
     plan.ranks = rank_totals(plan, call)
     return traced
-
-
-def rank_totals(plan: Plan, call: PlannerCall | None) -> list[RankTotal]:
-    held: dict[int, list[Shard]] = {rank: [] for rank in range(plan.world_size)}
-    for table in plan.tables:
-        for shard in table.shards:
-            held.setdefault(shard.rank, []).append(shard)
-    totals = [RankTotal(rank=rank, shards=len(shards)) for rank, shards in sorted(held.items())]
-    for field in set(RankTotal.__struct_fields__) & set(Shard.__struct_fields__) - {"rank"}:
-        values = {rank: [getattr(s, field) for s in shards] for rank, shards in held.items()}
-        if any(value is not None for listed in values.values() for value in listed):
-            for total in totals:
-                setattr(total, field, sum(filter(None, values[total.rank])))
-    if call and (topology := call.topology):
-        for total in totals:
-            capacity = of_rank(topology.capacity, total.rank)
-            total.capacity_bytes = on_device(capacity, topology.compute_device)
-    return totals
-
-
-def imbalance(values: list[float | None]) -> float | None:
-    """The largest value as a multiple of the mean."""
-    known = [value or 0 for value in values]
-    return max(known) * len(known) / sum(known) if sum(known) else None

@@ -1,0 +1,106 @@
+"""memory_underestimated: the tables hold more than the planner counted."""
+
+from collections.abc import Iterator
+
+from distlog.analysis.findings.finding import NOTE, WARNING, Finding
+from distlog.analysis.plans import Traced, current_plan
+from distlog.analysis.plans.shapes import RankTotal, Table, of_rank, on_device, total
+from distlog.analysis.record import Record
+from distlog.analysis.wording import listing, size
+
+_MARGIN = 1.1  # the estimate is usually within 1%
+_TIGHT = 0.9
+_WORTH_A_NOTE_BYTES = 1 << 20
+# What to tell the planner for each of FBGEMM's optimizers, so that it counts as much state.
+OPTIMIZER_CLASSES = {
+    "exact_sgd": "torch.optim.SGD",
+    "exact_adagrad": "torch.optim.Adagrad",
+    "exact_row_wise_adagrad": "torchrec.optim.RowWiseAdagrad",
+    "adam": "torch.optim.Adam",
+    "lamb": "torchrec.optim.LAMB",
+    "lars_sgd": "torchrec.optim.LarsSGD",
+    "partial_row_wise_adam": "torchrec.optim.PartialRowWiseAdam",
+    "partial_row_wise_lamb": "torchrec.optim.PartialRowWiseLAMB",
+}
+
+
+def _excess(table: Table) -> int:
+    known = [shard for shard in table.shards if shard.allocated_bytes and shard.estimated_bytes]
+    return (total(known, "allocated_bytes") or 0) - (total(known, "estimated_bytes") or 0)
+
+
+def _room(traced: Traced, rank: RankTotal) -> int:
+    """What the planner had left for tables, less whatever the real device lacks."""
+    assert traced.call and rank.capacity_bytes is not None
+    available = traced.call.reservation.available if traced.call.reservation else []
+    left = on_device(of_rank(available, rank.rank), traced.plan.device) if available else None
+    lacking = max(rank.capacity_bytes - (rank.device_memory_bytes or rank.capacity_bytes), 0)
+    if left is None:
+        return rank.capacity_bytes - lacking
+    return int(left * (1 - lacking / max(rank.capacity_bytes, 1)))
+
+
+def find(record: Record) -> Iterator[Finding]:
+    traced = current_plan(record)
+    if not traced or not traced.call or not traced.call.topology:
+        return
+    over = [
+        rank
+        for rank in traced.plan.ranks
+        if rank.estimated_bytes and (rank.allocated_bytes or 0) > rank.estimated_bytes * _MARGIN
+    ]
+    tables = [
+        t for t in traced.plan.tables if _excess(t) > 0 and total(t.shards, "estimated_bytes")
+    ]
+    tables.sort(key=_excess, reverse=True)
+    tight = [r for r in over if (r.allocated_device_bytes or 0) > _room(traced, r) * _TIGHT]
+    if not over or not (tight or sum(map(_excess, tables)) > _WORTH_A_NOTE_BYTES):
+        return
+    worst = max(tight or over, key=lambda rank: rank.allocated_device_bytes or 0)
+    ratio = (worst.allocated_bytes or 0) / (worst.estimated_bytes or 1)
+    yield Finding(
+        code="memory_underestimated",
+        severity=WARNING if tight else NOTE,
+        ranks=[rank.rank for rank in tight or over],
+        tables=[table.name for table in tables],
+        attempt=traced.plan.attempt,
+        summary=f"the tables on rank {worst.rank} take {size(worst.allocated_bytes)}, {ratio:.2f}"
+        f" times the planner's {size(worst.estimated_bytes)}; it has"
+        f" {size(_room(traced, worst))} for them.",
+        evidence=[_evidence(table) for table in tables[:5]],
+        advice=_advice(traced, tables, worst),
+    )
+
+
+def _evidence(table: Table) -> str:
+    state, itep = (total(table.shards, field) for field in ("optimizer_bytes", "itep_bytes"))
+    parts = [f"{size(state)} is state of {table.optimizer}"] * bool(state)
+    parts += [f"{size(itep)} is ITEP's buffers"] * bool(itep)
+    allocated, estimated = (total(table.shards, f) for f in ("allocated_bytes", "estimated_bytes"))
+    detail = f"; {listing(parts)}" * bool(parts)
+    return f"{table.name}: {size(allocated)} allocated, {size(estimated)} estimated{detail}."
+
+
+def _advice(traced: Traced, tables: list[Table], worst: RankTotal) -> str:
+    lines = []
+    unseen = [
+        table
+        for table in tables
+        if total(table.shards, "optimizer_bytes") and not traced.configs[table.key].optimizer
+    ]
+    if unseen:
+        table = unseen[0]
+        optimizer = OPTIMIZER_CLASSES.get(table.optimizer or "", "torch.optim.Adagrad")
+        module = ".".join(filter(None, ["model", table.module]))
+        lines.append(
+            "The planner does not see an optimizer in fused_params. Before planning, call"
+            f" torch.distributed.optim._apply_optimizer_in_backward({optimizer},"
+            f' {module}.parameters(), {{"lr": {table.learning_rate}}}).'
+        )
+    if worst.itep_bytes or not unseen:
+        missed = (worst.allocated_bytes or 0) - (worst.estimated_bytes or 0)
+        cap = "ddr_cap" if traced.plan.device == "cpu" else "hbm_cap"
+        left = max((worst.capacity_bytes or 0) - (worst.itep_bytes or missed), 0)
+        what = "ITEP's buffers" if worst.itep_bytes else "these bytes"
+        lines.append(f"The planner cannot count {what}, so leave room: Topology({cap}={left:_}).")
+    return " ".join(lines)

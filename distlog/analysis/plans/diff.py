@@ -1,0 +1,154 @@
+"""What differs between two plans: inputs, then placements, then the effect on each rank."""
+
+from typing import Any
+
+import msgspec
+
+from distlog.analysis.plans.shapes import DATA_PARALLEL, Amounts, Plan, Table, Traced
+from distlog.events.sharding import Component
+
+
+class Change(msgspec.Struct):
+    name: str
+    before: Any
+    after: Any
+
+
+class Move(Change):
+    """Going to or from data-parallel changes the table's optimizer state keys in checkpoints."""
+
+    changes_optimizer_keys: bool = False
+
+
+class RankChange(msgspec.Struct):
+    rank: int
+    before: dict[str, Any]
+    after: dict[str, Any]
+
+
+class Diff(msgspec.Struct):
+    inputs: list[Change]
+    tables: list[Move]
+    ranks: list[RankChange]
+
+
+def diff(a: Traced, b: Traced, versions: tuple[dict[str, str], dict[str, str]]) -> Diff:
+    inputs = _changes("", _inputs(a, b, versions[0]), _inputs(b, a, versions[1]))
+    return Diff(inputs, moves(a.plan, b.plan), rank_changes(a.plan, b.plan))
+
+
+def _changes(prefix: str, before: Any, after: Any) -> list[Change]:
+    if before == after:
+        return []
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return [Change(prefix, before, after)]
+    return [
+        change
+        for key in before | after
+        for change in _changes(f"{prefix}.{key}".lstrip("."), before.get(key), after.get(key))
+    ]
+
+
+def _named(items: Any) -> dict[str, Any]:
+    """By table name, with the module's path only where a name repeats."""
+    names = [item.name for item in items]
+    unique = len(set(names)) == len(names)
+    return {item.name if unique else f"{item.module}.{item.name}": item for item in items}
+
+
+def _component(mine: Component | None, theirs: Component | None) -> Any:
+    """Two classes have different settings anyway, which is one change, not several."""
+    if mine and theirs and mine.name == theirs.name:
+        return mine.settings
+    return mine and f"{mine.name}({', '.join(f'{k}={v}' for k, v in mine.settings.items())})"
+
+
+def _components(mine: list[Component], theirs: list[Component]) -> Any:
+    if [item.name for item in mine] != [item.name for item in theirs]:
+        return [item.name for item in mine]
+    repeated = len({item.name for item in mine}) < len(mine)
+    return {item.name + f"[{i}]" * repeated: item.settings for i, item in enumerate(mine)}
+
+
+def _inputs(own: Traced, other: Traced, versions: dict[str, str]) -> dict[str, Any]:
+    tables = {
+        name: {
+            k: v for k, v in msgspec.structs.asdict(config).items() if k not in ("name", "sharder")
+        }
+        for name, config in _named(list(own.configs.values())).items()
+    }
+    call, theirs = own.call, other.call
+    if not (call and theirs):
+        planner = call.planner if call else "none (built by hand)"
+        shape = {"world_size": own.plan.world_size, "compute_device": own.plan.device}
+        return {"tables": tables, "planner": planner, "topology": shape, "versions": versions}
+    topology: dict[str, Any] = msgspec.to_builtins(call.topology) or {}
+    topology |= topology.pop("settings", {})
+    topology.pop("capacity", None)
+    for tier in ("hbm_bytes", "ddr_bytes", "ssd_bytes") if call.topology else ():
+        sizes = [getattr(rank, tier) for rank in call.topology.capacity] if call.topology else []
+        topology[tier] = sizes[0] if len(set(sizes)) == 1 else sizes
+    policies = [c.reservation.policy if c.reservation else None for c in (call, theirs)]
+    dense = [c.reservation.dense if c.reservation else None for c in (call, theirs)]
+    return {
+        "tables": tables,
+        "constraints": {name: {} for name in theirs.constraints} | call.constraints,
+        "topology": topology,
+        "batch_size": call.batch_size,
+        "dense_bytes": dense[0].total if dense[0] and dense[1] else None,
+        "reservation": _component(*policies),
+        "partitioner": _component(call.partitioner, theirs.partitioner),
+        "perf_model": _component(call.perf_model, theirs.perf_model),
+        "proposers": _components(call.proposers, theirs.proposers),
+        "estimators": _components(call.estimators, theirs.estimators),
+        "sharders": _components(call.sharders, theirs.sharders),
+        "versions": versions,
+    }
+
+
+def _placement(table: Table | None) -> dict[str, Any]:
+    if not table:
+        return {}
+    return {
+        "sharding_type": table.sharding_type,
+        "compute_kernel": table.compute_kernel,
+        "ranks": [shard.rank for shard in table.shards],
+    }
+
+
+def _same_place(a: Table, b: Table) -> bool:
+    """One column-wise shard is a table-wise one, and TorchRec picks among such names at random."""
+    old, new = _placement(a), _placement(b)
+    if len(a.shards) == len(b.shards) == 1 and DATA_PARALLEL not in (
+        a.sharding_type,
+        b.sharding_type,
+    ):
+        del old["sharding_type"], new["sharding_type"]
+    resized = (a.rows, a.dim) != (b.rows, b.dim)
+    same_cuts = [s.offsets for s in a.shards] == [s.offsets for s in b.shards]
+    return old == new and (resized or same_cuts)
+
+
+def moves(a: Plan, b: Plan) -> list[Move]:
+    before, after, found = _named(a.tables), _named(b.tables), []
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        if not (old and new and _same_place(old, new)):
+            replicated = [table.sharding_type == DATA_PARALLEL for table in (old, new) if table]
+            found.append(Move(name, _placement(old), _placement(new), len(set(replicated)) == 2))
+
+    def weight(move: Move) -> tuple[bool, bool, int]:
+        table = after.get(move.name) or before[move.name]
+        reshaped = move.before.get("sharding_type") != move.after.get("sharding_type")
+        return move.changes_optimizer_keys, reshaped, table.rows * table.dim
+
+    return sorted(found, key=weight, reverse=True)
+
+
+def rank_changes(a: Plan, b: Plan) -> list[RankChange]:
+    fields = ("shards", *Amounts.__struct_fields__)
+    before, after = (
+        {rank.rank: {field: getattr(rank, field) for field in fields} for rank in plan.ranks}
+        for plan in (a, b)
+    )
+    return [RankChange(r, before.get(r, {}), after.get(r, {})) for r in sorted(before | after)]

@@ -1,0 +1,127 @@
+"""A plan as data. These structs are also the JSON of `distlog plan`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from distlog.events.sharding import PlannerCall, Sharding, Storage, TableConfig
+
+Key = tuple[str, str]  # module and table
+DATA_PARALLEL = "data_parallel"
+ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
+
+
+class Amounts(msgspec.Struct, kw_only=True, gc=False):
+    """What adds up from shards to a rank. None is unknown."""
+
+    estimated_bytes: int | None = None
+    estimated_device_bytes: int | None = None  # the part in HBM; on CPU, all of it
+    estimated_ms: float | None = None
+    allocated_bytes: int | None = None
+    allocated_device_bytes: int | None = None
+    optimizer_bytes: int | None = None  # this and the next are parts of allocated_bytes
+    itep_bytes: int | None = None
+    lookups: float | None = None  # ids a step, each weighted by the shard's share of the width
+
+
+class Shard(Amounts, kw_only=True):
+    rank: int
+    offsets: list[int]
+    sizes: list[int]
+    estimated_terms_ms: dict[str, float] | None = None
+
+
+class Table(msgspec.Struct, kw_only=True):
+    name: str
+    module: str
+    sharding_type: str
+    compute_kernel: str
+    rows: int
+    dim: int
+    dtype: str
+    features: list[str]
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    assumed_ids_per_sample: float | None = None  # by the planner, summed over the features
+    ids_per_sample: dict[str, float] | None = None  # measured, by feature
+    shards: list[Shard]
+
+    @property
+    def key(self) -> Key:
+        return self.module, self.name
+
+
+class RankTotal(Amounts, kw_only=True):
+    rank: int
+    shards: int
+    capacity_bytes: int | None = None  # what the planner was told: HBM, or on CPU host memory
+    device_memory_bytes: int | None = None  # what there is; a host's ranks share its memory
+    step_ms: float | None = None  # host time, like the phases
+    phases_ms: dict[str, float] = {}
+
+
+class Partitioner(msgspec.Struct, kw_only=True):
+    name: str
+    settings: dict[str, Any]
+    calls: int
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    attempt: int
+    applied_by: str | None  # None for a plan that was only planned
+    world_size: int
+    device: str
+    batch_size: int | None = None
+    measured_batch_size: float | None = None
+    partitioner: Partitioner | None = None
+    estimators: list[str] = []
+    error: str | None = None
+    tables: list[Table] = []
+    ranks: list[RankTotal] = []
+
+
+class Traced(NamedTuple):
+    """A plan with the events that it was read from."""
+
+    plan: Plan
+    call: PlannerCall | None
+    configs: dict[Key, TableConfig]
+    applied: list[Sharding]
+
+
+def on_device(storage: Storage, device: str) -> int:
+    return storage.ddr_bytes if device == "cpu" else storage.hbm_bytes
+
+
+def of_rank(storages: list[Storage], rank: int) -> Storage:
+    return storages[rank % len(storages)]
+
+
+def total(items: Iterable[Amounts], field: str) -> Any:
+    values = [value for item in items if (value := getattr(item, field)) is not None]
+    return sum(values) if values else None
+
+
+def rank_totals(plan: Plan, call: PlannerCall | None) -> list[RankTotal]:
+    held: dict[int, list[Shard]] = {rank: [] for rank in range(plan.world_size)}
+    for table in plan.tables:
+        for shard in table.shards:
+            held.setdefault(shard.rank, []).append(shard)
+    totals = [RankTotal(rank=rank, shards=len(shards)) for rank, shards in sorted(held.items())]
+    for field in Amounts.__struct_fields__:
+        sums = [total(held[rank.rank], field) for rank in totals]
+        nothing = None if all(value is None for value in sums) else 0
+        for rank, value in zip(totals, sums, strict=True):
+            setattr(rank, field, value if rank.shards else nothing)
+    if call and (topology := call.topology):
+        for rank in totals:
+            capacity = of_rank(topology.capacity, rank.rank)
+            rank.capacity_bytes = on_device(capacity, topology.compute_device)
+    return totals
+
+
+def imbalance(values: Sequence[float | None]) -> float | None:
+    """The largest value as a multiple of the mean."""
+    known = [value for value in values if value is not None]
+    return max(known) * len(known) / sum(known) if sum(known) else None

@@ -1,0 +1,124 @@
+"""What the record says about why a table was placed as it was."""
+
+import difflib
+from typing import Any
+
+import msgspec
+
+from distlog.analysis.plans.shapes import Table, Traced
+from distlog.events.sharding import Candidates, PlannerCall, TableConfig
+from distlog.store.layout import RunError
+
+DEFAULT_BATCH_SIZE, DEFAULT_HBM_BYTES, DEFAULT_DDR_BYTES = 512, 32 << 30, 128 << 30
+_OPT_IN_KERNELS = ("key_value", "virtual_table")
+
+
+class Choice(msgspec.Struct, kw_only=True):
+    sharding_type: str
+    compute_kernel: str
+    chosen: bool
+    shards: int
+    estimated_bytes: int
+    estimated_hbm_bytes: int
+    largest_shard_bytes: int
+    estimated_ms: float  # summed over the shards
+    slowest_shard_ms: float
+
+
+class Why(msgspec.Struct, kw_only=True):
+    table: str
+    module: str
+    options: list[Choice]
+    constraints: dict[str, Any]
+    removed: list[str]
+    defaults: list[str]
+
+
+def explain(traced: Traced, name: str) -> list[Why]:
+    """`name` may be `module.table`. Several modules may have a table of one name."""
+    call = traced.call
+    known = list(traced.configs)
+    keys = [key for key in known if name in (key[1], ".".join(key))]
+    if not keys:
+        near = difflib.get_close_matches(name, [table for _, table in known], n=1)
+        hint = f"; did you mean {near[0]}?" if near else "."
+        raise RunError(f"the plan has no table {name}{hint}")
+    candidates = {(c.module, c.name): c for c in call.candidates} if call else {}
+    # shard() is not told a module's path.
+    candidates |= {("", table): c for (_, table), c in candidates.items()}
+    if not call or not all(key in candidates for key in keys):
+        raise RunError(f"no planner placed {name}: its plan was built by hand or loaded.")
+    placed = {table.key: table for table in traced.plan.tables}
+    return [of_table(call, candidates[k], traced.configs[k], placed.get(k)) for k in keys]
+
+
+def of_table(
+    call: PlannerCall, table: Candidates, config: TableConfig, placed: Table | None
+) -> Why:
+    chosen = placed and (placed.sharding_type, placed.compute_kernel)
+    options = [
+        Choice(
+            sharding_type=option.sharding_type,
+            compute_kernel=option.compute_kernel,
+            chosen=(option.sharding_type, option.compute_kernel) == chosen,
+            shards=option.shard_count,
+            estimated_bytes=option.storage.total,
+            estimated_hbm_bytes=option.storage.hbm_bytes,
+            largest_shard_bytes=option.largest_shard.total,
+            estimated_ms=option.total_ms,
+            slowest_shard_ms=option.slowest_shard_ms,
+        )
+        for option in table.options
+    ]
+    return Why(
+        table=table.name,
+        module=table.module,
+        options=sorted(options, key=lambda option: (option.estimated_ms, not option.chosen)),
+        constraints=call.constraints.get(table.name, {}),
+        removed=removed_by_constraints(call, table),
+        defaults=_defaults(call, config),
+    )
+
+
+def _offered(table: Candidates, constraints: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The sharding types, and the kernels of the allowed types, that need no opting in."""
+    types = [kind for kind in table.offered if kind != "grid_shard"]
+    allowed = constraints.get("sharding_types") or types
+    kernels = {kernel for kind in allowed for kernel in table.offered.get(kind, ())}
+    return types, sorted(k for k in kernels if not k.endswith(_OPT_IN_KERNELS))
+
+
+def removed_by_constraints(call: PlannerCall, table: Candidates) -> list[str]:
+    constraints = call.constraints.get(table.name, {})
+    lines = []
+    fields = ("sharding_types", "compute_kernels")
+    for field, offered in zip(fields, _offered(table, constraints), strict=True):
+        allowed = constraints.get(field)
+        if allowed and (gone := [name for name in offered if name not in allowed]):
+            lines.append(f"{field}={allowed} removed {', '.join(gone)}")
+    return lines
+
+
+def has_no_option(call: PlannerCall, table: Candidates) -> bool:
+    constraints = call.constraints.get(table.name, {})
+    types = constraints.get("sharding_types") or table.offered
+    kernels = {kernel for kind in types for kernel in table.offered.get(kind, ())}
+    return not kernels & set(constraints.get("compute_kernels") or kernels)
+
+
+def _defaults(call: PlannerCall, config: TableConfig) -> list[str]:
+    """Inputs that stand at TorchRec's default, whether or not the script spelt them out."""
+    constraints, found = call.constraints.get(config.name, {}), []
+    if "pooling_factors" not in constraints:
+        features = len(config.features)
+        found.append("1 id a sample" + f" for all {features} features together" * (features > 1))
+    if call.batch_size == DEFAULT_BATCH_SIZE and "batch_sizes" not in constraints:
+        found.append(f"batch size {DEFAULT_BATCH_SIZE}")
+    if config.optimizer is None:
+        found.append("no optimizer state")
+    if topology := call.topology:
+        if topology.capacity[0].hbm_bytes == DEFAULT_HBM_BYTES:
+            found.append("32 GiB of HBM a rank")
+        if topology.capacity[0].ddr_bytes == DEFAULT_DDR_BYTES:
+            found.append("128 GiB of host memory a rank")
+    return found

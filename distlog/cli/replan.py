@@ -1,0 +1,138 @@
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import click
+import msgspec
+
+from distlog.analysis.plans import Traced, shortfall
+from distlog.analysis.plans.diff import moves, rank_changes
+from distlog.analysis.wording import count, size
+from distlog.cli import diff, terminal
+from distlog.cli.plan import choose, index_option
+from distlog.merge.lines import printable
+from distlog.replan.replay import Replanned, replan
+from distlog.replan.request import Changes
+from distlog.settings import parse_bytes
+
+_RANKS = click.IntRange(1, 16384)
+_PROGRESS_SECONDS = 5
+
+
+def _memory(text: str) -> int:
+    """Nobody means 40 bytes."""
+    return parse_bytes(
+        f"{text}GiB" if 0 < parse_bytes(text) < 4096 and text[-1].isdigit() else text
+    )
+
+
+@click.command("replan")
+@terminal.run_argument
+@click.option("--observed", is_flag=True, help="Use the measured pooling, batch and optimizer.")
+@click.option("--world-size", type=_RANKS)
+@click.option("--local-world-size", type=_RANKS, help="Ranks on each host.")
+@click.option("--hbm", type=_memory, metavar="SIZE", help="A rank's memory, such as 40GiB or 40.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False))
+@click.option("--batch-size", type=click.IntRange(1), help="For each rank.")
+@index_option
+@terminal.all_option
+@terminal.json_option
+def command(
+    run: str | None,
+    observed: bool,
+    world_size: int | None,
+    local_world_size: int | None,
+    hbm: int | None,
+    device: str | None,
+    batch_size: int | None,
+    index: int | None,
+    everything: bool,
+    as_json: bool,
+) -> int:
+    """Run TorchRec's planner again, with no GPU. Exits with 1 if it finds no plan."""
+    if hbm == 0:
+        raise click.BadParameter("expected a size above 0", param_hint="--hbm")
+    record = terminal.open_record(run)
+    recorded = choose(record, index)
+    changes = Changes(observed, world_size, local_world_size, hbm, device, batch_size)
+    with _progress() as report:
+        result = replan(recorded, changes, record.manifest.versions, report)
+    plan = result.traced.plan
+    if as_json:
+        extra = {"reproduced": result.reproduced, "replaced": result.replaced}
+        terminal.print_json(msgspec.to_builtins(plan) | extra | {"constraints": result.constraints})
+    else:
+        _print(recorded, result, changes, everything)
+    return int(bool(plan.error))
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    with terminal.progress_bar("planning") as bar:
+        last = time.monotonic()
+
+        def report(done: float) -> None:
+            nonlocal last
+            bar(done)
+            if not sys.stderr.isatty() and done < 1 and time.monotonic() - last > _PROGRESS_SECONDS:
+                last = time.monotonic()
+                click.echo(f"planning: about {done:.0%}", err=True)
+
+        yield report
+
+
+def _print(recorded: Traced, result: Replanned, changes: Changes, everything: bool) -> None:
+    plan, call = result.traced.plan, result.traced.call
+    assert call and call.topology
+    machine = (
+        f"{count(plan.world_size, plan.device + ' rank')} of {size(plan.ranks[0].capacity_bytes)},"
+        f" {call.topology.local_world_size} a host, at batch size {plan.batch_size}"
+    )
+    if plan.error:
+        terminal.say(
+            f"It does not fit on {machine}" + ", as recorded" * result.reproduced, bold=True
+        )
+    elif changes != Changes():
+        terminal.say(f"It fits on {machine}", bold=True)
+    elif result.reproduced:
+        terminal.say("Reproduced the recorded plan, shard for shard.", bold=True)
+    else:
+        terminal.say("The recorded plan was not reproduced.", bold=True)
+        if not result.replaced:
+            terminal.say("Nothing was knowingly replaced, so the record lacks one of its inputs.")
+    for item in result.replaced:
+        terminal.say(f"Replaced {item}.")
+    if plan.error:
+        found = shortfall.explain(call)
+        for line in (found.summary[0].upper() + found.summary[1:], *found.evidence, found.advice):
+            terminal.say(line, "  ")
+    elif changes != Changes() or not result.reproduced:
+        diff.print_moves(moves(recorded.plan, plan), ("recorded", "new"), everything)
+        terminal.heading(
+            "Per rank, from the recorded plan to the new one. The new figures are estimates."
+        )
+        diff.print_ranks(rank_changes(recorded.plan, plan), recorded.plan, plan, everything)
+    if changes.observed:
+        _print_script(recorded, result)
+
+
+def _print_script(recorded: Traced, result: Replanned) -> None:
+    terminal.heading("For the script:")
+    lines = [result.constraints]
+    lines.append(
+        f"# EmbeddingShardingPlanner(..., batch_size={result.traced.plan.batch_size},"
+        " constraints=constraints)"
+    )
+    before = {config.name: config.optimizer for config in recorded.configs.values()}
+    added = {
+        (config.optimizer, config.module): None
+        for config in result.traced.configs.values()
+        if config.optimizer != before.get(config.name)
+    }
+    lines += [
+        f"# First: _apply_optimizer_in_backward({optimizer}, model.{module}.parameters(), ...)"
+        for optimizer, module in added
+    ]
+    click.echo(printable("\n".join(lines)))

@@ -1,0 +1,70 @@
+"""Events that measure what the planner only estimated."""
+
+from typing import ClassVar
+
+from distlog.events.codec import Part, Payload
+
+
+class AllocatedShard(Part, kw_only=True):
+    table: str
+    offsets: list[int]
+    weight_bytes: int
+    optimizer_bytes: int
+    itep_bytes: int = 0
+    optimizer: str | None = None  # None where the script's dense optimizer updates the table
+    learning_rate: float | None = None
+
+
+class Allocation(Payload, kw_only=True):
+    kind: ClassVar[str] = "torchrec.allocation"
+    call: int  # with `module`, this names the torchrec.sharding event
+    module: str
+    device_memory_bytes: int | None = None  # the GPU's, or else the host's
+    shards: list[AllocatedShard]
+
+
+class LearningRates(Payload, kw_only=True):
+    """The fused optimizers' rates by table, when they have changed."""
+
+    kind: ClassVar[str] = "torchrec.learning_rates"
+    essential: ClassVar[bool] = False
+    call: int
+    module: str
+    rates: dict[str, float]
+
+
+class Inputs(Payload, kw_only=True):
+    """One sampled batch, as this rank sends it to a sharded module."""
+
+    kind: ClassVar[str] = "torchrec.inputs"
+    essential: ClassVar[bool] = False
+    call: int
+    module: str
+    samples: int
+    ids: dict[str, int]  # by feature
+
+
+class Served(Payload, kw_only=True):
+    """One sampled batch's ids that reached this rank's row-wise shards, which depends on skew."""
+
+    kind: ClassVar[str] = "torchrec.served"
+    essential: ClassVar[bool] = False
+    call: int
+    module: str
+    ids: dict[str, int]
+
+
+class Phases(Payload, kw_only=True):
+    """Host time of one sampled `progress()` call, by the names that TorchRec gives its parts."""
+
+    kind: ClassVar[str] = "torchrec.phases"
+    essential: ClassVar[bool] = False
+    phases_ms: dict[str, float]
+
+
+class Pipelining(Payload, kw_only=True):
+    kind: ClassVar[str] = "torchrec.pipelining"
+    pipeline: str
+    pipelined: list[str]
+    computed_by: dict[str, str]  # what makes the input of a module that is not pipelined
+    untraced: list[str]  # sharded modules that the pipeline's trace never reached

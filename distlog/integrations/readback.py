@@ -1,0 +1,52 @@
+"""Reads small result tensors with no device sync: from a GPU, once their copy has arrived."""
+
+import collections
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from distlog.recording.guard import guarded
+from distlog.recording.recorder import active
+
+_pending: collections.deque[tuple[Any, Any, Callable[[Any], None]]] = collections.deque()
+_FLUSH_SECONDS = 0.5
+
+
+def install() -> None:
+    active().on_finish.append(_flush)
+
+
+def later(tensor: Any, use: Callable[[Any], None]) -> None:
+    """Calls `use(tensor.tolist())`: now for a CPU tensor, else at a later `drain`."""
+    if tensor.is_cpu:
+        use(tensor.tolist())
+    elif tensor.is_cuda:
+        cuda = sys.modules["torch"].cuda
+        copy, arrived = tensor.to("cpu", non_blocking=True), cuda.Event()
+        arrived.record(cuda.current_stream(tensor.device))
+        _pending.append((copy, arrived, use))
+        drain()
+
+
+def drain() -> None:
+    while _pending and _pending[0][1].query():
+        copy, _, use = _pending.popleft()
+        use(copy.tolist())
+
+
+@guarded
+def _flush() -> None:
+    deadline = time.monotonic() + _FLUSH_SECONDS  # a hung GPU must not hold up the exit
+    while _pending and time.monotonic() < deadline:
+        try:
+            drain()
+        except RuntimeError:  # the job's own CUDA error, or a forked child
+            _pending.clear()
+        time.sleep(0.001)
+
+
+def to_device(values: list[int], like: Any) -> Any:
+    """A copy from pageable memory would wait for the device."""
+    tensor = sys.modules["torch"].tensor(values, dtype=sys.modules["torch"].int64, device="cpu")
+    return tensor.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else tensor

@@ -1,0 +1,75 @@
+"""Measures the bytes that a sharded module really holds. `state_dict()` would fire hooks."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distlog.events.measured import AllocatedShard, Allocation
+from distlog.events.sharding import Sharding
+from distlog.integrations.torchrec import describe
+from distlog.recording.guard import guarded
+from distlog.recording.recorder import active
+
+# Asking an SSD or key-value kernel for its weights flushes it and takes a snapshot.
+_FUSED, _DENSE = "SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen"
+
+
+def _kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, bool]]:
+    for module in sharded.modules():
+        for tables, kernel in describe.kernels(vars(module).get("_lookups", ())):
+            names = {cls.__name__ for cls in type(kernel).__mro__}
+            if names & {_FUSED, _DENSE}:
+                yield tables, kernel, _FUSED in names
+
+
+def learning_rates(sharded: Any) -> dict[str, float]:
+    return {
+        table.name: float(f"{kernel.get_learning_rate():.6g}")  # kept on the host, in float32
+        for tables, kernel, fused in _kernels(sharded)
+        for table in (tables if fused else ())
+    }
+
+
+@guarded
+def record(sharded: Any, event: Sharding) -> None:
+    itep_bytes, rates, shards = _itep_bytes(sharded), learning_rates(sharded), []
+    for tables, kernel, fused in _kernels(sharded):
+        optimizer = describe.value(kernel.optimizer) if fused else None
+        # Empty under SGD, which has no state.
+        states = kernel.split_optimizer_states() if optimizer not in (None, "none") else []
+        weights = kernel.split_embedding_weights()
+        shards += [
+            AllocatedShard(
+                table=table.name,
+                offsets=describe.shard_offsets(table),
+                weight_bytes=weights[index].nbytes,
+                optimizer_bytes=sum(state.nbytes for state in states[index]) if states else 0,
+                itep_bytes=itep_bytes.pop(table.name, 0),
+                optimizer=optimizer,
+                learning_rate=rates.get(table.name),
+            )
+            for index, table in enumerate(tables)
+        ]
+    memory = _device_memory(event.device, getattr(sharded, "_device", None))
+    active().emit(
+        Allocation(call=event.call, module=event.module, device_memory_bytes=memory, shards=shards)
+    )
+
+
+def _itep_bytes(sharded: Any) -> dict[str, int]:
+    found = {}
+    for module in sharded.modules():
+        for index, name in vars(module).get("idx_to_table_name", {}).items():
+            ids = module.buffer_offsets_list[index + 1] - module.buffer_offsets_list[index]
+            found[name] = ids * (module.address_lookup.itemsize + module.row_util.itemsize)
+    return found
+
+
+def _device_memory(device_type: str, device: Any) -> int | None:
+    if device_type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cuda = sys.modules["torch"].cuda
+    if device_type == "cuda" and cuda.is_initialized():
+        return int(cuda.get_device_properties(device).total_memory)
+    return None

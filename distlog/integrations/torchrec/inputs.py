@@ -1,0 +1,123 @@
+"""Samples the batches that sharded modules get: ids per feature, and ids served row-wise."""
+
+import sys
+import weakref
+from typing import Any
+
+from distlog.events.measured import Inputs, LearningRates, Served
+from distlog.events.sharding import Sharding
+from distlog.integrations import module_calls, readback
+from distlog.integrations.torchrec import allocation, jagged
+from distlog.recording.guard import guarded, survive
+from distlog.recording.patching import never_compile, when_imported, wrap_family
+from distlog.recording.recorder import active
+from distlog.recording.steps import BY_PIPELINE
+
+_ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
+
+
+class _Tracked:
+    """One sharded module. The collections nested in it, as under ITEP, are not tracked."""
+
+    def __init__(self, event: Sharding, rates: dict[str, float], batches: int) -> None:
+        self.event, self.rates = event, rates
+        self.batches = self.first_batch = batches
+        self.computed = 0
+        self.inside = False  # a subclass calls its base
+        self.has_row_wise = any(table.sharding_type in _ROW_WISE for table in event.plan)
+
+
+_tracked: dict[int, _Tracked] = {}
+
+
+def install() -> None:
+    when_imported("torchrec.distributed.types", _attach)
+
+
+@guarded
+def track(sharded: Any, event: Sharding) -> None:
+    before = _tracked.get(id(sharded))
+    if not before:
+        weakref.finalize(sharded, _tracked.pop, id(sharded), None).atexit = False
+    rates = allocation.learning_rates(sharded)
+    _tracked[id(sharded)] = _Tracked(event, rates, before.batches if before else 0)
+
+
+def _attach(types: Any) -> None:
+    wrap_family(types.ShardedModule, "input_dist", _observing(_see_batch))
+    for name in ("compute", "compute_and_output_dist"):
+        wrap_family(types.ShardedModule, name, _observing(_see_served))
+
+
+def _observing(see: Any) -> Any:
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+    never_compile(see)
+
+    def wrapper(original: Any) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            tracked = None if is_compiling() else _tracked.get(id(self))
+            if not tracked or tracked.inside:
+                return original(self, *args, **kwargs)
+            try:
+                see(self, tracked, (*args, *kwargs.values()))
+            except Exception as error:
+                survive(error, "sampling a sharded module's input")
+            tracked.inside = True
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                tracked.inside = False
+
+        return method
+
+    return wrapper
+
+
+def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
+    batch, steps = tracked.batches, active().steps
+    tracked.batches += 1
+    if not steps.is_due(batch - tracked.first_batch) or module_calls.is_tracing():
+        return
+    features = next(filter(jagged.is_keyed_jagged, arguments), None)
+    if features is None or not features.keys():
+        return
+    # A pipeline sends a batch ahead of the step that trains on it.
+    step = batch if steps.source == BY_PIPELINE else steps.number
+    event, keys, samples = tracked.event, list(features.keys()), jagged.samples(features)
+
+    def record(ends: list[int]) -> None:
+        ids = jagged.counts(keys, ends)
+        inputs = Inputs(call=event.call, module=event.module, samples=samples, ids=ids)
+        active().observe(inputs, step)
+
+    readback.later(jagged.key_ends(features), record)
+    if (rates := allocation.learning_rates(module)) != tracked.rates:
+        tracked.rates = rates
+        active().observe(LearningRates(call=event.call, module=event.module, rates=rates))
+
+
+def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
+    if not tracked.has_row_wise:
+        return
+    tracked.computed += 1
+    if not active().steps.is_due(tracked.computed - 1) or module_calls.is_tracing():
+        return
+    event, step = tracked.event, active().steps.number
+    for sharding_type, features in zip(_sharding_types(module), arguments[1], strict=False):
+        if sharding_type in _ROW_WISE and jagged.is_keyed_jagged(features) and features.keys():
+            keys = list(features.keys())
+
+            def record(ends: list[int], keys: list[str] = keys) -> None:
+                ids = jagged.counts(keys, ends)
+                active().observe(Served(call=event.call, module=event.module, ids=ids), step)
+
+            readback.later(jagged.key_ends(features), record)
+
+
+def _sharding_types(sharded: Any) -> list[str]:
+    """In the order of the distributed inputs, for bag and for sequence collections."""
+    for module in sharded.modules():
+        held = vars(module)
+        if types := held.get("_sharding_types") or held.get("_sharding_type_to_sharding"):
+            return list(types)
+    return []

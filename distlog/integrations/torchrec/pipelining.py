@@ -1,0 +1,78 @@
+"""Records which sharded modules a pipeline overlaps, and what keeps it from the others."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from distlog.events.measured import Pipelining
+from distlog.recording.guard import guarded
+from distlog.recording.patching import when_imported, wrap
+from distlog.recording.recorder import active
+
+_FREE = ("getattr", "getitem", "get", "__getitem__")  # a pipeline can follow these into a batch
+_computed_by: dict[str, str] = {}
+_recorded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install() -> None:
+    when_imported("torchrec.distributed.train_pipeline.tracing", _attach)
+
+
+def _attach(tracing: Any) -> None:
+    def wrapper(original: Any) -> Any:
+        def get_node_args(self: Any, node: Any) -> Any:
+            result = original(self, node)
+            _note(node, found=result[1])
+            return result
+
+        return get_node_args
+
+    wrap(tracing.NodeArgsHelper, "get_node_args", wrapper)
+
+
+@guarded
+def _note(node: Any, found: int) -> None:
+    if found != len(node.args) + len(node.kwargs):
+        _computed_by[node.target] = next(_computations(node), "code in forward")
+
+
+def _computations(node: Any) -> Iterator[str]:
+    for source in node.all_input_nodes:
+        name = getattr(source.target, "__name__", str(source.target))
+        if source.op == "placeholder" or name in _FREE:
+            yield from _computations(source)
+        else:
+            forms = {"call_module": "the module {}", "call_method": ".{}()", "get_attr": "self.{}"}
+            yield forms.get(source.op, "{}()").format(name)
+
+
+@guarded
+def record_once(pipeline: Any) -> None:
+    """After a `progress()` call, by when a pipeline that overlaps has rewritten its model."""
+    overlapped, model = vars(pipeline).get("_pipelined_modules"), vars(pipeline).get("_model")
+    if overlapped is None or model is None or pipeline in _recorded:
+        return
+    _recorded.add(pipeline)
+    if isinstance(model, sys.modules["torchrec.distributed"].DistributedModelParallel):
+        model = model.module
+    modules = dict(_sharded_modules(model, ""))
+    done = [path for path, module in modules.items() if any(module is m for m in overlapped)]
+    rest = [path for path in modules if path not in done]
+    active().emit(
+        Pipelining(
+            pipeline=type(pipeline).__name__,
+            pipelined=done,
+            computed_by={path: _computed_by[path] for path in rest if path in _computed_by},
+            untraced=[path for path in rest if path not in _computed_by],
+        )
+    )
+    _computed_by.clear()
+
+
+def _sharded_modules(module: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(module, sys.modules["torchrec.distributed.types"].ShardedModule):
+        yield path, module
+        return
+    for name, child in module.named_children():
+        yield from _sharded_modules(child, f"{path}.{name}" if path else name)

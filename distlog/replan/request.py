@@ -1,0 +1,161 @@
+"""Changes a recorded planner call into the one that the user asks for. It needs no torch."""
+
+import copy
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from distlog.analysis.findings.memory import OPTIMIZER_CLASSES
+from distlog.analysis.plans import Traced
+from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share
+from distlog.analysis.plans.why import DEFAULT_BATCH_SIZE, DEFAULT_DDR_BYTES, DEFAULT_HBM_BYTES
+from distlog.events.sharding import Component, PlannerCall, Reservation, Storage, Topology
+from distlog.store.layout import RunError
+
+_USUAL_GPUS_A_HOST = 8
+
+
+class Changes(NamedTuple):
+    observed: bool = False
+    world_size: int | None = None
+    local_world_size: int | None = None
+    memory_bytes: int | None = None
+    device: str | None = None
+    batch_size: int | None = None
+
+
+def recorded_call(traced: Traced) -> PlannerCall:
+    """For a hand-built plan, the call that TorchRec's defaults would make."""
+    if traced.call and traced.call.topology:
+        return traced.call
+    plan, on_gpu = traced.plan, traced.plan.device != "cpu"
+    memory = next((rank.device_memory_bytes for rank in plan.ranks), None) or DEFAULT_HBM_BYTES
+    capacity = Storage(hbm_bytes=memory * on_gpu, ddr_bytes=DEFAULT_DDR_BYTES)
+    policy = Component(name="a reservation", module="", settings={"percentage": 0.15})
+    return PlannerCall(
+        planner="EmbeddingShardingPlanner",
+        duration_ms=0,
+        topology=Topology(
+            world_size=plan.world_size,
+            local_world_size=_ranks_a_host(plan.world_size, plan.world_size, plan.device),
+            compute_device="cuda" if on_gpu else "cpu",
+            capacity=[capacity],
+        ),
+        batch_size=round(plan.measured_batch_size or DEFAULT_BATCH_SIZE),
+        reservation=Reservation(policy=policy),
+        tables=list(traced.configs.values()),
+    )
+
+
+def wanted_call(traced: Traced, changes: Changes) -> PlannerCall:
+    before = recorded_call(traced)
+    call = copy.deepcopy(before)
+    if changes.observed:
+        _observe(call, traced)
+    if changes.batch_size:
+        call.batch_size = changes.batch_size
+    if call.batch_size != before.batch_size:
+        for fields in call.constraints.values():
+            if sizes := fields.get("batch_sizes"):
+                scale = (call.batch_size or 1) / (before.batch_size or 1)
+                fields["batch_sizes"] = [max(round(size * scale), 1) for size in sizes]
+    call.topology = _topology(before, changes)
+    if call.topology.compute_device != (before.topology and before.topology.compute_device):
+        call.candidates = []  # the other device has other options
+    if call.reservation:
+        call.reservation = _reservation(before, call)
+    return call
+
+
+def _observe(call: PlannerCall, traced: Traced) -> None:
+    plan = traced.plan
+    if plan.measured_batch_size is None:
+        raise RunError("this run measured no batches, so --observed has nothing to use.")
+    call.batch_size = round(plan.measured_batch_size)
+    measured = {table.name: table for table in plan.tables}
+    for config in call.tables:
+        table = measured.get(config.name)
+        if table and table.ids_per_sample:
+            fields = call.constraints.setdefault(config.name, {})
+            fields["pooling_factors"] = [
+                max(round(ids, 2), 0.01) for ids in table.ids_per_sample.values()
+            ]
+            for name in ("batch_sizes", "num_poolings"):  # one entry for each pooling factor
+                if name in fields and len(fields[name]) != len(table.features):
+                    fields[name] = fields[name][:1] * len(table.features)
+        if table and not config.optimizer and table.optimizer not in (None, "exact_sgd", "none"):
+            known = OPTIMIZER_CLASSES.get(table.optimizer or "", "Adagrad")
+            config.optimizer = known.rpartition(".")[2]
+    names = {config.name for config in call.tables}
+    call.constraints = {name: fields for name, fields in call.constraints.items() if name in names}
+
+
+def _ranks_a_host(world_size: int, most: int, device: str) -> int:
+    most = most if device == "cpu" else min(most, _USUAL_GPUS_A_HOST)
+    return max(size for size in range(1, most + 1) if world_size % size == 0)
+
+
+def _topology(before: PlannerCall, changes: Changes) -> Topology:
+    old = before.topology
+    assert old
+    world, device = changes.world_size or old.world_size, changes.device or old.compute_device
+    local = old.local_world_size
+    if (world, device) != (old.world_size, old.compute_device):
+        local = _ranks_a_host(world, world if local == old.world_size else local, device)
+    if changes.local_world_size and world % (local := changes.local_world_size):
+        raise RunError(f"--local-world-size {local} does not divide the world size, {world}.")
+    capacity = old.capacity if world == old.world_size else old.capacity[:1]
+    if device == "cpu":
+        capacity = [
+            replace(rank, hbm_bytes=0, ddr_bytes=changes.memory_bytes or rank.ddr_bytes)
+            for rank in capacity
+        ]
+    else:
+        capacity = [
+            replace(rank, hbm_bytes=changes.memory_bytes or rank.hbm_bytes or DEFAULT_HBM_BYTES)
+            for rank in capacity
+        ]
+    return replace(
+        old, world_size=world, local_world_size=local, compute_device=device, capacity=capacity
+    )
+
+
+def _input_ids(call: PlannerCall) -> float:
+    total = 0.0
+    for table in call.tables:
+        fields = call.constraints.get(table.name, {})
+        factors = fields.get("pooling_factors", [1.0])
+        sizes = fields.get("batch_sizes") or [call.batch_size or 1] * len(factors)
+        total += sum(factor * size for factor, size in zip(factors, sizes, strict=False))
+    return total
+
+
+def _reservation(before: PlannerCall, call: PlannerCall) -> Reservation:
+    """Replays the recorded bytes: they depend on the dense part, which is not recorded."""
+    old = before.reservation
+    assert old and before.topology and call.topology
+    tiers = [
+        "ddr_bytes" if t.compute_device == "cpu" else "hbm_bytes"
+        for t in (before.topology, call.topology)
+    ]
+    inputs = old.inputs.total if old.inputs else 0
+    new_inputs = round(inputs * _input_ids(call) / (_input_ids(before) or 1))
+    ranks = max(len(call.topology.capacity), len(old.available))
+    available = []
+    for rank in range(ranks if ranks in (1, call.topology.world_size) else 1):
+        taken = {tier: reserved_bytes(before, tier, rank) for tier in Storage.__struct_fields__}
+        taken[tiers[0]], taken[tiers[1]] = taken[tiers[1]], taken[tiers[0]]
+        if old.dense:  # only a policy that reserves for the dense part also does for inputs
+            taken[tiers[1]] += new_inputs - inputs
+        capacity = call.topology.capacity[rank % len(call.topology.capacity)]
+        left = {
+            tier: int((1 - reserved_share(before, tier)) * getattr(capacity, tier)) - fixed
+            for tier, fixed in taken.items()
+        }
+        available.append(Storage(**left))
+    return Reservation(
+        policy=old.policy,
+        available=available,
+        dense=old.dense and Storage(**{tiers[1]: old.dense.total}),
+        inputs=old.inputs and Storage(**{tiers[1]: new_inputs}),
+    )
