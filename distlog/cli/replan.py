@@ -8,7 +8,7 @@ import msgspec
 
 from distlog.analysis.plans import Traced, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
-from distlog.analysis.wording import count, size
+from distlog.analysis.wording import count, listing, size
 from distlog.cli import diff, terminal
 from distlog.cli.plan import choose, index_option
 from distlog.merge.lines import printable
@@ -71,14 +71,14 @@ def command(
 def _progress() -> Iterator[Callable[[float], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     with terminal.progress_bar("planning") as bar:
-        last = time.monotonic()
+        started = last = time.monotonic()
 
         def report(done: float) -> None:
             nonlocal last
             bar(done)
             if not sys.stderr.isatty() and done < 1 and time.monotonic() - last > _PROGRESS_SECONDS:
                 last = time.monotonic()
-                click.echo(f"planning: about {done:.0%}", err=True)
+                click.echo(f"planning: still searching after {last - started:.0f} s", err=True)
 
         yield report
 
@@ -95,7 +95,9 @@ def _print(recorded: Traced, result: Replanned, changes: Changes, everything: bo
             f"It does not fit on {machine}" + ", as recorded" * result.reproduced, bold=True
         )
     elif changes != Changes():
-        terminal.say(f"It fits on {machine}", bold=True)
+        outside = [t.name for t in plan.tables if t.compute_kernel not in ("fused", "dense")]
+        but = f", but only with {listing(outside)} outside HBM, which is slower" * bool(outside)
+        terminal.say(f"It fits on {machine}{but}", bold=True)
     elif result.reproduced:
         terminal.say("Reproduced the recorded plan, shard for shard.", bold=True)
     else:

@@ -54,5 +54,9 @@ def source(constraints: dict[str, Any]) -> str:
         given = (f"{name}={written(getattr(value, name))}" for name in changed_fields(value))
         return f"{kind.__name__}({', '.join(given)})"
 
-    entries = [f"    {name!r}: {written(value)}," for name, value in constraints.items()]
+    entries = [
+        f"    {name!r}: {written(value)},"
+        for name, value in constraints.items()
+        if changed_fields(value)
+    ]
     return "\n".join([*sorted(imports), "", "constraints = {", *entries, "}"])
