@@ -11,11 +11,13 @@ from distlog.store.layout import RunError
 
 
 def is_run(path: Path) -> bool:
-    return (path / layout.MANIFEST).is_file() or (path / layout.SPOOLS).is_dir()
+    return os.path.isfile(path / layout.MANIFEST) or os.path.isdir(path / layout.SPOOLS)
 
 
 def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
     """Newest first. A run that cannot be opened comes with the reason."""
+    if os.path.isfile(directory):
+        raise RunError(f"{directory} is a file, not a directory of runs.")
     if not directory.is_dir():
         raise RunError(f"{directory} does not exist. Run a job with DISTLOG=1, or set DISTLOG_DIR.")
     found: list[tuple[float, Path, Manifest | RunError]] = []
@@ -36,7 +38,7 @@ def default_directory() -> Path:
 def find_run(given: str | os.PathLike[str] | None) -> Path:
     """A run's directory, a file in it, its name or id, or a directory of runs (the newest)."""
     home = default_directory()
-    path = home if given is None else Path(given).expanduser()
+    path = home if given is None else Path(os.path.expanduser(given))
     if os.path.isfile(path) and is_run(path.parent):
         return path.parent
     if given is None or os.path.isdir(path):

@@ -1,6 +1,9 @@
 """A merged run, opened for reading."""
 
+import ctypes
+import os
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +20,16 @@ from distlog.store.layout import Writer
 P = TypeVar("P", bound=Payload)
 T = TypeVar("T")
 _ALIVE_SECONDS = 10  # a rank's watchdog writes at least once a second
+_open: "weakref.WeakSet[Record]" = weakref.WeakSet()
+
+
+def _keep_for_ever() -> None:
+    """Closing a database joins its threads. A forked child has none of them, and would segfault."""
+    for record in _open:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record.rows.db))
+
+
+os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 class Record:
@@ -26,6 +39,7 @@ class Record:
         self.path = path
         self.manifest, parquet = ensure_merged(path, on_progress, force)
         self.rows = Rows(connect(), parquet)
+        _open.add(self)
         self._derived: dict[Any, Any] = {}
 
     def derived(self, compute: Callable[["Record"], T]) -> T:

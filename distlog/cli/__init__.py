@@ -1,5 +1,6 @@
 """The `distlog` command. Each module here is one command, loaded when it is used."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -44,6 +45,8 @@ def distlog() -> None:
 def main() -> None:
     if recorder := sys.modules.get("distlog.recording.recorder"):
         recorder.switch_off()  # DISTLOG=1 is exported in this shell, but this is no job
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may not fit this terminal
     try:
         sys.exit(distlog.main(standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import sys
 import threading
@@ -13,6 +14,9 @@ from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 from distlog.settings import LEVELS
 from distlog.store import echo
+
+_MAX_WATCHES, _CALLS_WATCHED = 20, 100
+_watches = itertools.count()
 
 
 class _Tap:
@@ -35,6 +39,10 @@ class _Tap:
             return original(text)
 
         vars(stream)["write"] = write
+        # Whoever reopens the console asks the old stream for one of these first.
+        for owner, name in ((stream, "fileno"), (stream, "detach"), (stream.buffer, "seekable")):
+            if hasattr(owner, "__dict__") and name not in vars(owner):
+                vars(owner)[name] = _announcing(getattr(owner, name))
 
     @guarded
     def _see(self, text: str, stream: Any) -> None:
@@ -78,16 +86,44 @@ _stdout, _stderr = _Tap("stdout", 1), _Tap("stderr", 2)
 
 
 def install() -> None:
-    for tap, stream in ((_stdout, sys.stdout), (_stderr, sys.stderr)):
-        tap.attach(stream)
+    for tap, name in ((_stdout, "stdout"), (_stderr, "stderr")):
+        stream = getattr(sys, name)
+        # Before init(), a script may have put a tee of its own in front of the real stream.
+        tap.attach(stream if isinstance(stream, io.TextIOWrapper) else getattr(sys, f"__{name}__"))
         active().on_finish.append(guarded(tap.flush))
         os.register_at_fork(after_in_child=tap.reset)
     active().on_tick.append(_follow_rewrapped_streams)
 
 
+def _announcing(method: Any) -> Any:
+    def announce() -> Any:
+        names = sys._getframe(1).f_code.co_names if sys._getframe().f_back else ()
+        if ("stdout" in names or "stderr" in names) and next(_watches) < _MAX_WATCHES:
+            _watch_for_new_streams()
+        return method()
+
+    return announce
+
+
+def _watch_for_new_streams() -> None:
+    """Nothing reports an assignment to sys.stdout, so look again at each of the next few calls."""
+    calls, seen = itertools.count(), [sys.stdout, sys.stderr]
+
+    def look(*event: object) -> None:
+        if next(calls) > _CALLS_WATCHED:
+            sys.setprofile(None)
+        elif sys.stdout is not seen[0] or sys.stderr is not seen[1]:
+            seen[:] = sys.stdout, sys.stderr
+            _follow_rewrapped_streams()
+
+    if sys.getprofile() is None:
+        sys.setprofile(look)
+
+
+@guarded
 def _follow_rewrapped_streams() -> None:
     """Scripts reopen the console to change its encoding or buffering."""
     for tap, stream, fd in ((_stdout, sys.stdout, 1), (_stderr, sys.stderr, 2)):
         with contextlib.suppress(OSError, ValueError):
-            if type(stream) is io.TextIOWrapper and stream.fileno() == fd:
+            if type(stream) is io.TextIOWrapper and io.TextIOWrapper.fileno(stream) == fd:
                 tap.attach(stream)

@@ -31,6 +31,9 @@ class _Handler:
     def stop(self) -> None:
         pass
 
+    def update_format(self, level: str) -> None:
+        pass
+
     def complete_queue(self) -> None:
         pass
 
@@ -48,7 +51,25 @@ def _attach(loguru: Any) -> None:
 
     origins.mark(loguru._handler.Handler.emit, loguru._handler.Handler._queued_writer)
     wrap(type(loguru.logger), "remove", wrapper)
+    wrap(type(loguru.logger), "_log", _wrap_log)
     _add_handler(loguru.logger._core)
+
+
+def _wrap_log(original: Any) -> Any:
+    """A call with a bad format is harmless while no sink wants it, and has to stay so."""
+
+    def log(self: Any, level: Any, from_decorator: bool, options: Any, *rest: Any) -> None:
+        exception, depth, *others = options
+        try:
+            original(self, level, from_decorator, (exception, depth + 1, *others), *rest)
+        except (LookupError, AttributeError, TypeError, ValueError):
+            core = self._core
+            known = core.levels_lookup.get(level)
+            sinks = (sink for key, sink in core.handlers.items() if key != _HANDLER_ID)
+            if any(not known or sink.levelno <= known[2] for sink in sinks):
+                raise
+
+    return log
 
 
 @guarded

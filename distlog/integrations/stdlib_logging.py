@@ -92,6 +92,12 @@ def _attach_warnings(module: Any) -> None:
     wrap(module, "_showwarnmsg", wrapper)
 
 
+def stop_collecting_warnings() -> None:
+    """In a forked child, nobody reads the list in which pytest collects them."""
+    module: Any = warnings
+    module._showwarnmsg_impl = lambda warning: sys.stderr.write(module._formatwarnmsg(warning))
+
+
 @guarded
 def _record_warning(warning: warnings.WarningMessage) -> None:
     if active().settings.level <= logging.WARNING:

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import inspect
 import operator
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -27,11 +28,18 @@ def _stored_kind(kind: object) -> str:
     return f"user.{name}" if name == "log" or name.startswith(_BUILT_IN) else name
 
 
+def _is_off() -> bool:
+    """Also inside torch.compile, where recording would break the graph."""
+    if recorder.current is None:
+        return True
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def event(kind: str, /, **fields: Any) -> None:
     """Records one structured event. Once this returns, the event outlives the process."""
-    if recorder.current is None:
-        return
     current = recorder.current
+    if current is None or _is_off():
+        return
     try:
         plain = _all_scalars(map(type, fields.values()))
         spool = current.spool or current.open()
@@ -43,7 +51,7 @@ def event(kind: str, /, **fields: Any) -> None:
 @guarded
 def step(n: int) -> None:
     """Sets the step. From then on distlog no longer counts steps by itself."""
-    if recorder.current is not None:
+    if recorder.current is not None and not _is_off():
         recorder.current.open()
         steps, number = recorder.current.steps, operator.index(n)
         if not -(1 << 62) <= number <= 1 << 62:
@@ -65,11 +73,11 @@ class span:
         self._name = name
 
     def __enter__(self) -> None:
-        if recorder.current is not None:
+        if not _is_off():
             _starts.set((*_starts.get(), time.perf_counter()))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if recorder.current is not None and (starts := _starts.get()):
+        if not _is_off() and (starts := _starts.get()):
             _starts.set(starts[:-1])
             _record(self._name, starts[-1], None, None, error)
 
@@ -77,7 +85,7 @@ class span:
         name = self._name
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if recorder.current is None:
+            if _is_off():
                 return function(*args, **kwargs)
             with _Call(name, function, args, kwargs) as call:
                 call.result = function(*args, **kwargs)

@@ -60,7 +60,8 @@ def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
         if id(cls) not in seen:
             seen.add(id(cls))
             wrap_own(cls)
-            for subclass in cls.__subclasses__():
+            subclasses: list[type] = cls.__subclasses__()
+            for subclass in subclasses:
                 wrap_tree(subclass)
 
     earlier = vars(base).get("__init_subclass__")

@@ -18,7 +18,7 @@ from distlog.integrations.torchrec import inputs, itep, pipeline, pipelining, pl
 from distlog.recording import place, recorder
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
-from distlog.recording.patching import when_imported
+from distlog.recording.patching import never_compile, when_imported
 from distlog.runtime import identity, lifecycle, spawn
 from distlog.settings import Settings
 
@@ -64,7 +64,13 @@ def activate(settings: Settings) -> None:
     recorder.current.on_open.append(_report_settings)
     for part in _PARTS:
         guarded(part.install)()
+    when_imported("torch", _keep_dynamo_out)
     when_imported("torch.distributed.elastic.agent.server.local_elastic_agent", _attach_agent)
+
+
+def _keep_dynamo_out(torch: Any) -> None:
+    """A log call at a graph break would have Dynamo compile the recorder, function by function."""
+    never_compile(init)  # all guarded functions share this one's code
 
 
 def _attach_agent(module: Any) -> None:
@@ -76,11 +82,7 @@ def _attach_agent(module: Any) -> None:
 def _report_settings() -> None:
     """The first process of a job speaks for all of them."""
     where = recorder.active().place
-    if (
-        where
-        and where.launcher == place.NO_LAUNCHER
-        and (where.role, where.rank) == (place.RANK, 0)
-    ):
+    if where and lifecycle.speaks_for_job(where):
         for problem in settings_module.read(_overrides)[1]:
             say_once(problem, problem)
 

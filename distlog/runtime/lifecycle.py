@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -11,16 +12,26 @@ import threading
 from distlog.events.job import End, Finish, Process
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say
-from distlog.recording.place import CHILD, LAUNCHER, NO_LAUNCHER, RANK, SPAWN
+from distlog.recording.place import CHILD, LAUNCHER, NO_LAUNCHER, RANK, SPAWN, Place, inherited
 from distlog.recording.recorder import active
 from distlog.runtime.launcher import start_event
 
+_forked_outside_a_job = False
+
 
 def install() -> None:
+    os.register_at_fork(after_in_child=_after_fork)
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        _after_fork()  # init() came after it
     active().on_open.append(_start)
     # This one runs before other threads are joined, and also in multiprocessing's forked children.
     threading._register_atexit(_finish)  # type: ignore[attr-defined]
     atexit.register(_exit)
+
+
+def _after_fork() -> None:
+    global _forked_outside_a_job
+    _forked_outside_a_job = inherited() is None
 
 
 @guarded
@@ -52,6 +63,10 @@ def _finish() -> None:
         recorder.emit(Finish(phase=recorder.state().phase))
         if recorder.spool.dropped:
             say(f"rank {recorder.place.rank} dropped {recorder.spool.dropped} events.")
+        # Ranks that a script forks by hand skip atexit, and no parent ends their job.
+        if _forked_outside_a_job and recorder.place.world_size > 1:
+            atexit.unregister(_exit)
+            _exit()
 
 
 @guarded
@@ -60,10 +75,7 @@ def _exit() -> None:
     place = active().place
     if not place or not place.run.is_dir():
         return
-    if (place.launcher, place.role, place.rank) in (
-        (NO_LAUNCHER, RANK, 0),
-        (SPAWN, LAUNCHER, None),
-    ):
+    if speaks_for_job(place):
         active().emit(End())
         # In a process of its own, so that the merge never takes the training process's memory.
         for stream in (sys.stdout, sys.stderr):
@@ -82,7 +94,14 @@ def _exit() -> None:
             say(unmerged_notice(str(place.run)))
 
 
+def speaks_for_job(place: Place) -> bool:
+    """Where there is no agent to do so."""
+    speakers = (NO_LAUNCHER, RANK, 0), (SPAWN, LAUNCHER, None)
+    return (place.launcher, place.role, place.rank) in speakers
+
+
 def unmerged_notice(run: str) -> str:
+    run = shlex.quote(run)
     return f"the run is in {run}; its first reader will merge it.\nnext: distlog show {run}"
 
 

@@ -6,6 +6,7 @@ import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import shlex
 import socket
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from distlog import settings as settings_module
 from distlog.analysis.findings.finding import verdict
 from distlog.analysis.run import Run
 from distlog.events.job import End, Stopped
-from distlog.integrations import failures
+from distlog.integrations import failures, stdlib_logging
 from distlog.recording import recorder
 from distlog.recording.place import LAUNCHER, RANK, SPAWN, Place
 from distlog.runtime import activation, identity, launcher
@@ -66,8 +67,15 @@ def run_ranks(
     run = Run(place.run)
     if check and (any(codes) or run.events("job.error")):
         problem = verdict(run.findings) if run.findings else f"exit codes {codes}"
-        raise RuntimeError(f"{problem}\nnext: distlog doctor {place.run}")
+        advice = f"next: distlog doctor {shlex.quote(str(place.run))}"
+        raise RuntimeError("\n".join([problem, *_first_traceback(run), advice]))
     return run
+
+
+def _first_traceback(run: Run) -> list[str]:
+    """Later ones are mostly those of peers that lost their connection."""
+    raised = [event for event in run.events("job.exception") if event.data["origin"] == "uncaught"]
+    return [event.data["traceback"].rstrip() for event in raised or run.events("job.error")][:1]
 
 
 def _launch(fn: Callable[..., object], place: Place, timeout: float) -> list[int | None]:
@@ -119,6 +127,7 @@ def _run_rank(fn: Callable[..., object], place: Place, timeout: float) -> None:
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    stdlib_logging.stop_collecting_warnings()
     activation.activate(place.settings)
     recorder.active().open(place)
     store = dist.FileStore(os.path.join(place.scratch or "", "store"), size)

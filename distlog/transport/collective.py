@@ -3,6 +3,7 @@
 A new group would shift the names of the user's later groups, and silently cross their traffic.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -19,11 +20,16 @@ _MIN_BATCH_BYTES = 16 << 10
 def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collector | None) -> None:
     """Every rank of `group` takes part, with or without anything to send or a place to put it."""
     size, first = dist.get_world_size(group), dist.get_rank(group) == 0
-    device = torch.device("cpu" if "gloo" in _backends(group) else "cuda")
+    device = _device(group)
     room = max(min(wire.MAX_BATCH_BYTES, _ROUND_BYTES // size), _MIN_BATCH_BYTES)
-    waiting = outbox.waiting() if outbox and not first else []  # fixed now, so that this ends
+    # A rank that left early over its own disk would pair its peers' collectives with the job's.
+    waiting = []  # fixed now, so that this ends
+    with contextlib.suppress(OSError):
+        waiting = outbox.waiting() if outbox and not first else []
     while True:
-        chunks = outbox.take(waiting, room) if outbox else []
+        chunks = []
+        with contextlib.suppress(OSError):
+            chunks = outbox.take(waiting, room) if outbox else []
         message = wire.encode(wire.Batch("", folder, "", chunks)) if chunks else b""
         longest = torch.tensor([len(message)], device=device)
         dist.all_reduce(longest, dist.ReduceOp.MAX, group)
@@ -43,8 +49,11 @@ def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collecto
             outbox.confirm({chunk.name: chunk.offset + len(chunk.data) for chunk in chunks})
 
 
-def _backends(group: Any) -> str:
-    return str(dist.get_backend_config(group))
+def _device(group: Any) -> Any:
+    kinds = [pair.partition(":")[0] for pair in str(dist.get_backend_config(group)).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return group.bound_device_id or torch.device(kinds[0])
 
 
 def _store(tensors: list[Any], collector: Collector | None) -> bool:

@@ -43,6 +43,7 @@ def _routed(name: str, plan: Any) -> Iterator[bool]:
     outermost = _route.name is None
     if outermost:
         _route.name, _route.number = name, next(_calls)
+    if outermost or not _route.modules:  # a subclass may make the plan, or hide it in **kwargs
         _route.modules = tuple(sorted(getattr(plan, "plan", None) or ()))
     try:
         with root_model.wrapping:
@@ -87,11 +88,18 @@ def _attach_sharders(types: Any) -> None:
     wrap_family(types.ModuleSharder, "reshard", _wrap_reshard)
 
 
+def _usual_shard(
+    self: Any, module: Any, params: Any, env: Any, device: Any = None, module_fqn: Any = None
+) -> None:
+    """Names the arguments for a subclass that takes *args and **kwargs."""
+
+
 def _wrap_shard(original: Any) -> Any:
     def shard(*args: Any, **kwargs: Any) -> Any:
         with _sharding as outermost, _routed("shard", None):
             # Before, since sharding with a plan that the peers do not share can hang.
-            event = _record(arguments_of(original, args, kwargs)) if outermost else None
+            given = arguments_of(_usual_shard, args, kwargs) or arguments_of(original, args, kwargs)
+            event = _record(given) if outermost else None
             sharded = original(*args, **kwargs)
         if event:
             _applied[id(sharded)] = event
