@@ -1,7 +1,8 @@
 import os
 
 import pytest
-import torchrec.distributed  # noqa: F401  (once, for every rank that a test forks)
+import torch.distributed.optim  # noqa: F401  (once, for every rank that a test forks)
+import torchrec.distributed  # noqa: F401
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

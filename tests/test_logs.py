@@ -1,0 +1,176 @@
+"""Each line is recorded once, and the script's own logging works as it does without distlog."""
+
+import textwrap
+
+import pytest
+from launching import messages, python, script
+
+import distlog
+
+PROLOGUE = """
+import contextlib, copy, io, logging, logging.config, logging.handlers, os, queue, sys, warnings
+import distlog
+from loguru import logger
+log = logging.getLogger("app")
+distlog.event("begin")
+"""
+EVERY_WAY = """
+log.warning("by %s", "logging")
+logger.warning("by {}", "loguru")
+warnings.warn("by warnings")
+print("by", "print")
+"""
+PLAIN_SINK = 'logger.remove(); logger.add(sys.stderr, format="{name}:{line} {message}")\n'
+SET_UPS = {
+    "none": "",
+    "basicConfig": 'logging.basicConfig(format="%(lineno)d %(message)s", stream=sys.stdout)',
+    "force": "logging.basicConfig(); logging.basicConfig(force=True, format='! %(message)s')",
+    "dictConfig": """
+        logging.config.dictConfig({
+            "version": 1,
+            "handlers": {"out": {"class": "logging.StreamHandler", "stream": "ext://sys.stdout"}},
+            "loggers": {"app": {"handlers": ["out"]}},
+            "root": {"handlers": ["out"]},
+        })
+    """,
+    "cleared handlers": "logging.basicConfig(); logging.root.handlers.clear()",
+    "no propagation": "log.propagate = False; log.addHandler(logging.StreamHandler())",
+    "QueueListener": """
+        import atexit
+        records = queue.Queue()
+        log.addHandler(logging.handlers.QueueHandler(records))
+        listener = logging.handlers.QueueListener(records, logging.StreamHandler())
+        listener.start()
+        atexit.register(listener.stop)
+    """,
+    "captureWarnings": "logging.basicConfig(); logging.captureWarnings(True)",
+    "rich": """
+        from rich.logging import RichHandler
+        logging.basicConfig(handlers=[RichHandler(show_time=False)])
+    """,
+    "loguru with no sink": "logger.remove()",
+    "loguru enqueue": 'logger.remove(); logger.add(sys.stderr, format="{message}", enqueue=True)',
+    "loguru's own level": 'logger.level("AUDIT", no=33, color="<red>")',
+    "loguru copied": "logger.remove(); logger = copy.deepcopy(logger)",
+    "loguru's unwanted bad format": """
+        logger.remove()
+        logger.add(sys.stderr, level="WARNING", format="{message}")
+        logger.info("{missing}", 1)
+    """,
+    "InterceptHandler": """
+        class Intercept(logging.Handler):
+            def emit(self, record):
+                frame, depth = sys._getframe(), 0
+                while depth == 0 or frame.f_code.co_filename == logging.__file__:
+                    frame, depth = frame.f_back, depth + 1
+                logger.opt(depth=depth).log(record.levelname, record.getMessage())
+        logging.basicConfig(handlers=[Intercept()], level=0, force=True)
+    """,
+    "loguru into logging": """
+        class Propagate(logging.Handler):
+            def emit(self, record):
+                logging.getLogger(record.name).handle(record)
+        logger.add(Propagate(), format="{message}")
+    """,
+    "stdout into a logger": """
+        class ToLogger:
+            line = ""
+            def write(self, text):
+                *lines, self.line = (self.line + text).split("\\n")
+                for line in lines:
+                    log.warning(line)
+            def flush(self):
+                pass
+        logging.basicConfig(stream=sys.stdout)
+        sys.stdout = ToLogger()
+    """,
+    "stdout rewrapped": "sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')",
+    "stdout detached": "sys.stdout = io.TextIOWrapper(sys.stdout.detach(), line_buffering=True)",
+    "stdout reopened": "sys.stdout = os.fdopen(sys.stdout.fileno(), 'w', buffering=1)",
+}
+
+
+def own_lines(job):
+    """Sorted, since a queue's thread prints when it likes."""
+    lines = [line for line in job.stderr.splitlines() if not line.startswith("distlog: ")]
+    return job.stdout, sorted(lines)
+
+
+def recorded(source, **variables):
+    python(script(PROLOGUE + textwrap.dedent(source)), **variables).wait()
+    return distlog.load()
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_each_line_is_recorded_once_and_the_output_is_unchanged(set_up):
+    job = script(PROLOGUE + PLAIN_SINK + textwrap.dedent(SET_UPS[set_up]) + EVERY_WAY)
+    on, off = python(job), python(job, DISTLOG=None)
+    assert own_lines(on.wait()) == own_lines(off.wait())
+    expected = ["by logging", "by loguru", "UserWarning: by warnings", "by print"]
+    assert messages(distlog.load()) == expected
+
+
+def test_loguru_hands_out_its_usual_ids():
+    run = recorded("""
+        logger.remove(0)
+        print(logger.add(sys.stderr))
+        logger.debug("once")
+    """)
+    assert messages(run) == ["1", "once"]
+
+
+def test_a_bad_loguru_format_still_raises_when_a_sink_wants_it():
+    run = recorded("""
+        try:
+            logger.info("{missing}", 1)
+        except (KeyError, ValueError):
+            print("raised")
+    """)
+    assert messages(run) == ["raised"]
+
+
+def test_only_the_last_redraw_of_a_progress_bar_is_recorded():
+    run = recorded("""
+        from tqdm import tqdm
+        for _ in tqdm(range(50), mininterval=0, bar_format="{n} of {total}"):
+            pass
+    """)
+    assert messages(run) == ["50 of 50"]
+
+
+def test_a_record_keeps_its_logger_site_extra_and_traceback():
+    [event] = recorded("""
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            log.exception("failed", extra={"shard": 3})
+    """).events("log")
+    assert event.data.pop("traceback").endswith("ZeroDivisionError: division by zero\n")
+    assert event.data == {
+        "level": "ERROR",
+        "message": "failed",
+        "source": "logging",
+        "logger": "app",
+        "site": "job.py:11",
+        "extra": {"shard": 3},
+    }
+
+
+def test_a_last_line_with_no_newline_is_recorded():
+    assert messages(recorded("print('cut', end='')")) == ["cut"]
+
+
+def test_the_level_setting_leaves_out_lower_records_and_printed_lines():
+    run = recorded("print('a'); logger.info('b'); log.error('c')", DISTLOG_LEVEL="warning")
+    assert messages(run) == ["c"]
+
+
+def test_init_finds_the_real_stream_behind_a_tee():
+    job = script("""
+        import sys, types, distlog
+        sys.stdout = types.SimpleNamespace(write=lambda t: sys.__stdout__.write(t), flush=int)
+        distlog.init()
+        print("through the tee")
+    """)
+    python(job, DISTLOG=None).wait()
+    assert messages(distlog.load()) == ["through the tee"]
