@@ -51,6 +51,7 @@ SET_UPS = {
     "loguru with no sink": "logger.remove()",
     "loguru enqueue": 'logger.remove(); logger.add(sys.stderr, format="{message}", enqueue=True)',
     "loguru's own level": 'logger.level("AUDIT", no=33, color="<red>")',
+    "loguru shown": "assert '[(id=1' in repr(logger)",
     "loguru copied": "logger.remove(); logger = copy.deepcopy(logger)",
     "loguru's unwanted bad format": """
         logger.remove()

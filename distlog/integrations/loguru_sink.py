@@ -1,5 +1,6 @@
 """Records loguru's records through a handler that the script cannot see or remove."""
 
+import re
 import sys
 import traceback
 from typing import Any
@@ -52,7 +53,13 @@ def _attach(loguru: Any) -> None:
     origins.mark(loguru._handler.Handler.emit, loguru._handler.Handler._queued_writer)
     wrap(type(loguru.logger), "remove", wrapper)
     wrap(type(loguru.logger), "_log", _wrap_log)
+    wrap(type(loguru.logger), "__repr__", _wrap_repr)
     _add_handler(loguru.logger._core)
+
+
+def _wrap_repr(original: Any) -> Any:
+    """loguru's tracebacks show the logger, with its handlers."""
+    return lambda self: re.sub(rf"<{__name__}\.[^>]*>(, )?", "", original(self))
 
 
 def _wrap_log(original: Any) -> Any:
