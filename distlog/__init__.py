@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distlog import testing
     from distlog.analysis.run import Run, load
+    from distlog.integrations.tensors.watching import watch
     from distlog.recording.calls import event, span, step
     from distlog.recording.logger import logger
     from distlog.runtime.activation import init
     from distlog.runtime.gather import gather
 
-__all__ = ["Run", "event", "gather", "init", "load", "logger", "span", "step", "testing"]
+__all__ = ["Run", "event", "gather", "init", "load", "logger", "span", "step", "testing", "watch"]
 
 _HOMES = {
     "Run": "analysis.run",
@@ -22,6 +23,7 @@ _HOMES = {
     "logger": "recording.logger",
     "span": "recording.calls",
     "step": "recording.calls",
+    "watch": "integrations.tensors.watching",
 }
 
 

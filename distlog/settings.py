@@ -30,6 +30,9 @@ class Settings(msgspec.Struct, frozen=True):
     max_bytes: int = 10 << 30
     exit_seconds: float = 10.0
     port: int = 0
+    watch: tuple[str, ...] = ()
+    watch_every: int = 0
+    watch_keep: int = 0
 
 
 def parse_bytes(text: str) -> int:
@@ -47,6 +50,23 @@ def parse_level(text: str) -> int:
     if name not in LEVELS and not name.isdecimal():
         raise ValueError(f"expected a number or one of {', '.join(LEVELS)}")
     return LEVELS.get(name) or int(name)
+
+
+def parse_list(text: str) -> tuple[str, ...]:
+    """Slurm cannot pass a comma in a variable, so `+`, `;` and spaces separate too."""
+    return tuple(re.findall(r"[^,;+\s'\"]+", text))
+
+
+def _interval(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError("expected a number of steps from 1 up")
+    return int(text)
+
+
+def _kept_bytes(text: str) -> int:
+    if 0 < (size := parse_bytes(text)) < 1000:
+        raise ValueError("expected a size such as 500MB")
+    return size
 
 
 def _seconds(text: str) -> float:
@@ -84,6 +104,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "max_bytes": _budget,
     "exit_seconds": _seconds,
     "port": _port,
+    "watch": parse_list,
+    "watch_every": _interval,
+    "watch_keep": _kept_bytes,
 }
 
 

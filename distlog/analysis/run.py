@@ -11,6 +11,7 @@ from distlog.analysis.findings.finding import Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.plans import Plan, all_plans
 from distlog.analysis.record import Record
+from distlog.analysis.tensors import TensorSummary, tensors
 from distlog.merge.manifest import read_manifest
 from distlog.merge.rows import Event
 
@@ -50,6 +51,13 @@ class Run:
     def evictions(self) -> list[TableEvictions]:
         """Each pruned table with its passes, most evictions first."""
         return self._record.derived(evictions)
+
+    def tensors(
+        self, module: str = "*", *, rank: int | None = None, step: int | None = None
+    ) -> list[TensorSummary]:
+        """Watched outputs and gradients, in order. `.load()` gives one that was kept."""
+        steps = None if step is None else (step, step)
+        return tensors(self._record, [module], [] if rank is None else [rank], steps)
 
     @property
     def findings(self) -> list[Finding]:

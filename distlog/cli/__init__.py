@@ -20,6 +20,7 @@ _COMMANDS = (
     "diff",
     "replan",
     "evictions",
+    "tensors",
     "merge",
 )
 

@@ -1,31 +1,80 @@
 import click
 
-from distlog.analysis.evictions import evictions
+from distlog.analysis.evictions import TableEvictions, evictions
+from distlog.analysis.wording import listing, size
 from distlog.cli import terminal
+from distlog.store.layout import RunError
+
+_SHOWN_TABLES, _SHOWN_TIMELINES, _SHOWN_PASSES = 40, 3, 10
 
 
 @click.command("evictions")
 @terminal.run_argument
+@click.option("--table", "name", help="Only this table, with every pass.")
+@terminal.all_option
 @terminal.json_option
-def command(run: str | None, as_json: bool) -> None:
-    """Show the rows that ITEP evicted from each table."""
-    tables = evictions(terminal.open_record(run))
+def command(run: str | None, name: str | None, everything: bool, as_json: bool) -> None:
+    """Show what ITEP and ZCH evicted from each table, pass by pass."""
+    known = evictions(terminal.open_record(run))
+    tables = [table for table in known if name in (None, table.name)]
+    if known and not tables:
+        raise RunError(f"{name} is not a pruned table; there are {listing(t.name for t in known)}.")
     if as_json:
         terminal.print_json({"tables": tables})
-    elif not tables:
-        terminal.say("This run has no pruned table.")
-    else:
-        terminal.table(
-            ["table", "method", "rows", "ids", "passes", "evicted"],
+        return
+    if not tables:
+        terminal.say("This run has no ITEP table, and no ZCH table has had an eviction pass.")
+        return
+    terminal.table(
+        ["table", "method", "rows", "ids", "passes", "evicted", "in use", "no own row", "saved"],
+        [
             [
-                [
-                    t.name,
-                    t.method,
-                    f"{t.rows:,}",
-                    f"{t.logical_rows:,}",
-                    len(t.passes),
-                    t.evicted_rows,
-                ]
-                for t in tables
-            ],
-        )
+                table.name,
+                table.method,
+                f"{table.rows:,}",
+                f"{table.logical_rows:,}" if table.logical_rows else "-",
+                len(table.passes),
+                f"{table.evicted_rows:,}",
+                _percent(table.occupancy),
+                _percent(table.unmapped_share),
+                size(table.saved_bytes),
+            ]
+            for table in tables
+        ],
+        None if everything else _SHOWN_TABLES,
+    )
+    terminal.say(
+        '"no own row" is the share of looked-up ids that went to a shared or overflow row.'
+    )
+    timelines = [table for table in tables if table.passes]
+    for table in timelines[: None if everything else _SHOWN_TIMELINES]:
+        _print_timeline(table, whole=everything or name is not None)
+    if len(timelines) > _SHOWN_TIMELINES and not everything:
+        terminal.say("--table NAME shows another table's passes.")
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _print_timeline(table: TableEvictions, whole: bool) -> None:
+    passes = table.passes if whole else table.passes[-_SHOWN_PASSES:]
+    cut = f", the last {len(passes)} of {len(table.passes):,} passes" * (passes != table.passes)
+    terminal.heading(table.name + cut)
+    restarted = any(item.attempt for item in table.passes)
+    resumed = any(item.step != item.iteration for item in table.passes)
+    terminal.table(
+        ["attempt", "step", "iteration", "evicted", "of rows", "in use", "no own row"],
+        [
+            [
+                item.attempt if restarted else "",
+                "-" if item.step is None else item.step,
+                item.iteration if resumed else "",
+                f"{item.evicted_rows:,}",
+                _percent(item.evicted_share),
+                _percent(item.occupancy),
+                _percent(item.unmapped_share),
+            ]
+            for item in passes
+        ],
+    )

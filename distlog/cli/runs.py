@@ -1,4 +1,3 @@
-import time
 from pathlib import Path
 
 import click
@@ -6,7 +5,7 @@ import click
 from distlog.analysis.locate import default_directory, runs_in
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
-from distlog.analysis.wording import duration
+from distlog.analysis.wording import count, duration
 from distlog.cli import terminal
 from distlog.store.layout import RunError
 
@@ -15,9 +14,10 @@ _SHOWN = 30
 
 @click.command("runs")
 @click.argument("directory", required=False, type=click.Path(path_type=Path))
+@click.option("--itep/--no-itep", default=None, help="Only the runs with ITEP on, or off.")
 @terminal.all_option
 @terminal.json_option
-def command(directory: Path | None, everything: bool, as_json: bool) -> None:
+def command(directory: Path | None, itep: bool | None, everything: bool, as_json: bool) -> None:
     """List the runs in DIRECTORY, newest first."""
     directory = directory or default_directory()
     found = runs_in(directory)
@@ -30,25 +30,34 @@ def command(directory: Path | None, everything: bool, as_json: bool) -> None:
             unread += 1
             continue
         try:
-            summaries.append(summarise(Record(path)))
+            summary = summarise(Record(path))
+            if itep in (None, bool(_itep_text(summary))):
+                summaries.append(summary)
         except (RunError, OSError) as error:
             click.echo(f"distlog: skipped {path.name}: {error}", err=True)
     if as_json:
         terminal.print_json({"runs": summaries})
         return
     terminal.table(
-        ["run", "started", "took", "status", "ranks", "steps"],
+        ["run", "took", "status", "ranks", "steps", "ITEP"],
         [
             [
                 Path(run.path).name,
-                time.strftime("%b %d %H:%M", time.localtime(run.started)),
                 duration(run.duration_seconds),
                 run.status,
                 run.world_size,
                 run.steps,
+                _itep_text(run),
             ]
             for run in summaries
         ],
     )
     if unread:
         terminal.say(f"... and {unread:,} older; --all shows them.")
+
+
+def _itep_text(run: Summary) -> str:
+    on = [itep for itep in run.itep if itep["enabled"]]
+    return "; ".join(
+        f"{count(len(i['tables']), 'table')}, every {i['pruning_interval']}" for i in on
+    )

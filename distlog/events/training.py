@@ -30,8 +30,10 @@ class ShardEviction(Part, kw_only=True):
     table: str
     row_offset: int  # column-wise shards share it, and report the same evictions
     rows: int
-    logical_rows: int
+    logical_rows: int | None
     evicted_rows: int
+    used_rows: int | None = None
+    buffer_bytes: int = 0  # what the method itself keeps for this shard
 
 
 class Eviction(Payload, kw_only=True):
@@ -41,3 +43,25 @@ class Eviction(Payload, kw_only=True):
     method: str
     iteration: int
     shards: list[ShardEviction]
+
+
+class ZchEviction(Eviction, kw_only=True):
+    """These can come at every step, so they go to the lane that may be trimmed."""
+
+    essential: ClassVar[bool] = False
+
+
+class Unmapped(Part, kw_only=True):
+    table: str
+    ids: int
+    unmapped: int  # they share ITEP's row 0, or ZCH's last row
+
+
+class Remapping(Payload, kw_only=True):
+    """One sampled batch on its way through ITEP or ZCH."""
+
+    kind: ClassVar[str] = "torchrec.remapping"
+    essential: ClassVar[bool] = False
+    method: str
+    iteration: int
+    tables: list[Unmapped]

@@ -20,12 +20,13 @@ _observed: dict[int, tuple[type, list[Observer]]] = {}
 _patched: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def observe(module: Any, observer: Observer) -> None:
+def observe(module: Any, observer: Observer, first: bool = False) -> None:
     if id(module) not in _observed:
         _patch(type(module))
         _observed[id(module)] = type(module), []
         weakref.finalize(module, _observed.pop, id(module), None).atexit = False
-    _observed[id(module)][1].append(observer)
+    observers = _observed[id(module)][1]
+    observers.insert(0 if first else len(observers), observer)
 
 
 def is_tracing() -> bool:
@@ -34,6 +35,7 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch.fx._symbolic_trace._is_fx_tracing_flag
         or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 

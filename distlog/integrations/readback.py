@@ -19,8 +19,12 @@ def install() -> None:
 
 def later(tensor: Any, use: Callable[[Any], None]) -> None:
     """Calls `use(tensor.tolist())`: now for a CPU tensor, else at a later `drain`."""
+    copy_later(tensor, lambda copy: use(copy.tolist()))
+
+
+def copy_later(tensor: Any, use: Callable[[Any], None]) -> None:
     if tensor.is_cpu:
-        use(tensor.tolist())
+        use(tensor)
     elif tensor.is_cuda:
         cuda = sys.modules["torch"].cuda
         copy, arrived = tensor.to("cpu", non_blocking=True), cuda.Event()
@@ -32,7 +36,7 @@ def later(tensor: Any, use: Callable[[Any], None]) -> None:
 def drain() -> None:
     while _pending and _pending[0][1].query():
         copy, _, use = _pending.popleft()
-        use(copy.tolist())
+        use(copy)
 
 
 @guarded

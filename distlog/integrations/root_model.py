@@ -1,5 +1,6 @@
 """Finds the root model, and counts steps by its training calls or by the optimizer's."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any
 
 from distlog.events.job import Model
 from distlog.integrations import module_calls, readback
+from distlog.integrations.tensors import finiteness, watching
 from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import Nesting, never_compile, when_imported, wrap
 from distlog.recording.recorder import active
@@ -16,7 +18,7 @@ from distlog.store.progress import BACKWARD, BETWEEN, FORWARD, OPTIMIZER
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
 wrapping = Nesting()
 _calling = Nesting()
-_roots: weakref.WeakSet[Any] = weakref.WeakSet()
+_roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to the user's model
 _counted = 0  # the id of the one root, or else optimizer, whose calls are steps
 
 
@@ -32,10 +34,16 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
     """`root` is what the script calls, and `model` is the user's module in it."""
     global _counted
     if root not in _roots:
-        _roots.add(root)
+        _roots[root] = weakref.ref(model)
         _counted = 0
         active().emit(Model(name=type(model).__name__, wrapper=wrapper))
-        module_calls.observe(root, _before_call)
+        module_calls.observe(root, _before_call, first=True)  # the others need its step
+        watching.follow(model)
+
+
+def path_of(module: Any) -> str | None:
+    models = [model for held in _roots.values() if (model := held()) is not None]
+    return next((p for model in models for p, m in model.named_modules() if m is module), None)
 
 
 def _adopt_after_init(cls: Any, wrapper_name: str) -> None:
@@ -87,23 +95,27 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
     if _calling.depth:
         return None
     readback.drain()
-    steps = active().steps
+    steps, check = active().steps, None
     if root.training and sys.modules["torch"].is_grad_enabled():
         if not _counted or steps.source < BY_MODEL:
             _counted = id(root)
         if _counted != id(root) or not steps.begin(BY_MODEL, FORWARD):
             steps.enter(FORWARD)
+        if _counted == id(root):
+            check = finiteness.Check.if_due(args, kwargs)
     else:
         steps.beat()
     _calling.depth += 1
-    return _after_call
+    return functools.partial(_after_call, check=check) if check else _after_call
 
 
-def _after_call(output: Any) -> None:
+def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
     _calling.depth -= 1
     steps = active().steps
     if output is not module_calls.FAILED and steps.phase == FORWARD:
         steps.enter(BACKWARD)
+    if check and output is not module_calls.FAILED:
+        check.finish(output)
 
 
 def _attach_optimizers(module: Any) -> None:

@@ -55,10 +55,6 @@ class StepCounter:
         self.publish(number, phase, self.beats)
         return True
 
-    def is_due(self, count: int) -> bool:
-        """Whether a module's call number `count` is one to observe."""
-        return is_sampled(count)
-
     def enter(self, phase: int) -> None:
         if self.number is not None:
             now = perf_counter()

@@ -14,7 +14,16 @@ from distlog.integrations import (
     stdlib_logging,
     watchdog,
 )
-from distlog.integrations.torchrec import inputs, itep, pipeline, pipelining, planner, sharding
+from distlog.integrations.torchrec import (
+    inputs,
+    itep,
+    pipeline,
+    pipelining,
+    planner,
+    regroup,
+    sharding,
+    zch,
+)
 from distlog.recording import place, recorder
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
@@ -41,6 +50,8 @@ _PARTS = (
     sharding,
     pipeline,
     itep,
+    zch,
+    regroup,
 )
 _overrides: dict[str, Any] = {}
 

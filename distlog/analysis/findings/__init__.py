@@ -2,10 +2,14 @@
 
 from distlog.analysis.findings import (
     constraints,
+    evicting,
     failure,
+    features,
+    ids,
     incomplete,
     lookups,
     memory,
+    non_finite,
     not_pipelined,
     plan_mismatch,
     straggler,
@@ -18,6 +22,10 @@ from distlog.analysis.record import Record
 _FAMILIES = (
     plan_mismatch,
     failure,
+    features,
+    ids,
+    non_finite,
+    evicting,
     constraints,
     topology,
     memory,

@@ -122,7 +122,14 @@ def _remapped(module: Any) -> dict[str, tuple[str, int | None]]:
         return {name: ("itep", int(rows)) for name, rows in sizes.items()}
     if collection := getattr(module, "_managed_collision_collection", None):
         modules = collection._managed_collision_modules
-        return {name: ("zch", int(zch.input_size()) or None) for name, zch in modules.items()}
+        return {
+            # With a hash function in front, any id will do.
+            name: (
+                "zch",
+                None if getattr(zch, "_input_hash_func", None) else zch.input_size() or None,
+            )
+            for name, zch in modules.items()
+        }
     return {}
 
 

@@ -1,4 +1,4 @@
-"""Samples the batches that sharded modules get: ids per feature, and ids served row-wise."""
+"""Sees the batches that sharded modules get, and samples their ids."""
 
 import sys
 import weakref
@@ -8,9 +8,11 @@ from distlog.events.measured import Inputs, LearningRates, Served
 from distlog.events.sharding import Sharding
 from distlog.integrations import module_calls, readback
 from distlog.integrations.torchrec import allocation, jagged
+from distlog.integrations.torchrec.id_checks import IdChecks
 from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import never_compile, when_imported, wrap_family
 from distlog.recording.recorder import active
+from distlog.recording.sampling import is_due
 from distlog.recording.steps import BY_PIPELINE
 
 _ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
@@ -22,6 +24,7 @@ class _Tracked:
     def __init__(self, event: Sharding, rates: dict[str, float], batches: int) -> None:
         self.event, self.rates = event, rates
         self.batches = self.first_batch = batches
+        self.checks = IdChecks(event)
         self.computed = 0
         self.inside = False  # a subclass calls its base
         self.has_row_wise = any(table.sharding_type in _ROW_WISE for table in event.plan)
@@ -76,13 +79,14 @@ def _observing(see: Any) -> Any:
 def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
     batch, steps = tracked.batches, active().steps
     tracked.batches += 1
-    if not steps.is_due(batch - tracked.first_batch) or module_calls.is_tracing():
-        return
-    features = next(filter(jagged.is_keyed_jagged, arguments), None)
-    if features is None or not features.keys():
+    if len(arguments) < 2 or not jagged.is_keyed_jagged(features := arguments[1]):
         return
     # A pipeline sends a batch ahead of the step that trains on it.
     step = batch if steps.source == BY_PIPELINE else steps.number
+    tracked.checks.check_layout(features, step)
+    due = is_due(batch - tracked.first_batch, step)
+    if not due or module_calls.is_tracing() or not features.keys():
+        return
     event, keys, samples = tracked.event, list(features.keys()), jagged.samples(features)
 
     def record(ends: list[int]) -> None:
@@ -90,7 +94,9 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
         inputs = Inputs(call=event.call, module=event.module, samples=samples, ids=ids)
         active().observe(inputs, step)
 
-    readback.later(jagged.key_ends(features), record)
+    ends = jagged.key_ends(features)
+    readback.later(ends, record)
+    tracked.checks.check_range(features, ends, step)
     if (rates := allocation.learning_rates(module)) != tracked.rates:
         tracked.rates = rates
         active().observe(LearningRates(call=event.call, module=event.module, rates=rates))
@@ -100,7 +106,7 @@ def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> N
     if not tracked.has_row_wise:
         return
     tracked.computed += 1
-    if not active().steps.is_due(tracked.computed - 1) or module_calls.is_tracing():
+    if not is_due(tracked.computed - 1) or module_calls.is_tracing():
         return
     event, step = tracked.event, active().steps.number
     for sharding_type, features in zip(_sharding_types(module), arguments[1], strict=False):

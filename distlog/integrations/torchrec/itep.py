@@ -1,13 +1,18 @@
 """Records in-training embedding pruning: its settings, and the rows that each pass evicts."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from distlog.events.training import Eviction, Itep, PrunedTable, ShardEviction
+from distlog.events.training import Eviction, Itep, PrunedTable, Remapping, ShardEviction, Unmapped
+from distlog.integrations import module_calls, readback
 from distlog.integrations.torchrec import describe
 from distlog.recording.guard import guarded
 from distlog.recording.patching import when_imported, wrap
 from distlog.recording.recorder import active
+from distlog.recording.sampling import is_due
+
+_CHUNK_IDS = 1 << 24  # bounds the temporaries for a table of a billion ids
 
 
 def install() -> None:
@@ -48,6 +53,15 @@ def _attach_passes(module: Any) -> None:
 
         return print_stats
 
+    def observing(original: Any) -> Any:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            if self.lookups:
+                guarded(module_calls.observe)(self, _UnmappedIds())
+
+        return init
+
+    wrap(module.GenericITEPModule, "__init__", observing)
     # Upstream's own figure per table, table_to_pruned_ratio, is always empty.
     wrap(module.GenericITEPModule, "print_itep_eviction_stats", wrapper)
 
@@ -61,15 +75,72 @@ def _pruned_shards(itep: Any) -> Iterator[tuple[int, Any]]:
 @guarded
 def _record_pass(itep: Any, offsets: Any, iteration: int) -> None:
     edges = offsets.tolist()  # TorchRec has just read each of them, so this waits for nothing
-    logical = itep.buffer_offsets_list
-    shards = [
-        ShardEviction(
-            table=table.name,
-            row_offset=describe.shard_offsets(table)[0],
-            rows=int(table.local_rows),
-            logical_rows=int(logical[index + 1] - logical[index]),
-            evicted_rows=int(edges[index + 1] - edges[index]),
+    logical, step = itep.buffer_offsets_list, active().steps.number
+    bytes_an_id = itep.address_lookup.itemsize + itep.row_util.itemsize
+    shards, used = [], []
+    for index, table in _pruned_shards(itep):
+        start, end = int(logical[index]), int(logical[index + 1])
+        used.append(_rows_in_use(itep.address_lookup[start:end], itep.row_util[start:end]))
+        shards.append(
+            ShardEviction(
+                table=table.name,
+                row_offset=describe.shard_offsets(table)[0],
+                rows=int(table.local_rows),
+                logical_rows=end - start,
+                evicted_rows=int(edges[index + 1] - edges[index]),
+                buffer_bytes=(end - start) * bytes_an_id,
+            )
         )
-        for index, table in _pruned_shards(itep)
+
+    def record(counts: list[int]) -> None:
+        for shard, count in zip(shards, counts, strict=True):
+            shard.used_rows = count
+        active().observe(Eviction(method="itep", iteration=int(iteration), shards=shards), step)
+
+    readback.later(sys.modules["torch"].stack(used), record)
+
+
+def _rows_in_use(rows: Any, uses: Any) -> Any:
+    """Every row always has an id, so this counts the rows whose id ITEP has seen."""
+    pairs = zip(rows.split(_CHUNK_IDS), uses.split(_CHUNK_IDS), strict=True)
+    return sum(((row != 0) & (use > 0)).sum() for row, use in pairs)
+
+
+class _UnmappedIds:
+    """Observes one ITEP module's calls. It gets one for each sharding type in an iteration."""
+
+    def __init__(self) -> None:
+        self._first: int | None = None
+
+    def __call__(self, itep: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        iteration = int(args[1] if len(args) > 1 else kwargs["cur_iter"])
+        self._first = min(iteration, iteration if self._first is None else self._first)
+        sampled = is_due(iteration - self._first, iteration)
+
+        def after(features: Any) -> None:
+            if features is not module_calls.FAILED and (
+                sampled or itep.last_pruned_iter == iteration
+            ):
+                _count_unmapped(itep, features, iteration)
+
+        return after if itep.enable_pruning and itep.feature_table_map else None
+
+
+def _count_unmapped(itep: Any, features: Any, iteration: int) -> None:
+    edges, step = features.offset_per_key(), active().steps.number  # ITEP has computed them
+    spans = [
+        (itep.idx_to_table_name[itep.feature_table_map[key]], start, end)
+        for key, start, end in zip(features.keys(), edges, edges[1:], strict=False)
+        if key in itep.feature_table_map
     ]
-    active().emit(Eviction(method="itep", iteration=int(iteration), shards=shards))
+
+    def record(counts: list[int]) -> None:
+        tables = [
+            Unmapped(table=name, ids=end - start, unmapped=count)
+            for (name, start, end), count in zip(spans, counts, strict=True)
+        ]
+        active().observe(Remapping(method="itep", iteration=iteration, tables=tables), step)
+
+    if spans:
+        counts = [(features.values()[start:end] == 0).sum() for _, start, end in spans]
+        readback.later(sys.modules["torch"].stack(counts), record)

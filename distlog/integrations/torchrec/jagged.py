@@ -7,10 +7,11 @@ import itertools
 from typing import Any
 
 from distlog.integrations.readback import to_device
+from distlog.integrations.tensors import leaves
 
 
 def is_keyed_jagged(value: Any) -> bool:
-    return any(cls.__name__ == "KeyedJaggedTensor" for cls in type(value).__mro__)
+    return leaves.kind_of(value) == leaves.KEYED_JAGGED
 
 
 def _bags_per_key(features: Any) -> list[int]:

@@ -1,0 +1,143 @@
+import collections
+import math
+
+import click
+
+from distlog.analysis.parting import Comparison, compare
+from distlog.analysis.tensors import Regrouping, TensorSummary, regroupings, tensors, watch_gaps
+from distlog.analysis.wording import count, listing
+from distlog.cli import terminal
+from distlog.events.ranks import name_ranks
+from distlog.settings import parse_list
+
+_SHOWN = 60
+
+
+@click.command("tensors")
+@terminal.run_argument
+@click.option("--against", metavar="RUN", help="Find where the two runs first differ.")
+@click.option("--tolerance", type=click.FloatRange(0), default=0.0, help="Relative, for --against.")
+@click.option("--module", "modules", default="*", help="Patterns, such as 'sparse*,top.*'.")
+@terminal.rank_option
+@terminal.step_option
+@terminal.all_option
+@terminal.json_option
+def command(
+    run: str | None,
+    against: str | None,
+    tolerance: float,
+    modules: str,
+    ranks: list[int],
+    steps: tuple[int, int] | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """Show regroupings and watched tensors: the last step's, unless --step names others."""
+    record = terminal.open_record(run)
+    terminal.check_ranks(record, ranks)
+    found = tensors(record, parse_list(modules), ranks, steps)
+    if against:
+        theirs = tensors(terminal.open_record(against), parse_list(modules), ranks, steps)
+        (terminal.print_json if as_json else _print_parting)(compare(found, theirs, tolerance))
+        return
+    regroups, gaps = regroupings(record), watch_gaps(record)
+    if as_json:
+        terminal.print_json({"regroups": regroups, "tensors": found, "gaps": gaps})
+        return
+    for regroup in regroups:
+        _print_regroup(regroup)
+    if found:
+        _print_steps(found, bool(steps) or everything, None if everything else _SHOWN)
+    elif ranks or steps or modules != "*":
+        terminal.say("No watched tensor matches.")
+    elif not gaps:
+        terminal.say("No tensor was watched. Set DISTLOG_WATCH='*', or call distlog.watch(model).")
+    for gap in gaps:
+        terminal.say(gap, fg="yellow")
+
+
+def _print_regroup(regroup: Regrouping) -> None:
+    paths = {True: "FBGEMM's fused path", False: "the fallback", None: "no call was seen"}
+    name = " ".join(filter(None, ["KTRegroupAsDict", regroup.module]))
+    terminal.say(f"{name}: {paths[regroup.fused]}", bold=True)
+    inputs = [
+        (f"  input {index}", listing((f"{key} ({width})" for key, width in keys), most=12))
+        for index, keys in enumerate(regroup.inputs)
+    ]
+    groups = [
+        (
+            f"  -> {name}",
+            listing(keys, most=12) + f", {regroup.widths.get(name)} wide" * bool(inputs),
+        )
+        for name, keys in regroup.groups.items()
+    ]
+    terminal.fields(inputs + groups)
+    click.echo()
+
+
+def _print_steps(found: list[TensorSummary], every_step: bool, most: int | None) -> None:
+    by_step = collections.defaultdict(list)
+    for item in found:
+        by_step[item.attempt, item.step].append(item)
+    spoilt = [at for at, items in by_step.items() if any(item.nans for item in items)]
+    for at in by_step if every_step else spoilt[:1] or list(by_step)[-1:]:
+        items = by_step[at]
+        why = ", the first with NaN" * (at in spoilt[:1])
+        ranks = name_ranks(item.rank for item in items)
+        terminal.say(f"Step {at[1]}{f' of attempt {at[0]}' * bool(at[0])}{why}, {ranks}", bold=True)
+        by_label = collections.defaultdict(list)
+        for item in items:
+            by_label[item.label].append(item)
+        headers = ["tensor", "shape", "min", "max", "mean", "std", "zeros", "NaN", "inf"]
+        terminal.table(headers, [_row(own) for own in by_label.values()], most)
+    if not every_step:
+        listed = listing((str(step) for _, step in by_step), most=16)
+        terminal.say(f"Watched steps: {listed}. --step, --rank and --module pick others.")
+
+
+def _row(items: list[TensorSummary]) -> list[object]:
+    """One tensor over all ranks."""
+    sizes = [math.prod(item.shape) for item in items]
+    known = [
+        (t, n - t.nans - t.infinities)
+        for t, n in zip(items, sizes, strict=True)
+        if t.mean is not None
+    ]
+    finite = sum(n for _, n in known)
+    mean = sum((item.mean or 0) * (n / finite) for item, n in known)
+    spreads = [
+        math.hypot(t.std or 0, (t.mean or 0) - mean) * math.sqrt(n / finite) for t, n in known
+    ]
+    lows, highs = [t.min or 0 for t, _ in known], [t.max or 0 for t, _ in known]
+    figures = [min(lows), max(highs), mean, math.hypot(*spreads)] if known else []
+    dtype = items[0].dtype.replace("float", "f").replace("int", "i")
+    return [
+        items[0].label,
+        f"{'x'.join(map(str, items[0].shape)) or '()'} {dtype}",
+        *([str(v) if isinstance(v, int) else f"{v:.3g}" for v in figures] or ["-"] * 4),
+        f"{sum(item.zeros for item in items) / max(sum(sizes), 1):.0%}",
+        sum(item.nans for item in items) or "",
+        sum(item.infinities for item in items) or "",
+    ]
+
+
+def _print_parting(result: Comparison) -> None:
+    if not (first := result.first):
+        whole = f"{result.compared_whole:,} of them whole and the rest by summary"
+        terminal.say(f"The runs agree on {count(result.compared, 'tensor')}, {whole}.")
+        return
+    where = f"step {first.step}, in {first.a.label} on rank {first.rank}"
+    terminal.say(f"The runs part at {where}", bold=True)
+    relative = f" ({first.relative:.2g} of the largest value)" if first.relative else ""
+    if first.differing:
+        terminal.say(
+            f"{first.differing:,} of {math.prod(first.a.shape):,} values differ, by up to"
+            f" {first.absolute:.3g}{relative}."
+        )
+    else:
+        by = f", a difference of {first.absolute:.3g}{relative}" if first.absolute else ""
+        a, b = getattr(first.a, first.what), getattr(first.b, first.what)
+        terminal.say(f"Its {first.what} is {a} against {b}{by}.")
+    terminal.say(f"The {count(result.compared - 1, 'tensor')} before it agree.")
+    if first.compared == "summaries":
+        terminal.say("These are summaries; with DISTLOG_WATCH_KEEP whole tensors are compared.")

@@ -1,0 +1,87 @@
+"""Events about the data in a model: tensors, ids, features and regrouping."""
+
+from typing import ClassVar
+
+from distlog.events.codec import Part, Payload
+
+
+class Statistics(Part, kw_only=True):
+    """min, max, mean and std (of the population) are over the finite values."""
+
+    name: str  # where in the module's output, such as "" or "[0]" or "[user_id]"
+    shape: list[int]
+    dtype: str
+    min: int | float | None = None
+    max: int | float | None = None
+    mean: float | None = None
+    std: float | None = None
+    zeros: int = 0
+    nans: int = 0
+    infinities: int = 0
+    kept: str | None = None  # a safetensors file in the writer's folder
+
+
+class Tensors(Payload, kw_only=True):
+    kind: ClassVar[str] = "torch.tensors"
+    essential: ClassVar[bool] = False
+    module: str
+    call: int  # a module may be called several times in a step
+    gradient: bool
+    tensors: list[Statistics]
+
+
+class Watching(Payload, kw_only=True):
+    kind: ClassVar[str] = "torch.watching"
+    modules: list[str]
+    unmatched: list[str]  # patterns
+    compiled: list[str]  # matching modules whose calls cannot be seen
+
+
+class KeepLimit(Payload, kw_only=True):
+    """The rank has used up its share of DISTLOG_WATCH_KEEP."""
+
+    kind: ClassVar[str] = "torch.keep_limit"
+
+
+class Finiteness(Payload, kw_only=True):
+    """A change in whether the root model's inputs and loss are finite."""
+
+    kind: ClassVar[str] = "torch.finiteness"
+    inputs: list[str]  # those that hold NaN or infinity
+    loss: float | None  # or the largest value of the first output, where that is no scalar
+    checked_before: int | None  # the step of the previous check
+
+
+class BadIds(Part, kw_only=True):
+    table: str
+    feature: str
+    limit: int
+    count: int
+    example: int
+
+
+class OutOfRange(Payload, kw_only=True):
+    kind: ClassVar[str] = "torchrec.out_of_range"
+    module: str
+    features: list[BadIds]
+
+
+class Features(Payload, kw_only=True):
+    """The layout of a sharded module's first batch, and each change of it."""
+
+    kind: ClassVar[str] = "torchrec.features"
+    call: int
+    module: str
+    first: bool
+    keys: list[str]
+    dtypes: dict[str, str]
+
+
+class Regroup(Payload, kw_only=True):
+    """A KTRegroupAsDict, as it is built and again at its first call."""
+
+    kind: ClassVar[str] = "torchrec.regroup"
+    groups: dict[str, list[str]]
+    module: str | None = None
+    inputs: list[list[tuple[str, int]]] = []  # each input's keys and widths, in order
+    fused: bool | None = None

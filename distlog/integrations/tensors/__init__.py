@@ -1,0 +1,1 @@
+"""The tensors that pass through the root model."""

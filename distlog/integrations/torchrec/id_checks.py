@@ -1,0 +1,93 @@
+"""Checks a sharded module's batches: ids against their tables, and the layout of the features."""
+
+import sys
+from typing import Any
+
+from distlog.events.sharding import Sharding, TableConfig
+from distlog.events.tensors import BadIds, Features, OutOfRange
+from distlog.integrations import readback
+from distlog.integrations.torchrec import describe
+from distlog.recording.recorder import active
+
+_UNBOUNDED = 1 << 62  # ZCH's default range, in which any hash is an id
+_MAX_EVENTS = 30
+
+
+def _limit(table: TableConfig) -> int:
+    return (table.logical_rows or _UNBOUNDED) if table.remapped_by else table.rows
+
+
+class IdChecks:
+    def __init__(self, event: Sharding) -> None:
+        self._event = event
+        # Where tables share a feature, the smallest decides.
+        by_size = sorted(event.tables, key=_limit, reverse=True)
+        self._tables = {f: t for t in by_size for f in t.features if _limit(t) < _UNBOUNDED}
+        self._keys: list[str] | None = None
+        self._dtypes: tuple[Any, ...] = ()
+        self._layouts = self._reports = 0
+
+    def check_layout(self, features: Any, step: int | None) -> None:
+        """For every batch: TorchRec works out its permutation once, from the first."""
+        lengths, weights = features._lengths, features._weights
+        dtypes = (
+            features._values.dtype,
+            (features._offsets if lengths is None else lengths).dtype,
+            None if weights is None else weights.dtype,
+        )
+        if (features._keys == self._keys and dtypes == self._dtypes) or self._layouts > _MAX_EVENTS:
+            return
+        first, self._keys, self._dtypes = self._keys is None, list(features._keys), dtypes
+        self._layouts += 1
+        named = zip(("values", "lengths", "weights"), dtypes, strict=True)
+        event = Features(
+            call=self._event.call,
+            module=self._event.module,
+            first=first,
+            keys=self._keys,
+            dtypes={name: describe.value(dtype) for name, dtype in named if dtype},
+        )
+        active().observe(event, step)
+
+    def check_range(self, features: Any, ends: Any, step: int | None) -> None:
+        """FBGEMM reads row 0 in place of a bad id, and names no table."""
+        ids, keys = features.values(), list(features.keys())
+        if self._reports >= _MAX_EVENTS or not ids.numel() or ids.is_floating_point():
+            return
+        limits = [_limit(self._tables[key]) if key in self._tables else -1 for key in keys]
+        if ids.is_cpu and _all_within(ids, ends, limits):
+            return
+
+        def record(found: list[list[int]]) -> None:
+            bad = [
+                BadIds(table=self._tables[k].name, feature=k, limit=limit, count=count, example=id_)
+                for k, limit, count, id_ in zip(keys, limits, *found, strict=True)
+                if count
+            ]
+            if bad:
+                self._reports += 1
+                active().observe(OutOfRange(module=self._event.module, features=bad), step)
+
+        readback.later(_count_bad(ids, ends, limits), record)
+
+
+def _all_within(ids: Any, ends: Any, limits: list[int]) -> bool:
+    """The usual answer, in one pass. NumPy comes with TorchRec."""
+    numpy, edges = sys.modules["numpy"], [0, *ends.tolist()]
+    used = [i for i in range(len(limits)) if edges[i] < edges[i + 1] <= len(ids)]
+    unsigned = ids.long().numpy()[: edges[-1]].view("uint64")  # a negative id becomes huge
+    largest = numpy.maximum.reduceat(unsigned, [edges[i] for i in used]).tolist() if used else []
+    return all(top < limits[i] or limits[i] < 0 for i, top in zip(used, largest, strict=True))
+
+
+def _count_bad(ids: Any, ends: Any, limits: list[int]) -> Any:
+    """Each key's count of bad ids and its first one, with no read from the device."""
+    torch = sys.modules["torch"]
+    ends = ends.clamp(0, ids.numel())
+    key_of = torch.bucketize(torch.arange(ids.numel(), device=ids.device), ends, right=True)
+    limit = readback.to_device([*limits, -1], ids)[key_of]  # the last is for padding
+    running = (((ids < 0) | (ids >= limit)) & (limit >= 0)).cumsum(0)
+    zero = running.new_zeros(1)
+    at_edges = torch.cat([zero, running])[torch.cat([zero, ends])]
+    first = torch.searchsorted(running, at_edges[:-1] + 1).clamp(max=ids.numel() - 1)
+    return torch.stack([at_edges.diff(), ids[first].long()])

@@ -1,0 +1,48 @@
+"""Records each KTRegroupAsDict. Its `forward` is left alone, as TorchScript needs."""
+
+import sys
+from typing import Any
+
+from distlog.events.tensors import Regroup
+from distlog.integrations import root_model
+from distlog.recording.guard import guarded
+from distlog.recording.patching import never_compile, when_imported, wrap
+from distlog.recording.recorder import active
+
+
+def install() -> None:
+    when_imported("torchrec.modules.regroup", _attach)
+
+
+def _attach(module: Any) -> None:
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+    record = never_compile(guarded(_record))
+
+    def recording(fused: bool | None) -> Any:
+        def wrapper(original: Any) -> Any:
+            def method(self: Any, *args: Any, **kwargs: Any) -> None:
+                original(self, *args, **kwargs)
+                if not is_compiling():
+                    record(self, [] if fused is None else args[0], fused)
+
+            return method
+
+        return wrapper
+
+    wrap(module.KTRegroupAsDict, "__init__", recording(None))
+    # One of these runs once, at the first call, when TorchRec has waited for the inputs itself.
+    wrap(module.KTRegroupAsDict, "_init_fbgemm_regroup", recording(True))
+    wrap(module.KTRegroupAsDict, "_init_regroup", recording(False))
+
+
+def _record(regroup: Any, inputs: Any, fused: bool | None) -> None:
+    active().emit(
+        Regroup(
+            groups={
+                k: list(group) for k, group in zip(regroup._keys, regroup._groups, strict=True)
+            },
+            module=None if fused is None else root_model.path_of(regroup),
+            inputs=[list(zip(kt.keys(), kt.length_per_key(), strict=True)) for kt in inputs],
+            fused=fused,
+        )
+    )

@@ -1,0 +1,120 @@
+"""Records managed-collision (ZCH) modules: their evictions, and the ids that find no slot."""
+
+import sys
+import threading
+import weakref
+from typing import Any
+
+from distlog.events.training import Remapping, ShardEviction, Unmapped, ZchEviction
+from distlog.integrations import module_calls, readback
+from distlog.recording.guard import guarded
+from distlog.recording.patching import when_imported, wrap, wrap_family
+from distlog.recording.recorder import active
+from distlog.recording.sampling import is_due
+
+_UNBOUNDED = 1 << 62
+
+
+class _Pass(threading.local):
+    table = ""
+    replaced = 0  # slots given to new ids, empty ones included
+
+
+_pass = _Pass()
+_remaps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    when_imported("torchrec.modules.mc_modules", _attach)
+
+
+def _attach(module: Any) -> None:
+    # A sharded collection calls these one by one, not through `forward`.
+    wrap(module.MCHManagedCollisionModule, "profile", _wrap_profile)
+    wrap(module.MCHManagedCollisionModule, "remap", _wrap_remap)
+    wrap(module.MCHManagedCollisionModule, "_update_and_evict", _wrap_evict)
+    scores = "update_metadata_and_generate_eviction_scores"
+    wrap_family(module.MCHEvictionPolicy, scores, _wrap_policy)
+
+
+def _name(zch: Any, features: Any) -> str:
+    """A collection passes the features under their table's name."""
+    return zch._name or "+".join(features)
+
+
+def _wrap_profile(original: Any) -> Any:
+    def profile(self: Any, features: Any) -> Any:
+        if not module_calls.is_tracing() and isinstance(features, dict):
+            _pass.table = _name(self, features)
+        return original(self, features)
+
+    return profile
+
+
+def _wrap_policy(original: Any) -> Any:
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        chosen = original(*args, **kwargs)
+        if not module_calls.is_tracing():
+            _pass.replaced = chosen[0].numel()
+        return chosen
+
+    return choose
+
+
+def _wrap_evict(original: Any) -> Any:
+    def update_and_evict(self: Any, *args: Any, **kwargs: Any) -> None:
+        open_before = None if module_calls.is_tracing() else guarded(self.open_slots)()
+        original(self, *args, **kwargs)
+        if open_before is not None:
+            _record_pass(self, open_before)
+
+    return update_and_evict
+
+
+@guarded
+def _record_pass(zch: Any, open_before: Any) -> None:
+    replaced, step, iteration = _pass.replaced, active().steps.number, zch._current_iter
+    shard = ShardEviction(
+        table=_pass.table,
+        row_offset=zch._output_global_offset,
+        rows=zch._zch_size,
+        logical_rows=zch._input_hash_size if zch._input_hash_size < _UNBOUNDED else None,
+        evicted_rows=0,
+        buffer_bytes=sum(buffer.nbytes for buffer in zch.buffers()),
+    )
+
+    def record(open_slots: list[int]) -> None:
+        before, after = (max(count, 0) for count in open_slots)
+        shard.evicted_rows = max(replaced - (before - after), 0)
+        shard.used_rows = shard.rows - 1 - after  # the last row is for the overflow
+        active().observe(ZchEviction(method="zch", iteration=iteration, shards=[shard]), step)
+
+    active().open()
+    readback.later(sys.modules["torch"].cat([open_before, zch.open_slots()]), record)
+
+
+def _wrap_remap(original: Any) -> Any:
+    def remap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        remapped = original(self, *args, **kwargs)
+        if not module_calls.is_tracing():
+            _count_overflow(self, remapped)
+        return remapped
+
+    return remap
+
+
+@guarded
+def _count_overflow(zch: Any, remapped: Any) -> None:
+    calls = _remaps[zch] = _remaps.get(zch, -1) + 1
+    rows = [feature.values() for feature in remapped.values()] if is_due(calls) else []
+    if not rows:
+        return
+    last_row, step = zch._output_global_offset + zch._zch_size - 1, active().steps.number
+    name, ids, iteration = _name(zch, remapped), sum(map(len, rows)), zch._current_iter
+
+    def record(overflow: int) -> None:
+        tables = [Unmapped(table=name, ids=ids, unmapped=overflow)]
+        active().observe(Remapping(method="zch", iteration=iteration, tables=tables), step)
+
+    active().open()
+    readback.later(sum((own == last_row).sum() for own in rows), record)
