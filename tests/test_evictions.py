@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from launching import JOBS, alarms, cli, cli_json, forked
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import (
     EmbeddingBagCollection,
     EmbeddingBagConfig,
@@ -28,6 +29,7 @@ from torchrec.modules.mc_modules import (
     MCHManagedCollisionModule,
 )
 from torchrec.modules.pruning_logger import PruningLogger
+from torchrec.optim import RowWiseAdagrad
 
 import distlog
 from distlog.testing import install_itep_cpu_ops, run_ranks
@@ -58,7 +60,9 @@ def pruned_sequences(steps, ids_at, reload_at=None):
     install_itep_cpu_ops()
     tables = EmbeddingCollection([EmbeddingConfig(10, 8, "t", feature_names=["f"])], device=META)
     module = ITEPEmbeddingCollection(tables, GenericITEPModule({"t": 1000}, pruning_interval=1000))
-    model = sharded(module, ITEPEmbeddingCollectionSharder(), by_hand.table_wise(rank=0))
+    model = sharded(
+        module, ITEPEmbeddingCollectionSharder(), by_hand.table_wise(0, compute_kernel="fused")
+    )
     for step in range(steps):
         if step == reload_at:
             model.module._iter.zero_()  # as loading the first checkpoint would
@@ -114,12 +118,18 @@ def test_zch_evictions_are_the_ids_that_lost_their_slot():
 
 def test_sharded_zch_adds_up_its_shards_and_takes_any_hash():
     def job():
+        install_itep_cpu_ops()  # ZCH resets rows through the same CUDA-only operator
         tables = [EmbeddingBagConfig(100, 8, "t", feature_names=["f"])]
         module = ManagedCollisionEmbeddingBagCollection(
             EmbeddingBagCollection(tables, device=META),
             ManagedCollisionCollection({"t": zch(100)}, tables),
         )
-        model = sharded(module, ManagedCollisionEmbeddingBagCollectionSharder(), by_hand.row_wise())
+        _apply_optimizer_in_backward(RowWiseAdagrad, module.parameters(), {"lr": 0.1})
+        model = sharded(
+            module,
+            ManagedCollisionEmbeddingBagCollectionSharder(),
+            by_hand.row_wise(compute_kernel="fused"),
+        )
         for _ in range(5):
             model(batch(torch.arange(1, 21) * 2**58))[0].values().sum().backward()
 

@@ -111,10 +111,9 @@ def test_constraints_that_leave_no_option_are_named():
     assert "row_wise" in finding.evidence[0]
 
 
-@pytest.mark.parametrize("sequence", [False, True])
-def test_lookups_follow_each_sharding_type(sequence):
+def test_lookups_follow_each_sharding_type():
     def job():
-        model = Model(sequence)
+        model = Model()
         plan = placed(
             model,
             a=by_hand.table_wise(rank=0),
@@ -132,6 +131,17 @@ def test_lookups_follow_each_sharding_type(sequence):
         "c": [5 * BATCH * 2, 0],
         "d": [6 * BATCH, 6 * BATCH],
     }
+
+
+def test_sequence_tables_are_measured_like_bags():
+    def job():
+        model = Model(sequence=True)
+        train(model, planned(model), (20, 30, 1, 1, 1))
+
+    plan = run_ranks(job, 2).plans[-1]
+    table = next(table for table in plan.tables if table.name == "a")
+    assert (table.ids_per_sample, table.shards[0].lookups) == ({"a1": 20, "a2": 30}, 50 * BATCH * 2)
+    assert table.shards[0].allocated_bytes == ROWS * DIM * 4
 
 
 def test_allocation_counts_weights_and_state_with_the_latest_rate():

@@ -3,12 +3,15 @@
 import copy
 import io
 import pickle
+import runpy
+import sys
 
 import pytest
 import torch
-from launching import JOBS, cli, cli_json, forked, messages
+from launching import JOBS, cli, cli_json, forked, messages, python, script
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 from torchrec import KeyedTensor
 from torchrec.fx import symbolic_trace
@@ -33,10 +36,10 @@ class Regrouping(nn.Module):
 INPUTS = (torch.arange(10.0).view(2, 5), torch.ones(2, 4))
 
 
-def train(steps=3, nudge_at=None, wrap=lambda model: model):
+def train(steps=3, nudge_at=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-    trained = wrap(DistributedDataParallel(model))
+    trained = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(steps):
         if step == nudge_at:
@@ -57,18 +60,18 @@ def test_sharded_outputs_and_gradients_are_summarised_per_key():
 
 @pytest.mark.parametrize("job", ["click_model.py", "pruned_model.py"])
 def test_watching_everything_leaves_the_weights_bit_identical(job):
-    def train_and_hash():
-        import runpy
-        import sys
+    def print_a_weight(optimizer, *_):
+        if isinstance(optimizer, torch.optim.Adam):
+            print([parameter.tolist() for parameter in optimizer.param_groups[0]["params"][-2:]])
 
+    def train_and_print():
         sys.argv = [job, "--steps=12"]
-        hook = torch.optim.optimizer.register_optimizer_step_post_hook
-        hook(lambda o, *_: print([p.tolist() for g in o.param_groups for p in g["params"]][-1]))
+        register_optimizer_step_post_hook(print_a_weight)
         runpy.run_path(str(JOBS / job), run_name="__main__")
 
-    plain = run_ranks(train_and_hash, 2)
-    watched = run_ranks(train_and_hash, 2, watch="*", watch_every=1, watch_keep="20MB")
-    weights = [[m for m in messages(run, rank=0) if m.startswith("[")] for run in (plain, watched)]
+    plain = run_ranks(train_and_print, 2)
+    watched = run_ranks(train_and_print, 2, watch="*", watch_every=1, watch_keep="20MB")
+    weights = [[m for m in messages(run, rank=0) if m.startswith("[[")] for run in (plain, watched)]
     assert len(weights[0]) >= 12
     assert weights[0] == weights[1]
 
@@ -102,11 +105,11 @@ def test_against_names_the_first_step_and_module(keep, compared):
 
 def test_unmatched_patterns_and_compiled_modules_are_reported():
     def job():
-        train(wrap=lambda model: torch.compile(model, backend="eager"))
+        torch.compile(DistributedDataParallel(Regrouping()), backend="eager")(*INPUTS)
 
-    gaps = " ".join(cli_json("tensors", run_ranks(job, 1, watch="1,nope*").path)["gaps"])
+    gaps = " ".join(cli_json("tensors", run_ranks(job, 1, watch="top.1,nope*").path)["gaps"])
     assert "'nope*' matches no module" in gaps
-    assert "compiled code or not called: 1." in gaps
+    assert "compiled code or not called: top.1." in gaps
 
 
 def test_a_checkpoints_second_forward_is_not_summarised():
@@ -141,6 +144,11 @@ def graphs(model):
     backend = lambda graph, _: compiled.append([n.op for n in graph.graph.nodes]) or graph  # noqa: E731
     model(*INPUTS)
     torch.compile(model, backend=backend, fullgraph=True)(*INPUTS)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    torch.compiler.reset()
+    torch.compile(DistributedDataParallel(model), backend=backend)(*INPUTS).sum().backward()
     exported = torch.export.export(model, INPUTS)
     return {
         "fx": symbolic_trace(model).code,
@@ -150,8 +158,6 @@ def graphs(model):
 
 
 def test_graphs_are_the_same_with_distlog_on_and_off():
-    from launching import python, script
-
     source = f"""
         import json, sys
         sys.path.insert(0, {str(JOBS.parent)!r})

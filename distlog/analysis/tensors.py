@@ -140,11 +140,11 @@ def regroupings(record: Record) -> list[Regrouping]:
     found = []
     for event in {msgspec.json.encode(event): event for event in called + never}.values():
         widths = {key: width for keys in event.inputs for key, width in keys}
-        totals = {name: sum(widths.get(k, 0) for k in keys) for name, keys in event.groups.items()}
+        totals = {name: sum(widths.get(k, 0) for k in keys) for name, keys in event.groups}
         found.append(
             Regrouping(
                 module=event.module,
-                groups=event.groups,
+                groups=dict(event.groups),
                 widths=totals if widths else {},
                 inputs=event.inputs,
                 fused=event.fused,

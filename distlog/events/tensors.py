@@ -48,8 +48,8 @@ class Finiteness(Payload, kw_only=True):
 
     kind: ClassVar[str] = "torch.finiteness"
     inputs: list[str]  # those that hold NaN or infinity
-    loss: float | None  # or the largest value of the first output, where that is no scalar
-    checked_before: int | None  # the step of the previous check
+    loss: float | None = None  # or the largest value of the first output, where that is no scalar
+    checked_before: int | None = None  # the step of the previous check
 
 
 class BadIds(Part, kw_only=True):
@@ -81,7 +81,7 @@ class Regroup(Payload, kw_only=True):
     """A KTRegroupAsDict, as it is built and again at its first call."""
 
     kind: ClassVar[str] = "torchrec.regroup"
-    groups: dict[str, list[str]]
+    groups: list[tuple[str, list[str]]]
     module: str | None = None
     inputs: list[list[tuple[str, int]]] = []  # each input's keys and widths, in order
     fused: bool | None = None

@@ -30,7 +30,7 @@ class ShardEviction(Part, kw_only=True):
     table: str
     row_offset: int  # column-wise shards share it, and report the same evictions
     rows: int
-    logical_rows: int | None
+    logical_rows: int | None = None
     evicted_rows: int
     used_rows: int | None = None
     buffer_bytes: int = 0  # what the method itself keeps for this shard

@@ -38,9 +38,7 @@ def _attach(module: Any) -> None:
 def _record(regroup: Any, inputs: Any, fused: bool | None) -> None:
     active().emit(
         Regroup(
-            groups={
-                k: list(group) for k, group in zip(regroup._keys, regroup._groups, strict=True)
-            },
+            groups=list(zip(regroup._keys, map(list, regroup._groups), strict=True)),
             module=None if fused is None else root_model.path_of(regroup),
             inputs=[list(zip(kt.keys(), kt.length_per_key(), strict=True)) for kt in inputs],
             fused=fused,
