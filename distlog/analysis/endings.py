@@ -1,16 +1,22 @@
 """How each rank of each attempt ended, and whether it merely lost a peer."""
 
-import re
+import collections
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from distlog.analysis import exceptions
 from distlog.analysis.record import Record
 from distlog.analysis.wording import signal_name
 from distlog.events.job import (
     Clock,
     Exit,
+    ExitCall,
     Failure,
     Finish,
     Memory,
+    Node,
+    Pause,
     RankState,
     Resumed,
     Stall,
@@ -20,24 +26,8 @@ from distlog.merge.manifest import Attempt
 from distlog.merge.rows import Typed
 from distlog.store import progress
 
-_FROM_C10D = re.compile(r"gloo|nccl|c10d|TCPStore|\bDist\w*Error|ProcessGroup|monitoredBar", re.I)
-_TIMEOUT = re.compile(r"timed out|timeout", re.I)
-_LOST = re.compile(
-    r"closed by peer|reset by peer|connection (was likely )?(closed|refused|reset)|broken pipe"
-    r"|remote process exited|ncclRemoteError|communicator was aborted|failed to recv|socket closed"
-    r"|connectFullMesh|pair closure|unexpected EOF",
-    re.I,
-)
 _STOP_SIGNALS = (-1, -2, -3, -15)
-_CLOCK_SLACK_SECONDS = 0.5
-
-
-def peer_trouble(failure: Failure) -> str | None:
-    """'timeout' or 'lost' for an error that another rank caused. The first of a chain decides."""
-    first = failure.causes[-1] if failure.causes else f"{failure.type}: {failure.message}"
-    if not _FROM_C10D.search(first):
-        return None
-    return "timeout" if _TIMEOUT.search(first) else "lost" if _LOST.search(first) else None
+_SIGNAL_SLACK_SECONDS = 0.5  # a scheduler may signal the ranks just before their launcher
 
 
 @dataclass
@@ -51,6 +41,9 @@ class Ending:
     failure: Typed[Failure] | None = None  # what ended its main thread
     thread_failures: list[Typed[Failure]] = field(default_factory=list)
     stall: Stall | None = None  # one that never ended
+    pause: Stall | None = None  # likewise, where that is all there is of its state
+    exit_call: ExitCall | None = None
+    launcher_signalled: bool = False
     memory: Memory | None = None
     clock_offset: float = 0.0
 
@@ -66,7 +59,7 @@ class Ending:
     @property
     def trouble(self) -> str | None:
         if self.failure:
-            return peer_trouble(self.failure.data)
+            return exceptions.peer_trouble(self.failure.data)
         seen = self.state and self.state.snapshot
         # NCCL's watchdog ends a timed-out rank with abort(), past Python.
         aborted = self.code == -6 and seen and seen.waiting and seen.paused_seconds >= 5
@@ -85,7 +78,7 @@ class Ending:
     def failed(self) -> bool:
         if self.exit:
             return self.code != 0
-        return bool(self.failure and self.failure.data.origin == "uncaught")
+        return bool(self.failure and self.failure.data.origin in ("uncaught", "exiting"))
 
 
 @dataclass
@@ -99,10 +92,10 @@ class Outcome:
     def failed(self) -> bool:
         return any(ending.failed for ending in self.ranks.values())
 
-    def before_stop(self, time: float | None) -> bool:
+    def before_stop(self, ending: Ending, time: float | None) -> bool:
         if self.stop_time is None or time is None:
             return self.stop_time is None
-        return time < self.stop_time - _CLOCK_SLACK_SECONDS
+        return time < self.stop_time - _SIGNAL_SLACK_SECONDS * ending.launcher_signalled
 
 
 def by_attempt(record: Record) -> list[Outcome]:
@@ -145,50 +138,68 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
     for finish in record.typed(Finish, number):
         for rank in finish.ranks:
             of(rank).finished = True
+    for call in record.typed(ExitCall, number):
+        for rank in call.ranks:
+            of(rank).exit_call = call.data
+    outcome = Outcome(attempt, ranks)
     resumed = {(e.data.rank, e.data.after): e.time for e in record.typed(Resumed, number)}
     for stall in record.typed(Stall, number):
-        if stall.time > resumed.get((stall.data.rank, "stall"), 0):
-            of(stall.data.rank).stall = stall.data
-    for failure in record.typed(Failure, number):
-        for rank in failure.ranks:
-            _add_failure(of(rank), failure, resumed.get((rank, "exception"), 0))
-    outcome = Outcome(attempt, ranks)
+        ending = of(stall.data.rank)
+        moved = ending.state is not None and ending.state.beats > stall.data.state.beats
+        if stall.time > resumed.get((ending.rank, "stall"), 0) and not moved:
+            ending.stall = stall.data
+    for pause in record.typed(Pause, number):
+        ending = of(pause.data.rank)
+        if pause.time > resumed.get((ending.rank, "pause"), 0) and not ending.state:
+            ending.pause = pause.data
+    _add_failures(record, outcome, resumed)
     _find_stop(record, outcome)
     return outcome
 
 
-def _add_failure(ending: Ending, event: Typed[Failure], resumed_at: float) -> None:
-    failure, earlier = event.data, ending.failure
-    corrected = Typed(event.time + ending.clock_offset, event.attempt, [ending.rank], None, failure)
-    if failure.origin == "thread":
-        ending.thread_failures.append(corrected)
-    elif failure.origin == "handling":
-        went_on = ending.state is not None and ending.state.beats > failure.state.beats
+def _add_failures(record: Record, outcome: Outcome, resumed: dict[tuple[int, str], float]) -> None:
+    number = outcome.attempt.number
+    raised: dict[int, list[Typed[Failure]]] = collections.defaultdict(list)
+    for event in record.typed(Failure, number):
+        for rank in event.ranks:
+            raised[rank].append(event)
+    for rank, ending in outcome.ranks.items():
+        own = [replace(event, time=event.time + ending.clock_offset) for event in raised[rank]]
+        ending.thread_failures = [event for event in own if event.data.origin == "thread"]
+        # A script may leave its `except` block first, and exit with an error code afterwards.
         gave_up = (ending.code or 0) > 0 and not ending.stopped_by_launcher
-        settled = earlier is not None and earlier.data.origin == "uncaught"
-        if not (went_on or settled) and (gave_up or resumed_at < event.time):
-            ending.failure = earlier if earlier and _led_to(earlier.data, failure) else corrected
-    elif earlier and _led_to(earlier.data, failure):
-        # The clean-up failed too. Where that was only a lost peer, the first error is the story.
-        lost_peer = _FROM_C10D.search(f"{failure.type}: {failure.message}")
-        ending.failure = earlier if lost_peer else corrected
-    else:
-        ending.failure = corrected
-
-
-def _led_to(first: Failure, second: Failure) -> bool:
-    return any(f"{first.type}: {first.message}"[:200].strip() in cause for cause in second.causes)
+        resumed_at = 0 if gave_up else resumed.get((rank, "exception"), 0) + ending.clock_offset
+        in_main = [event for event in own if event.data.origin != "thread"]
+        # A script can catch SystemExit too.
+        in_main = [e for e in in_main if e.data.origin != "exiting" or ending.code != 0]
+        ending.failure = exceptions.fatal(in_main, ending.state, resumed_at)
+    unexplained = {
+        rank: ending.state
+        for rank, ending in outcome.ranks.items()
+        if ending.state and not ending.failure and ((ending.code or 0) > 0 or ending.exit_call)
+    }
+    for rank, event in exceptions.logged(record, number, unexplained).items():
+        ending = outcome.ranks[rank]
+        ending.failure = replace(event, time=event.time + ending.clock_offset)
 
 
 def _find_stop(record: Record, outcome: Outcome) -> None:
+    number = outcome.attempt.number
     interrupted = [ending for ending in outcome.ranks.values() if ending.interrupted]
-    if stops := record.typed(Stopped, outcome.attempt.number):
+    signalled = list(outcome.ranks.values())
+    if stops := record.typed(Stopped, number):
         offsets = {rank: ending.clock_offset for rank, ending in outcome.ranks.items()}
         outcome.stop_signal = stops[0].data.signal
         outcome.stop_time = min(s.time + offsets.get(s.data.first_rank, 0) for s in stops)
+        firsts = {stop.data.first_rank for stop in stops}
+        nodes = [event.data.ranks for event in record.typed(Node, number)]
+        spared = {rank for ranks in nodes if firsts.isdisjoint(ranks) for rank in ranks}
+        signalled = [ending for ending in signalled if ending.rank not in spared]
     elif interrupted and (
         len(interrupted) == len(outcome.ranks) or any(ending.failure for ending in interrupted)
     ):
         first = interrupted[0]
         outcome.stop_signal = "SIGINT" if first.failure else signal_name(first.code or 0)
         outcome.stop_time = first.failure.time if first.failure else first.exit_time
+    for ending in signalled if outcome.stop_signal else ():
+        ending.launcher_signalled = True

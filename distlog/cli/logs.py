@@ -78,7 +78,8 @@ def _follow(run: Path, log: LiveLog) -> Iterator[Entry]:
     while True:
         yield from log.poll()
         if log.has_ended or _is_quiet(run):
-            yield from log.poll(ending=True)
+            while rest := log.poll(ending=True):
+                yield from rest
             return
         time.sleep(0.25)
 

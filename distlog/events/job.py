@@ -116,7 +116,7 @@ class RankState(Part, kw_only=True):
 
 class Failure(Payload, kw_only=True):
     kind: ClassVar[str] = "job.exception"
-    # uncaught, thread, or handling: seen while an `except` or `finally` block ran
+    # uncaught, thread, exiting: in hand at sys.exit, or handling: in an `except` or `finally` block
     origin: str
     type: str
     message: str
@@ -135,10 +135,25 @@ class Stall(Payload, kw_only=True):
     state: RankState
 
 
+class Pause(Stall, kw_only=True):
+    """Where a rank of another node stands still, in case its peers time out before it stalls."""
+
+    kind: ClassVar[str] = "job.pause"
+    essential: ClassVar[bool] = False
+
+
 class Resumed(Payload, kw_only=True):
     kind: ClassVar[str] = "job.resumed"
     rank: int
-    after: str  # stall or exception
+    after: str  # pause, stall or exception
+
+
+class ExitCall(Payload, kw_only=True):
+    """The rank called sys.exit or os._exit with a code other than 0."""
+
+    kind: ClassVar[str] = "job.exit_call"
+    function: str
+    stack: list[str]
 
 
 class Waits(Payload, kw_only=True):

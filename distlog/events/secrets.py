@@ -1,6 +1,7 @@
 """Finds tokens and passwords in the environment and the command line."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -22,11 +23,18 @@ _EMBEDDED = re.compile(
 _PAIR = re.compile(r"""(?=((?<![\w.-])[\w.-]+)["']?(?:\s*[=:]\s*|\s+)["']?([^\s"'&,;}]+))""")
 # A shorter value, such as "true", also stands in ordinary log lines.
 MIN_SCRUBBED_LENGTH = 6
+_MIN_KEY_LENGTH = 12
 
 
 def _is_secret(name: str) -> bool:
     words = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
     return bool(_SECRET_NAME.search(words)) and not _NOT_SECRET.search(words)
+
+
+def _is_path(value: str) -> bool:
+    """Not just any leading slash: one base64 key in 64 has one."""
+    top = re.match(r"/[^/\0]+", value)
+    return bool(top and os.path.isdir(top[0]))
 
 
 def _embedded(text: str) -> Iterator[str]:
@@ -58,8 +66,9 @@ def find_secrets(environment: Mapping[str, str], command: Sequence[str]) -> list
     """The values to take out of every event, longest first."""
     found = {secret for _, secret in _in_command(command)}
     for name, value in environment.items():
-        if _is_secret(name) or name.upper().endswith("_KEY"):
-            found.add(value)
+        # SORT_KEY=user_id is none.
+        if _is_secret(name) or (name.upper().endswith("_KEY") and len(value) >= _MIN_KEY_LENGTH):
+            found.update([value, *value.splitlines()])  # printed lines are recorded one by one
         found.update(_embedded(value))
-    usable = (s for s in found if len(s) >= MIN_SCRUBBED_LENGTH and not s.startswith("/"))
+    usable = (s for s in found if len(s) >= MIN_SCRUBBED_LENGTH and not _is_path(s))
     return sorted(usable, key=len, reverse=True)

@@ -14,6 +14,7 @@ from distlog.events.job import Collectives
 
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _WAITS_IN = re.compile(r"/(torch/(distributed|autograd|nn/parallel|_ops)|torchrec/distributed)")
+_BLOCKING = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
 _backends: set[str] = set()
 # A child forked during a dump would inherit the Flight Recorder's lock, held for ever.
 _dumping = threading.RLock()
@@ -65,6 +66,9 @@ def last_name() -> str | None:
 
 
 def is_waiting(seen: Collectives | None, frame: FrameType | None) -> bool:
+    # The counts know neither of the rendezvous nor of gloo's send and recv.
+    if frame and frame.f_code.co_filename.endswith(_BLOCKING):
+        return True
     if not seen or seen.completed >= seen.enqueued or not frame:
         return False
     if "nccl" in _backends and sys.modules["torch"].cuda.is_initialized():

@@ -9,10 +9,10 @@ import threading
 import traceback
 from typing import Any
 
-from distlog.events.job import Failure, Resumed
+from distlog.events.job import ExitCall, Failure, Resumed
 from distlog.integrations import origins, stacks
 from distlog.recording.guard import guarded
-from distlog.recording.patching import OUR_FILES, when_imported, wrap
+from distlog.recording.patching import OUR_FILES, Wrapper, when_imported, wrap
 from distlog.recording.place import RANK
 from distlog.recording.recorder import active
 from distlog.store.progress import FAULT_SUFFIX
@@ -26,6 +26,8 @@ def install() -> None:
     threading.excepthook = _chain_for_threads(threading.excepthook)
     when_imported("torch.distributed.distributed_c10d", _attach_clean_up)
     recorder.on_open.append(_leave_stacks_at_signals)
+    wrap(sys, "exit", _noting_exit("sys.exit"))
+    wrap(os, "_exit", _noting_exit("os._exit"))
     recorder.on_tick.append(_Handling().check)
     recorder.on_finish.append(_record_last_error)
 
@@ -43,6 +45,7 @@ def record(error: BaseException | None, origin: str, thread: str | None = None) 
             return
         _last_uncaught = id(error)
     recorder = active()
+    recorder.recover_from_deletion()
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [f for f in report.stack if not f.filename.startswith(OUR_FILES)]
     failure = Failure(
@@ -86,6 +89,32 @@ def _chain_for_threads(original: Any) -> Any:
 
     origins.mark(excepthook)
     return excepthook
+
+
+def _noting_exit(function: str) -> Wrapper:
+    """`except Exception: sys.exit(1)` hides the error, and makes victims look like the culprit."""
+
+    def wrapper(original: Any) -> Any:
+        def exit(*args: Any, **kwargs: Any) -> Any:
+            _note_exit(function, *args[:1])
+            return original(*args, **kwargs)
+
+        return exit
+
+    return wrapper
+
+
+@guarded
+def _note_exit(function: str, status: object = None) -> None:
+    place = active().place
+    ends_rank = function == "os._exit" or threading.current_thread() is threading.main_thread()
+    failing = status is not None and not (isinstance(status, int) and status == 0)
+    if not (place and place.role == RANK and ends_rank and failing) or _last_uncaught:
+        return
+    stack = stacks.of_frame(sys._getframe())
+    if "multiprocessing/popen_fork.py" not in "".join(stack[-1:]):  # how any forked rank ends
+        record(sys.exc_info()[1], "exiting")
+        active().emit(ExitCall(function=function, stack=stack))
 
 
 def _record_last_error() -> None:

@@ -1,24 +1,27 @@
 """Events as lines for people: in job.log, `distlog logs` and the merged console."""
 
 import collections
+import contextlib
+import itertools
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from distlog.events.job import End
+from distlog.events.job import Clock, End
 from distlog.events.ranks import format_ranks
 from distlog.settings import LEVELS
 from distlog.store.reader import Follower
 
 LOG_KINDS = ("log", "job.exception")
-_NUMBER = re.compile(r"((?<![\w.])-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)")
+_NUMBER = re.compile(r"((?:(?<![\w.])-)?\d+(?:\.\d+)?(?:e[+-]?\d+)?)", re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LISTED_VALUES = 4
+_LINES_PER_POLL = 50_000
 _HOLD_SECONDS = 0.7  # for the other nodes' copy of a line to arrive
 
 
@@ -114,28 +117,39 @@ class LiveLog:
         self, run: Path, ranks: Iterable[int] = (), wanted: Callable[[Entry], bool] = bool
     ) -> None:
         self.has_ended = False
+        self.shown_until = 0.0
+        self._offsets_us: dict[int | None, int] = {}
         self._wanted = wanted
         self._follower, self._ranks = Follower(run), set(ranks)
         self._held: list[Entry] = []
         self._arrived: dict[int, float] = {}  # by the entry's id
 
     def poll(self, ending: bool = False) -> list[Entry]:
-        now, new = time.monotonic(), []
+        now, new = time.monotonic(), list(itertools.islice(self._read(), _LINES_PER_POLL))
+        self._arrived |= {id(entry): now for entry in new}
+        groups = _group(sorted(self._held + new, key=lambda entry: entry.time))
+        # All up to the last that is due, which keeps each rank's order and starves no line.
+        due = [
+            number
+            for number, group in enumerate(groups, start=1)
+            if ending or now - min(self._arrived[id(entry)] for entry in group) >= _HOLD_SECONDS
+        ]
+        shown, waiting = groups[: max(due, default=0)], groups[max(due, default=0) :]
+        self._held = [entry for group in waiting for entry in group]
+        self._arrived = {id(entry): self._arrived[id(entry)] for entry in self._held}
+        self.shown_until = max([self.shown_until, *(e.time for group in shown for e in group)])
+        return [_join(group) for group in shown]
+
+    def _read(self) -> Iterator[Entry]:
         for writer, line in self._follower.poll():
             self.has_ended |= line.kind == End.kind
-            if line.kind in LOG_KINDS and (not self._ranks or writer.rank in self._ranks):
+            if line.kind == Clock.kind:
+                with contextlib.suppress(msgspec.ValidationError):
+                    clock = msgspec.convert(line.data, Clock)
+                    self._offsets_us |= dict.fromkeys(clock.ranks, clock.offset_us)
+            elif line.kind in LOG_KINDS and (not self._ranks or writer.rank in self._ranks):
                 ranks = [] if writer.rank is None else [writer.rank]
-                at = line.us / 1e6
-                new.append(Entry.of(at, writer.attempt, ranks, line.step, line.kind, line.data))
-        new = list(filter(self._wanted, new))
-        self._arrived |= {id(entry): now for entry in new}
-        due: list[Entry] = []
-        held, self._held = sorted(self._held + new, key=lambda entry: entry.time), []
-        for group in _group(held):
-            waited = now - min(self._arrived[id(entry)] for entry in group)
-            if ending or (waited >= _HOLD_SECONDS and not self._held):
-                due.append(_join(group))
-            else:
-                self._held += group
-        self._arrived = {id(entry): self._arrived[id(entry)] for entry in self._held}
-        return due
+                at = (line.us + self._offsets_us.get(writer.rank, 0)) / 1e6
+                entry = Entry.of(at, writer.attempt, ranks, line.step, line.kind, line.data)
+                if self._wanted(entry):
+                    yield entry

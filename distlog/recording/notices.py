@@ -8,9 +8,9 @@ console_fd = 2
 _said: set[str] = set()
 
 
-def write(text: str) -> None:
+def write(text: str, fd: int | None = None) -> None:
     """Writes past Python's streams, so that it is neither recorded nor able to re-enter them."""
-    with contextlib.suppress(OSError), open(console_fd, "wb", closefd=False) as console:
+    with contextlib.suppress(OSError), open(fd or console_fd, "wb", closefd=False) as console:
         console.write(text.encode(errors="backslashreplace"))
 
 

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from distlog.events.codec import Payload
 from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import find_secrets
-from distlog.recording.notices import say_once
-from distlog.recording.place import RANK, Place
+from distlog.recording.notices import say, say_once
+from distlog.recording.place import RANK, TORCHRUN, Place
 from distlog.recording.steps import StepCounter
 from distlog.settings import Settings
 from distlog.store import layout, progress
@@ -113,12 +114,22 @@ class Recorder:
             if lost is not None and self.place:
                 say_once(
                     "disk",
-                    f"{self.place.run} was deleted, with {lost} events of rank {self.place.rank}"
-                    " and those of its peers. Recording goes on there.",
+                    f"{self.place.run} was deleted, which dropped {lost} events of rank"
+                    f" {self.place.rank} and those of its peers. Recording goes on there.",
                     self.place.scratch,
                 )
                 self.progress = None
                 self._settle()
+
+    def report_dropped(self) -> None:
+        """Under torchrun the agent adds up its ranks' counts, so that they make one line."""
+        if not (self.spool and self.spool.dropped and self.place):
+            return
+        if self.place.launcher == TORCHRUN and self.place.scratch:
+            with contextlib.suppress(OSError):  # a name needs no room on a full disk
+                Path(self.place.scratch, f"dropped-{os.getpid()}-{self.spool.dropped}").touch()
+                return
+        say(f"rank {self.place.rank} dropped {self.spool.dropped} events.")
 
     def state(self) -> RankState:
         steps, phase = self.steps, progress.PHASES[self.steps.phase]
@@ -151,6 +162,10 @@ def warn_unwritable(place: Place, error: OSError) -> None:
     reason = error.strerror or error
     text = f"cannot write to {place.run} ({reason}). Training goes on; events are dropped."
     say_once("disk", text, place.scratch)
+
+
+def dropped_by_ranks(scratch: str) -> int:
+    return sum(int(path.name.rpartition("-")[2]) for path in Path(scratch).glob("dropped-*"))
 
 
 def open_spool(place: Place, on_drop: Callable[[OSError, int], None] | None = None) -> Spool:

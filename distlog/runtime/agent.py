@@ -15,13 +15,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from distlog import settings
+from distlog.events.codec import Payload
 from distlog.events.job import Node, Stopped
 from distlog.recording import guard, place
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say, say_once
 from distlog.recording.patching import wrap
 from distlog.recording.place import LAUNCHER, TORCHRUN, Place
-from distlog.recording.recorder import open_spool, warn_unwritable
+from distlog.recording.recorder import dropped_by_ranks, open_spool, warn_unwritable
 from distlog.runtime import identity, launcher
 from distlog.runtime.node_handle import NodeHandle, Orders
 from distlog.runtime.rendezvous import Meeting
@@ -113,6 +114,7 @@ class _Job:
         self._meeting: Meeting | None = None
         self._meet_until = 0.0
         self._node = NodeHandle()
+        self._opening: list[Payload] = []
         self._running: dict[int, int] = {}  # global ranks by local rank, until they have exited
 
     @guarded
@@ -156,10 +158,12 @@ class _Job:
             return
         self._running = ranks = {worker.local_rank: worker.global_rank for worker in group.workers}
         node, nodes = group.group_rank, group.group_world_size
-        self._spool.emit(launcher.start_event(TORCHRUN, self._place.world_size))
-        self._spool.emit(
-            Node(node=node, nodes=nodes, host=socket.gethostname(), ranks=list(ranks.values()))
-        )
+        self._opening = [
+            launcher.start_event(TORCHRUN, self._place.world_size),
+            Node(node=node, nodes=nodes, host=socket.gethostname(), ranks=list(ranks.values())),
+        ]
+        for event in self._opening:
+            self._spool.emit(event)
         outputs = {
             rank: (context.stdouts[local], context.stderrs[local]) for local, rank in ranks.items()
         }
@@ -188,6 +192,9 @@ class _Job:
     def before_close(self, context: Any, error: BaseException | None) -> set[int] | None:
         if not self._running:
             return None
+        with contextlib.suppress(OSError):
+            for event in self._opening if self._spool.reopen_if_deleted() else ():
+                self._spool.emit(event)
         if signal := getattr(error, "sigval", None):
             self._spool.emit(Stopped(signal=signal.name, first_rank=min(self._running.values())))
         alive = {local for local, code in _exit_codes(context).items() if code is None}
@@ -211,8 +218,10 @@ class _Job:
         place.withdraw()
         if not self._place:
             return
-        last_words = self._node.finish(self._settings.exit_seconds)
+        last_words = self._node.finish(self._settings.exit_seconds, failed)
         if self._place.scratch:
+            if dropped := dropped_by_ranks(self._place.scratch):
+                last_words = f"this node's ranks dropped {dropped:,} events.\n{last_words}"
             shutil.rmtree(self._place.scratch, ignore_errors=True)
         if failed:
             atexit.register(say, last_words)  # below torchrun's own report

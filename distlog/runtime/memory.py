@@ -11,6 +11,7 @@ import psutil
 from distlog.events.job import Memory, MemorySample
 
 _KEPT = 6
+CGROUPS = "/sys/fs/cgroup"
 
 
 class MemoryWatch:
@@ -21,7 +22,8 @@ class MemoryWatch:
                 self._processes[rank] = psutil.Process(pid)
         self._samples = {rank: collections.deque[MemorySample]((), _KEPT) for rank in pids}
         self._cgroup = _limiting_cgroup()
-        self._oom_kills = self._count_oom_kills()
+        # Only a recent kill tells of this rank's death: the count is the whole host's or cgroup's.
+        self._oom_kills = collections.deque([self._count_oom_kills()], _KEPT)
 
     def __contains__(self, rank: int) -> bool:
         """Whether the rank was alive at the last sample."""
@@ -30,6 +32,7 @@ class MemoryWatch:
     def sample(self, ending: bool = False) -> list[Memory]:
         """Returns the last samples of each rank that has ended since the previous call."""
         ended, (limit, available, limited_by) = [], self._headroom()
+        self._oom_kills.append(self._count_oom_kills())
         for rank, process in list(self._processes.items()):
             rss = 0
             with contextlib.suppress(psutil.Error):
@@ -46,7 +49,7 @@ class MemoryWatch:
                 )
             else:
                 del self._processes[rank]
-                kills = self._count_oom_kills() - self._oom_kills
+                kills = self._count_oom_kills() - self._oom_kills[0]
                 ended.append(Memory(rank=rank, samples=list(self._samples[rank]), oom_kills=kills))
         return ended
 
@@ -90,7 +93,7 @@ def _limiting_cgroup() -> tuple[Path, Path] | None:
             "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
         }.get(controllers)
         for group in (Path(name), *Path(name).parents) if files else ():
-            folder = Path("/sys/fs/cgroup", controllers, str(group).lstrip("/"))
+            folder = Path(CGROUPS, controllers, str(group).lstrip("/"))
             if files and 0 < _field(folder / files[0]) < psutil.virtual_memory().total:
                 found.append((folder / files[0], folder / files[1]))
     return min(found, key=lambda pair: _field(pair[0]), default=None)

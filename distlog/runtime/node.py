@@ -40,7 +40,7 @@ class _Attempt:
         self.place, self.ranks = orders.place, list(orders.pids)
         self.spool = open_spool(orders.place)
         self._memory = MemoryWatch(orders.pids)
-        self._stalls = StallWatch(orders.place.settings.stall_seconds)
+        self._stalls = StallWatch(self.place.settings.stall_seconds, report_pauses=orders.node > 0)
         self._outputs = [NativeOutput(self.place, *item) for item in orders.outputs.items()]
         self._sampled = 0.0
 
@@ -51,6 +51,8 @@ class _Attempt:
         if not ending and time.monotonic() - self._sampled < 0.45:
             return
         self._sampled = time.monotonic()
+        with contextlib.suppress(OSError):
+            self.spool.reopen_if_deleted()
         for last_samples in self._memory.sample(ending):
             self.spool.emit(last_samples)
         states = progress.read_states(self.place.spools, f"a{self.place.attempt}-*")
@@ -64,7 +66,7 @@ class _Node:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._attempt = _Attempt(orders)
-        self._console = LiveConsole(orders.place)
+        self._console = LiveConsole(orders.place, orders.stdout_fd)
         self._collector: Collector | None = None
         self._shipper: Shipper | None = None
         self._shippers = 0
@@ -115,19 +117,25 @@ class _Node:
             while time.monotonic() < patience and not (shipper.delivered or shipper.refused):
                 time.sleep(0.01)
             if shipper.delivered:
-                return ""
+                return self._own_verdict()
         collector = self._collector
         while collector and len(collector.finished) < orders.peers and time.monotonic() < patience:
             time.sleep(0.01)
         if orders.node == 0 or not orders.collector:
             self._console.show_lines(ending=True)
         if orders.node != 0:
-            return (
+            return self._own_verdict() + (
                 f"node {orders.node} could not send all of its record to rank 0's node. It is in"
                 f" {orders.place.run}.\nnext: distlog merge RANK_0_DIR {orders.place.run}"
             )
         self._attempt.spool.emit(End())
         return wrap_up.last_words(orders.place)
+
+    def _own_verdict(self) -> str:
+        """Rank 0's node may wait in a collective for a long time yet."""
+        if not self._orders.failed:
+            return ""
+        return wrap_up.own_verdict(self._orders.place, self._attempt.ranks)
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ class Orders(msgspec.Struct, kw_only=True):
     outputs: dict[int, tuple[str, str]]  # torchrun's files for stdout and stderr, or ""
     collector: tuple[str, int] | None = None
     listen_fd: int | None = None
+    stdout_fd: int | None = None  # the job's; the node process's own is a pipe to the agent
+    failed: bool = False
     peers: int = 0  # the other nodes that have distlog on
     finish_by: float | None = None  # on time.monotonic(), which a host's processes share
 
@@ -35,6 +37,7 @@ class NodeHandle:
         self._process: subprocess.Popen[bytes] | None = None
         self._listener: socket.socket | None = None
         self._starts = 0
+        self._stdout: int | None = None
 
     def listen(self, host: str, port: int) -> tuple[str, int] | None:
         """The agent holds the collector's socket, so that its port outlives a node process."""
@@ -52,7 +55,10 @@ class NodeHandle:
         return host, self._listener.getsockname()[1]
 
     def send(self, orders: Orders) -> None:
-        self.orders = replace(orders, listen_fd=self._listener and self._listener.fileno())
+        if self._stdout is None and orders.place.settings.console == "merged":
+            self._stdout = os.dup(1)
+        listen_fd = self._listener.fileno() if self._listener else None
+        self.orders = replace(orders, listen_fd=listen_fd, stdout_fd=self._stdout)
         if not self.revive():
             self._write()
 
@@ -66,7 +72,7 @@ class NodeHandle:
             env=own_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[self._listener.fileno()] if self._listener else [],
+            pass_fds=[fd for fd in (self.orders.listen_fd, self._stdout) if fd is not None],
             start_new_session=True,  # Ctrl-C is for the job
         )
         assert self._process.stdin
@@ -79,12 +85,12 @@ class NodeHandle:
             with contextlib.suppress(OSError):
                 os.write(self._process.stdin.fileno(), msgspec.json.encode(self.orders) + b"\n")
 
-    def finish(self, exit_seconds: float) -> str:
+    def finish(self, exit_seconds: float, failed: bool) -> str:
         """Waits for the node process, and returns the lines that end the job's console."""
         if not self.orders:
             return ""
         allowed = exit_seconds * 0.85  # the agent needs the rest to exit
-        self.send(replace(self.orders, finish_by=time.monotonic() + allowed))
+        self.send(replace(self.orders, failed=failed, finish_by=time.monotonic() + allowed))
         try:
             if self._process:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -96,6 +102,8 @@ class NodeHandle:
             self._kill()
             if self._listener:
                 self._listener.close()
+            if self._stdout is not None:
+                os.close(self._stdout)
 
     def _kill(self) -> None:
         if self._process:

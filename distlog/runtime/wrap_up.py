@@ -1,5 +1,6 @@
 """Merges a run whose job has ended, and words the job's last console lines."""
 
+import contextlib
 import os
 import shlex
 import time
@@ -14,16 +15,34 @@ from distlog.store.reader import Follower
 _PEER_SECONDS = 2.0
 
 
+def own_verdict(place: Place, ranks: list[int]) -> str:
+    """What one node can tell from its own record: that a rank of its own failed."""
+    from distlog.analysis.findings import failure
+    from distlog.analysis.findings.finding import verdict
+    from distlog.analysis.record import Record
+
+    with contextlib.suppress(OSError, layout.RunError):
+        for finding in failure.find(Record(place.run)):
+            is_own = finding.attempt == place.attempt and set(finding.ranks) & set(ranks)
+            if is_own and finding.code != "hang" and finding.severity == "error":
+                return verdict([finding]) + "\n"
+    return "this node cannot tell why the job failed; see the verdict on rank 0's node.\n"
+
+
 def last_words(place: Place) -> str:
     from distlog.analysis.findings import diagnose
     from distlog.analysis.findings.finding import verdict
     from distlog.analysis.record import Record
     from distlog.analysis.wording import count
 
-    if not any(layout.run_segments(place.run)):
-        return "nothing could be recorded."
-    layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
-    record = Record(place.run)
+    try:
+        if not any(segment.size for segment in layout.run_segments(place.run)):
+            return "nothing could be recorded."
+        with contextlib.suppress(OSError):
+            layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
+        record = Record(place.run)
+    except (OSError, layout.RunError) as error:
+        return f"could not merge {place.run}: {error}"
     findings = [finding for finding in diagnose(record) if finding.severity != "note"]
     inside = place.run.is_relative_to(os.getcwd())
     run = shlex.quote(os.path.relpath(place.run) if inside else str(place.run))
@@ -54,7 +73,4 @@ def main() -> None:
     assert place
     if place.launcher == NO_LAUNCHER:
         _wait_for_peers(place)
-    try:
-        say(last_words(place))
-    except (OSError, layout.RunError) as error:
-        say(f"could not merge {place.run}: {error}")
+    say(last_words(place))

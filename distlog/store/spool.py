@@ -47,6 +47,7 @@ class Spool:
         self._encoded_secrets = [encode(s.encode(errors="replace").decode())[1:-1] for s in secrets]
         self._on_drop = on_drop
         self._next_seq = itertools.count().__next__
+        self._last_seq = -1
         self._essential, self._bulk = _Lane(ESSENTIAL), _Lane(BULK)
         self._rotating = threading.RLock()
 
@@ -72,6 +73,7 @@ class Spool:
     ) -> None:
         """`plain` promises that `data` holds only what JSON has a form for, NaN aside."""
         line = Line(self._next_seq(), us or time_ns() // 1000, kind, data, step)
+        self._last_seq = line.seq
         try:
             text = encode(line) if plain else b"null"
         except (TypeError, ValueError, OverflowError, RecursionError):
@@ -126,15 +128,15 @@ class Spool:
             trim(self.folder, self.writer.rank, self.share_bytes)
 
     def reopen_if_deleted(self) -> int | None:
-        """Starts new segments if the old ones are gone; returns how many events went with them."""
-        lanes = [lane for lane in (self._essential, self._bulk) if lane.fd >= 0]
-        if not lanes or any(self._exists(lane) for lane in lanes):
+        """Starts new segments for any that are gone; returns how many events there were so far."""
+        lanes = (self._essential, self._bulk)
+        gone = [lane for lane in lanes if lane.fd >= 0 and not self._exists(lane)]
+        if not gone:
             return None
-        lost = self._next_seq()
-        self._next_seq = itertools.count(lost).__next__
-        for lane in lanes:
-            self._rotate(lane)
-        return lost
+        with self._rotating:
+            for lane in gone:
+                self._rotate(lane)
+        return self._last_seq + 1
 
     def _exists(self, lane: _Lane) -> bool:
         try:

@@ -7,6 +7,7 @@ The fault comes at STEP (default 3), on rank 1 unless the case says otherwise.
 
 import ctypes
 import datetime
+import logging
 import os
 import queue
 import signal
@@ -141,6 +142,37 @@ def caught_then_exit():
         train(at_fault(fail))
     except ValueError:
         sys.exit(1)
+
+
+def all_catch_and_exit():
+    """Every rank exits with code 1, also those that only lost their peer."""
+    try:
+        train(at_fault(fail))
+    except Exception:
+        os._exit(1)
+
+
+def logs_and_returns():
+    def main():
+        try:
+            train(at_fault(fail))
+        except Exception:
+            logging.exception("training failed")
+            return 1
+
+    raise SystemExit(main())
+
+
+def trains_in_except():
+    try:
+        open("no-such-checkpoint").close()
+    except FileNotFoundError:
+        train(lambda step: at_fault(fail)(step) or time.sleep(0.5))
+
+
+def never_sends():
+    train()
+    wait_for_a_lock() if RANK == 1 else dist.recv(torch.ones(1), src=1)
 
 
 def handled():

@@ -3,9 +3,11 @@
 import collections
 from collections.abc import Iterable, Iterator
 
-from distlog.analysis.endings import Ending, Outcome, peer_trouble
+from distlog.analysis.endings import Ending, Outcome
+from distlog.analysis.exceptions import headline, peer_trouble
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.record import Record
+from distlog.analysis.stack_text import stack_text
 from distlog.analysis.wording import at_step, listing
 from distlog.events.job import Failure
 from distlog.events.ranks import name_ranks
@@ -32,25 +34,19 @@ def _alike(
     ]
 
 
-def _headline(failure: Failure) -> str:
-    lines = failure.message.strip().splitlines() or [""]
-    # A DataLoader re-raises its worker's error, with the worker's traceback as the message.
-    if "worker process" in lines[0] and lines[0].startswith("Caught "):
-        return f"{lines[-1][:300]} (in a DataLoader worker)"
-    return f"{failure.type}: {lines[0][:300]}".removesuffix(": ")
-
-
 def _finding(endings: list[Ending], failure: Failure, severity: str, where: str = "") -> Finding:
-    step = failure.state.current_step
-    first = min(ending.rank for ending in endings)
+    step, told = failure.state.current_step, headline(failure)
+    first_cause = failure.causes[-1].partition("\n")[0][:300] if failure.causes else told
     return Finding(
         code="crash",
         severity=severity,
         ranks=sorted(ending.rank for ending in endings),
         step=step,
-        summary=f"{who(endings)} raised{where} {at_step(step)}: {_headline(failure)}",
-        evidence=[failure.traceback.rstrip()],
-        advice=f"Fix this error first. `distlog logs --rank {first}` shows what led up to it.",
+        summary=f"{who(endings)} raised{where} {at_step(step)}: {told}",
+        evidence=[failure.traceback.rstrip()]
+        + [f"It began with {first_cause}"] * (first_cause != told),
+        advice=f"Fix this error first. `distlog logs --rank {endings[0].rank}` shows what led up"
+        " to it.",
     )
 
 
@@ -61,20 +57,24 @@ def exceptions(outcome: Outcome) -> Iterator[Timed]:
         if ending.failure and not ending.trouble and not ending.interrupted
     ]
     for endings, event in _alike(own) if outcome.failed else ():
-        if outcome.before_stop(event.time):
+        if outcome.before_stop(endings[0], event.time):
             finding = _finding(endings, event.data, ERROR)
             if event.data.origin == "handling":
                 finding.evidence.append(
                     "The error was still in an `except` or `finally` block when the job ended, so"
                     " Python may never have printed it."
                 )
+            elif event.data.origin != "uncaught":
+                finding.evidence.append("The script caught the error, and then exited.")
             yield event.time, finding
 
 
 def in_threads(outcome: Outcome) -> Iterator[Finding]:
     raised = [(e, event) for e in outcome.ranks.values() for event in e.thread_failures]
     own = [pair for pair in raised if not peer_trouble(pair[1].data)]
-    for endings, event in _alike(pair for pair in own if outcome.before_stop(pair[1].time)):
+    for endings, event in _alike(
+        pair for pair in own if outcome.before_stop(pair[0], pair[1].time)
+    ):
         yield _finding(endings, event.data, WARNING, f" in thread {event.data.thread}")
 
 
@@ -83,7 +83,7 @@ def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
     groups = collections.defaultdict(list)
     for ending in outcome.ranks.values():
         by_itself = not (ending.failure or ending.stopped_by_launcher)
-        if (ending.code or 0) > 0 and by_itself and outcome.before_stop(ending.exit_time):
+        if (ending.code or 0) > 0 and by_itself and outcome.before_stop(ending, ending.exit_time):
             groups[ending.code].append(ending)
     for code, endings in groups.items():
         first = min(endings, key=lambda ending: ending.exit_time or 0)
@@ -96,11 +96,16 @@ def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
                 step=first.step,
                 summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, with no"
                 " uncaught exception.",
-                evidence=last_lines(record, outcome, first.rank),
-                advice="Look for a call of sys.exit or os._exit, and read `distlog logs --rank"
-                f" {first.rank}`.",
+                evidence=_parting(record, outcome, first),
+                advice=f"`distlog logs --rank {first.rank}` shows what led up to it.",
             ),
         )
+
+
+def _parting(record: Record, outcome: Outcome, ending: Ending) -> list[str]:
+    call = ending.exit_call
+    called = [stack_text(f"It called {call.function} at:", call.stack)] if call else []
+    return called + last_lines(record, outcome, ending.rank)
 
 
 def last_lines(record: Record, outcome: Outcome, rank: int) -> list[str]:
@@ -121,7 +126,7 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
     left = [e for e in others if e.code == 0 or (e.finished and not e.exit)]
     # A rank that was already on its way out may get the launcher's signal all the same.
     left = left or [e for e in outcome.ranks.values() if e.finished and not e.failure]
-    vanished = [e for e in others if e.state and not e.exit and not e.finished]
+    vanished = [e for e in others if e.rank in outcome.attempt.partial_ranks and not e.exit]
     finding = Finding(
         code="crash",
         severity=ERROR,
@@ -133,8 +138,9 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
         " `distlog merge DIR...` adds them.",
     )
     if culprits := left or vanished:
-        finding.ranks, finding.step = [e.rank for e in culprits], culprits[0].step
-        finding.evidence = last_lines(record, outcome, culprits[0].rank)
+        finding.ranks = [ending.rank for ending in culprits]
+        finding.step = culprits[0].step if culprits[0].state else finding.step
+        finding.evidence = _parting(record, outcome, culprits[0])
     if left:
         finding.summary = f"{who(left)} left {at_step(finding.step)}, while the others trained on."
         finding.advice = "Give every rank the same number of batches, and the same reasons to stop."
@@ -143,5 +149,8 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
         finding.summary = (
             f"{who(vanished)} vanished {at_step(finding.step)}. No launcher recorded the signal."
         )
-        finding.advice = "Check the scheduler's log and `dmesg` on that host."
+        finding.advice = (
+            "Check that host, its network and the scheduler's log. If it kept a record of its own,"
+            " `distlog merge DIR...` adds it."
+        )
     yield finding

@@ -29,7 +29,11 @@ def find(record: Record) -> Iterator[Finding]:
 
 def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     # By step first: it holds where the hosts' clocks do not agree.
-    timed = [*crash.exceptions(outcome), *crash.exits(record, outcome), *killed.ranks(outcome)]
+    timed = [
+        *crash.exceptions(outcome),
+        *crash.exits(record, outcome),
+        *killed.ranks(record, outcome),
+    ]
     timed.sort(key=lambda pair: (-1 if pair[1].step is None else pair[1].step, pair[0]))
     causes = [no_plan.instead_of(record, outcome, finding) for _, finding in timed]
     hung = None if causes else hang.at_the_end(record, outcome)
@@ -42,12 +46,15 @@ def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     causes = [t for t in threads if t.severity == ERROR] + causes + ([hung] if hung else [])
     if not causes and not outcome.stop_signal:
         causes = list(crash.of_lost_peers(record, outcome))
-    if causes and causes[0].code != "hang":
+        if not causes and outcome.failed and outcome is record.derived(endings.by_attempt)[-1]:
+            causes = [killed.by_launcher(outcome)]
+    if causes and causes[0].code != "hang" and causes[0].ranks:
         blamed = {rank for cause in causes for rank in cause.ranks}
         causes[0].evidence += _victims(outcome, blamed)
     yield from causes
     if outcome.stop_signal:
-        yield killed.from_outside(outcome, ERROR if not causes else NOTE)
+        stacks = [] if causes else hang.last_stacks(outcome)
+        yield killed.from_outside(outcome, NOTE if causes else ERROR, stacks)
     yield from (thread for thread in threads if thread.severity != ERROR)
     yield from no_plan.survived(record, outcome, causes)
     yield from hang.pauses(record, outcome, hung is not None or outcome.failed)

@@ -4,11 +4,12 @@ import textwrap
 
 import msgspec
 
+from distlog.analysis.stack_text import brief
 from distlog.merge.lines import printable
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 _WIDTH = 91  # 100 columns, with "distlog: " in front
-_VERDICT_EVIDENCE_LINES = 8
+_VERDICT_EVIDENCE = 3
 
 
 class Finding(msgspec.Struct, kw_only=True):
@@ -43,11 +44,9 @@ def verdict(findings: list[Finding]) -> str:
     first, *others = findings
     lines = [wrap(f"{first.severity}: {first.code}: {first.summary}")]
     if first.severity == ERROR or first.code == "hang":
-        for item in first.evidence[:3]:
-            shown = wrap(item, "  ").splitlines()
-            if len(shown) > _VERDICT_EVIDENCE_LINES:
-                shown[1 : 2 - _VERDICT_EVIDENCE_LINES] = ["    ..."]
-            lines += shown
+        for number, item in enumerate(first.evidence):
+            if number < _VERDICT_EVIDENCE or item.startswith("Victims:"):
+                lines.append(wrap(brief(item), "  "))
         lines.append(wrap(first.advice, "  "))
     if others:
         lines.append(wrap("also: " + ", ".join(dict.fromkeys(other.code for other in others))))

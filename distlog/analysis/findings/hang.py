@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.endings import Ending, Outcome
+from distlog.analysis.exceptions import headline, peer_trouble
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
-from distlog.analysis.findings.killed import stack_text
 from distlog.analysis.record import Record
+from distlog.analysis.stack_text import stack_text
+from distlog.analysis.summary import step_times
 from distlog.analysis.wording import at_step, duration
-from distlog.events.job import RankState, Resumed, Snapshot, Stall
+from distlog.events.job import Failure, RankState, Resumed, Snapshot, Stall
 from distlog.events.ranks import name_ranks
 
 _PAUSE_AT_STOP_SECONDS = 3  # at a SIGTERM, a shorter pause is just a step
@@ -49,8 +51,9 @@ def _of_stall(stall: Stall) -> _Position:
 
 
 def _final_position(ending: Ending) -> _Position:
-    if ending.stall:
-        return _of_stall(ending.stall)
+    # A stall shows the rank before the job's end disturbed it.
+    if (stall := ending.stall or ending.pause) and ending.trouble != "timeout":
+        return _of_stall(stall)
     if ending.failure and ending.trouble:
         position = _position(ending.failure.data.state)
         if ending.trouble == "timeout" or position.waiting:
@@ -66,34 +69,58 @@ def _final_position(ending: Ending) -> _Position:
     return position
 
 
-def while_stalled(stalls: dict[int, Stall], world_size: int) -> Finding:
+def while_stalled(stalls: dict[int, Stall], world_size: int, raised: dict[int, Failure]) -> Finding:
+    """`raised` holds the exceptions that ranks have not got over."""
     positions = {rank: _of_stall(stall) for rank, stall in stalls.items()}
     finding = _finding(positions, sorted(set(range(world_size)) - stalls.keys()))
     finding.severity = WARNING  # it may yet turn out to be a pause
+    finding.evidence[:0] = _raised_before(raised)
     return finding
 
 
+def _raised_before(raised: dict[int, Failure]) -> list[str]:
+    own = {rank: failure for rank, failure in raised.items() if not peer_trouble(failure)}
+    return [f"Before that, rank {rank} raised {headline(own[rank])}" for rank in sorted(own)[:1]]
+
+
+def _positions(outcome: Outcome) -> dict[int, _Position]:
+    return {
+        rank: _final_position(ending)
+        for rank, ending in outcome.ranks.items()
+        if ending.state or ending.failure or ending.stall or ending.pause
+    }
+
+
+def last_stacks(outcome: Outcome) -> list[str]:
+    return _stacks(_positions(outcome), [])
+
+
+def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, _Position]) -> bool:
+    """A pause like earlier ones, such as another checkpoint, is no hang."""
+    steps_ms = [rank.max_ms for rank in step_times(record, outcome.attempt.number)]
+    usual = max(_PAUSE_AT_STOP_SECONDS, 2 * max(steps_ms, default=0) / 1000)
+    all_paused = all(p.paused >= usual or not p.responsive for p in positions.values())
+    return all_paused and any(position.waiting for position in positions.values())
+
+
 def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
-    endings = [ending for ending in outcome.ranks.values() if ending.state or ending.failure]
+    endings = outcome.ranks.values()
     stalls = {ending.rank: ending.stall for ending in endings if ending.stall}
+    raised = {e.rank: e.failure.data for e in endings if e.failure and not e.interrupted}
     if stalls and record.is_running and not outcome.failed:
-        finding = while_stalled(stalls, outcome.attempt.world_size)
+        finding = while_stalled(stalls, outcome.attempt.world_size, raised)
         everyone = len(stalls) == outcome.attempt.world_size
         if everyone and any(_of_stall(stall).waiting for stall in stalls.values()):
             finding.severity = ERROR
         return finding
-    positions = {ending.rank: _final_position(ending) for ending in endings}
+    positions = _positions(outcome)
     timed_out = [ending.rank for ending in endings if ending.trouble == "timeout"]
     cut_short = outcome.failed or bool(outcome.attempt.partial_ranks)
-    all_paused = all(
-        p.paused >= _PAUSE_AT_STOP_SECONDS or not p.responsive for p in positions.values()
-    )
-    stuck_at_stop = (
-        outcome.stop_signal and all_paused and any(p.waiting for p in positions.values())
-    )
+    stuck_at_stop = outcome.stop_signal and _stuck_at_stop(record, outcome, positions)
     if not (timed_out or (stalls and cut_short) or stuck_at_stop):
         return None
     finding = _finding(positions, sorted(outcome.ranks.keys() - positions.keys()))
+    finding.evidence[:0] = _raised_before(raised)
     if victims := sorted(set(timed_out) - set(finding.ranks)):
         finding.evidence.append(f"Victims: {name_ranks(victims)} (timed out waiting).")
     hosts = {outcome.ranks[rank].host for rank in finding.ranks}
@@ -117,17 +144,15 @@ def _blame(positions: dict[int, _Position], unseen: list[int]) -> tuple[list[int
             " group's timeout and DISTLOG_STALL_SECONDS."
         )
         return outside, "stayed outside the collective that the others wait in", advice
-    for measure in (lambda p: -1 if p.begun is None else p.begun, lambda p: p.enqueued):
-        values = {rank: measure(position) for rank, position in positions.items()}  # type: ignore[no-untyped-call]
+    steps = {rank: -1 if p.begun is None else p.begun for rank, p in positions.items()}
+    for values in (steps, {rank: p.enqueued for rank, p in positions.items()}):
         furthest = max(values.values())
         if behind := [rank for rank, value in values.items() if value < furthest]:
             advice = "Give every rank the same number of batches and the same collectives."
             return behind, "fell behind, and waits in another collective than the rest", advice
     if unseen:
-        advice = (
-            "They may be working still, or gone. `distlog merge DIR...` adds other nodes' records."
-        )
-        return [], f"the others wait, and {name_ranks(unseen)} did not report", advice
+        advice = "They may be working still, or gone, or their record may be on another node."
+        return [], f"{name_ranks(positions)} stood waiting, but not {name_ranks(unseen)}", advice
     places = collections.Counter(p.stack for p in positions.values()).most_common()
     if len(places) > 1 and places[0][1] > len(positions) / 2:
         odd = [rank for rank, p in positions.items() if p.stack != places[0][0]]
@@ -142,13 +167,6 @@ def _finding(positions: dict[int, _Position], unseen: list[int]) -> Finding:
     steps = [positions[rank].step for rank in blamed or positions]
     step = min((step for step in steps if step is not None), default=None)
     paused = duration(max(position.paused for position in positions.values()))
-    groups = collections.defaultdict(list)
-    for rank, position in sorted(positions.items()):
-        groups[position._replace(paused=0)].append(rank)
-    ordered = sorted(groups.items(), key=lambda group: (group[1][0] not in blamed, len(group[1])))
-    evidence = [_describe(ranks, position) for position, ranks in ordered[:_SHOWN_GROUPS]]
-    if rest := [rank for _, ranks in ordered[_SHOWN_GROUPS:] for rank in ranks]:
-        evidence.append(f"Other stacks: {name_ranks(rest)}; see `distlog events --kind job.stall`.")
     subject = f"{name_ranks(blamed)} {what}" if blamed else what
     return Finding(
         code="hang",
@@ -156,9 +174,20 @@ def _finding(positions: dict[int, _Position], unseen: list[int]) -> Finding:
         ranks=sorted(blamed),
         step=step,
         summary=f"no progress for {paused} {at_step(step)}: {subject}.",
-        evidence=evidence,
+        evidence=_stacks(positions, blamed),
         advice=advice,
     )
+
+
+def _stacks(positions: dict[int, _Position], blamed: list[int]) -> list[str]:
+    groups = collections.defaultdict(list)
+    for rank, position in sorted(positions.items()):
+        groups[position._replace(paused=0)].append(rank)
+    ordered = sorted(groups.items(), key=lambda group: (group[1][0] not in blamed, len(group[1])))
+    evidence = [_describe(ranks, position) for position, ranks in ordered[:_SHOWN_GROUPS]]
+    if rest := [rank for _, ranks in ordered[_SHOWN_GROUPS:] for rank in ranks]:
+        evidence.append(f"Other stacks: {name_ranks(rest)}; see `distlog events --kind 'job.*'`.")
+    return evidence
 
 
 def _describe(ranks: list[int], position: _Position) -> str:
@@ -181,13 +210,15 @@ def pauses(record: Record, outcome: Outcome, explained: bool) -> Iterator[Findin
     stalls = record.typed(Stall, number)
     resumed = [event for event in record.typed(Resumed, number) if event.data.after == "stall"]
     if stalls and (resumed or not explained):
-        step = stalls[0].data.state.current_step
+        together = [event.data for event in stalls if event.time - stalls[0].time < _SILENT_SECONDS]
+        busy = min(together, key=lambda stall: _of_stall(stall).waiting)
+        step = busy.state.current_step
         yield Finding(
             code="hang",
             severity=NOTE,
             step=step,
             summary=f"the job paused for over {duration(stalls[0].data.idle_seconds)}"
             f" {at_step(step)}, and then went on.",
-            evidence=[_describe([stalls[0].data.rank], _of_stall(stalls[0].data))],
+            evidence=[_describe([busy.rank], _of_stall(busy))],
             advice="If such pauses are normal here, raise DISTLOG_STALL_SECONDS.",
         )

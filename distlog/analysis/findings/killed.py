@@ -4,28 +4,32 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.endings import Ending, Outcome
-from distlog.analysis.findings.crash import Timed, who
+from distlog.analysis.findings.crash import Timed, last_lines, who
 from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.stack_text import stack_text
 from distlog.analysis.wording import at_step, signal_name, size
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _NEARLY_FULL = 0.9
-_SHOWN_FRAMES = 12
 
 
-def ranks(outcome: Outcome) -> Iterator[Timed]:
+def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
     groups = collections.defaultdict(list)
     for ending in outcome.ranks.values():
         name = signal_name(ending.code or 0)
         # A rank may fault just as the launcher turns to it, but the launcher sends no faults.
         by_itself = not ending.stopped_by_launcher or name in _FAULTS[:-1]
         explained = ending.failure or ending.trouble
-        in_time = outcome.before_stop(ending.exit_time)
+        in_time = outcome.before_stop(ending, ending.exit_time)
         if (ending.code or 0) < 0 and by_itself and in_time and not explained:
             groups[name].append(ending)
     for name, endings in groups.items():
         first = min(endings, key=lambda ending: ending.exit_time or 0)
-        yield first.exit_time or 0, _finding(name, endings, first)
+        finding = _finding(name, endings, first)
+        if name == "SIGABRT":  # native code says why before it aborts
+            finding.evidence[1:1] = last_lines(record, outcome, first.rank)
+        yield first.exit_time or 0, finding
 
 
 def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
@@ -36,6 +40,8 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
         evidence.append(stack_text("The Python stack at the signal:", first.exit.fault_stack))
     if name in _FAULTS:
         advice = "Native code failed under the last line of the stack; check that call's inputs."
+        if not evidence:
+            advice = "Native code failed, perhaps in a thread of its own: read the rank's stderr."
     elif name == "SIGKILL" and out_of_memory:
         reason = ", most likely for lack of memory."
         advice = "Use fewer DataLoader workers or smaller host tables, or ask for more memory."
@@ -47,7 +53,7 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
             )
     evidence += memory
     if seen and seen.stack and not (first.exit and first.exit.fault_stack):
-        evidence.append(stack_text("Last seen, up to a second earlier, at:", seen.stack[-4:]))
+        evidence.append(stack_text("Last seen, up to a second earlier, at:", seen.stack))
     return Finding(
         code="killed",
         severity=ERROR,
@@ -57,13 +63,6 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
         evidence=evidence,
         advice=advice,
     )
-
-
-def stack_text(title: str, stack: list[str]) -> str:
-    frames = [frame.rpartition("site-packages/")[2] for frame in stack]
-    if len(frames) > _SHOWN_FRAMES:
-        frames[4 : 5 - _SHOWN_FRAMES] = ["..."]
-    return "\n  ".join([title, *frames])
 
 
 def _memory(ending: Ending) -> tuple[list[str], bool | None]:
@@ -89,15 +88,33 @@ def _memory(ending: Ending) -> tuple[list[str], bool | None]:
     return [f"Last memory samples: {'; '.join(parts)}."] if parts else [], short
 
 
-def from_outside(outcome: Outcome, severity: str) -> Finding:
+def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
     steps = [ending.step for ending in outcome.ranks.values() if ending.step is not None]
     step = min(steps, default=None)
+    signalled = [ending for ending in outcome.ranks.values() if ending.launcher_signalled]
+    target = "the job as a whole"
+    if 0 < len(signalled) < len(outcome.ranks):
+        target = f"the launcher of {who(signalled)}"
     return Finding(
         code="killed",
         severity=severity,
         step=step,
         summary=f"the job was stopped from outside by {outcome.stop_signal} {at_step(step)}. No"
         " rank is to blame for that.",
-        evidence=["The signal went to the job as a whole, not to one of its ranks."],
+        evidence=[f"The signal went to {target}, not to one rank.", *stacks],
         advice="If it was not you, look for a time limit or a preemption in the scheduler's log.",
+    )
+
+
+def by_launcher(outcome: Outcome) -> Finding:
+    stopped = [ending for ending in outcome.ranks.values() if ending.failed]
+    return Finding(
+        code="killed",
+        severity=ERROR,
+        step=stopped[0].step,
+        summary=f"the launcher stopped {who(stopped)} {at_step(stopped[0].step)}, though no rank"
+        " in this record had failed.",
+        evidence=["torchrun does so when it loses the rendezvous, or when nodes come or go."],
+        advice="Read torchrun's own error. If other nodes kept records of their own,"
+        " `distlog merge DIR...` adds them.",
     )

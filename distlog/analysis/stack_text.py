@@ -1,0 +1,46 @@
+"""Stacks and tracebacks cut to what a reader needs: the user's own frames, and the innermost."""
+
+import re
+
+_LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|<frozen |^\s*(torch|torchrec)/")
+_FRAME = re.compile(r'\s*File ".*", line \d+|\s+\S.*:\d+ in \S+$')
+_SHOWN_FRAMES = 16
+_BRIEF_OWN_FRAMES = 3
+_BRIEF_LINES = 8
+
+
+def stack_text(title: str, stack: list[str]) -> str:
+    """Of each run of library frames, only the first and the last are kept."""
+    stack = [frame for frame in stack if not frame.startswith("<frozen ")] or stack[-1:]
+    library = [False, *(bool(_LIBRARY.search(frame)) for frame in stack), False]
+    frames: list[str] = []
+    for index, frame in enumerate(stack):
+        if not all(library[index : index + 3]):
+            frames.append(frame.rpartition("-packages/")[2])
+        elif frames[-1] != "...":
+            frames.append("...")
+    if len(frames) > _SHOWN_FRAMES:
+        frames[4 : 5 - _SHOWN_FRAMES] = ["..."]
+    return "\n  ".join([title, *frames])
+
+
+def brief(text: str) -> str:
+    """A stack, a traceback or any long text in a few lines, for the job's console."""
+    lines = [line for line in text.splitlines() if line.strip(" ^~.")]
+    if "Traceback (most recent call last):" in lines:  # the last of a chain
+        lines = lines[-1 - lines[::-1].index("Traceback (most recent call last):") :]
+    frames = [index for index, line in enumerate(lines) if _FRAME.match(line)]
+    if not frames:
+        return "\n".join(
+            lines if len(lines) <= _BRIEF_LINES else [lines[0], "  ...", *lines[2 - _BRIEF_LINES :]]
+        )
+    own = [index for index in frames if not _LIBRARY.search(lines[index])]
+    shown, previous = [lines[0]], -1
+    for index in sorted({*own[-_BRIEF_OWN_FRAMES:], frames[-1]}):
+        if frames.index(index) > previous + 1:
+            shown.append("  ...")
+        previous = frames.index(index)
+        has_code = index + 1 not in frames and "".join(lines[index + 1 : index + 2])[:4].isspace()
+        shown += lines[index : index + 1 + has_code]
+    message = [line[:300] for line in lines[frames[-1] + 1 :] if not line[:4].isspace()]
+    return "\n".join([*shown, *message[:3]])
