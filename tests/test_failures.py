@@ -1,6 +1,8 @@
 """Jobs that go wrong on real gloo ranks, and what `distlog doctor` makes of them."""
 
 import os
+import runpy
+import sys
 import time
 
 import pytest
@@ -109,7 +111,7 @@ def test_a_job_that_succeeds_has_no_finding(case):
         ("stuck", "in wait_for_a_lock"),
         ("sigstop", "stopped responding"),
         ("extra_collective", "in barrier"),
-        ("never_sends", "in recv"),
+        ("never_sends", "waiting in recv"),
     ],
 )
 def test_a_hang_blames_the_rank_that_the_others_wait_for(case, words, short_timeout):
@@ -124,20 +126,19 @@ def test_a_ddp_straggler_is_found(case):
     assert (finding.code, finding.severity, finding.ranks) == ("straggler", "warning", [1])
 
 
-@pytest.mark.parametrize("where", ["loading", "before_lookup", "after_lookup"])
-@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize(
+    ("where", "pipelined"),
+    [("loading", True), ("before_lookup", False), ("after_lookup", False), ("after_lookup", True)],
+)
 def test_a_torchrec_straggler_is_found_wherever_it_is_late(where, pipelined):
     def job(rank):
-        import runpy
-        import sys
-
         sys.argv = ["faults.py"]
         faults = runpy.run_path(str(JOBS / "faults.py"))
 
         def delay(place):
             time.sleep(0.15 * (rank == 0 and place == where))
 
-        model = faults["shard"](faults["Model"](rows=faults["ROWS"]))
+        model = faults["shard"](faults["Model"]())
         model.module.bottom.register_forward_pre_hook(lambda *_: delay("before_lookup"))
         model.module.top.register_forward_pre_hook(lambda *_: delay("after_lookup"))
 

@@ -134,6 +134,7 @@ def test_both_readers_drop_the_same_damaged_lines(lines):
         b'{"seq":1,"us":1,"kind":"n","data":{"a":1e999}}',
         b'{"seq":1,"us":1,"kind":"n","data":{"a":"\\ud800"}}',
         b'{"seq":1,"us":1,"kind":"n","data":[]}',
+        b'{"seq":1,"us":1,"kind":"n","data":{},"\x80step":3}',
         b"[]",
     ],
 )

@@ -69,7 +69,7 @@ class Record:
         if not self.manifest.attempts:
             return False
         last = self.manifest.attempts[-1]
-        open_ranks = set(last.partial_ranks)
+        open_ranks = set(last.partial_ranks) - last.exit_codes.keys()
         return any(
             time.time() - state.snapshot.us / 1e6 < _ALIVE_SECONDS
             for writer, state in self.states.items()

@@ -9,8 +9,10 @@ import threading
 import traceback
 from typing import Any
 
-from distlog.events.job import ExitCall, Failure, Resumed
-from distlog.integrations import origins, stacks
+from msgspec.structs import replace
+
+from distlog.events.job import ExitCall, Failure, RankState, Resumed, Snapshot
+from distlog.integrations import collectives, origins, stacks
 from distlog.recording.guard import guarded
 from distlog.recording.patching import OUR_FILES, Wrapper, when_imported, wrap
 from distlog.recording.place import RANK
@@ -56,12 +58,22 @@ def record(error: BaseException | None, origin: str, thread: str | None = None) 
         stack=stacks.of_error(error),
         causes=_causes(report),
         thread=thread,
-        state=recorder.state(),
+        state=_state(origin),
     )
     # A rank that dies before it has joined the others still leaves a run.
     launched = "torch" in sys.modules and {"RANK", "SLURM_PROCID"} & os.environ.keys()
     is_agent = "torch.distributed.run" in sys.modules or "torchrun" in sys.argv[0]
     (recorder.emit if launched and not is_agent else recorder.observe)(failure)
+
+
+def _state(origin: str) -> RankState:
+    """Whether a rank gets over an error shows in its later collectives, so count them now."""
+    state = active().state()
+    if origin == "handling" and (counts := collectives.counts()):
+        seen = state.snapshot or Snapshot()
+        counts.last = seen.collectives.last if seen.collectives else None
+        state.snapshot = replace(seen, collectives=counts)
+    return state
 
 
 def _causes(report: traceback.TracebackException | None) -> list[str]:

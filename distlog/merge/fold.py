@@ -10,7 +10,7 @@ from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.manifest import WriterRecord
 from distlog.settings import LEVELS
 from distlog.store.layout import Segment, Writer
-from distlog.store.reader import parse_line, read_lines
+from distlog.store.reader import is_intact, parse_line, read_lines
 
 _MEMORY_MB = 400
 _BUCKET_BYTES = 96 << 20
@@ -20,10 +20,12 @@ _LEVELS = " ".join(f"WHEN '{name}' THEN {number}" for name, number in LEVELS.ite
 def fold(
     segments: list[Segment], target: Path, scratch: Path, on_progress: Callable[[float], None]
 ) -> list[WriterRecord]:
+    # DuckDB would make a guess at some damage: it takes "us":1.7 for 2.
+    checked = [s if is_intact(s.path) else _clean_copy(s, scratch) for s in segments]
     try:
-        return _fold(segments, target, scratch, on_progress)
+        return _fold(checked, target, scratch, on_progress)
     except (duckdb.InvalidInputException, duckdb.IOException):
-        # DuckDB skips a damaged line, but gives up at a huge one or at a file that was trimmed.
+        # DuckDB gives up at a huge line, and at a file that was trimmed meanwhile.
         cleaned = [_clean_copy(segment, scratch) for segment in segments]
         return _fold(cleaned, target, scratch, on_progress)
 

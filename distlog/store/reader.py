@@ -14,7 +14,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 _Step = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
 
 
-class StoredLine(msgspec.Struct, gc=False):
+class StoredLine(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     seq: _Count
     us: _Count
     kind: str
@@ -22,14 +22,29 @@ class StoredLine(msgspec.Struct, gc=False):
     step: _Step | None = None
 
 
-_decode = msgspec.json.Decoder(StoredLine).decode
+_decoder = msgspec.json.Decoder(StoredLine)
+_DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_BLOCK_BYTES = 1 << 16
 
 
 def parse_line(text: bytes) -> StoredLine | None:
     try:
-        return _decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _decoder.decode(text)
+    except _DAMAGE:
         return None
+
+
+def is_intact(path: str | Path) -> bool:
+    """Whether every line parses, found out at a fraction of the cost of reading them."""
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                block += file.readline(MAX_LINE_BYTES)
+                if len(_decoder.decode_lines(block)) != block.count(b"\n"):
+                    return False
+    except (OSError, *_DAMAGE):
+        return False
+    return True
 
 
 def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:

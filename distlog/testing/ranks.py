@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import inspect
 import multiprocessing
 import multiprocessing.connection
@@ -128,6 +129,7 @@ def _run_rank(fn: Callable[..., object], place: Place, timeout: float) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     stdlib_logging.stop_collecting_warnings()
+    faulthandler.disable()  # pytest's, so that a fault's stack goes into the run
     activation.activate(place.settings)
     recorder.active().open(place)
     store = dist.FileStore(os.path.join(place.scratch or "", "store"), size)

@@ -78,6 +78,8 @@ class Shipper(threading.Thread):
         self._calling_since, sent = time.monotonic(), time.time_ns() // 1000
         store.queue_push(wire.INBOX, message)
         ack = wire.decode_ack(store.queue_pop(f"ack/{batch.reply_to}"))
+        if not ack:
+            raise ConnectionError("the answer is no acknowledgement")
         self._note_clock(sent, ack.us, time.time_ns() // 1000)
         return ack.sizes
 

@@ -1,6 +1,6 @@
 """What travels between nodes: MessagePack, never pickle."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -8,6 +8,7 @@ MAX_BATCH_BYTES = 4 << 20  # TCPStore resets the connection at a value over 8 Mi
 MAX_CHUNKS = 2000
 INBOX = "inbox"
 
+M = TypeVar("M")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 _Name = Annotated[str, msgspec.Meta(max_length=100)]
 
@@ -30,18 +31,24 @@ class Ack(msgspec.Struct):
     """How many bytes of each segment the collector now has, and its clock."""
 
     sizes: dict[str, _Count]
-    us: int
+    us: _Count
 
 
 encode = msgspec.msgpack.encode
-decode_ack = msgspec.msgpack.Decoder(Ack).decode
-_decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
 
-def decode_batch(message: bytes) -> Batch | None:
+def _decode(message: bytes, kind: type[M]) -> M | None:
     if len(message) > 2 * MAX_BATCH_BYTES:
         return None
     try:
-        return _decode_batch(message)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.msgpack.decode(message, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+
+
+def decode_batch(message: bytes) -> Batch | None:
+    return _decode(message, Batch)
+
+
+def decode_ack(message: bytes) -> Ack | None:
+    return _decode(message, Ack)

@@ -172,7 +172,8 @@ def trains_in_except():
 
 def never_sends():
     train()
-    wait_for_a_lock() if RANK == 1 else dist.recv(torch.ones(1), src=1)
+    group = dist.new_group(timeout=TIMEOUT)
+    wait_for_a_lock() if RANK == 1 else dist.recv(torch.ones(1), src=1, group=group)
 
 
 def handled():

@@ -1,6 +1,7 @@
 """hang: ranks wait in a collective for ranks that are behind it or outside it."""
 
 import collections
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from distlog.events.ranks import name_ranks
 _PAUSE_AT_STOP_SECONDS = 3  # at a SIGTERM, a shorter pause is just a step
 _SILENT_SECONDS = 5
 _SHOWN_GROUPS = 6
+_C10D_CALL = re.compile(r"torch/distributed/(?:distributed_c10d|rendezvous)\.py:\d+ in (\w+)")
 
 
 class _Position(NamedTuple):
@@ -192,10 +194,12 @@ def _stacks(positions: dict[int, _Position], blamed: list[int]) -> list[str]:
 
 def _describe(ranks: list[int], position: _Position) -> str:
     doing = f"waiting in {position.collective or 'collective'} (number {position.enqueued})"
+    if position.stack and (call := _C10D_CALL.search(position.stack[-1])):
+        doing = f"waiting in {call[1]}"  # the Flight Recorder does not know all of these
     if not position.waiting:
         doing = f"in no collective, after {position.enqueued} of them"
     if not position.responsive:
-        doing = f"not responding, last seen {doing}"
+        doing = f"not responding; up to a second before that, it was {doing}"
     where = (
         at_step(position.step)
         if position.step == position.begun

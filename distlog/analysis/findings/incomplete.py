@@ -50,6 +50,8 @@ def _absent_ranks(record: Record) -> Iterator[_Gap]:
             yield missing, f"all of {name_ranks(missing)}{suffix}", why, _MERGE
         if partial := attempt.partial_ranks:
             why = "No exit was recorded: the launcher was killed too, or its node stopped sending."
+            if attempt.exit_codes.keys() >= set(partial):
+                why = "Their files are shorter here than they were when the ranks exited."
             advice = _MERGE
             if record.is_running and attempt is attempts[-1]:
                 why, advice = "The job is still running.", "Look again when it has ended."

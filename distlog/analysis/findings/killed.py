@@ -27,7 +27,8 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
     for name, endings in groups.items():
         first = min(endings, key=lambda ending: ending.exit_time or 0)
         finding = _finding(name, endings, first)
-        if name == "SIGABRT":  # native code says why before it aborts
+        # Native code says why it aborts, and the user's own faulthandler prints its stack.
+        if name == "SIGABRT" or (name in _FAULTS and first.exit and not first.exit.fault_stack):
             finding.evidence[1:1] = last_lines(record, outcome, first.rank)
         yield first.exit_time or 0, finding
 
