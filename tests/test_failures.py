@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import threading
 import time
 
 import pytest
@@ -92,6 +93,18 @@ def test_an_error_outranks_the_hang_that_it_causes(case, short_timeout):
     first = ddp(case).findings[0]
     assert (first.code, first.severity, first.ranks) == ("crash", "error", [1])
     assert "ValueError: bad record on rank 1" in first.summary
+
+
+def test_an_abort_inside_a_gloo_collective_is_a_kill_and_no_timeout():
+    def job(rank):
+        dist.barrier()
+        if rank == 1:
+            threading.Timer(7, os.abort).start()
+            dist.barrier()
+        time.sleep(60)
+
+    first = run_ranks(job, 2, check=False).findings[0]
+    assert (first.code, first.ranks) == ("killed", [1])
 
 
 def test_a_thread_that_dies_without_harm_is_a_warning():

@@ -66,6 +66,11 @@ def node_process(job):
     return until(find)
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+
+
 def has_arrived(directory, text):
     return any(text.encode() in path.read_bytes() for path in Path(directory).rglob("*.jsonl"))
 
@@ -102,6 +107,18 @@ def test_a_job_stopped_from_outside_blames_no_rank(stop):
     run = distlog.load()
     assert [(finding.code, finding.ranks) for finding in alarms(run)] == [("killed", [])]
     assert messages(run, rank=1) == lines(1, 100)
+
+
+def test_a_job_killed_with_its_launcher_keeps_its_lines_and_says_so():
+    job = torchrun(COUNTING)
+    halfway()
+    family = psutil.Process(job.process.pid).children(recursive=True)
+    job.process.send_signal(signal.SIGSTOP)
+    job.kill()
+    until(lambda: not any(map(is_alive, family)))
+    run = distlog.load()
+    assert [messages(run, rank=rank) for rank in (0, 1)] == [lines(0, 100), lines(1, 100)]
+    assert [(f.code, f.ranks) for f in alarms(run)] == [("killed", []), ("incomplete", [0, 1])]
 
 
 def test_ranks_with_different_plans_are_told_on_the_console():

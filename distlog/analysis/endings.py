@@ -17,6 +17,7 @@ from distlog.events.job import (
     Memory,
     Node,
     Pause,
+    ProcessGroup,
     RankState,
     Resumed,
     Stall,
@@ -44,6 +45,7 @@ class Ending:
     pause: Stall | None = None  # likewise, where that is all there is of its state
     exit_call: ExitCall | None = None
     launcher_signalled: bool = False
+    uses_nccl: bool = False
     memory: Memory | None = None
     clock_offset: float = 0.0
 
@@ -63,7 +65,7 @@ class Ending:
         seen = self.state and self.state.snapshot
         # NCCL's watchdog ends a timed-out rank with abort(), past Python.
         aborted = self.code == -6 and seen and seen.waiting and seen.paused_seconds >= 5
-        return "timeout" if aborted else None
+        return "timeout" if aborted and self.uses_nccl else None
 
     @property
     def interrupted(self) -> bool:
@@ -138,6 +140,9 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
     for finish in record.typed(Finish, number):
         for rank in finish.ranks:
             of(rank).finished = True
+    for group in record.typed(ProcessGroup, number):
+        for rank in group.ranks:
+            of(rank).uses_nccl |= group.data.backend != "gloo"  # "undefined" picks it on a GPU
     for call in record.typed(ExitCall, number):
         for rank in call.ranks:
             of(rank).exit_call = call.data

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -70,10 +71,18 @@ class Record:
             return False
         last = self.manifest.attempts[-1]
         open_ranks = set(last.partial_ranks) - last.exit_codes.keys()
+        local = last.hosts.get(socket.gethostname(), [])
+        gone = {
+            Writer.of(path.name)
+            for folder in layout.folders(self.path)
+            for path in folder.glob(f"*{progress.SUFFIX}")
+            if open_ranks and progress.is_abandoned(path)
+        }
         return any(
             time.time() - state.snapshot.us / 1e6 < _ALIVE_SECONDS
             for writer, state in self.states.items()
             if state.snapshot and writer.attempt == last.number and writer.rank in open_ranks
+            if not (writer in gone and writer.rank in local)
         )
 
     def events(

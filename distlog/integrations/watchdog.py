@@ -88,6 +88,8 @@ class _Watchdog(threading.Thread):
         counts = collectives.counts()
         position = (recorder.steps.beats, counts and (counts.enqueued, counts.completed))
         if position != self._position:
+            if now - self._moved > 1:  # the last snapshot shows a pause that is over
+                self._written = 0.0
             self._position, self._moved = position, now
             self._last_name, self._named = None, False
         frame = stacks.main_frame()

@@ -18,6 +18,8 @@ from distlog.store import echo, progress
 _READ_BYTES = 1 << 20
 _READS_PER_TICK = 8
 _GLOG = re.compile(r"(?:\[rank\d+\]:)?\[?([WEF])\d{3,4} ")
+# A line, or the whole traceback of a Python program that the rank started.
+_ENTRY = re.compile(r"Traceback \(most recent call last\):(?:\n .*)+(?:\n.*)?|.+")
 _GLOG_LEVELS = {"W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
 
 
@@ -39,7 +41,7 @@ class NativeOutput:
         step = max(
             (state.step for state in states.values() if state.step is not None), default=None
         )
-        for line in lines:
+        for line in _ENTRY.findall("\n".join(lines)):
             marked = _GLOG.match(line)
             level = _GLOG_LEVELS[marked[1]] if marked else "INFO"
             if LEVELS[level] >= self._place.settings.level:

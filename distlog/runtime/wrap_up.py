@@ -16,15 +16,16 @@ _PEER_SECONDS = 2.0
 
 
 def own_verdict(place: Place, ranks: list[int]) -> str:
-    """What one node can tell from its own record: that a rank of its own failed."""
+    """What one node can tell from its own record: that it was stopped, or a rank of its failed."""
     from distlog.analysis.findings import failure
     from distlog.analysis.findings.finding import verdict
     from distlog.analysis.record import Record
 
     with contextlib.suppress(OSError, layout.RunError):
         for finding in failure.find(Record(place.run)):
-            is_own = finding.attempt == place.attempt and set(finding.ranks) & set(ranks)
-            if is_own and finding.code != "hang" and finding.severity == "error":
+            was_stopped = finding.code == "killed" and not finding.ranks
+            is_own = was_stopped or (finding.code != "hang" and set(finding.ranks) & set(ranks))
+            if is_own and finding.attempt == place.attempt and finding.severity == "error":
                 return verdict([finding]) + "\n"
     return "this node cannot tell why the job failed; see the verdict on rank 0's node.\n"
 

@@ -1,6 +1,7 @@
 """A rank's progress record: a small file that is rewritten in place and outlives a kill."""
 
 import contextlib
+import fcntl
 import functools
 import mmap
 import os
@@ -30,6 +31,8 @@ class ProgressFile:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        with contextlib.suppress(OSError):  # not every file system has locks
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # Real blocks: a store into a sparse map on a full disk is a SIGBUS.
         if os.write(self._fd, bytes(_SIZE)) < _SIZE:
             raise OSError(f"no room for {path.name}")
@@ -55,6 +58,16 @@ class ProgressFile:
     def _write(self, content: bytes, offset: int) -> None:
         with contextlib.suppress(OSError):  # the spool reports a failing disk
             os.pwrite(self._fd, content, offset)
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether its rank is gone. Only the rank's own host can rely on the answer."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 def read_state(path: Path) -> RankState | None:

@@ -94,8 +94,8 @@ def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
                 severity=ERROR,
                 ranks=[ending.rank for ending in endings],
                 step=first.step,
-                summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, with no"
-                " uncaught exception.",
+                summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, and the"
+                " record holds no exception.",
                 evidence=_parting(record, outcome, first),
                 advice=f"`distlog logs --rank {first.rank}` shows what led up to it.",
             ),

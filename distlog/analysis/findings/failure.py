@@ -46,8 +46,10 @@ def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     causes = [t for t in threads if t.severity == ERROR] + causes + ([hung] if hung else [])
     if not causes and not outcome.stop_signal:
         causes = list(crash.of_lost_peers(record, outcome))
-        if not causes and outcome.failed and outcome is record.derived(endings.by_attempt)[-1]:
-            causes = [killed.by_launcher(outcome)]
+        is_last = outcome is record.derived(endings.by_attempt)[-1]
+        if not causes and is_last and not record.is_running:
+            stopped = [killed.by_launcher(outcome)] if outcome.failed else []
+            causes = stopped or list(killed.with_launcher(outcome))
     if causes and causes[0].code != "hang" and causes[0].ranks:
         blamed = {rank for cause in causes for rank in cause.ranks}
         causes[0].evidence += _victims(outcome, blamed)

@@ -94,7 +94,14 @@ def _positions(outcome: Outcome) -> dict[int, _Position]:
 
 
 def last_stacks(outcome: Outcome) -> list[str]:
-    return _stacks(_positions(outcome), [])
+    groups = collections.defaultdict(list)
+    for rank, position in _positions(outcome).items():
+        groups[position.stack].append(rank)
+    return [
+        stack_text(f"The last stack of {name_ranks(ranks)}:", list(stack))
+        for stack, ranks in sorted(groups.items(), key=lambda group: -len(group[1]))[:_SHOWN_GROUPS]
+        if stack
+    ]
 
 
 def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, _Position]) -> bool:
@@ -193,11 +200,13 @@ def _stacks(positions: dict[int, _Position], blamed: list[int]) -> list[str]:
 
 
 def _describe(ranks: list[int], position: _Position) -> str:
-    doing = f"waiting in {position.collective or 'collective'} (number {position.enqueued})"
-    if position.stack and (call := _C10D_CALL.search(position.stack[-1])):
-        doing = f"waiting in {call[1]}"  # the Flight Recorder does not know all of these
+    doing = f"waiting in {position.collective or 'a collective'}"
+    if position.stack and _C10D_CALL.search(position.stack[-1]):
+        outermost = _C10D_CALL.findall("\n".join(position.stack))[0]
+        doing = f"waiting in {outermost}"  # the Flight Recorder does not know all of these
     if not position.waiting:
-        doing = f"in no collective, after {position.enqueued} of them"
+        doing = "in no collective"
+    doing += f" ({position.enqueued} begun so far)"
     if not position.responsive:
         doing = f"not responding; up to a second before that, it was {doing}"
     where = (

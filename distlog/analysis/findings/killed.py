@@ -107,6 +107,21 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
     )
 
 
+def with_launcher(outcome: Outcome) -> Iterator[Finding]:
+    """Nobody was left to record how these ranks ended."""
+    gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
+    if gone and outcome.attempt.launcher == "torchrun" and not outcome.attempt.exit_codes:
+        yield Finding(
+            code="killed",
+            severity=ERROR,
+            step=gone[0].step,
+            summary=f"the record of {who(gone)} stops {at_step(gone[0].step)}, and so does the"
+            " launcher's: the job was most likely killed as a whole.",
+            evidence=[*_memory(gone[0])[0], "A copy of a run that is still going looks the same."],
+            advice="Look for a memory limit, a time limit or a lost host in the scheduler's log.",
+        )
+
+
 def by_launcher(outcome: Outcome) -> Finding:
     stopped = [ending for ending in outcome.ranks.values() if ending.failed]
     return Finding(
