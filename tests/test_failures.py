@@ -107,6 +107,13 @@ def test_an_abort_inside_a_gloo_collective_is_a_kill_and_no_timeout():
     assert (first.code, first.ranks) == ("killed", [1])
 
 
+def test_collectives_of_different_sizes_are_suspected_when_gloo_aborts():
+    run = run_ranks(lambda rank: dist.all_reduce(torch.ones(10 + 1000 * rank)), 2, check=False)
+    [finding] = alarms(run)
+    assert "SIGABRT" in finding.summary
+    assert "different sizes" in finding.advice
+
+
 def test_a_thread_that_dies_without_harm_is_a_warning():
     run = ddp("harmless_thread")
     assert [(f.code, f.severity) for f in alarms(run)] == [("crash", "warning")]

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,21 @@ def test_threads_signal_handlers_finalizers_and_forks_all_record():
     assert set(numbers(run, 0, "finalized")) == set(range(2000))
     assert numbers(run, 0, "forked") == [0, 500, 1000, 1500]
     assert numbers(run, 0, "rings") == [len(numbers(run, 0, "rang"))]
+
+
+@pytest.mark.parametrize("show", [traceback.print_exc, lambda: print(traceback.format_exc())])
+def test_a_printed_traceback_is_one_event(show):
+    def job():
+        print("before")
+        try:
+            raise ValueError("two\nlines") from KeyError("first")
+        except ValueError:
+            show()
+        print("after")
+
+    *_, printed, after = messages(run_ranks(job, 1))
+    assert printed.startswith("Traceback (most recent call last):\n")
+    assert (printed.splitlines()[-2:], after) == (["ValueError: two", "lines"], "after")
 
 
 def test_a_flood_keeps_to_the_budget_and_spares_errors_peers_and_its_last_lines():

@@ -45,7 +45,7 @@ class Ending:
     pause: Stall | None = None  # likewise, where that is all there is of its state
     exit_call: ExitCall | None = None
     launcher_signalled: bool = False
-    uses_nccl: bool = False
+    backend: str | None = None
     memory: Memory | None = None
     clock_offset: float = 0.0
 
@@ -65,7 +65,7 @@ class Ending:
         seen = self.state and self.state.snapshot
         # NCCL's watchdog ends a timed-out rank with abort(), past Python.
         aborted = self.code == -6 and seen and seen.waiting and seen.paused_seconds >= 5
-        return "timeout" if aborted and self.uses_nccl else None
+        return "timeout" if aborted and self.backend not in (None, "gloo") else None
 
     @property
     def interrupted(self) -> bool:
@@ -142,7 +142,7 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
             of(rank).finished = True
     for group in record.typed(ProcessGroup, number):
         for rank in group.ranks:
-            of(rank).uses_nccl |= group.data.backend != "gloo"  # "undefined" picks it on a GPU
+            of(rank).backend = group.data.backend
     for call in record.typed(ExitCall, number):
         for rank in call.ranks:
             of(rank).exit_call = call.data

@@ -6,17 +6,35 @@ import itertools
 import os
 import sys
 import threading
+import traceback
 from typing import Any
 
+from distlog.events.codec import MAX_EVENT_BYTES
 from distlog.events.job import Log
 from distlog.integrations import origins
 from distlog.recording.guard import guarded
+from distlog.recording.patching import Nesting, wrap
 from distlog.recording.recorder import active
 from distlog.settings import LEVELS
 from distlog.store import echo
 
 _MAX_WATCHES, _CALLS_WATCHED = 20, 100
 _watches = itertools.count()
+_TRACEBACK = "Traceback (most recent call last):"
+_printing_traceback = Nesting()
+
+
+def _split(text: str) -> tuple[list[str], str]:
+    """The finished lines and the rest. A traceback counts as one line, so that it stays whole."""
+    at = text.find(_TRACEBACK)
+    if at < 0:
+        *lines, rest = text.split("\n")
+        return lines, rest
+    start = text.rfind("\n", 0, at) + 1
+    lines = text[:start].split("\n")
+    if _printing_traceback.depth or not text.endswith("\n"):
+        return lines, text[start:]
+    return [*lines, text[start:].rstrip("\n")], ""
 
 
 class _Tap:
@@ -50,8 +68,11 @@ class _Tap:
             return
         if not origins.is_replay(sys._getframe(2)):
             thread = threading.get_ident()
-            *lines, rest = (self._unfinished.pop(thread, "") + text).split("\n")
-            if len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
+            pending = self._unfinished.pop(thread, "") + text
+            lines, rest = _split(pending)
+            if _TRACEBACK in rest and len(rest) <= MAX_EVENT_BYTES:
+                self._unfinished[thread] = rest
+            elif len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
                 lines.append(rest)
             elif rest:
                 self._unfinished[thread] = rest
@@ -60,7 +81,7 @@ class _Tap:
 
     def _record(self, lines: list[str]) -> None:
         for line in lines:
-            shown = echo.last_redraw(line).rstrip("\r")
+            shown = line if _TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
             if shown.strip() and active().settings.level <= LEVELS["INFO"]:
                 active().observe(Log(level="INFO", message=shown, source=self._source))
 
@@ -74,6 +95,11 @@ class _Tap:
                     self._echo_fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
                 if checksums:
                     os.write(self._echo_fd, b"".join(checksums))
+
+    @guarded
+    def end_traceback(self) -> None:
+        if _TRACEBACK in self._unfinished.get(threading.get_ident(), ""):
+            self._record([self._unfinished.pop(threading.get_ident()).rstrip("\n")])
 
     def flush(self) -> None:
         unfinished, self._unfinished = self._unfinished, {}
@@ -93,6 +119,21 @@ def install() -> None:
         active().on_finish.append(guarded(tap.flush))
         os.register_at_fork(after_in_child=tap.reset)
     active().on_tick.append(_follow_rewrapped_streams)
+    wrap(traceback, "print_exception", _in_one_piece)
+
+
+def _in_one_piece(original: Any) -> Any:
+    """It prints frame by frame."""
+
+    def print_exception(*args: Any, **kwargs: Any) -> None:
+        try:
+            with _printing_traceback:
+                original(*args, **kwargs)
+        finally:
+            _stdout.end_traceback()
+            _stderr.end_traceback()
+
+    return print_exception
 
 
 def _announcing(method: Any) -> Any:

@@ -61,8 +61,7 @@ def _finish() -> None:
     flush()
     if recorder.spool and recorder.place and recorder.place.role == RANK:
         recorder.emit(Finish(phase=recorder.state().phase))
-        if recorder.spool.dropped:
-            say(f"rank {recorder.place.rank} dropped {recorder.spool.dropped} events.")
+        recorder.report_dropped()
         # Ranks that a script forks by hand skip atexit, and no parent ends their job.
         if _forked_outside_a_job and recorder.place.world_size > 1:
             atexit.unregister(_exit)

@@ -109,7 +109,9 @@ def _parting(record: Record, outcome: Outcome, ending: Ending) -> list[str]:
 
 
 def last_lines(record: Record, outcome: Outcome, rank: int) -> list[str]:
-    events = record.events(["log"], [rank], attempt=outcome.attempt.number)
+    step = outcome.ranks[rank].step
+    recent = f"step >= {step - 2}" if step and step > 2 else "true"  # older ones only distract
+    events = record.events(["log"], [rank], attempt=outcome.attempt.number, where=recent)
     texts = [
         f"{event.data.get('message')}\n{event.data.get('traceback', '')}".strip()[-2000:]
         for event in collections.deque(events, _LAST_LINES)

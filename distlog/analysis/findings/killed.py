@@ -30,7 +30,27 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
         # Native code says why it aborts, and the user's own faulthandler prints its stack.
         if name == "SIGABRT" or (name in _FAULTS and first.exit and not first.exit.fault_stack):
             finding.evidence[1:1] = last_lines(record, outcome, first.rank)
+        in_own_thread = first.exit and not first.exit.fault_stack
+        if name == "SIGABRT" and in_own_thread and first.backend == "gloo":
+            _suspect_mismatch(finding, outcome)
         yield first.exit_time or 0, finding
+
+
+def _suspect_mismatch(finding: Finding, outcome: Outcome) -> None:
+    peers = {
+        tuple(ending.failure.data.stack): ending
+        for ending in outcome.ranks.values()
+        if ending.failure and ending.trouble
+    }
+    finding.evidence[:0] = [
+        stack_text(f"Meanwhile rank {peer.rank} was {at_step(peer.step)}, in:", list(stack))
+        for stack, peer in list(peers.items())[:2]
+    ]
+    finding.advice = (
+        "A native thread aborted. gloo does so when ranks call different collectives or pass"
+        " different sizes, as when one runs out of batches; the fault may then be a peer's. The"
+        " reason is on stderr, which torchrun --tee 3 adds to the record."
+    )
 
 
 def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
