@@ -19,6 +19,6 @@ print("$", *launch, flush=True)
 job = subprocess.run(launch, capture_output=True, text=True, timeout=600)
 if job.returncode:
     sys.exit(job.stdout + job.stderr)
-for command in ("show", "plan", "evictions"):
+for command in ("show", "plan", "evictions", "report"):
     print(f"\n$ distlog {command}", flush=True)
     subprocess.run(["distlog", command, "demo"], check=True)

@@ -21,6 +21,7 @@ _COMMANDS = (
     "replan",
     "evictions",
     "tensors",
+    "report",
     "merge",
 )
 

@@ -1,0 +1,64 @@
+"use strict";
+
+/** Strings among the children become text nodes, so a run's text is never read as markup. */
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function dataOf(card) {
+  return JSON.parse(card.querySelector(":scope > script").textContent);
+}
+
+function thousands(number) {
+  return number.toLocaleString("en-US");
+}
+
+/** Calls `choose` with the index of each option that is picked from the card's switch. */
+function onSwitch(card, choose) {
+  const control = card.querySelector(".switch");
+  control?.addEventListener("change", () => choose(control.selectedIndex));
+  const buttons = [...card.querySelectorAll(".switch button")];
+  buttons.forEach((button, index) =>
+    button.addEventListener("click", () => {
+      for (const other of buttons) other.setAttribute("aria-pressed", other === button);
+      choose(index);
+    }),
+  );
+}
+
+/** Hands `draw` one page of a list at a time. */
+function pager(size, draw) {
+  let items = [];
+  let page = 0;
+  let describe = String;
+  const last = () => Math.max(Math.ceil(items.length / size) - 1, 0);
+  const status = element("span", { role: "status" });
+  const moves = { First: () => 0, Previous: () => page - 1, Next: () => page + 1, Last: last };
+  const buttons = Object.entries(moves).map(([name, target]) =>
+    element("button", { type: "button", onclick: () => go(target()) }, name),
+  );
+
+  function go(target) {
+    page = Math.min(Math.max(target, 0), last());
+    const start = page * size;
+    const end = Math.min(start + size, items.length);
+    const range = last() ? `${thousands(start + 1)}–${thousands(end)} of ` : "";
+    status.textContent = range + describe(items.length);
+    buttons.forEach((button, index) => {
+      button.hidden = !last();
+      // A disabled button would drop the keyboard's focus.
+      button.setAttribute("aria-disabled", page === (index < 2 ? 0 : last()));
+    });
+    draw(items.slice(start, end), items[start - 1]);
+  }
+
+  return {
+    bar: element("div", { className: "pager" }, status, ...buttons),
+    show(list, words) {
+      [items, describe] = [list, words];
+      go(0);
+    },
+  };
+}

@@ -1,0 +1,93 @@
+"""Plotly figures as plain data. The page's script adds the theme."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distlog.merge.lines import printable
+from distlog.report.blocks import View
+
+COLOURS = tuple(f"--series-{number}" for number in range(1, 7))
+_MOST_BARS = 64  # beyond this many ranks a bar is thinner than the gap beside it
+_MOST_MARKERS = 40
+_LABEL_CHARACTERS = 48
+
+Values = Sequence[float | None]
+
+
+def label(text: str) -> str:
+    """Plotly reads markup in its labels."""
+    short = text if len(text) <= _LABEL_CHARACTERS else "…" + text[1 - _LABEL_CHARACTERS :]
+    return html.escape(printable(short), quote=False)
+
+
+def byte_unit(peak: float) -> tuple[str, int]:
+    units = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+    return next((unit for unit in units if peak >= unit[1]), ("B", 1))
+
+
+def _rounded(values: Values, scale: float = 1) -> Values:
+    return [None if value is None else float(f"{value / scale:.5g}") for value in values]
+
+
+def _layout(x_title: str, unit: str, legend: bool) -> dict[str, Any]:
+    return {
+        "xaxis": {"title": {"text": x_title}, "tickformat": ",d", "hoverformat": ",d"},
+        "yaxis": {"title": {"text": unit}, "hoverformat": ",.4~r", "rangemode": "tozero"},
+        "showlegend": legend,
+    }
+
+
+def by_rank(
+    name: str,
+    ranks: list[int],
+    series: Mapping[str, Values],
+    unit: str,
+    *,
+    scale: float = 1,
+    stacked: bool = False,
+    limits: Mapping[str, Values] | None = None,
+) -> View:
+    """A bar for each rank and series, or a line where ranks are many. `limits` are dashed."""
+    data: list[dict[str, Any]] = []
+    for (title, values), colour in zip(series.items(), COLOURS, strict=False):
+        trace: dict[str, Any] = {"type": "bar", "marker": {"color": colour}}
+        if len(ranks) > _MOST_BARS:
+            trace = {"mode": "lines", "line": {"color": colour, "width": 1.3, "shape": "hvh"}}
+            trace |= {"stackgroup": "all"} if stacked else {}
+        if any(value is not None for value in values):
+            data.append(trace | {"name": label(title), "x": ranks, "y": _rounded(values, scale)})
+    edges = [ranks[0] - 0.5, ranks[-1] + 0.5]
+    for (title, values), colour in zip((limits or {}).items(), ("--error", "--soft"), strict=False):
+        if any(values):
+            line = {"color": colour, "width": 1.5, "dash": "dash", "shape": "hvh"}
+            x, y = [edges[0], *ranks, edges[1]], _rounded([values[0], *values, values[-1]], scale)
+            data.append({"name": title, "mode": "lines", "line": line, "x": x, "y": y})
+            data[-1]["hoverinfo"] = "skip"
+    layout = _layout("rank", unit, len(data) > 1)
+    layout |= {
+        "barmode": "stack" if stacked else "group",
+        "bargap": 0.5 if len(ranks) < 4 else 0.25,
+    }
+    layout["xaxis"] |= {"range": edges} | ({"dtick": 1} if len(ranks) <= 12 else {})
+    return View(name, data, layout)
+
+
+def over_steps(
+    name: str, series: Mapping[str, tuple[Sequence[int], Values]], unit: str, x_title: str = "step"
+) -> View:
+    data = [
+        {
+            "name": label(title),
+            "mode": "lines+markers" if len(steps) <= _MOST_MARKERS else "lines",
+            "line": {"color": colour, "width": 2},
+            "x": steps,
+            "y": _rounded(values),
+        }
+        for (title, (steps, values)), colour in zip(series.items(), COLOURS, strict=False)
+    ]
+    layout = _layout(x_title, unit, True)
+    every = [step for steps, _ in series.values() for step in steps]
+    if every and max(every) - min(every) < 10:
+        layout["xaxis"]["dtick"] = 1
+    return View(name, data, layout)

@@ -1,0 +1,92 @@
+"""What changed since another run."""
+
+from typing import Any
+
+from distlog.analysis.plans import current_plan
+from distlog.analysis.plans.diff import Change, Diff, diff
+from distlog.analysis.record import Record
+from distlog.analysis.summary import summarise
+from distlog.analysis.wording import count, listing, number, size
+from distlog.events.ranks import format_ranks
+from distlog.report import charts, overview
+from distlog.report.blocks import Chart, Note, Row, Section, cut, grid
+
+_COMMAND = "distlog diff --all"
+_SIDES = ["Before", "This run"]
+_MEASURES = {
+    "Allocated": "allocated_device_bytes",
+    "Estimated size": "estimated_device_bytes",
+    "Lookups": "lookups",
+    "Estimated time": "estimated_ms",
+}
+
+
+def section(before: Record, after: Record) -> Section:
+    made = Section("changes", "Changes", f"Against {before.manifest.id}")
+    old, new = current_plan(before), current_plan(after)
+    if not (old and new):
+        lacking = "neither run has a" if old is new else f"{'this' if old else 'that'} run has no"
+        made.lead += f": {lacking} sharding plan to compare."
+    else:
+        found = diff(old, new, (before.manifest.versions, after.manifest.versions))
+        made.lead += f": {count(len(found.inputs), 'input')} changed"
+        rows = (Row([c.name, _value(c, c.before), _value(c, c.after)]) for c in found.inputs)
+        made.add_grid("Inputs that changed", ["Input", *_SIDES], rows, command=_COMMAND)
+        if old.plan.error or new.plan.error:
+            made.lead += f", and no plan was found in {'this' if new.plan.error else 'that'} run."
+        else:
+            made.lead += f", and {count(len(found.tables), 'table')} moved."
+            _add_moves(made, found)
+            made.blocks += filter(None, [_effect(found)])
+    a, b = (_figures(record) for record in (before, after))
+    pairs = [Row([name, a[name] or "-", b[name] or "-"]) for name in a if a[name] or b[name]]
+    made.blocks.append(grid("The two runs", ["", *_SIDES], pairs, folded=bool(made.blocks)))
+    return made
+
+
+def _figures(record: Record) -> dict[str, str]:
+    summary = summarise(record)
+    return {"Status": summary.status} | overview.headline_figures(record, summary)
+
+
+def _value(change: Change, value: Any) -> str:
+    if type(value) is int:
+        return size(value) if change.name.endswith("_bytes") else number(value)
+    if isinstance(value, dict) and {"rows", "dim"} <= value.keys():
+        return f"{value['rows']:,} rows of {value['dim']}"
+    return "(none)" if value is None else cut(str(value), 300)
+
+
+def _add_moves(made: Section, found: Diff) -> None:
+    def place(side: dict[str, Any]) -> str:
+        if not side:
+            return "(none)"
+        ranks = cut(format_ranks(side["ranks"]), 200)
+        return f"{side['sharding_type']}, {side['compute_kernel']}, on {ranks}"
+
+    if rekeyed := [move.name for move in found.tables if move.changes_optimizer_keys]:
+        text = (
+            f"{listing(rekeyed)} moved to or from data_parallel. That renames the optimizer's"
+            " state, which will not load from the other run's checkpoint as it is."
+        )
+        made.blocks.append(Note(text, warning=True))
+    rows = (
+        Row([move.name, place(move.before), place(move.after)], marked=move.changes_optimizer_keys)
+        for move in found.tables
+    )
+    made.add_grid("Tables that moved", ["Table", *_SIDES], rows, command=_COMMAND)
+
+
+def _effect(found: Diff) -> Chart | None:
+    ranks, views = [change.rank for change in found.ranks], []
+    for title, field in _MEASURES.items():
+        series = {
+            "before": [change.before.get(field) for change in found.ranks],
+            "this run": [change.after.get(field) for change in found.ranks],
+        }
+        if all(map(any, series.values())):
+            peak = max(value or 0 for values in series.values() for value in values)
+            units = {"lookups": ("ids a step", 1), "estimated_ms": ("ms", 1)}
+            unit, scale = units.get(field) or charts.byte_unit(peak)
+            views.append(charts.by_rank(title, ranks, series, unit, scale=scale))
+    return Chart("Effect on each rank", "", views) if views else None

@@ -1,0 +1,95 @@
+"""The merged log, or as much of it as the page has room for."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distlog.analysis.findings import diagnose
+from distlog.analysis.record import Record
+from distlog.analysis.wording import count
+from distlog.events.ranks import format_ranks
+from distlog.merge.lines import LOG_KINDS, Entry, printable
+from distlog.report.blocks import Block, Section, cut, fit
+from distlog.settings import LEVELS
+
+_LOG_BYTES, _MOST_LINES, _LINE_CHARACTERS = 6_000_000, 60_000, 8000
+# As in job.log: log lines, and the script's own events.
+_SHOWN = f"(kind IN {LOG_KINDS} OR NOT regexp_matches(kind, '^(job|torch|torchrec)\\.'))"
+
+
+class Line(NamedTuple):
+    number: int  # in the whole log, from 1, so that the page can mark the gaps
+    clock: str
+    attempt: int
+    ranks: str
+    step: int | None
+    level: str
+    levelno: int
+    text: str
+
+
+class Log(Block):
+    lines: list[Line]
+    total: int
+    attempts: int
+
+
+def section(record: Record) -> Section:
+    made = Section("log", "Log")
+    query = f"SELECT count(*) FROM {record.rows.source} WHERE {_SHOWN}"
+    [(total,)] = record.rows.db.execute(query).fetchall()
+    if not total:
+        return made
+    numbers = dict(_by_worth(record))
+    events = record.events(where=f"file_row_number IN (SELECT unnest({sorted(numbers)}))")
+    lines, long = {}, set()
+    for row, event in zip(sorted(numbers), events, strict=True):
+        entry = Entry.of(event.time, event.attempt, event.ranks, event.step, event.kind, event.data)
+        lines[row] = _line(numbers[row], entry)
+        if len(entry.text) > _LINE_CHARACTERS:
+            long.add(numbers[row])
+    kept = sorted(fit((lines[row] for row in numbers), _LOG_BYTES))
+    made.lead = f"{count(total, 'line')}. A line that several ranks wrote stands once."
+    made.blocks.append(Log(kept, total, len(record.manifest.attempts)))
+    if len(kept) < total:
+        made.left_out.append(
+            f"{total - len(kept):,} of the log's {total:,} lines are left out. Errors, warnings,"
+            " the last lines of ranks at fault, and the log's start and end were kept first."
+            " `distlog logs` searches them all."
+        )
+    if shortened := sum(line.number in long for line in kept):
+        made.left_out.append(
+            f"The middle of {count(shortened, 'long line')} is left out. `distlog logs` has it."
+        )
+    return made
+
+
+def _line(number: int, entry: Entry) -> Line:
+    clock = Entry(entry.time, 0, [], None, "", 0, "").log_text().partition(" ")[0]
+    text, level = printable(cut(entry.text, _LINE_CHARACTERS)), printable(entry.level[:40])
+    ranks = format_ranks(entry.ranks)
+    return Line(number, clock, entry.attempt, ranks, entry.step, level, entry.levelno, text)
+
+
+def _by_worth(record: Record) -> Iterator[tuple[int, int]]:
+    """Lines, as their row in the merge and their number in the log, most wanted first.
+
+    The lists take turns, so that a flood of warnings cannot push out the end of the log.
+    """
+    errors, warnings = (f"level >= {LEVELS[name]}" for name in ("ERROR", "WARNING"))
+    wishes = [(errors, "ASC"), (errors, "DESC"), (warnings, "ASC"), (warnings, "DESC")]
+    wishes += [("true", "DESC"), ("true", "ASC")]
+    if findings := record.derived(diagnose):
+        wishes.append((f"list_has_any(ranks, {findings[0].ranks}::INTEGER[])", "DESC"))
+    numbered = f"""SELECT file_row_number AS position, row_number() OVER () AS number, ranks,
+        CASE kind WHEN 'job.exception' THEN {LEVELS["ERROR"]} ELSE level END AS level
+        FROM {record.rows.source} WHERE {_SHOWN}"""
+    lists = [
+        record.rows.db.execute(
+            f"""SELECT position, number FROM ({numbered}) WHERE {condition}
+            ORDER BY number {order} LIMIT {_MOST_LINES}"""
+        ).fetchall()
+        for condition, order in wishes
+    ]
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*lists))
+    return itertools.islice(dict.fromkeys(filter(None, turns)), _MOST_LINES)

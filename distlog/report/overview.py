@@ -1,0 +1,95 @@
+"""The top of the page: the verdict, the findings and the run in figures."""
+
+import collections
+import shlex
+import statistics
+
+import msgspec
+
+from distlog.analysis import wording
+from distlog.analysis.findings import diagnose
+from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.plans import current_plan
+from distlog.analysis.record import Record
+from distlog.analysis.summary import Summary, step_times
+from distlog.events.ranks import format_ranks, name_ranks
+from distlog.report.blocks import Block, Section, cut, facts, fit
+
+_FINDINGS_BYTES = 300_000
+_MOST_EVIDENCE, _MOST_HOSTS = 20, 16
+
+
+class Findings(Block):
+    verdict: str
+    tone: str  # error, warning, note or good
+    findings: list[Finding]
+
+
+class Tiles(Block):
+    pairs: list[tuple[str, str]]
+
+
+def section(record: Record, summary: Summary) -> Section:
+    found = record.derived(diagnose)
+    kept = fit(map(_shortened, found), _FINDINGS_BYTES)
+    blocks: list[Block] = [
+        Findings(*_verdict(summary, found), kept),
+        Tiles([(name, text) for name, text in headline_figures(record, summary).items() if text]),
+        facts(_details(summary), folded="Command, hosts and versions"),
+    ]
+    made = Section("findings", "Findings", blocks=blocks)
+    if kept != found:
+        made.left_out.append("Long findings are cut. `distlog doctor` prints them whole.")
+    return made
+
+
+def _shortened(finding: Finding) -> Finding:
+    evidence = [cut(item) for item in finding.evidence[:_MOST_EVIDENCE]]
+    return msgspec.structs.replace(finding, summary=cut(finding.summary), evidence=evidence)
+
+
+def _verdict(summary: Summary, findings: list[Finding]) -> tuple[str, str]:
+    outcome = {
+        "succeeded": "The job succeeded",
+        "failed": "The job failed",
+        "stopped": "The job was stopped",
+        "running": "The job is still running",
+    }.get(summary.status, "How the job ended is unknown")
+    counts = collections.Counter(finding.severity for finding in findings)
+    listed = wording.listing(wording.count(amount, name) for name, amount in counts.items())
+    tone = findings[0].severity if findings else NOTE
+    if tone == NOTE:
+        tone = {"succeeded": "good", "failed": "error"}.get(summary.status, NOTE)
+    return f"{outcome}, with {listed or 'no findings'}.", tone
+
+
+def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
+    """A figure that the run lacks is empty."""
+    times, traced = record.derived(step_times), current_plan(record)
+    pace = statistics.median(own.mean_ms for own in times) if times else None
+    return {
+        "Ranks": f"{summary.world_size:,}",
+        "Attempts": f"{summary.attempts:,}" if summary.attempts > 1 else "",
+        "Duration": wording.duration(summary.duration_seconds),
+        "Steps": f"{summary.steps:,}" if summary.steps else "",
+        "Step time": f"{wording.number(pace)} ms" if pace else "",
+        "Tables": f"{len(traced.configs):,}" if traced else "",
+        "Record": "complete" if summary.complete else "incomplete",
+    }
+
+
+def _details(summary: Summary) -> list[tuple[str, str]]:
+    endings = collections.defaultdict(list)
+    for rank, code in summary.exit_codes.items():
+        ending = "unknown" if code is None else wording.signal_name(code) if code < 0 else code
+        endings[ending].append(rank)
+    hosts = (f"{host} ({format_ranks(ranks)})" for host, ranks in summary.hosts.items())
+    return [
+        ("Command", shlex.join(summary.command)),
+        ("Hosts", wording.listing(hosts, _MOST_HOSTS)),
+        ("Exit codes", "; ".join(f"{how} on {name_ranks(r)}" for how, r in endings.items())),
+        ("Model", ", ".join(summary.models)),
+        ("Pipeline", ", ".join(dict.fromkeys(pipeline["name"] for pipeline in summary.pipelines))),
+        ("Versions", ", ".join(" ".join(pair) for pair in summary.versions.items())),
+        ("Events", f"{summary.events:,}"),
+    ]
