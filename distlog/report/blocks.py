@@ -55,6 +55,7 @@ class Chart(Block):
     title: str
     caption: str
     views: list[View]
+    menu: bool = False  # the views are named by the run, so they may be many and long
 
 
 class Section(msgspec.Struct):

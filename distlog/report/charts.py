@@ -2,17 +2,20 @@
 
 import html
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from distlog.merge.lines import printable
 from distlog.report.blocks import View
 
 COLOURS = tuple(f"--series-{number}" for number in range(1, 7))
+SHARE = "share"  # as a unit, it is written in per cent
 _MOST_BARS = 64  # beyond this many ranks a bar is thinner than the gap beside it
 _MOST_MARKERS = 40
 _LABEL_CHARACTERS = 48
 
+T = TypeVar("T")
 Values = Sequence[float | None]
+Points = list[tuple[int | None, float | None]]  # step and value; None breaks the line
 
 
 def label(text: str) -> str:
@@ -33,7 +36,12 @@ def _rounded(values: Values, scale: float = 1) -> Values:
 def _layout(x_title: str, unit: str, legend: bool) -> dict[str, Any]:
     return {
         "xaxis": {"title": {"text": x_title}, "tickformat": ",d", "hoverformat": ",d"},
-        "yaxis": {"title": {"text": unit}, "hoverformat": ",.4~r", "rangemode": "tozero"},
+        "yaxis": {
+            "title": {"text": unit},
+            "rangemode": "tozero",
+            "exponentformat": "e",
+            "minexponent": 6,
+        },
         "showlegend": legend,
     }
 
@@ -73,21 +81,28 @@ def by_rank(
     return View(name, data, layout)
 
 
-def over_steps(
-    name: str, series: Mapping[str, tuple[Sequence[int], Values]], unit: str, x_title: str = "step"
-) -> View:
+def over_steps(name: str, series: Mapping[str, Points], unit: str) -> View:
     data = [
         {
             "name": label(title),
-            "mode": "lines+markers" if len(steps) <= _MOST_MARKERS else "lines",
+            "mode": "lines+markers" if len(points) <= _MOST_MARKERS else "lines",
             "line": {"color": colour, "width": 2},
-            "x": steps,
-            "y": _rounded(values),
+            "x": [step for step, _ in points],
+            "y": _rounded([value for _, value in points]),
         }
-        for (title, (steps, values)), colour in zip(series.items(), COLOURS, strict=False)
+        for (title, points), colour in zip(series.items(), COLOURS, strict=False)
     ]
-    layout = _layout(x_title, unit, True)
-    every = [step for steps, _ in series.values() for step in steps]
-    if every and max(every) - min(every) < 10:
+    layout = _layout("step", unit, True)
+    steps = [step for points in series.values() for step, _ in points if step is not None]
+    if steps and max(steps) - min(steps) < 10:
         layout["xaxis"]["dtick"] = 1
+    if unit == SHARE:
+        layout["yaxis"] |= {"tickformat": ".2~%", "hoverformat": ".2%"}
     return View(name, data, layout)
+
+
+def thinned(items: list[T], most: int) -> list[T]:
+    """Evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return items
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]

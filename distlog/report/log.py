@@ -1,7 +1,6 @@
 """The merged log, or as much of it as the page has room for."""
 
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import diagnose
@@ -40,15 +39,20 @@ def section(record: Record) -> Section:
     [(total,)] = record.rows.db.execute(query).fetchall()
     if not total:
         return made
-    numbers = dict(_by_worth(record))
-    events = record.events(where=f"file_row_number IN (SELECT unnest({sorted(numbers)}))")
+    rows = _by_worth(record)
+    chosen = f"file_row_number IN (SELECT unnest('{rows}'::BIGINT[]))"
+    numbering = f"""SELECT file_row_number, row_number() OVER (ORDER BY file_row_number)
+        FROM {record.rows.source} WHERE {_SHOWN} QUALIFY {chosen} ORDER BY 1"""
+    events = record.rows.events(chosen, "ORDER BY file_row_number")
     lines, long = {}, set()
-    for row, event in zip(sorted(numbers), events, strict=True):
+    for (row, number), event in zip(
+        record.rows.db.execute(numbering).fetchall(), events, strict=True
+    ):
         entry = Entry.of(event.time, event.attempt, event.ranks, event.step, event.kind, event.data)
-        lines[row] = _line(numbers[row], entry)
+        lines[row] = _line(number, entry)
         if len(entry.text) > _LINE_CHARACTERS:
-            long.add(numbers[row])
-    kept = sorted(fit((lines[row] for row in numbers), _LOG_BYTES))
+            long.add(number)
+    kept = sorted(fit((lines[row] for row in rows), _LOG_BYTES))
     made.lead = f"{count(total, 'line')}. A line that several ranks wrote stands once."
     made.blocks.append(Log(kept, total, len(record.manifest.attempts)))
     if len(kept) < total:
@@ -71,25 +75,23 @@ def _line(number: int, entry: Entry) -> Line:
     return Line(number, clock, entry.attempt, ranks, entry.step, level, entry.levelno, text)
 
 
-def _by_worth(record: Record) -> Iterator[tuple[int, int]]:
-    """Lines, as their row in the merge and their number in the log, most wanted first.
+def _by_worth(record: Record) -> list[int]:
+    """Rows of the merge, most wanted first.
 
     The lists take turns, so that a flood of warnings cannot push out the end of the log.
     """
-    errors, warnings = (f"level >= {LEVELS[name]}" for name in ("ERROR", "WARNING"))
-    wishes = [(errors, "ASC"), (errors, "DESC"), (warnings, "ASC"), (warnings, "DESC")]
-    wishes += [("true", "DESC"), ("true", "ASC")]
+    errors = f"level >= {LEVELS['ERROR']} OR kind = 'job.exception'"
+    wishes = list(
+        itertools.product([errors, f"level >= {LEVELS['WARNING']}", "true"], ["ASC", "DESC"])
+    )
     if findings := record.derived(diagnose):
         wishes.append((f"list_has_any(ranks, {findings[0].ranks}::INTEGER[])", "DESC"))
-    numbered = f"""SELECT file_row_number AS position, row_number() OVER () AS number, ranks,
-        CASE kind WHEN 'job.exception' THEN {LEVELS["ERROR"]} ELSE level END AS level
-        FROM {record.rows.source} WHERE {_SHOWN}"""
     lists = [
         record.rows.db.execute(
-            f"""SELECT position, number FROM ({numbered}) WHERE {condition}
-            ORDER BY number {order} LIMIT {_MOST_LINES}"""
+            f"""SELECT file_row_number FROM {record.rows.source} WHERE {_SHOWN} AND ({condition})
+            ORDER BY file_row_number {order} LIMIT {_MOST_LINES}"""
         ).fetchall()
         for condition, order in wishes
     ]
     turns = itertools.chain.from_iterable(itertools.zip_longest(*lists))
-    return itertools.islice(dict.fromkeys(filter(None, turns)), _MOST_LINES)
+    return [row for (row,) in dict.fromkeys(filter(None, turns))][:_MOST_LINES]

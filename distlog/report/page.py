@@ -10,13 +10,12 @@ import jinja2
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from distlog.analysis import wording
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.events.ranks import name_ranks
 from distlog.merge.lines import printable
-from distlog.report import comparison, log, overview, plan, ranks
+from distlog.report import comparison, evictions, log, overview, plan, ranks, tensors
 from distlog.report.blocks import Chart, to_json
 
 _SCRIPTS = ("elements.js", "charts.js", "tables.js", "log.js", "page.js")
@@ -29,6 +28,8 @@ def render(record: Record, against: Record | None = None) -> bytes:
         comparison.section(against, record) if against else None,
         plan.section(record, traced) if traced else None,
         ranks.section(record, traced.plan if traced else None),
+        evictions.section(record),
+        tensors.section(record),
         log.section(record),
     ]
     sections = [section for section in candidates if section and section.blocks]
@@ -70,5 +71,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters["json"] = lambda data: Markup(to_json(data).decode())
-    templates.filters |= {"prose": _prose, "ranks": name_ranks, "listing": wording.listing}
+    templates.filters |= {"prose": _prose, "ranks": name_ranks}
     return templates

@@ -155,4 +155,4 @@ def _options(answer: why.Why) -> Grid:
         )
         for option in answer.options
     ]
-    return grid(f"{count(len(rows), 'option')}, the cheapest first", _OPTION_COLUMNS, rows)
+    return grid(f"{count(len(rows), 'option')}, by estimated time", _OPTION_COLUMNS, rows)

@@ -58,10 +58,11 @@ def build(plan: Plan, names: dict[tuple[str, str], str]) -> tuple[Map, list[str]
     span = 1 if len(columns) <= 2 * _MOST_LABELS else math.ceil(len(columns) / _MOST_LABELS)
     labels = [(at * width, min(span, len(columns) - at)) for at in range(0, len(columns), span)]
     layers = [_layer(plan, names, measure, width, len(columns)) for measure in _MEASURES]
-    shown = list(filter(None, layers)) or [_layer(plan, names, _VALUES, width, len(columns))]
+    if not any(layers):  # built by hand, and the job failed before it was allocated
+        layers = [_layer(plan, names, _VALUES, width, len(columns))]
     kinds = sorted({table.sharding_type for table in plan.tables})
     hues = {kind: 1 + (_HUES.index(kind) if kind in _HUES else len(_HUES)) for kind in kinds}
-    caption, left_out = "The stronger the colour, the more of the table a rank has.", []
+    caption, left_out = "A stronger colour is a larger amount.", []
     if width > 1:
         caption += f" A column is {width} ranks, and shows the one that has most."
     if len(plan.tables) > MOST_ROWS:
@@ -69,7 +70,7 @@ def build(plan: Plan, names: dict[tuple[str, str], str]) -> tuple[Map, list[str]
             f"The map has a row for the {MOST_ROWS} heaviest of {count(len(plan.tables), 'table')},"
             " and adds up the rest by sharding type."
         )
-    return Map(columns, labels, hues, list(filter(None, shown)), caption), left_out
+    return Map(columns, labels, hues, list(filter(None, layers)), caption), left_out
 
 
 def _layer(

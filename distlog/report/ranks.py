@@ -112,4 +112,7 @@ def _times(times: list[StepTimes]) -> Chart | None:
         views.insert(0, charts.by_rank("By phase", ranks, phases, "ms", stacked=True))
     views.append(charts.by_rank("Slowest", ranks, {"slowest": [t.max_ms for t in times]}, "ms"))
     caption = _spread(ranks, means, "takes", "ms a step")
-    return Chart("Step time", f"{caption} These are host times, waits included.", views)
+    caption += " These are host times, waits included."
+    if len(names) > 1:
+        caption += " A pipeline's phases are of sampled steps, and need not add up to the mean."
+    return Chart("Step time", caption, views)

@@ -1,0 +1,119 @@
+"""Watched tensors over the steps, and regroupings."""
+
+import collections
+from collections.abc import Iterator
+
+from distlog.analysis.findings import diagnose
+from distlog.analysis.pooling import pool
+from distlog.analysis.record import Record
+from distlog.analysis.tensors import TensorSummary, regroupings, tensors, watch_gaps
+from distlog.analysis.wording import count, listing
+from distlog.events.ranks import name_ranks
+from distlog.report import charts
+from distlog.report.blocks import Chart, Note, Row, Section, View, cut, figure, fit, percent
+
+_MOST_RANKS, _MOST_STEPS, _VIEWS_BYTES = 16, 100, 1_000_000
+_COLUMNS = ["Tensor", "Shape", "Type", "Min", "Max", "Mean", "Std", "Zeros", "NaN", "Inf"]
+_ByStep = dict[int, list[TensorSummary]]
+
+
+def section(record: Record) -> Section:
+    made = Section("tensors", "Tensors")
+    ranks = _chosen_ranks(record)
+    if found := tensors(record, ranks=ranks):
+        _add_watched(made, found)
+        if ranks:
+            made.left_out.append(
+                f"Tensor statistics are of {name_ranks(ranks)} only. `distlog tensors` takes all."
+            )
+    made.blocks += [Note(gap, warning=True) for gap in watch_gaps(record)[:10]]
+    columns = ["Regrouped by", "Group", "Features", "Width", "Path"]
+    made.add_grid("Regroupings", columns, _regroup_rows(record), command="distlog tensors --json")
+    return made
+
+
+def _chosen_ranks(record: Record) -> list[int]:
+    """Of a large job, the ranks at fault and then the first ones. Empty means all."""
+    world = max(attempt.world_size for attempt in record.manifest.attempts)
+    if world <= _MOST_RANKS:
+        return []
+    blamed = [rank for finding in record.derived(diagnose) for rank in finding.ranks[:4]]
+    return sorted(list(dict.fromkeys([*blamed, *range(_MOST_RANKS)]))[:_MOST_RANKS])
+
+
+def _add_watched(made: Section, found: list[TensorSummary]) -> None:
+    spoilt = next((item for item in found if item.nans), None)
+    focus = spoilt or found[-1]
+    by_label: dict[str, _ByStep] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in found:
+        if item.attempt == focus.attempt:
+            by_label[item.label][item.step].append(item)
+    steps = {step for own in by_label.values() for step in own}
+    made.lead = f"{count(len(by_label), 'watched tensor')} at {count(len(steps), 'step')}."
+    if spoilt:
+        made.lead += f" The first NaN is in {cut(focus.label, 200)}, at step {focus.step}."
+    # The chart opens on the first NaN, or else on the last output, which is often the loss.
+    first = spoilt or next((item for item in reversed(found) if not item.gradient), focus)
+    labels = sorted(by_label, key=lambda label: label != first.label)
+    views = fit((_view(label, by_label[label]) for label in labels), _VIEWS_BYTES)
+    caption = "Over the finite values of the ranks together."
+    made.blocks.append(Chart("Statistics by step", caption, views, menu=True))
+    made.add_grid(
+        f"Step {focus.step}, the {'first with NaN' if spoilt else 'last one watched'}",
+        _COLUMNS,
+        (_row(own[focus.step]) for own in by_label.values() if focus.step in own),
+        command="distlog tensors --all",
+    )
+    omissions = {
+        f"{len(labels) - len(views):,} tensors": len(views) < len(labels),
+        f"all but {_MOST_STEPS} evenly spaced steps": len(steps) > _MOST_STEPS,
+        f"all attempts but {focus.attempt}": found[0].attempt != found[-1].attempt,
+    }
+    if what := listing(text for text, applies in omissions.items() if applies):
+        made.left_out.append(
+            f"The tensor chart leaves out {what}. `distlog tensors --all` does not."
+        )
+
+
+def _view(label: str, by_step: _ByStep) -> View:
+    pooled = {step: pool(by_step[step]) for step in charts.thinned(sorted(by_step), _MOST_STEPS)}
+    series: dict[str, charts.Points] = {
+        name: [(step, getattr(whole, name)) for step, whole in pooled.items()]
+        for name in ("mean", "std", "max", "min")
+    }
+    view = charts.over_steps(cut(label, 100), series, "value")
+    if bad := [step for step, whole in pooled.items() if whole.nans or whole.infinities]:
+        marker = {"color": "--error", "symbol": "x", "size": 9}
+        marks = {
+            "name": "NaN or infinity",
+            "mode": "markers",
+            "marker": marker,
+            "hoverinfo": "name",
+        }
+        view.data.append(marks | {"x": bad, "y": [0] * len(bad)})
+    return view
+
+
+def _row(parts: list[TensorSummary]) -> Row:
+    def show(value: float) -> str:
+        return str(value) if isinstance(value, int) else f"{value:.3g}"
+
+    whole = pool(parts)
+    cells = [
+        cut(parts[0].label, 200),
+        f"[{', '.join(map(str, parts[0].shape))}]",
+        parts[0].dtype,
+        *(figure(value, show) for value in (whole.min, whole.max, whole.mean, whole.std)),
+        figure(whole.zero_share, percent),
+        figure(whole.nans or None),
+        figure(whole.infinities or None),
+    ]
+    return Row(cells, marked=bool(whole.nans))
+
+
+def _regroup_rows(record: Record) -> Iterator[Row]:
+    paths = {True: "fused", False: "fallback", None: "never called"}
+    for regroup in regroupings(record):
+        for name, keys in regroup.groups.items():
+            features, width = listing(keys, most=12), figure(regroup.widths.get(name))
+            yield Row([regroup.module or "", name, features, width, paths[regroup.fused]])

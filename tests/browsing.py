@@ -1,0 +1,66 @@
+"""Opens reports in headless Chromium: the one on PATH, or the one that CHROMIUM names."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from launching import cli
+from playwright.sync_api import expect, sync_playwright
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+# Without these, Chromium itself goes to the network as it starts.
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+expect.set_options(timeout=30_000)
+
+
+def _browser_path():
+    names = [os.environ["CHROMIUM"]] if os.environ.get("CHROMIUM") else _NAMES
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
+    give_up(f"no browser ({', '.join(names)}): install Chromium, or set CHROMIUM to its path")
+
+
+def report(*arguments):
+    return Path(cli("report", *arguments).strip())
+
+
+@contextlib.contextmanager
+def opened(file, width=1280, **options):
+    """Yields the page, and then fails if it logged anything or asked for anything but itself."""
+    path, problems = _browser_path(), []
+    # One browser a page: Playwright's threads must be gone before a test forks ranks.
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        page = browser.new_page(viewport={"width": width, "height": 900}, offline=True, **options)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("request", lambda sent: sent.url == file.as_uri() or problems.append(sent.url))
+        page.goto(file.as_uri(), timeout=120_000)
+        yield page
+        browser.close()
+    assert not problems
+
+
+def chart(page, title):
+    card = page.locator(".chart", has=page.get_by_role("heading", name=title, exact=True))
+    expect(card.locator(".trace path").first).to_be_attached()
+    return card
+
+
+def plotted(card):
+    """Each series' values, by name."""
+    return card.locator(".plot").evaluate("p => Object.fromEntries(p.data.map(t => [t.name, t.y]))")
+
+
+def overflows(page):
+    return page.evaluate("document.documentElement.scrollWidth > innerWidth")
