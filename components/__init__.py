@@ -1,10 +1,16 @@
-"""TorchX components. They only set variables and wrap TorchX's own `dist.ddp`."""
+"""TorchX components. They only set variables, and wrap `dist.ddp` and the `distlog` command."""
 
+import shlex
 from typing import Dict, List, Optional
 
 import torchx
 from torchx import specs
 from torchx.components import dist
+
+_MOVE = (
+    "import fsspec, os, sys; store, path = fsspec.url_to_fs(sys.argv[2]);"
+    " store.put_file(sys.argv[1], path); os.remove(sys.argv[1])"
+)
 
 
 def ddp(
@@ -29,6 +35,10 @@ def ddp(
     level: Optional[str] = None,
     console: Optional[str] = None,
     stall_seconds: Optional[str] = None,
+    watch: Optional[str] = None,
+    watch_every: Optional[str] = None,
+    export: Optional[str] = None,
+    upload: Optional[str] = None,
     max_bytes: Optional[str] = None,
     exit_seconds: Optional[str] = None,
 ) -> specs.AppDef:
@@ -56,6 +66,10 @@ def ddp(
         level: the lowest log level that is recorded (DISTLOG_LEVEL)
         console: plain, or merged for one stream of all ranks (DISTLOG_CONSOLE)
         stall_seconds: how long without progress counts as a hang (DISTLOG_STALL_SECONDS)
+        watch: modules whose outputs are summarised, such as sparse.*,over (DISTLOG_WATCH)
+        watch_every: summarise them at every n-th step (DISTLOG_WATCH_EVERY)
+        export: exporters to run at the end, such as perfetto,otlp=URL (DISTLOG_EXPORT)
+        upload: an fsspec URL that the run is copied to while the job runs (DISTLOG_UPLOAD)
         max_bytes: the size limit of a run, such as 2GiB (DISTLOG_MAX_BYTES)
         exit_seconds: the longest that distlog may delay the exit (DISTLOG_EXIT_SECONDS)
     """
@@ -65,10 +79,17 @@ def ddp(
         "LEVEL": level,
         "CONSOLE": console,
         "STALL_SECONDS": stall_seconds,
+        "WATCH": watch,
+        "WATCH_EVERY": watch_every,
+        "EXPORT": export,
+        "UPLOAD": upload,
         "MAX_BYTES": max_bytes,
         "EXIT_SECONDS": exit_seconds,
     }
     chosen = {f"DISTLOG_{key}": value for key, value in settings.items() if value}
+    variables = {"DISTLOG": "1", **(env or {}), **chosen}
+    for key in variables.keys() & {"DISTLOG_WATCH", "DISTLOG_EXPORT"}:
+        variables[key] = variables[key].replace(",", "+")  # Slurm splits variables at commas
     return dist.ddp(
         *script_args,
         script=script,
@@ -80,7 +101,7 @@ def ddp(
         gpu=gpu,
         memMB=memMB,
         j=j,
-        env={"DISTLOG": "1", **(env or {}), **chosen},
+        env=variables,
         max_retries=max_retries,
         rdzv_port=rdzv_port,
         rdzv_backend=rdzv_backend,
@@ -88,3 +109,51 @@ def ddp(
         debug=debug,
         tee=tee,
     )
+
+
+def report(
+    run: str,
+    output: Optional[str] = None,
+    against: Optional[str] = None,
+    image: str = torchx.IMAGE,
+    name: str = "distlog-report",
+    h: Optional[str] = None,
+    cpu: int = 2,
+    memMB: int = 4096,
+    env: Optional[Dict[str, str]] = None,
+    mounts: Optional[List[str]] = None,
+) -> specs.AppDef:
+    """Builds a run's HTML report as a job of its own. The image must have torch-distlog installed.
+
+    Args:
+        run: a run's directory or URL, or a directory or URL of runs (then the newest)
+        output: the file or URL to write; by default report.html in the run's directory
+        against: an earlier run, to add what changed since
+        image: the container image
+        name: the job's name
+        h: a named resource, which outranks cpu and memMB
+        cpu: CPUs for the job
+        memMB: host memory for the job, in MB
+        env: variables, as A=1,B=2, such as the store's credentials
+        mounts: such as type=bind,src=/host,dst=/job
+    """
+    command = ["distlog", "report", run, *(["--against", against] if against else [])]
+    if "://" in run and not output:
+        folder, mark, query = run.partition("?")
+        output = f"{folder.rstrip('/')}/report.html{mark}{query}"
+    if output and "://" in output:
+        local = f"/tmp/distlog-{specs.macros.app_id}.html"
+        steps = [[*command, "--output", local], ["python", "-c", _MOVE, local, output]]
+        command = ["bash", "-c", " && ".join(map(shlex.join, steps))]
+    elif output:
+        command += ["--output", output]
+    role = specs.Role(
+        name="report",
+        image=image,
+        entrypoint=command[0],
+        args=command[1:],
+        resource=specs.resource(cpu=cpu, gpu=0, memMB=memMB, h=h),
+        env=dict(env or {}),
+        mounts=specs.parse_mounts(mounts) if mounts else [],
+    )
+    return specs.AppDef(name=name, roles=[role])

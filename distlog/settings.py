@@ -27,6 +27,8 @@ class Settings(msgspec.Struct, frozen=True):
     level: int = 0
     console: str = "plain"
     stall_seconds: float = 120.0
+    export: tuple[str, ...] = ()  # each is NAME or NAME=TARGET
+    upload: str = ""
     max_bytes: int = 10 << 30
     exit_seconds: float = 10.0
     port: int = 0
@@ -95,12 +97,24 @@ def _console(text: str) -> str:
     return text.lower()
 
 
+def _exports(text: str) -> tuple[str, ...]:
+    """A target may hold a separator, so only one that stands before a name separates."""
+    entries = re.split(r"[,;+\s]+(?=[\w.-]+(?:[=,;+\s]|$)|$)", text.lstrip(",;+"))
+    return tuple(dict.fromkeys(filter(None, entries)))
+
+
+def _upload(text: str) -> str:
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "dir": os.path.expanduser,
     "name": str,
     "level": parse_level,
     "console": _console,
     "stall_seconds": _seconds,
+    "export": _exports,
+    "upload": _upload,
     "max_bytes": _budget,
     "exit_seconds": _seconds,
     "port": _port,

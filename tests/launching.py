@@ -118,6 +118,14 @@ def until(condition, timeout=90):
     return result
 
 
+def has_ended(pid):
+    """A container may have no init process to reap an orphan."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def cli(*arguments, code=0):
     result = CliRunner().invoke(
         commands, [str(a) for a in arguments], catch_exceptions=False, standalone_mode=False

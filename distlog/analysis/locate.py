@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from distlog import settings
+from distlog.events.urls import is_url
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.store import layout
 from distlog.store.layout import RunError
@@ -36,7 +38,9 @@ def default_directory() -> Path:
 
 
 def find_run(given: str | os.PathLike[str] | None) -> Path:
-    """A run's directory, a file in it, its name or id, or a directory of runs (the newest)."""
+    """A run's directory, URL, name or id, a file in it, or a directory of runs (the newest)."""
+    if is_url(given):
+        return next(_fetch(str(given)))
     home = default_directory()
     path = home if given is None else Path(os.path.expanduser(given))
     if os.path.isfile(path) and is_run(path.parent):
@@ -51,6 +55,22 @@ def find_run(given: str | os.PathLike[str] | None) -> Path:
         if str(given) in (run.name, run.name[-4:], getattr(manifest, "name", None)):
             return run
     raise RunError(problem)
+
+
+def find_runs(given: str | None) -> list[Path]:
+    """Every run in a directory or at a URL, newest first."""
+    if is_url(given):
+        return list(_fetch(str(given)))
+    directory = Path(os.path.expanduser(given)) if given else default_directory()
+    if found := runs_in(directory) or _runs_below(directory / settings.Settings().dir):
+        return [path for path, _ in found]
+    raise RunError(f"{directory} holds no distlog run.")
+
+
+def _fetch(url: str) -> Iterator[Path]:
+    from distlog.analysis.fetch import fetch  # fsspec is slow to import
+
+    return fetch(url)
 
 
 def _runs_below(directory: Path) -> list[tuple[Path, Manifest | RunError]]:

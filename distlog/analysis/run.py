@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from distlog.analysis.evictions import TableEvictions, evictions
 from distlog.analysis.findings import diagnose
@@ -11,6 +12,7 @@ from distlog.analysis.findings.finding import Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.plans import Plan, all_plans
 from distlog.analysis.record import Record
+from distlog.analysis.sql import ask
 from distlog.analysis.tensors import TensorSummary, tensors
 from distlog.merge.manifest import read_manifest
 from distlog.merge.rows import Event
@@ -64,9 +66,14 @@ class Run:
         """What `distlog doctor` prints, the root cause first."""
         return self._record.derived(diagnose)
 
+    def sql(self, query: str) -> list[dict[str, Any]]:
+        """The rows of a DuckDB query over the views that `distlog sql` has, by column name."""
+        with ask([self._record], query) as answer:
+            return list(answer.dicts())
+
 
 def load(path: str | os.PathLike[str] | None = None) -> Run:
-    """Opens a run by its directory or name, or the newest in a directory or in DISTLOG_DIR."""
+    """Opens a run by its directory, name or URL, or the newest in a directory or DISTLOG_DIR."""
     found = find_run(path).absolute()
     read_manifest(found)  # a newer format should fail here, not at first use
     return Run(found)

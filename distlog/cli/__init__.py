@@ -21,7 +21,9 @@ _COMMANDS = (
     "replan",
     "evictions",
     "tensors",
+    "sql",
     "report",
+    "export",
     "merge",
 )
 

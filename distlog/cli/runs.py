@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from distlog.analysis.locate import default_directory, runs_in
+from distlog.analysis.locate import find_runs
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
 from distlog.analysis.wording import count, duration
@@ -13,19 +13,15 @@ _SHOWN = 30
 
 
 @click.command("runs")
-@click.argument("directory", required=False, type=click.Path(path_type=Path))
+@click.argument("directory", required=False)
 @click.option("--itep/--no-itep", default=None, help="Only the runs with ITEP on, or off.")
 @terminal.all_option
 @terminal.json_option
-def command(directory: Path | None, itep: bool | None, everything: bool, as_json: bool) -> None:
+def command(directory: str | None, itep: bool | None, everything: bool, as_json: bool) -> None:
     """List the runs in DIRECTORY, newest first."""
-    directory = directory or default_directory()
-    found = runs_in(directory)
-    if not found:
-        raise RunError(f"{directory} holds no distlog run.")
     summaries: list[Summary] = []
     unread = 0
-    for path, _ in found:
+    for path in find_runs(directory):
         if len(summaries) == _SHOWN and not (everything or as_json):
             unread += 1
             continue

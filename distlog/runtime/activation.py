@@ -112,7 +112,7 @@ def init(**settings: Any) -> None:
     os.environ["DISTLOG"] = "1"  # for child processes
     activate(chosen)
     recorder.active().open()
-    for key in ("dir", "name"):
+    for key in ("dir", "name", "export", "upload"):
         if where and key in settings and getattr(chosen, key) != getattr(where.settings, key):
             problems.append(f"init({key}=...) is ignored: this job already records to {where.run}.")
     opened = recorder.active().place

@@ -8,6 +8,7 @@ from importlib import metadata
 
 from distlog.events.job import Exit, Start
 from distlog.events.secrets import redact_command
+from distlog.events.urls import public
 from distlog.recording.patching import OUR_FILES
 from distlog.recording.place import Place
 from distlog.store import layout, progress
@@ -24,7 +25,9 @@ def start_event(launcher: str, world_size: int) -> Start:
     for package in _PACKAGES:
         for found in metadata.distributions(name=package):
             versions.setdefault(package, found.version)
-    chosen = [f"{name}={text}" for name, text in os.environ.items() if name.startswith(_VARIABLES)]
+    chosen = [
+        f"{name}={public(text)}" for name, text in os.environ.items() if name.startswith(_VARIABLES)
+    ]
     command = sys.orig_argv
     if len(command) > 1 and os.path.basename(command[1]) == "torchrun":
         command = command[1:]

@@ -14,6 +14,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.notices import say
 from distlog.recording.place import CHILD, LAUNCHER, NO_LAUNCHER, RANK, SPAWN, Place, inherited
 from distlog.recording.recorder import active
+from distlog.runtime import uploading
 from distlog.runtime.launcher import start_event
 
 _forked_outside_a_job = False
@@ -43,6 +44,7 @@ def _start() -> None:
         recorder.emit(Process(host=socket.gethostname(), pid=os.getpid(), child=is_child))
     if (recorder.place.launcher, recorder.place.role) == (NO_LAUNCHER, RANK):
         recorder.emit(start_event(NO_LAUNCHER, recorder.place.world_size))
+    uploading.start_without_agent(recorder.place)
 
 
 @guarded
@@ -74,23 +76,28 @@ def _exit() -> None:
     place = active().place
     if not place or not place.run.is_dir():
         return
-    if speaks_for_job(place):
-        active().emit(End())
-        # In a process of its own, so that the merge never takes the training process's memory.
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        try:
-            subprocess.run(
-                own_command("distlog.runtime.wrap_up"),
-                env=own_environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                timeout=place.settings.exit_seconds * 0.9,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            say(unmerged_notice(str(place.run)))
+    with uploading.ending_without_agent(place, speaks_for_job(place)):
+        if speaks_for_job(place):
+            _wrap_up(place)
+
+
+def _wrap_up(place: Place) -> None:
+    active().emit(End())
+    # In a process of its own, so that the merge never takes the training process's memory.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    try:
+        subprocess.run(
+            own_command("distlog.runtime.wrap_up"),
+            env=own_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            timeout=place.settings.exit_seconds * 0.9,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        say(unmerged_notice(str(place.run)))
 
 
 def speaks_for_job(place: Place) -> bool:

@@ -20,10 +20,12 @@ from distlog.recording.guard import guarded
 from distlog.recording.recorder import open_spool, warn_unwritable
 from distlog.recording.stalls import StallWatch
 from distlog.runtime import wrap_up
+from distlog.runtime.delivery import deliver
 from distlog.runtime.live_console import LiveConsole
 from distlog.runtime.memory import MemoryWatch
 from distlog.runtime.native_output import NativeOutput
 from distlog.runtime.node_handle import Orders
+from distlog.runtime.uploading import Uploading
 from distlog.store import progress
 from distlog.transport.collector import Collector
 from distlog.transport.shipper import Shipper
@@ -71,6 +73,8 @@ class _Node:
         self._shipper: Shipper | None = None
         self._shippers = 0
         guard.sink = lambda error: self._attempt.spool.emit(error)
+        self._uploading = Uploading()
+        guarded(self._uploading.start)(orders.place, lead=orders.node == 0)
 
     def obey(self, orders: Orders) -> None:
         if orders.place.attempt != self._attempt.place.attempt:
@@ -107,8 +111,14 @@ class _Node:
         self._attempt.spool.emit(Clock(ranks=self._attempt.ranks, offset_us=offset_us))
 
     def finish(self) -> str:
+        orders = self._orders
+        deadline = orders.finish_by or time.monotonic() + orders.place.settings.exit_seconds
+        self._uploading.hurry()
+        last_words = self._collect(deadline)
+        return deliver(last_words, orders.place, orders.node == 0, deadline, self._uploading)
+
+    def _collect(self, deadline: float) -> str:
         orders, now = self._orders, time.monotonic()
-        deadline = orders.finish_by or now + orders.place.settings.exit_seconds
         patience = now + (deadline - now) * _SHARE_FOR_PEERS
         self._attempt.watch(ending=True)
         self._connect()

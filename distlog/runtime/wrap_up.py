@@ -9,10 +9,12 @@ from distlog.events.job import Finish
 from distlog.recording import place as places
 from distlog.recording.notices import say
 from distlog.recording.place import NO_LAUNCHER, Place
+from distlog.runtime.delivery import deliver
 from distlog.store import layout
 from distlog.store.reader import Follower
 
 _PEER_SECONDS = 2.0
+_START_SECONDS = 0.5  # of the time that the rank waits for this process
 
 
 def own_verdict(place: Place, ranks: list[int]) -> str:
@@ -72,6 +74,7 @@ def _wait_for_peers(place: Place) -> None:
 def main() -> None:
     place = places.inherited()
     assert place
+    deadline = time.monotonic() + place.settings.exit_seconds * 0.9 - _START_SECONDS
     if place.launcher == NO_LAUNCHER:
         _wait_for_peers(place)
-    say(last_words(place))
+    say(deliver(last_words(place), place, True, deadline))

@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 EVENTS = "events.parquet"
 JOB_LOG = "job.log"
 SPOOLS = "spools"
+EXPORTS = "exports"
 ESSENTIAL, BULK = "essential", "bulk"
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[\w.-]{1,60}", re.ASCII)

@@ -1,0 +1,168 @@
+"""The views and their columns, as docs/sql.md describes them. Each also starts with `run`."""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
+
+from distlog.analysis.evictions import evictions
+from distlog.analysis.findings import diagnose
+from distlog.analysis.plans import Traced, all_plans, current_plan
+from distlog.analysis.record import Record
+from distlog.analysis.summary import summarise
+from distlog.analysis.tensors import tensors
+from distlog.merge.lines import LOG_KINDS
+
+Row = dict[str, Any]
+
+
+class View(NamedTuple):
+    declaration: str
+    # A query of `merged`, the runs' Parquet files, or a function that gives one run's rows.
+    source: str | Callable[[Record], Iterable[Row]]
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return dict(column.split() for column in f"run VARCHAR, {self.declaration}".split(","))
+
+
+def _runs(record: Record) -> Iterator[Row]:
+    summary = summarise(record)
+    yield asdict(summary) | {
+        "command": shlex.join(summary.command),
+        "hosts": list(summary.hosts),
+        "pipelines": [pipeline["name"] for pipeline in summary.pipelines],
+        "itep": any(module["enabled"] for module in summary.itep),
+    }
+
+
+def _numbered_plans(record: Record) -> Iterator[tuple[Row, Traced]]:
+    current = current_plan(record)
+    for number, traced in enumerate(record.derived(all_plans)):
+        yield {"plan": number, "is_current": traced is current}, traced
+
+
+def _plans(record: Record) -> Iterator[Row]:
+    for key, (plan, *_) in _numbered_plans(record):
+        yield {
+            **key,
+            **asdict(plan),
+            "partitioner": plan.partitioner and plan.partitioner.name,
+            "partitioner_settings": plan.partitioner and plan.partitioner.settings,
+            "table_count": len(plan.tables),
+        }
+
+
+def _shards(record: Record) -> Iterator[Row]:
+    for key, traced in _numbered_plans(record):
+        for table in traced.plan.tables:
+            shared = {**key, **asdict(table), "table_name": table.name, "table_rows": table.rows}
+            yield from (shared | asdict(shard) for shard in table.shards)
+
+
+def _estimates(record: Record) -> Iterator[Row]:
+    for key, traced in _numbered_plans(record):
+        if not traced.call:
+            continue
+        chosen = {(p.module, p.name, p.sharding_type, p.compute_kernel) for p in traced.call.plan}
+        for table in traced.call.candidates:
+            for option in table.options:
+                way = (table.module, table.name, option.sharding_type, option.compute_kernel)
+                yield {
+                    **key,
+                    **asdict(option),
+                    **asdict(option.storage),
+                    "table_name": table.name,
+                    "module": table.module,
+                    "chosen": way in chosen and not traced.call.error,
+                }
+
+
+def _evictions(record: Record) -> Iterator[Row]:
+    for table in record.derived(evictions):
+        shared = {**asdict(table), "table_name": table.name, "table_rows": table.rows}
+        yield from (shared | asdict(one) for one in table.passes)
+
+
+def _findings(record: Record) -> Iterator[Row]:
+    for position, finding in enumerate(record.derived(diagnose)):
+        yield {"position": position, **asdict(finding)}
+
+
+_WHEN = "time TIMESTAMP, attempt INTEGER"
+_TABLE = "table_name VARCHAR, module VARCHAR, sharding_type VARCHAR, compute_kernel VARCHAR"
+
+VIEWS = {
+    "runs": View(
+        """id VARCHAR, name VARCHAR, path VARCHAR, status VARCHAR, started TIMESTAMP,
+        duration_seconds DOUBLE, command VARCHAR, world_size INTEGER, hosts VARCHAR[],
+        attempts INTEGER, steps BIGINT, events BIGINT, dropped_events BIGINT, complete BOOLEAN,
+        missing_ranks INTEGER[], models VARCHAR[], pipelines VARCHAR[], itep BOOLEAN,
+        versions JSON""",
+        _runs,
+    ),
+    "events": View(
+        f"{_WHEN}, ranks INTEGER[], step BIGINT, kind VARCHAR, data JSON",
+        "SELECT *, make_timestamp(us) AS time FROM merged",
+    ),
+    "logs": View(
+        f"""{_WHEN}, ranks INTEGER[], step BIGINT, level VARCHAR, levelno INTEGER, message VARCHAR,
+        source VARCHAR, logger VARCHAR, site VARCHAR, traceback VARCHAR, extra JSON""",
+        f"""SELECT run, make_timestamp(us) AS time, attempt, ranks, step,
+            coalesce(data ->> 'level', if(handled, 'WARNING', 'ERROR')) AS level,
+            coalesce(m.level, if(handled, 30, 40)) AS levelno,
+            concat_ws(': ', data ->> 'type', data ->> 'message') AS message,
+            coalesce(data ->> 'source', 'exception') AS source, data ->> 'logger' AS logger,
+            data ->> 'site' AS site, data ->> 'traceback' AS traceback, data -> 'extra' AS extra
+        FROM (SELECT *, (data ->> 'origin') = 'handling' AS handled FROM merged) m
+        WHERE kind IN {LOG_KINDS}""",
+    ),
+    "plans": View(
+        """plan INTEGER, is_current BOOLEAN, attempt INTEGER, applied_by VARCHAR,
+        world_size INTEGER, device VARCHAR, batch_size INTEGER, measured_batch_size DOUBLE,
+        partitioner VARCHAR, partitioner_settings JSON, estimators VARCHAR[], table_count INTEGER,
+        error VARCHAR""",
+        _plans,
+    ),
+    "shards": View(
+        f"""plan INTEGER, is_current BOOLEAN, {_TABLE}, table_rows BIGINT, dim INTEGER,
+        dtype VARCHAR, features VARCHAR[], optimizer VARCHAR, rank INTEGER, offsets BIGINT[],
+        sizes BIGINT[], estimated_bytes BIGINT, estimated_device_bytes BIGINT, estimated_ms DOUBLE,
+        estimated_terms_ms JSON, allocated_bytes BIGINT, allocated_device_bytes BIGINT,
+        optimizer_bytes BIGINT, itep_bytes BIGINT, lookups DOUBLE""",
+        _shards,
+    ),
+    "estimates": View(
+        f"""plan INTEGER, is_current BOOLEAN, {_TABLE}, chosen BOOLEAN, shard_count INTEGER,
+        hbm_bytes BIGINT, ddr_bytes BIGINT, ssd_bytes BIGINT, total_ms DOUBLE,
+        slowest_shard_ms DOUBLE""",
+        _estimates,
+    ),
+    "evictions": View(
+        """attempt INTEGER, step BIGINT, iteration BIGINT, table_name VARCHAR, method VARCHAR,
+        table_rows BIGINT, logical_rows BIGINT, evicted_rows BIGINT, evicted_share DOUBLE,
+        occupancy DOUBLE, unmapped_share DOUBLE""",
+        _evictions,
+    ),
+    "steps": View(
+        f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, total_ms DOUBLE, mean_ms DOUBLE,
+        max_ms DOUBLE, phases_ms JSON""",
+        """SELECT run, make_timestamp(us + unnest(delays_us)) AS time, attempt,
+            unnest(ranks) AS rank, step, TRY_CAST(data ->> 'count' AS BIGINT) AS step_count,
+            TRY_CAST(data ->> 'total_ms' AS DOUBLE) AS total_ms, total_ms / step_count AS mean_ms,
+            data ->> 'max_ms' AS max_ms, data -> 'phases_ms' AS phases_ms
+        FROM merged WHERE kind = 'job.steps'""",
+    ),
+    "tensors": View(
+        """attempt INTEGER, step BIGINT, rank INTEGER, module VARCHAR, name VARCHAR, call INTEGER,
+        gradient BOOLEAN, shape BIGINT[], dtype VARCHAR, min DOUBLE, max DOUBLE, mean DOUBLE,
+        std DOUBLE, zeros BIGINT, nans BIGINT, infinities BIGINT""",
+        lambda record: map(asdict, tensors(record)),
+    ),
+    "findings": View(
+        """position INTEGER, code VARCHAR, severity VARCHAR, attempt INTEGER, ranks INTEGER[],
+        tables VARCHAR[], step BIGINT, summary VARCHAR, evidence VARCHAR[], advice VARCHAR""",
+        _findings,
+    ),
+}

@@ -1,0 +1,31 @@
+"""Exporters. Each is a function `(run, target) -> where it went`, found by its name."""
+
+from collections.abc import Callable
+from importlib import metadata
+
+from distlog.analysis.run import Run
+from distlog.events.urls import explain, public
+from distlog.store.layout import RunError
+
+Exporter = Callable[[Run, str | None], object]
+_GROUP = "distlog.exporters"
+_BUILT_IN = ("perfetto", "otlp", "parquet")
+
+
+def exporters() -> dict[str, metadata.EntryPoint]:
+    # Ours are not read from the installed metadata, so that they also work from a plain checkout.
+    ours = (metadata.EntryPoint(n, f"distlog.export.{n}:export", _GROUP) for n in _BUILT_IN)
+    return {entry.name: entry for entry in [*metadata.entry_points(group=_GROUP), *ours]}
+
+
+def export(run: Run, name: str, target: str | None) -> str:
+    """Returns a sentence that says where the run went. Any failure is a RunError."""
+    known = exporters()
+    if name not in known:
+        raise RunError(f"there is no exporter {public(name)!r}; choose from {', '.join(known)}.")
+    try:
+        exporter: Exporter = known[name].load()
+        where = exporter(run, target.replace("{run}", run.path.name) if target else None)
+    except (Exception, SystemExit) as error:  # a plug-in may raise anything
+        raise RunError(f"the {name} export failed: {explain(error, target or '')}.") from None
+    return f"{name} export: {public(str(where or 'done'))}"

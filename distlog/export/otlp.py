@@ -1,0 +1,148 @@
+"""Log lines to an OpenTelemetry receiver, as protobuf over HTTP."""
+
+import base64
+import contextlib
+import http.client
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import msgspec
+
+from distlog.analysis.record import Record
+from distlog.analysis.run import Run
+from distlog.analysis.wording import count
+from distlog.events.urls import public
+from distlog.export.own_events import OwnEvent, own_events
+from distlog.merge.lines import LOG_KINDS, Entry
+from distlog.store.layout import RunError
+
+try:
+    from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as service
+    from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+    from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+except ImportError:
+    raise RunError("it needs the otlp extra: pip install opentelemetry-proto") from None
+
+_PATH = "/v1/logs"
+_BATCH_BYTES = 1 << 20
+_TIMEOUT_SECONDS = 10
+_BUSY = (429, 502, 503, 504)
+# Python's levels, and the numbers that OpenTelemetry gives them
+_SEVERITIES = ((50, 21), (40, 17), (30, 13), (20, 9), (10, 5), (1, 1))
+_FIELDS = {
+    "source": "distlog.source",
+    "logger": "distlog.logger",
+    "site": "distlog.site",
+    "extra": "distlog.extra",
+    "type": "exception.type",
+    "traceback": "exception.stacktrace",
+}
+
+
+def export(run: Run, target: str | None) -> str:
+    endpoint, manifest, sent = _endpoint(target), run._record.manifest, 0
+    resource = _attributes({"service.name": manifest.name, "distlog.run": manifest.id})
+    for batch in _batches(run._record):
+        request = service.ExportLogsServiceRequest()
+        logs = request.resource_logs.add()
+        logs.resource.attributes.extend(resource)
+        logs.scope_logs.add(log_records=batch).scope.name = "distlog"
+        _post(endpoint, request.SerializeToString())
+        sent += len(batch)
+    return f"{count(sent, 'log record')} to {endpoint.geturl()}"
+
+
+def _endpoint(target: str | None) -> SplitResult:
+    """There is no default: logs go only where the user says."""
+    exact = target or os.environ.get("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT")
+    given = exact or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    if not given:
+        raise RunError("name an endpoint, with -o URL or DISTLOG_EXPORT=otlp=URL")
+    url = urlsplit(given)
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise RunError(f"{public(given)} is not an http:// or https:// URL")
+    base = url.path.rstrip("/")
+    return url if exact and base else url._replace(path=base + _PATH)
+
+
+def _batches(record: Record) -> Iterator[list[LogRecord]]:
+    hosts = {
+        (attempt.number, rank): host
+        for attempt in record.manifest.attempts
+        for host, ranks in attempt.hosts.items()
+        for rank in ranks
+    }
+    batch, size = [], 0
+    for event in own_events(record, LOG_KINDS):
+        host = None if event.rank is None else hosts.get((event.attempt, event.rank))
+        batch.append(_log_record(event, host))
+        size += batch[-1].ByteSize()
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _log_record(event: OwnEvent, host: str | None) -> LogRecord:
+    entry, data = Entry.of(0, 0, [], None, event.kind, event.data), event.data
+    where = {"distlog.rank": event.rank, "distlog.attempt": event.attempt, "host.name": host}
+    fields = {name: data.get(field) for field, name in _FIELDS.items()}
+    message = ": ".join(str(data[field]) for field in ("type", "message") if field in data)
+    severity: Any = next((number for level, number in _SEVERITIES if entry.levelno >= level), 0)
+    return LogRecord(
+        time_unix_nano=min(event.us * 1000, 1 << 63),
+        severity_text=entry.level,
+        severity_number=severity,
+        body=AnyValue(string_value=message),
+        attributes=_attributes({**where, "distlog.step": event.step, **fields}),
+    )
+
+
+def _attributes(values: dict[str, Any]) -> list[KeyValue]:
+    def typed(value: Any) -> AnyValue:
+        if isinstance(value, int):
+            return AnyValue(int_value=value)
+        text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        return AnyValue(string_value=text)
+
+    return [KeyValue(key=k, value=typed(value)) for k, value in values.items() if value is not None]
+
+
+def _headers(url: SplitResult) -> dict[str, str]:
+    headers = {"Content-Type": "application/x-protobuf"}
+    for variable in ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_LOGS_HEADERS"):
+        pairs = (pair.partition("=") for pair in os.environ.get(variable, "").split(","))
+        headers |= {name.strip(): unquote(value).strip() for name, _, value in pairs if value}
+    if url.username:
+        login = unquote(f"{url.username}:{url.password or ''}").encode()
+        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+    return headers
+
+
+def _post(url: SplitResult, body: bytes) -> None:
+    """Through http.client, which follows no redirect and no proxy to another host."""
+    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+    path = url._replace(scheme="", netloc="", fragment="").geturl()
+    for pause in (0.5, 1, 2, None):
+        connection = kind(url.netloc.rpartition("@")[2], timeout=_TIMEOUT_SECONDS)
+        try:
+            with contextlib.closing(connection):
+                connection.request("POST", path, body, _headers(url))
+                response = connection.getresponse()
+                answer = response.read(1 << 20)
+        except OSError as error:
+            raise RunError(f"cannot reach {public(url.geturl())} ({error})") from None
+        if response.status not in _BUSY or pause is None:
+            break
+        time.sleep(pause)
+    if response.status // 100 != 2:
+        raise RunError(f"{public(url.geturl())} answered {response.status} {response.reason}")
+    if "protobuf" in response.getheader("Content-Type", ""):
+        outcome = service.ExportLogsServiceResponse.FromString(answer).partial_success
+        if outcome.rejected_log_records:
+            rejected = count(outcome.rejected_log_records, "record")
+            raise RunError(f"the receiver rejected {rejected}: {outcome.error_message}")
