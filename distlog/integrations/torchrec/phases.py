@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.measured import Phases
+from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
 _NAME = re.compile(r"## (\w+)")
@@ -18,16 +19,26 @@ _NAME = re.compile(r"## (\w+)")
 @contextlib.contextmanager
 def timed(pipeline: Any) -> Iterator[None]:
     """Swaps `record_function` for this call alone, so that other steps pay nothing."""
-    modules = {sys.modules.get(cls.__module__) for cls in type(pipeline).__mro__}
-    originals = {m: m.record_function for m in modules if m and hasattr(m, "record_function")}
     clock = _Clock()
-    for module, original in originals.items():
-        vars(module)["record_function"] = clock.around(original)
+    originals = _start(pipeline, clock)
     try:
         yield
     finally:
         for module, original in originals.items():
             vars(module)["record_function"] = original
+    _finish(clock)
+
+
+def _start(pipeline: Any, clock: "_Clock") -> dict[Any, Any]:
+    modules = {sys.modules.get(cls.__module__) for cls in type(pipeline).__mro__}
+    originals = {m: m.record_function for m in modules if m and hasattr(m, "record_function")}
+    for module, original in originals.items():
+        vars(module)["record_function"] = clock.around(original)
+    return originals
+
+
+@guarded
+def _finish(clock: "_Clock") -> None:
     clock.switch()
     active().observe(Phases(phases_ms={k: round(s * 1000, 3) for k, s in clock.seconds.items()}))
 

@@ -1,0 +1,28 @@
+"""`make bench`, or `python -m benchmarks NAME...`: each target beside its peer, as ratios."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ALL = ("events", "steps", "plans", "tensors", "job", "merging", "shipping", "gathering")
+
+if unknown := set(sys.argv[1:]) - set(ALL):
+    sys.exit(f"no benchmark named {', '.join(unknown)}; there are {', '.join(ALL)}")
+print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+failed = False
+for name in sys.argv[1:] or ALL:
+    # A process and a folder for each, since distlog cannot be turned off again.
+    with tempfile.TemporaryDirectory(prefix="distlog-bench-") as folder:
+        env = {name: text for name, text in os.environ.items() if "DISTLOG" not in name}
+        env |= {"PYTHONPATH": str(Path(__file__).parent.parent), "OMP_NUM_THREADS": "1"}
+        env |= {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PET_LOCAL_ADDR": "127.0.0.1",
+            "PYTHONWARNINGS": "ignore",
+        }
+        command = [sys.executable, "-m", f"benchmarks.{name}"]
+        failed |= bool(subprocess.run(command, cwd=folder, env=env).returncode)
+sys.exit(failed)

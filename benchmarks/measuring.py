@@ -1,0 +1,71 @@
+"""Interleaved timing, and the lines that the benchmarks print."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parent.parent
+
+
+def report(what, value, *, at_most=None, at_least=None, detail=""):
+    met = value <= at_most if at_least is None else value >= at_least
+    target = f"<= {at_most:g}" if at_least is None else f">= {at_least:g}"
+    line = f"{'ok  ' if met else 'MISS'} {what:<52} {value:>8.3g} {target:<8} {detail}\n"
+    os.write(1, line.encode())  # past distlog's own capture
+
+
+def interleaved(contenders, rounds):
+    """The median of what each contender returns, taking turns."""
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def seconds(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def run(*command, **variables):
+    """A command's wall time in seconds, and its peak memory in MB."""
+    start = time.perf_counter()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, **quiet)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"{command} exited with {process.returncode}")
+    return time.perf_counter() - start, usage.ru_maxrss / 1000
+
+
+def python(code, **variables):
+    return run(sys.executable, "-c", code, **variables)[0]
+
+
+class Stopwatch:
+    """Adds up the time inside chosen functions, counting nested calls once."""
+
+    def __init__(self):
+        self.seconds, self._running = 0.0, False
+
+    def around(self, owner, name):
+        function = getattr(owner, name)
+
+        def timed(*args, **kwargs):
+            if self._running:
+                return function(*args, **kwargs)
+            self._running, start = True, time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.seconds += time.perf_counter() - start
+                self._running = False
+
+        setattr(owner, name, timed)

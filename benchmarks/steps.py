@@ -1,0 +1,119 @@
+"""Default recording in each step of a 26-table model."""
+
+import multiprocessing
+import os
+import statistics
+import threading
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from benchmarks.measuring import Stopwatch, report
+
+STEPS, BATCH, BLOCK = 2000, 512, 50
+KEYS = [f"cat_{i}" for i in range(26)]
+
+
+def count_distlog():
+    """Times each place at which a step enters distlog."""
+    import distlog
+    from distlog.integrations import module_calls, root_model
+    from distlog.integrations.torchrec import inputs, phases, pipelining
+    from distlog.recording.steps import StepCounter
+
+    watch = Stopwatch()
+    for owner, *names in (
+        (StepCounter, "begin", "enter"),
+        (module_calls, "_before", "_after"),
+        (root_model, "_before_optimizer", "_after_optimizer"),
+        (inputs, "_see_batch", "_see_served"),
+        (phases, "_start", "_finish"),
+        (phases._Clock, "switch"),
+        (pipelining, "record_once"),
+    ):
+        for name in names:
+            watch.around(owner, name)
+    distlog.init()
+    return watch
+
+
+def watchdog_seconds():
+    [thread] = [thread for thread in threading.enumerate() if thread.name == "distlog"]
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+
+
+def train(recorded, turn):
+    watch = count_distlog() if recorded else None
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    torch.manual_seed(0)
+    tables = [EmbeddingBagConfig(20_000, 32, key, feature_names=[key]) for key in KEYS]
+    sparse = EmbeddingBagCollection(tables, device=torch.device("meta"))
+    _apply_optimizer_in_backward(torch.optim.SGD, sparse.parameters(), {"lr": 0.01})
+    model = DistributedModelParallel(DLRMTrain(DLRM(sparse, 13, [256, 32], [256, 128, 1])))
+    dense = [parameter for _, parameter in in_backward_optimizer_filter(model.named_parameters())]
+    pipeline = TrainPipelineSparseDist(model, torch.optim.SGD(dense, lr=0.01), torch.device("cpu"))
+
+    def batch():
+        ids = torch.randint(20_000, (len(KEYS) * BATCH,))
+        features = KeyedJaggedTensor(KEYS, ids, lengths=torch.ones_like(ids))
+        return Batch(torch.randn(BATCH, 13), features, torch.ones(BATCH))
+
+    batches = iter(batch, None)
+    before = watch and (watch.seconds, watchdog_seconds())
+    while turn.recv():
+        start = time.perf_counter()
+        for _ in range(BLOCK):
+            pipeline.progress(batches)
+        turn.send((time.perf_counter() - start) / BLOCK)
+    turn.send(watch and (watch.seconds - before[0], watchdog_seconds() - before[1]))
+
+
+def main():
+    pipes, processes, blocks = {}, {}, {True: [], False: []}
+    for recorded in blocks:
+        pipes[recorded], theirs = multiprocessing.Pipe()
+        process = multiprocessing.get_context("fork").Process(
+            target=quietly, args=(recorded, theirs)
+        )
+        process.start()
+        processes[recorded] = psutil.Process(process.pid)
+    # The two jobs take turns, and the one that waits is stopped, its watchdog included.
+    for _ in range(STEPS // BLOCK):
+        for recorded, pipe in pipes.items():
+            processes[recorded].resume()
+            pipe.send(True)
+            blocks[recorded].append(pipe.recv())
+            processes[recorded].suspend()
+    for recorded, pipe in pipes.items():
+        processes[recorded].resume()
+        pipe.send(False)
+    hooks, thread = (total / STEPS * 1e6 for total in pipes[True].recv())
+    step_us = statistics.median(blocks[False]) * 1e6
+    detail = f"{hooks:.1f} in hooks, {thread:.1f} in the watchdog thread"
+    report("us a step, counted", hooks + thread, at_most=50, detail=detail)
+    share = (hooks + thread) / step_us * 100
+    report("% of the step, counted", share, at_most=0.5, detail=f"step {step_us / 1000:.1f} ms")
+    paired = [(on / off - 1) * 100 for on, off in zip(*blocks.values(), strict=True)]
+    noise = 1.25 * statistics.stdev(paired[1:]) / len(paired) ** 0.5  # of a median
+    report(
+        "% of the step, paired runs",
+        statistics.median(paired),
+        at_most=0.5,
+        detail=f"+- {noise:.1f}",
+    )
+
+
+def quietly(*arguments):
+    os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    train(*arguments)
+
+
+main()
