@@ -11,7 +11,7 @@ PIP := "$(BIN)/python" -m pip install --quiet
 READY := $(VENV)/.ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint env
+.PHONY: demo test lint bench compat env
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
@@ -24,6 +24,13 @@ lint: $(READY)
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+bench: $(READY)
+	$(PIP) --no-warn-conflicts -e ".[bench]"
+	"$(BIN)/python" -m benchmarks
+
+compat:
+	tests/compat.sh
 
 env: $(READY)
 
