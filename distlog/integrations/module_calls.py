@@ -14,6 +14,7 @@ from distlog.recording.patching import never_compile, transparent
 
 FAILED = object()
 # Called with the module and its arguments. It may return a function for the output, or for FAILED.
+# It must ask `is_tracing` before it acts, and should first rule out what it can more cheaply.
 Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
 
 _observed: dict[int, tuple[type, list[Observer]]] = {}
@@ -72,7 +73,7 @@ def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[An
     waiting = []
     owner, observers = _observed.get(id(module), (None, []))
     try:
-        if owner is cls and not is_tracing():
+        if owner is cls:
             for observer in observers:
                 if after := observer(module, args, kwargs):
                     waiting.append(after)

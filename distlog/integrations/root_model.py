@@ -92,17 +92,19 @@ def _attach_fsdp2(module: Any) -> None:
 
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
     global _counted
-    if _calling.depth:
+    steps, check = active().steps, None
+    if steps.in_pipeline and not steps.checked:  # the pipeline's own hook has done all there is
+        return None
+    if _calling.depth or module_calls.is_tracing():
         return None
     readback.drain()
-    steps, check = active().steps, None
     if root.training and sys.modules["torch"].is_grad_enabled():
         if not _counted or steps.source < BY_MODEL:
             _counted = id(root)
         if _counted != id(root) or not steps.begin(BY_MODEL, FORWARD):
             steps.enter(FORWARD)
-        if _counted == id(root):
-            check = finiteness.Check.if_due(args, kwargs)
+        if _counted == id(root) and steps.checked:
+            check = finiteness.Check(steps, args, kwargs)
     else:
         steps.beat()
     _calling.depth += 1
@@ -120,10 +122,11 @@ def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
 
 def _attach_optimizers(module: Any) -> None:
     torch = sys.modules["torch"]
+    is_compiling = torch.compiler.is_compiling
 
     def hook_for(action: Callable[[Any], None]) -> Callable[[Any, Any, Any], None]:
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if torch.compiler.is_compiling():
+            if is_compiling() or active().steps.in_pipeline:
                 return
             try:
                 if torch._C._current_graph_task_id() == -1:  # not an optimizer in backward

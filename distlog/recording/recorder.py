@@ -49,7 +49,7 @@ class Recorder:
         self.place: Place | None = None
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None
-        self.steps = StepCounter(self.observe)
+        self.steps = StepCounter(self.observe, self.settings.watch_every)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
         )

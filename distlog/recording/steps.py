@@ -10,6 +10,7 @@ from distlog.store.progress import BETWEEN, PHASES, SETUP
 BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_USER = 1, 2, 3, 4
 _MAX_INTERVAL = 512
 _MAX_UNREPORTED_SECONDS = 30
+_EARLY_STEPS = 256
 
 
 def is_sampled(count: int) -> bool:
@@ -20,15 +21,17 @@ def is_sampled(count: int) -> bool:
 class StepCounter:
     """`number` is the last step that began, so a line logged after a step carries that step."""
 
-    def __init__(self, report: Callable[[Steps, int | None], None]) -> None:
+    def __init__(self, report: Callable[[Steps, int | None], None], every: int = 0) -> None:
         self.number: int | None = None
         self.phase = SETUP
         self.source = 0
         self.count = 0  # steps begun by this process, which may have resumed at any number
         self.beats = 0
+        self.in_pipeline = False  # inside a `progress()` call, which has phases of its own
         self.sampled = False
+        self.checked = False  # this step's loss, which is one number, is looked at
         self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
-        self._report = report
+        self._report, self.every = report, every
         self._began = self._entered = self._window_began = 0.0
         self._window_steps = 0
         self._longest = 0.0
@@ -49,11 +52,19 @@ class StepCounter:
             number = 0 if self.number is None else self.number + 1
         self.number, self.source, self.phase = number, source, phase
         self.sampled = is_sampled(self.count)
+        asked_for = self.every and number % self.every == 0
+        period = 4 if self.count < _EARLY_STEPS else 16
+        self.checked = bool(self.sampled or asked_for or number % period == 0)
         self.count += 1
         self.beats += 1
         self._began = self._entered = now
         self.publish(number, phase, self.beats)
         return True
+
+    def is_due(self, count: int, number: int | None = None) -> bool:
+        """For a step or batch: `count` is how many came before, and `number` is its name."""
+        asked_for = self.every and (count if number is None else number) % self.every == 0
+        return is_sampled(count) or bool(asked_for)
 
     def enter(self, phase: int) -> None:
         if self.number is not None:

@@ -70,6 +70,7 @@ def activate_at_start() -> None:
 def activate(settings: Settings) -> None:
     if recorder.current:
         recorder.current.settings = settings
+        recorder.current.steps.every = settings.watch_every
         return
     recorder.current = recorder.Recorder(settings, identity.locate, identity.belongs_to_job)
     recorder.current.on_open.append(_report_settings)

@@ -8,9 +8,8 @@ from distlog.events.tensors import Finiteness
 from distlog.integrations import readback
 from distlog.integrations.tensors import leaves
 from distlog.recording.recorder import active
-from distlog.recording.sampling import is_due
+from distlog.recording.steps import StepCounter
 
-_LOSS_EVERY = 4  # a loss is one number, and a job should not end on an unseen NaN
 _SMALL_OUTPUT = 1 << 14
 _MAX_EVENTS = 50
 
@@ -42,19 +41,11 @@ _history = _History()
 class Check:
     """One training call. Its inputs are read before the model can change them."""
 
-    def __init__(self, step: int, args: Any, kwargs: Any, sampled: bool) -> None:
-        self._step, self._sampled = step, sampled
+    def __init__(self, steps: StepCounter, args: Any, kwargs: Any) -> None:
+        self._step, self._sampled = steps.number or 0, steps.is_due(steps.count - 1, steps.number)
         self._bad_inputs: list[str] = []
-        if sampled:
+        if self._sampled:
             self._check_inputs(args, kwargs)
-
-    @classmethod
-    def if_due(cls, args: Any, kwargs: Any) -> "Check | None":
-        steps = active().steps
-        sampled = is_due(steps.count - 1, steps.number)
-        if steps.number is None or not (sampled or steps.number % _LOSS_EVERY == 0):
-            return None
-        return cls(steps.number, args, kwargs, sampled)
 
     def _check_inputs(self, args: Any, kwargs: Any) -> None:
         torch = sys.modules["torch"]
@@ -70,6 +61,10 @@ class Check:
 
     def finish(self, output: Any) -> None:
         """The loss is the first scalar that needs a gradient, else the first float tensor."""
+        first = output[0] if type(output) is tuple and output else output
+        if type(first) is sys.modules["torch"].Tensor and first.requires_grad and not first.ndim:
+            readback.later(first.detach(), self._note)  # the usual case, without a search
+            return
         found = []
         for _, tensor in _floats({"": output}):
             found.append(tensor)

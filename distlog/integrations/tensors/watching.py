@@ -106,7 +106,8 @@ class _Watcher:
         every = self.every or recorder.active().settings.watch_every
         if not (step % every == 0 if every else is_sampled(count)):
             return None
-        if sys.modules["torch"]._C._current_graph_task_id() != -1:  # a checkpoint recomputes
+        recomputing = sys.modules["torch"]._C._current_graph_task_id() != -1  # a checkpoint
+        if recomputing or module_calls.is_tracing():
             return None
         self._calls = self._calls + 1 if step == self._step else 0
         self._step, call = step, outputs.Call(self._path, self._calls, step)

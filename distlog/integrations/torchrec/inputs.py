@@ -12,7 +12,6 @@ from distlog.integrations.torchrec.id_checks import IdChecks
 from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import never_compile, when_imported, wrap_family
 from distlog.recording.recorder import active
-from distlog.recording.sampling import is_due
 from distlog.recording.steps import BY_PIPELINE
 
 _ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
@@ -25,6 +24,7 @@ class _Tracked:
         self.event, self.rates = event, rates
         self.batches = self.first_batch = batches
         self.checks = IdChecks(event)
+        self.batch_type: type | None = None
         self.computed = 0
         self.inside = False  # a subclass calls its base
         self.has_row_wise = any(table.sharding_type in _ROW_WISE for table in event.plan)
@@ -79,12 +79,15 @@ def _observing(see: Any) -> Any:
 def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
     batch, steps = tracked.batches, active().steps
     tracked.batches += 1
-    if len(arguments) < 2 or not jagged.is_keyed_jagged(features := arguments[1]):
-        return
+    features: Any = arguments[1] if len(arguments) > 1 else None
+    if type(features) is not tracked.batch_type:
+        if not jagged.is_keyed_jagged(features):
+            return
+        tracked.batch_type = type(features)
     # A pipeline sends a batch ahead of the step that trains on it.
     step = batch if steps.source == BY_PIPELINE else steps.number
     tracked.checks.check_layout(features, step)
-    due = is_due(batch - tracked.first_batch, step)
+    due = steps.is_due(batch - tracked.first_batch, step)
     if not due or module_calls.is_tracing() or not features.keys():
         return
     event, keys, samples = tracked.event, list(features.keys()), jagged.samples(features)
@@ -106,7 +109,7 @@ def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> N
     if not tracked.has_row_wise:
         return
     tracked.computed += 1
-    if not is_due(tracked.computed - 1) or module_calls.is_tracing():
+    if not active().steps.is_due(tracked.computed - 1) or module_calls.is_tracing():
         return
     event, step = tracked.event, active().steps.number
     for sharding_type, features in zip(_sharding_types(module), arguments[1], strict=False):

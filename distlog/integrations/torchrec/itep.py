@@ -10,7 +10,6 @@ from distlog.integrations.torchrec import describe
 from distlog.recording.guard import guarded
 from distlog.recording.patching import when_imported, wrap
 from distlog.recording.recorder import active
-from distlog.recording.sampling import is_due
 
 _CHUNK_IDS = 1 << 24  # bounds the temporaries for a table of a billion ids
 
@@ -113,9 +112,11 @@ class _UnmappedIds:
         self._first: int | None = None
 
     def __call__(self, itep: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        if module_calls.is_tracing():
+            return None
         iteration = int(args[1] if len(args) > 1 else kwargs["cur_iter"])
         self._first = min(iteration, iteration if self._first is None else self._first)
-        sampled = is_due(iteration - self._first, iteration)
+        sampled = active().steps.is_due(iteration - self._first, iteration)
 
         def after(features: Any) -> None:
             if features is not module_calls.FAILED and (

@@ -10,7 +10,7 @@ from distlog.recording.recorder import active
 from distlog.recording.steps import BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
 
-_building, _progressing = Nesting(), Nesting()
+_building = Nesting()
 
 
 def install() -> None:
@@ -41,24 +41,28 @@ def _record(cls: type, arguments: dict[str, Any]) -> None:
 
 def _wrap_progress(original: Any) -> Any:
     def progress(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _progressing as outermost:
-            steps = active().steps
-            if not outermost:
-                return original(self, *args, **kwargs)
-            counted = steps.begin(BY_PIPELINE, RUNNING)  # not once the script calls distlog.step
-            try:
-                if steps.sampled:
-                    with phases.timed(self):
-                        output = original(self, *args, **kwargs)
-                    pipelining.record_once(self)
-                else:
+        steps = active().steps
+        if steps.in_pipeline:  # a subclass calling its base, or a pipeline that feeds this one
+            return original(self, *args, **kwargs)
+        counted = steps.begin(BY_PIPELINE, RUNNING)  # not once the script calls distlog.step
+        steps.in_pipeline = True
+        try:
+            if steps.sampled:
+                with phases.timed(self):
                     output = original(self, *args, **kwargs)
-            except StopIteration:
-                if counted:
-                    steps.cancel()
-                raise
+                pipelining.record_once(self)
+            else:
+                output = original(self, *args, **kwargs)
+        except StopIteration:
             if counted:
-                steps.enter(BETWEEN)
-            return output
+                steps.cancel()
+            raise
+        finally:
+            steps.in_pipeline = False
+        if counted:
+            steps.enter(BETWEEN)
+        else:
+            steps.beat()
+        return output
 
     return progress

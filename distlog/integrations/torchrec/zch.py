@@ -10,7 +10,6 @@ from distlog.integrations import module_calls, readback
 from distlog.recording.guard import guarded
 from distlog.recording.patching import when_imported, wrap, wrap_family
 from distlog.recording.recorder import active
-from distlog.recording.sampling import is_due
 
 _UNBOUNDED = 1 << 62
 
@@ -106,7 +105,9 @@ def _wrap_remap(original: Any) -> Any:
 @guarded
 def _count_overflow(zch: Any, remapped: Any) -> None:
     calls = _remaps[zch] = _remaps.get(zch, -1) + 1
-    rows = [feature.values() for feature in remapped.values()] if is_due(calls) else []
+    rows = (
+        [feature.values() for feature in remapped.values()] if active().steps.is_due(calls) else []
+    )
     if not rows:
         return
     last_row, step = zch._output_global_offset + zch._zch_size - 1, active().steps.number
