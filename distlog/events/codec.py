@@ -6,6 +6,7 @@ import enum
 import itertools
 import math
 import os
+import re
 import sys
 import types
 from collections.abc import Mapping, Sequence
@@ -45,10 +46,22 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
 encode = msgspec.json.Encoder(order="deterministic").encode
 
 
+# MessagePack keeps them: a float64's tag, then an exponent of all ones.
+_find_non_finite = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]").search
+
+
+def holds_non_finite(data: Any) -> bool:
+    """Never wrongly false, and far quicker than a walk through the data."""
+    return _find_non_finite(msgspec.msgpack.encode(data)) is not None
+
+
+def size_limit(data: Any) -> int:
+    return MAX_LINE_BYTES if isinstance(data, Payload) and data.essential else MAX_EVENT_BYTES
+
+
 def encode_carefully(line: Line, secrets: Sequence[str] = ()) -> bytes:
     """Encodes whatever `line.data` holds, cutting it to the size limit."""
-    data, large = line.data, isinstance(line.data, Payload) and line.data.essential
-    limit = MAX_LINE_BYTES if large else MAX_EVENT_BYTES
+    data, limit = line.data, size_limit(line.data)
     line.kind = _text(line.kind)[:200]
     room = limit
     while True:

@@ -19,10 +19,9 @@ def mark(*functions: Any) -> None:
 
 def is_replay(frame: FrameType | None) -> bool:
     hook = getattr(sys.excepthook, "__code__", None)
-    for _ in range(_DEPTH):
-        if frame is None:
-            break
+    left = _DEPTH
+    while frame is not None and left:
         if id(code := frame.f_code) in _replaying or code is hook:
             return True
-        frame = frame.f_back
+        frame, left = frame.f_back, left - 1
     return False

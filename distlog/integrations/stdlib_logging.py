@@ -15,12 +15,13 @@ from typing import Any
 from distlog.events.codec import Flattener
 from distlog.events.job import Log
 from distlog.integrations import origins
-from distlog.recording.guard import guarded
+from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import when_imported, wrap
 from distlog.recording.recorder import active
 from distlog.settings import LEVELS
 
 _STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+_USUAL_FIELDS = len(_STANDARD) - 2  # the last two come only with formatting
 _DATA_CHANNELS = ("torch.__trace",)  # structured compiler traces, with empty messages
 
 
@@ -30,46 +31,47 @@ def install() -> None:
 
 
 def _attach_logging(module: Any) -> None:
+    apply_filters = module.Filterer.filter
+
     def filter_and_record(self: logging.Logger, record: logging.LogRecord) -> Any:
-        verdict = logging.Filterer.filter(self, record)
+        verdict = apply_filters(self, record)
         if verdict:
-            _record(self, verdict if isinstance(verdict, logging.LogRecord) else record)
+            try:
+                _record(self, record if verdict is True else verdict)
+            except Exception as error:
+                survive(error, "recording a logging record")
         return verdict
 
     origins.mark(module.Handler.handle)
     module.Logger.filter = filter_and_record
 
 
-@guarded
 def _record(logger: logging.Logger, record: logging.LogRecord) -> None:
-    recorder = active()
-    if record.levelno < recorder.settings.level or origins.is_replay(sys._getframe(3)):
+    recorder, level = active(), record.levelname
+    if record.levelno < recorder.settings.level or (not logger.propagate and _goes_nowhere(logger)):
         return
-    if not logger.propagate and _goes_nowhere(logger):
+    if record.process != recorder.pid and record.process:  # a listener passes on a child's record
         return
-    if record.process not in (None, os.getpid()):  # a listener passing on a child's record
+    if origins.is_replay(sys._getframe(3)):
         return
     try:
         message = record.getMessage()
     except Exception:  # logging reports the bad format itself
         message = f"{Flattener().value(record.msg)} % {Flattener().value(record.args)}"
-    fields = vars(record)
-    extra = None
-    if not _STANDARD.issuperset(fields):
-        extra = Flattener().fields({k: v for k, v in fields.items() if k not in _STANDARD})
+    site = f"{record.filename}:{record.lineno}"
+    log = Log(level=level, message=message, source="logging", logger=record.name, site=site)
+    unusual = len(vars(record)) > _USUAL_FIELDS or record.exc_info or record.stack_info
+    if unusual or level not in LEVELS:
+        _add_details(log, record)
+    recorder.observe(log)
+
+
+def _add_details(log: Log, record: logging.LogRecord) -> None:
+    extra = {name: value for name, value in vars(record).items() if name not in _STANDARD}
     error = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
-    recorder.observe(
-        Log(
-            level=record.levelname,
-            levelno=None if record.levelname in LEVELS else record.levelno,
-            message=message,
-            source="logging",
-            logger=record.name,
-            site=f"{record.filename}:{record.lineno}",
-            traceback="".join(traceback.format_exception(error)) if error else record.stack_info,
-            extra=extra,
-        )
-    )
+    log.levelno = None if record.levelname in LEVELS else record.levelno
+    log.traceback = "".join(traceback.format_exception(error)) if error else record.stack_info
+    log.extra = Flattener().fields(extra) or None
 
 
 def _goes_nowhere(logger: logging.Logger) -> bool:

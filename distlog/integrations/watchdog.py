@@ -17,8 +17,8 @@ from distlog.recording.place import RANK, TORCHRUN
 from distlog.recording.recorder import active
 from distlog.recording.stalls import StallWatch
 
-_TICK_SECONDS = 0.25
-_EARLY_SECONDS, _EARLY_SAMPLES = 0.04, 200  # faster at first, so that a short job has samples too
+_TICK_SECONDS, _STEADY_SECONDS = 0.25, 0.6  # the second while steps go by: each look holds the GIL
+_EARLY_SECONDS, _EARLY_SAMPLES = 0.04, 80  # faster at first, so that a short job has samples too
 _NAME_AFTER_SECONDS = 1.5
 _GOLDEN = 0.6180339887  # spreads the samples over a step of any length, with no random draw
 
@@ -77,10 +77,19 @@ class _Watchdog(threading.Thread):
         while True:
             self._look()
             spread = (spread + _GOLDEN) % 1
-            early = self._position and active().steps.count and self.waits.total < _EARLY_SAMPLES
-            busy = early and time.monotonic() - self._moved < 1
-            if self.stopping.wait((_EARLY_SECONDS if busy else _TICK_SECONDS) * (0.5 + spread)):
+            if self.stopping.wait(self._interval() * (0.5 + spread)):
                 return
+
+    def _interval(self) -> float:
+        paused = time.monotonic() - self._moved if active().steps.count else 1
+        if self.waits.total < _EARLY_SAMPLES and self._has_peers and paused < 1:
+            return _EARLY_SECONDS
+        return _STEADY_SECONDS if paused < _EARLY_SECONDS else _TICK_SECONDS
+
+    @property
+    def _has_peers(self) -> bool:
+        place = active().place
+        return place is not None and place.world_size > 1
 
     @guarded
     def _look(self) -> None:

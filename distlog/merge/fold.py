@@ -1,6 +1,7 @@
 """Folds equal events of different ranks into one row, losing nothing."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import duckdb
@@ -12,22 +13,29 @@ from distlog.settings import LEVELS
 from distlog.store.layout import Segment, Writer
 from distlog.store.reader import is_intact, parse_line, read_lines
 
-_MEMORY_MB = 400
-_BUCKET_BYTES = 96 << 20
+_MEMORY_MB, _LARGE_MEMORY_MB = 440, 700
+_LARGE_BYTES, _SLOW_BYTES = 1 << 30, 100 << 20
+_BUCKET_EVENTS = 1_500_000  # DuckDB cannot spill the lists that it is building
 _LEVELS = " ".join(f"WHEN '{name}' THEN {number}" for name, number in LEVELS.items())
+OnProgress = Callable[[float], None]
 
 
 def fold(
-    segments: list[Segment], target: Path, scratch: Path, on_progress: Callable[[float], None]
+    segments: list[Segment], target: Path, scratch: Path, on_progress: OnProgress
 ) -> list[WriterRecord]:
-    # DuckDB would make a guess at some damage: it takes "us":1.7 for 2.
-    checked = [s if is_intact(s.path) else _clean_copy(s, scratch) for s in segments]
-    try:
-        return _fold(checked, target, scratch, on_progress)
-    except (duckdb.InvalidInputException, duckdb.IOException):
-        # DuckDB gives up at a huge line, and at a file that was trimmed meanwhile.
-        cleaned = [_clean_copy(segment, scratch) for segment in segments]
-        return _fold(cleaned, target, scratch, on_progress)
+    # DuckDB would make a guess at some damage: it takes "us":1.7 for 2. That is rare, so the
+    # check runs beside it.
+    with ThreadPoolExecutor(1) as pool:
+        checking = pool.submit(lambda: {s.path for s in segments if not is_intact(s.path)})
+        try:
+            records = _fold(segments, target, scratch, on_progress)
+            if not (damaged := checking.result()):
+                return records
+        except (duckdb.InvalidInputException, duckdb.IOException):
+            # It gives up at a huge line, and at a file that was trimmed meanwhile.
+            damaged = {segment.path for segment in segments}
+    cleaned = [_clean_copy(s, scratch) if s.path in damaged else s for s in segments]
+    return _fold(cleaned, target, scratch, on_progress)
 
 
 def _rank(writer: Writer) -> int:
@@ -42,37 +50,29 @@ def _clean_copy(segment: Segment, scratch: Path) -> Segment:
 
 
 def _fold(
-    segments: list[Segment], target: Path, scratch: Path, on_progress: Callable[[float], None]
+    segments: list[Segment], target: Path, scratch: Path, on_progress: OnProgress
 ) -> list[WriterRecord]:
-    writers = sorted(
-        {segment.writer for segment in segments},
-        key=lambda w: (w.attempt, _rank(w), w.name),
-    )
+    writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
     records = [WriterRecord(name=w.name, attempt=w.attempt, rank=w.rank) for w in writers]
     index = {writer: number for number, writer in enumerate(writers)}
-    buckets = 1 + sum(segment.size for segment in segments) // _BUCKET_BYTES
-    with connect(_MEMORY_MB, scratch) as db:
+    size = sum(segment.size for segment in segments)
+    report = on_progress if size > _SLOW_BYTES else lambda done: None
+    with connect(_LARGE_MEMORY_MB if size > _LARGE_BYTES else _MEMORY_MB, scratch) as db:
         db.execute("SET preserve_insertion_order = false")
-        _load(db, segments, [index[segment.writer] for segment in segments], buckets)
-        counts = "SELECT writer, count(*) FILTER (whole), max(seq) FILTER (whole), count(*)"
-        for writer, whole, last, lines in db.execute(f"{counts} FROM lines GROUP BY 1").fetchall():
+        report(0.02)
+        _load(db, segments, [index[segment.writer] for segment in segments])
+        counts = "SELECT writer, count(key), max(seq) FILTER (key IS NOT NULL), count(*) FROM lines"
+        for writer, whole, last, lines in db.execute(f"{counts} GROUP BY 1").fetchall():
             records[writer].events, records[writer].damaged_lines = whole, lines - whole
             records[writer].dropped = max((-1 if last is None else last) + 1 - whole, 0)
-        for bucket in range(buckets):
-            if buckets > 1:
-                on_progress((1 + bucket) / (buckets + 2))
-            db.execute(
-                f"{'INSERT INTO rows' if bucket else 'CREATE TABLE rows AS'} {_rows(bucket)}"
-            )
-        db.execute("DROP TABLE lines")
-        db.execute(
-            f"""COPY (SELECT * FROM rows ORDER BY us, writers[1], seqs[1]) TO {literal(target)}
-            (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 30000)"""
-        )
+        report(0.35)
+        _group_shared(db, lambda done: report(0.45 + 0.15 * done))
+        _write(db, target)
     return records
 
 
-def _load(db: Connection, segments: list[Segment], writers: list[int], buckets: int) -> None:
+def _load(db: Connection, segments: list[Segment], writers: list[int]) -> None:
+    """`key` is a hash of what folds, and null for a damaged line."""
     files = ", ".join(file_literal(segment.path) for segment in segments)
     rows = ", ".join(
         f"({number}, {writer}, {s.writer.attempt}, {_rank(s.writer)})"
@@ -81,9 +81,9 @@ def _load(db: Connection, segments: list[Segment], writers: list[int], buckets: 
     db.execute(
         f"""CREATE TABLE lines AS
         SELECT writer, attempt, rank, seq, us, step, kind, data::VARCHAR AS data,
-            (hash(kind, step, data) % {buckets})::INTEGER AS bucket,
-            coalesce(seq BETWEEN 0 AND {1 << 62} AND us BETWEEN 0 AND {1 << 62}
-                AND kind IS NOT NULL AND starts_with(data, '{{'), false) AS whole
+            CASE WHEN seq BETWEEN 0 AND {1 << 62} AND us BETWEEN 0 AND {1 << 62}
+                AND kind IS NOT NULL AND starts_with(data, '{{')
+            THEN hash(attempt, rank < 0, step, kind, data) END AS key
         FROM (
             SELECT *, file_index AS file FROM read_json([{files}], format = 'newline_delimited',
                 columns = {{seq: 'BIGINT', us: 'BIGINT', step: 'BIGINT', kind: 'VARCHAR',
@@ -94,25 +94,56 @@ def _load(db: Connection, segments: list[Segment], writers: list[int], buckets: 
     )
 
 
-def _rows(bucket: int) -> str:
-    """The n-th time that a rank records something goes with the other ranks' n-th time."""
-    return f"""
-        SELECT us, attempt, step, kind, data,
-            CASE WHEN kind = 'log' THEN coalesce(
-                CASE data ->> 'level' {_LEVELS} END, TRY_CAST(data ->> 'levelno' AS INTEGER), 0
-            ) END AS level,
-            [m.rank FOR m IN members IF m.rank >= 0] AS ranks,
-            [m.writer FOR m IN members] AS writers,
-            [m.seq FOR m IN members] AS seqs,
-            [m.us - us FOR m IN members] AS delays_us
-        FROM (
-            SELECT min(us) AS us, attempt, step, kind, data,
+def _group_shared(db: Connection, on_progress: OnProgress) -> None:
+    """Only events that several ranks have are grouped, and by their keys, which is far quicker."""
+    db.execute(
+        """CREATE TABLE shared AS
+        SELECT key, attempt, step, kind, data FROM (
+            SELECT DISTINCT key, attempt, rank < 0, step, kind, data FROM lines SEMI JOIN (
+                SELECT key FROM lines GROUP BY key HAVING min(rank) < max(rank)
+            ) USING (key)
+        ) QUALIFY count(*) OVER (PARTITION BY key) = 1;  -- a collision of hashes stays unfolded
+        CREATE TABLE repeats AS
+        SELECT key, writer, rank, seq, us FROM lines SEMI JOIN shared USING (key)"""
+    )
+    buckets = 1 + db.execute("SELECT count(*) FROM repeats").fetchall()[0][0] // _BUCKET_EVENTS
+    for bucket in range(buckets):
+        # The n-th time that a rank records something goes with the other ranks' n-th time.
+        db.execute(
+            f"""{"INSERT INTO folded" if bucket else "CREATE TABLE folded AS"}
+            SELECT key, min(us) AS us,
                 list_sort(list({{writer: writer, rank: rank, seq: seq, us: us}})) AS members
             FROM (
-                SELECT *, row_number() OVER (
-                    PARTITION BY attempt, rank, kind, step, data ORDER BY writer, seq
-                ) AS occurrence
-                FROM lines WHERE whole AND bucket = {bucket}
+                SELECT *, row_number() OVER (PARTITION BY key, rank ORDER BY writer, seq) AS n
+                FROM repeats WHERE key % {buckets} = {bucket}
+            ) GROUP BY key, n"""
+        )
+        on_progress((bucket + 1) / buckets)
+    db.execute("DROP TABLE repeats")
+
+
+def _write(db: Connection, target: Path) -> None:
+    db.execute(
+        f"""COPY (
+            SELECT us, attempt, step, kind, data,
+                CASE WHEN kind = 'log' THEN coalesce(
+                    CASE data ->> 'level' {_LEVELS} END, TRY_CAST(data ->> 'levelno' AS INTEGER), 0
+                ) END AS level,
+                CASE WHEN members IS NOT NULL THEN [m.rank FOR m IN members]
+                    WHEN rank >= 0 THEN [rank] ELSE [] END AS ranks,
+                coalesce([m.writer FOR m IN members], [writer]) AS writers,
+                coalesce([m.seq FOR m IN members], [seq]) AS seqs,
+                coalesce([m.us - us FOR m IN members], [0]) AS delays_us
+            FROM (
+                SELECT us, attempt, step, kind, data, writer, rank, seq, NULL AS members
+                FROM lines ANTI JOIN shared USING (key) WHERE key IS NOT NULL
+                UNION ALL
+                SELECT us, attempt, step, kind, data, members[1].writer, 0, members[1].seq, members
+                FROM folded JOIN shared USING (key)
+                ORDER BY us, writer, seq
             )
-            GROUP BY attempt, step, kind, data, occurrence, rank < 0
+        ) TO {literal(target)} (
+            FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 30000,
+            PRESERVE_ORDER true
         )"""
+    )

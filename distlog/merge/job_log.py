@@ -9,7 +9,7 @@ from distlog.merge.lines import LOG_KINDS, Entry, fold_numbers, printable
 from distlog.merge.manifest import Manifest
 from distlog.merge.rows import Rows
 
-_HEAD_ROWS, _TAIL_ROWS = 5_000, 15_000
+_HEAD_ROWS, _TAIL_ROWS = 2_000, 6_000
 _SHOWN = f"(kind IN {LOG_KINDS} OR NOT regexp_matches(kind, '^(job|torch|torchrec)\\.'))"
 
 

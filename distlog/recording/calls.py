@@ -38,12 +38,15 @@ def _is_off() -> bool:
 def event(kind: str, /, **fields: Any) -> None:
     """Records one structured event. Once this returns, the event outlives the process."""
     current = recorder.current
-    if current is None or _is_off():
+    if current is None or ("torch._dynamo" in sys.modules and _is_off()):
         return
     try:
-        plain = _all_scalars(map(type, fields.values()))
-        spool = current.spool or current.open()
-        spool.write(_stored_kind(kind), fields, current.steps.number, plain)
+        (current.spool or current.open()).write(
+            _stored_kind(kind),
+            fields,
+            current.steps.number,
+            _all_scalars(map(type, fields.values())),
+        )
     except Exception as error:
         survive(error, "distlog.event")
 

@@ -45,7 +45,7 @@ class Recorder:
         """Starts afresh, as a forked child must."""
         if self.spool:
             self.spool.close()
-        self.spool = None
+        self.spool, self.pid = None, os.getpid()
         self.place: Place | None = None
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None

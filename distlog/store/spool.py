@@ -13,7 +13,16 @@ from pathlib import Path
 from time import time_ns
 from typing import Any
 
-from distlog.events.codec import MAX_EVENT_BYTES, Line, Payload, encode, encode_carefully
+from distlog.events.codec import (
+    MAX_EVENT_BYTES,
+    Line,
+    Payload,
+    encode,
+    encode_carefully,
+    holds_non_finite,
+    size_limit,
+)
+from distlog.events.job import Log
 from distlog.store import layout
 from distlog.store.layout import BULK, ESSENTIAL, Writer
 
@@ -22,13 +31,17 @@ _ESSENTIAL_FLOOR_BYTES = 1 << 20
 
 
 class _Lane:
-    __slots__ = ("fd", "name", "number", "room", "torn", "written")
+    __slots__ = ("fd", "name", "number", "room", "taken", "torn")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.fd = self.number = -1
-        self.room = self.written = 0
+        self.room = self.taken = 0  # `taken` includes the room that is left
         self.torn = False
+
+    @property
+    def written(self) -> int:
+        return self.taken - self.room
 
 
 class Spool:
@@ -53,14 +66,13 @@ class Spool:
 
     def emit(self, payload: Payload, step: int | None = None, us: int | None = None) -> None:
         # A flood of errors, then of anything else, overflows into the lane that can be trimmed.
+        lane = self._essential
         if payload.essential:
-            quota = max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
+            has_room = lane.written < max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
         else:
-            quota = (
-                self.share_bytes // 16 * (getattr(payload, "level", "") in ("ERROR", "CRITICAL"))
-            )
-        lane = self._essential if self._essential.written < quota else self._bulk
-        self.write(payload.kind, payload, step, True, lane, us)
+            is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
+            has_room = is_error and lane.written < self.share_bytes // 16
+        self.write(payload.kind, payload, step, True, lane if has_room else None, us)
 
     def write(
         self,
@@ -72,27 +84,30 @@ class Spool:
         us: int | None = None,
     ) -> None:
         """`plain` promises that `data` holds only what JSON has a form for, NaN aside."""
-        line = Line(self._next_seq(), us or time_ns() // 1000, kind, data, step)
-        self._last_seq = line.seq
+        self._last_seq = seq = self._next_seq()
+        line = Line(seq, us or time_ns() // 1000, kind, data, step)
         try:
-            text = encode(line) if plain else b"null"
+            text = encode(line) + b"\n" if plain else b""
+            # msgspec writes NaN and infinity as null.
+            if text.find(b"null") >= 0 and holds_non_finite(data):
+                text = b""
         except (TypeError, ValueError, OverflowError, RecursionError):
-            text = b"null"
+            text = b""
         for secret in self._encoded_secrets:
             if text.find(secret) >= 0:
-                text = b"null"
-        # msgspec writes NaN and infinity as null.
-        if text.find(b"null") >= 0 or len(text) > MAX_EVENT_BYTES:
-            text = encode_carefully(line, self._secrets)
-        text += b"\n"
-        lane = lane or self._bulk
+                text = b""
+        length = len(text)
+        if not length or (length > MAX_EVENT_BYTES and length > size_limit(data)):
+            text = encode_carefully(line, self._secrets) + b"\n"
+            length = len(text)
+        if lane is None:
+            lane = self._bulk
         try:
             if lane.room <= 0:
                 self._make_room(lane)
             size = os.write(lane.fd, text)
             lane.room -= size
-            lane.written += size
-            if size < len(text):
+            if size < length:
                 lane.torn, lane.room = True, 0
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
@@ -123,7 +138,8 @@ class Spool:
             # The number stays valid for a thread that is about to write to it.
             os.dup2(fd, lane.fd, inheritable=False)
             os.close(fd)
-        lane.number, lane.room = number, segment_bytes(self.share_bytes)
+        room = segment_bytes(self.share_bytes)
+        lane.number, lane.taken, lane.room = number, lane.written + room, room
         if lane is self._bulk:
             trim(self.folder, self.writer.rank, self.share_bytes)
 
