@@ -14,6 +14,11 @@ ROWS="torchrec-1.4.0   python3     2.13.0  1.8.0   1.4.0
       python-3.10      python3.10  2.13.0  1.8.0   1.8.0
       python-3.13      python3.13  2.13.0  1.8.0   1.8.0"
 
+# What touches torch alone, and what touches TorchRec. The other tests read what these record.
+PLAIN=(tests/test_{api,gather,launchers,logs,nothing_lost,torch_features}.py)
+TORCHREC=(tests/test_{data_health,evictions,failures,missing_targets,plan_checks,planner_record}.py
+          tests/test_{replan,sample_jobs,sharding_routes,steps,watching}.py)
+
 results=()
 while read -r name python torch fbgemm torchrec; do
     [ $# = 0 ] || [[ " $* " == *" $name "* ]] || continue
@@ -24,12 +29,16 @@ while read -r name python torch fbgemm torchrec; do
         continue
     fi
     if [ "$torchrec" = none ]; then
-        $pip uninstall --yes torchrec && marker="plain_torch"
+        change=(uninstall --yes torchrec) tests=("${PLAIN[@]}")
     else
-        $pip install --no-deps "torchrec==$torchrec" && marker="plain_torch or torchrec"
-        [[ $name != torchrec-* ]] || marker=torchrec
+        change=(install --no-deps "torchrec==$torchrec") tests=("${TORCHREC[@]}")
+        [[ $name == torchrec-* ]] || tests+=("${PLAIN[@]}" tests/test_torchrun_failures.py)
     fi
-    "$venv/bin/pytest" -q -n 2 -m "$marker" && results+=("$name: passed") || results+=("$name: FAILED")
+    if $pip "${change[@]}" && "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then
+        results+=("$name: passed")
+    else
+        results+=("$name: FAILED")
+    fi
 done <<< "$ROWS"
 
 printf '%s\n' "${results[@]}"

@@ -1,9 +1,13 @@
+import importlib.util
 import os
 
 import pytest
-import torch.distributed.optim  # noqa: F401  (once, for every rank that a test forks)
-import torchrec.distributed  # noqa: F401
 from hypothesis import settings
+
+# Once, for every rank that a test forks. `make compat` also runs some tests with no TorchRec.
+importlib.import_module("torch.distributed.optim")
+if importlib.util.find_spec("torchrec"):
+    importlib.import_module("torchrec.distributed")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -13,13 +13,14 @@ import wrapt
 
 from distlog.events.job import Unavailable
 from distlog.recording import recorder
-from distlog.recording.guard import survive
+from distlog.recording.guard import guarded, survive
 
 F = TypeVar("F", bound=Callable[..., Any])
 Wrapper = Callable[[Any], Callable[..., Any]]  # takes the original, returns its replacement
 # warnings and logging skip a frame if its file name holds both of the last two words.
 WRAPPER_FILE = "<distlog wrapper, skipped like importlib._bootstrap>"
 OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
+_ENDS = (".py", "", ".pyc")
 
 
 def when_imported(name: str, attach: Callable[[Any], object]) -> None:
@@ -29,16 +30,33 @@ def when_imported(name: str, attach: Callable[[Any], object]) -> None:
         try:
             attach(module)
         except (AttributeError, ImportError) as error:
-            recorder.active().observe(Unavailable(hook=where, reason=str(error)))
+            _unavailable(where, error)
         except Exception as error:
             survive(error, where)
 
+    def check_that_it_exists(package: Any) -> None:
+        # Without importing it. A module that a later version has moved would fail in silence.
+        paths = [os.path.join(folder, *inner) for folder in getattr(package, "__path__", ())]
+        if paths and not any(os.path.exists(path + end) for path in paths for end in _ENDS):
+            _unavailable(name, "this version has no such module")
+
+    top, *inner = name.split(".")
     wrapt.register_post_import_hook(hook, name)
+    if inner:
+        wrapt.register_post_import_hook(guarded(check_that_it_exists), top)
+
+
+def _unavailable(hook: str, reason: object) -> None:
+    recorder.active().observe(Unavailable(hook=hook, reason=str(reason)))
 
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     """Replaces a function with a plain function: wrapt's proxies cannot be pickled or copied."""
-    original = getattr(owner, name)
+    try:
+        original = getattr(owner, name)
+    except AttributeError as error:
+        _unavailable(f"{owner.__name__}.{name}", error)
+        return
     setattr(owner, name, functools.wraps(original)(transparent(wrapper(original))))
 
 

@@ -31,9 +31,10 @@ def _attach(module: Any) -> None:
     # A sharded collection calls these one by one, not through `forward`.
     wrap(module.MCHManagedCollisionModule, "profile", _wrap_profile)
     wrap(module.MCHManagedCollisionModule, "remap", _wrap_remap)
+    # Looked up first, since without it every pass would seem to evict nothing.
+    scores = module.MCHEvictionPolicy.update_metadata_and_generate_eviction_scores
+    wrap_family(module.MCHEvictionPolicy, scores.__name__, _wrap_policy)
     wrap(module.MCHManagedCollisionModule, "_update_and_evict", _wrap_evict)
-    scores = "update_metadata_and_generate_eviction_scores"
-    wrap_family(module.MCHEvictionPolicy, scores, _wrap_policy)
 
 
 def _name(zch: Any, features: Any) -> str:
