@@ -46,7 +46,8 @@ def test_losses_and_console_are_the_same_with_distlog_on_and_off():
     on, off = torchrun(*command).wait(), torchrun(*command, DISTLOG=None).wait()
     assert sorted(on.stdout.splitlines()) == sorted(off.stdout.splitlines())
     assert sum(line.startswith("loss") for line in on.stdout.splitlines()) == 2 * (20 + 80)
-    *theirs, where, advice = on.stderr.splitlines()
+    *theirs, warning, _, where, advice = on.stderr.splitlines()
+    assert warning.startswith("distlog: warning: eviction_churn: t_user_id")  # its ids drift
     assert timeless(theirs) == timeless(off.stderr.splitlines())
     run = distlog.load()
     assert where.startswith("distlog: ") and run.path.name in where

@@ -89,6 +89,12 @@ def test_an_error_before_init_process_group_is_the_cause():
     assert (finding.code, finding.ranks, finding.step) == ("crash", [2], None)
 
 
+def test_a_rank_that_is_stopped_before_its_python_is_up_leaves_no_gap():
+    late = '[ $RANK = 0 ] || exec sleep 60; exec python -c "raise ValueError"'
+    torchrun("--no-python", "sh", "-c", late).wait(code=1)
+    assert [(finding.code, finding.ranks) for finding in alarms(distlog.load())] == [("crash", [0])]
+
+
 def test_a_hang_is_told_while_it_lasts_and_outranks_the_signal_that_ends_it():
     job = torchrun(DDP, "stuck", DISTLOG_STALL_SECONDS=2)
     until(lambda: "at step 3: rank 1 stayed outside" in verdict(job))

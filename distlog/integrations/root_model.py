@@ -121,12 +121,11 @@ def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
 
 
 def _attach_optimizers(module: Any) -> None:
-    torch = sys.modules["torch"]
-    is_compiling = torch.compiler.is_compiling
+    torch = sys.modules["torch"]  # half imported, so `torch.compiler` is not there yet
 
     def hook_for(action: Callable[[Any], None]) -> Callable[[Any, Any, Any], None]:
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if is_compiling() or active().steps.in_pipeline:
+            if torch.compiler.is_compiling() or active().steps.in_pipeline:
                 return
             try:
                 if torch._C._current_graph_task_id() == -1:  # not an optimizer in backward

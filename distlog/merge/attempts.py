@@ -27,7 +27,7 @@ def _attempt(
     present = {w.rank for w in manifest.writers if w.attempt == number and w.rank is not None}
     attempt.world_size = max(present, default=0) + 1
     hosts: dict[str, set[int]] = collections.defaultdict(set)
-    finished, whole = set(), set()
+    finished, whole, unborn = set(), set(), set()
     for event in events:
         match event.data:
             case Start(launcher=launcher, world_size=size):
@@ -41,13 +41,15 @@ def _attempt(
                 hosts[host].update(event.ranks)
             case Finish() | Gather():
                 finished.update(event.ranks)
-            case Exit(rank=rank, code=code, segment_bytes=written):
+            case Exit(rank=rank, code=code, segment_bytes=written, stopped_by_launcher=stopped):
                 attempt.exit_codes[rank] = code
+                if stopped and not written:  # a peer failed before this rank's Python was up
+                    unborn.add(rank)
                 if all(sizes.get(name, 0) >= size for name, size in written.items()):
                     whole.add(rank)
     # Where no launcher has reported, a rank's own last word, or its latest gather(), has to do.
     whole |= finished - attempt.exit_codes.keys()
     attempt.hosts = {host: sorted(ranks) for host, ranks in hosts.items() if ranks}
-    attempt.missing_ranks = sorted(set(range(min(attempt.world_size, 1 << 20))) - present)
+    attempt.missing_ranks = sorted(set(range(min(attempt.world_size, 1 << 20))) - present - unborn)
     attempt.partial_ranks = sorted(present - whole)
     return attempt
