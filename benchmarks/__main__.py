@@ -22,6 +22,7 @@ for name in sys.argv[1:] or ALL:
             "GLOO_SOCKET_IFNAME": "lo",
             "PET_LOCAL_ADDR": "127.0.0.1",
             "PYTHONWARNINGS": "ignore",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
         }
         command = [sys.executable, "-m", f"benchmarks.{name}"]
         failed |= bool(subprocess.run(command, cwd=folder, env=env).returncode)

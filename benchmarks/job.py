@@ -88,8 +88,9 @@ times = interleaved(contenders, 5)
 share = times["ours"] / times["torchrec"] * 100
 report("start-up, % of import torchrec", share, at_most=5, detail=f"{times['ours'] * 1000:.0f} ms")
 
-times = interleaved({"on": lambda: exit_seconds(DISTLOG="1"), "off": exit_seconds}, 3)
-report("exit of the demo job, s later", times["on"] - times["off"], at_most=1)
+times = interleaved({"on": lambda: exit_seconds(DISTLOG="1"), "off": exit_seconds}, 5)
+detail = f"{times['on']:.2f} s and {times['off']:.2f} s"
+report("exit of the demo job, s later", times["on"] - times["off"], at_most=1, detail=detail)
 
 torch_mb = run(sys.executable, "-c", "import torch")[1]
 cpu, memory = node_processes(1)

@@ -1,5 +1,6 @@
 """Default recording in each step of a 26-table model."""
 
+import ctypes
 import multiprocessing
 import os
 import statistics
@@ -19,6 +20,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from benchmarks.measuring import Stopwatch, report
 
 STEPS, BATCH, BLOCK = 2000, 512, 50
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEYS = [f"cat_{i}" for i in range(26)]
 
 
@@ -77,6 +79,9 @@ def train(recorded, turn):
 
 
 def main():
+    # By chance one job would return its memory at each step and the other not, which costs 15%.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
     pipes, processes, blocks = {}, {}, {True: [], False: []}
     for recorded in blocks:
         pipes[recorded], theirs = multiprocessing.Pipe()
@@ -85,9 +90,10 @@ def main():
         )
         process.start()
         processes[recorded] = psutil.Process(process.pid)
+        processes[recorded].cpu_affinity(psutil.Process().cpu_affinity()[:1])  # cores differ
     # The two jobs take turns, and the one that waits is stopped, its watchdog included.
-    for _ in range(STEPS // BLOCK):
-        for recorded, pipe in pipes.items():
+    for turn in range(STEPS // BLOCK):
+        for recorded, pipe in sorted(pipes.items(), reverse=turn % 2):
             processes[recorded].resume()
             pipe.send(True)
             blocks[recorded].append(pipe.recv())

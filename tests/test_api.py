@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import threading
 import warnings
@@ -208,3 +209,11 @@ def test_run_ranks_refuses_bad_arguments_before_it_starts(size, settings):
     with pytest.raises(ValueError, match=r"world_size|DISTLOG_LEVEL"):
         run_ranks(lambda: None, size, **settings)
     assert not Path("runs").exists()
+
+
+def test_non_finite_fields_are_kept_as_text():
+    def job():
+        distlog.event("odd", nan=math.nan, low=-math.inf, none=None, zero=-0.0, big=1e308)
+
+    [event] = run_ranks(job, 1).events("odd")
+    assert event.data == {"nan": "NaN", "low": "-Infinity", "none": None, "zero": 0, "big": 1e308}

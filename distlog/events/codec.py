@@ -20,6 +20,7 @@ MAX_DEPTH = 32
 MAX_ARRAY_VALUES = 256
 REDACTED = "<redacted>"
 SCALARS = frozenset({str, int, float, bool, type(None)})
+UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _ADDRESS_ONLY = object.__repr__
 
 
@@ -43,16 +44,20 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 # Sorted keys make equal data equal bytes, which is what the merge folds on.
-encode = msgspec.json.Encoder(order="deterministic").encode
+_encoder = msgspec.json.Encoder(order="deterministic")
+encode, encode_lines = _encoder.encode, _encoder.encode_lines
 
-
-# MessagePack keeps them: a float64's tag, then an exponent of all ones.
+# msgspec's JSON has null for NaN and infinity. MessagePack keeps them, as a float64's tag
+# and an exponent of all ones.
 _find_non_finite = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]").search
 
 
-def holds_non_finite(data: Any) -> bool:
-    """Never wrongly false, and far quicker than a walk through the data."""
-    return _find_non_finite(msgspec.msgpack.encode(data)) is not None
+def is_plain(payload: Payload) -> bool:
+    """Whether `encode` keeps it as it is. Never wrongly true, and far quicker than a walk."""
+    try:
+        return not _find_non_finite(msgspec.msgpack.encode(payload))
+    except UNENCODABLE:
+        return False
 
 
 def size_limit(data: Any) -> int:

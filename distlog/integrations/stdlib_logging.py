@@ -60,9 +60,12 @@ def _record(logger: logging.Logger, record: logging.LogRecord) -> None:
         message = f"{Flattener().value(record.msg)} % {Flattener().value(record.args)}"
     site = f"{record.filename}:{record.lineno}"
     log = Log(level=level, message=message, source="logging", logger=record.name, site=site)
-    unusual = len(vars(record)) > _USUAL_FIELDS or record.exc_info or record.stack_info
+    unusual = len(record.__dict__) > _USUAL_FIELDS or record.exc_info or record.stack_info
     if unusual or level not in LEVELS:
         _add_details(log, record)
+    elif (spool := recorder.spool) and record.levelno < logging.ERROR:
+        spool.write(Log.kind, log, recorder.steps.number, True)  # as `observe` would, but sooner
+        return
     recorder.observe(log)
 
 

@@ -19,7 +19,7 @@ from distlog.store.progress import RUNNING
 F = TypeVar("F", bound=Callable[..., Any])
 _BUILT_IN = ("job.", "torch.", "torchrec.")
 _MAX_CALL_CHARACTERS = 16_000
-_all_scalars = SCALARS.issuperset
+_ALWAYS_PLAIN = SCALARS - {float}
 
 
 @functools.lru_cache(1024)
@@ -41,12 +41,12 @@ def event(kind: str, /, **fields: Any) -> None:
     if current is None or ("torch._dynamo" in sys.modules and _is_off()):
         return
     try:
-        (current.spool or current.open()).write(
-            _stored_kind(kind),
-            fields,
-            current.steps.number,
-            _all_scalars(map(type, fields.values())),
-        )
+        plain = True
+        for value in fields.values():
+            if type(value) not in _ALWAYS_PLAIN and (type(value) is not float or value - value):
+                plain = False  # `value - value` is NaN unless it is finite
+        spool = current.spool or current.open()
+        spool.write(_stored_kind(kind), fields, current.steps.number, plain)
     except Exception as error:
         survive(error, "distlog.event")
 

@@ -52,9 +52,9 @@ class StepCounter:
             number = 0 if self.number is None else self.number + 1
         self.number, self.source, self.phase = number, source, phase
         self.sampled = is_sampled(self.count)
-        asked_for = self.every and number % self.every == 0
+        asked_for = self.every > 0 and number % self.every == 0
         period = 4 if self.count < _EARLY_STEPS else 16
-        self.checked = bool(self.sampled or asked_for or number % period == 0)
+        self.checked = self.sampled or asked_for or number % period == 0
         self.count += 1
         self.beats += 1
         self._began = self._entered = now
@@ -96,7 +96,8 @@ class StepCounter:
     def _close_step(self, now: float) -> None:
         if self._began:
             self._phase_seconds[self.phase] += now - self._entered
-            self._longest = max(self._longest, now - self._began)
+            if now - self._began > self._longest:
+                self._longest = now - self._began
             self._window_steps += 1
 
     def _close_window(self) -> None:

@@ -23,9 +23,6 @@ class StoredLine(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 _decoder = msgspec.json.Decoder(StoredLine)
-# Leaves the data unparsed, which is most of the work. Its syntax is still checked.
-_Envelope = msgspec.defstruct("Envelope", [("data", msgspec.Raw)], bases=(StoredLine,))
-_envelopes = msgspec.json.Decoder(_Envelope)
 _DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _BLOCK_BYTES = 1 << 16
 
@@ -43,7 +40,7 @@ def is_intact(path: str | Path) -> bool:
         with open(path, "rb") as file:
             while block := file.read(_BLOCK_BYTES):
                 block += file.readline(MAX_LINE_BYTES)
-                if len(_envelopes.decode_lines(block)) != block.count(b"\n"):
+                if len(_decoder.decode_lines(block)) != block.count(b"\n"):
                     return False
     except (OSError, *_DAMAGE):
         return False

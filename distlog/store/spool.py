@@ -15,11 +15,13 @@ from typing import Any
 
 from distlog.events.codec import (
     MAX_EVENT_BYTES,
+    UNENCODABLE,
     Line,
     Payload,
     encode,
     encode_carefully,
-    holds_non_finite,
+    encode_lines,
+    is_plain,
     size_limit,
 )
 from distlog.events.job import Log
@@ -72,7 +74,7 @@ class Spool:
         else:
             is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
             has_room = is_error and lane.written < self.share_bytes // 16
-        self.write(payload.kind, payload, step, True, lane if has_room else None, us)
+        self.write(payload.kind, payload, step, is_plain(payload), lane if has_room else None, us)
 
     def write(
         self,
@@ -83,18 +85,15 @@ class Spool:
         lane: _Lane | None = None,
         us: int | None = None,
     ) -> None:
-        """`plain` promises that `data` holds only what JSON has a form for, NaN aside."""
+        """`plain` promises that `data` holds only what JSON has a form for, so no NaN."""
         self._last_seq = seq = self._next_seq()
         line = Line(seq, us or time_ns() // 1000, kind, data, step)
         try:
-            text = encode(line) + b"\n" if plain else b""
-            # msgspec writes NaN and infinity as null.
-            if text.find(b"null") >= 0 and holds_non_finite(data):
-                text = b""
-        except (TypeError, ValueError, OverflowError, RecursionError):
+            text = encode_lines((line,)) if plain else b""
+        except UNENCODABLE:
             text = b""
         for secret in self._encoded_secrets:
-            if text.find(secret) >= 0:
+            if text.partition(secret)[1]:  # quicker than `in`
                 text = b""
         length = len(text)
         if not length or (length > MAX_EVENT_BYTES and length > size_limit(data)):
