@@ -7,7 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-ALL = ("events", "steps", "plans", "tensors", "job", "merging", "shipping", "gathering")
+ALL = (
+    "events",
+    "steps",
+    "plans",
+    "tensors",
+    "job",
+    "merging",
+    "shipping",
+    "gathering",
+    "reporting",
+)
 
 if unknown := set(sys.argv[1:]) - set(ALL):
     sys.exit(f"no benchmark named {', '.join(unknown)}; there are {', '.join(ALL)}")

@@ -31,6 +31,7 @@ while read -r name python torch fbgemm torchrec; do
     if [ "$torchrec" = none ]; then
         change=(uninstall --yes torchrec) tests=("${PLAIN[@]}")
     else
+        $pip install iopath  # torchrec.datasets needs it in older versions
         change=(install --no-deps "torchrec==$torchrec") tests=("${TORCHREC[@]}")
         [[ $name == torchrec-* ]] || tests+=("${PLAIN[@]}" tests/test_torchrun_failures.py)
     fi

@@ -5,6 +5,7 @@ import io
 import pickle
 import runpy
 import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -177,7 +178,13 @@ def test_graphs_are_the_same_with_distlog_on_and_off():
     [
         copy.deepcopy,
         lambda model: pickle.loads(pickle.dumps(model)),
-        lambda model: torch.jit.load(io.BytesIO(torch.jit.script(model).save_to_buffer())),
+        pytest.param(
+            lambda model: torch.jit.load(io.BytesIO(torch.jit.script(model).save_to_buffer())),
+            marks=pytest.mark.skipif(
+                metadata.version("torchrec").startswith("1.4."),
+                reason="TorchRec 1.4 cannot script KTRegroupAsDict, with or without distlog",
+            ),
+        ),
     ],
     ids=["deepcopy", "pickle", "torchscript"],
 )
