@@ -1,16 +1,18 @@
 """Folds equal events of different ranks into one row, losing nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import duckdb
+import psutil
 
 from distlog.events.codec import MAX_LINE_BYTES
 from distlog.merge.database import Connection, connect, file_literal, literal
+from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import WriterRecord
 from distlog.settings import LEVELS
-from distlog.store.layout import Segment, Writer
+from distlog.store.layout import RunError, Segment, Writer
 from distlog.store.reader import is_intact, parse_line, read_lines
 
 _MEMORY_MB, _LARGE_MEMORY_MB = 440, 700
@@ -23,19 +25,34 @@ OnProgress = Callable[[float], None]
 def fold(
     segments: list[Segment], target: Path, scratch: Path, on_progress: OnProgress
 ) -> list[WriterRecord]:
+    large = LargeEvents(scratch)
+    segments = [large.take_from(segment) for segment in segments]
+    size = sum(segment.size for segment in segments)
+    report = on_progress if size > _SLOW_BYTES else lambda done: None
+
+    def attempt(segments: list[Segment]) -> list[WriterRecord]:
+        memory_mb = _LARGE_MEMORY_MB if size > _LARGE_BYTES else _MEMORY_MB
+        while True:
+            try:
+                with connect(memory_mb, scratch) as db:
+                    return _fold(db, segments, large, target, report)
+            except duckdb.OutOfMemoryException:
+                # Hundreds of unequal, large events. More memory is better than no run.
+                if (memory_mb := 2 * memory_mb) > psutil.virtual_memory().available >> 20:
+                    raise RunError("this machine has too little memory to merge the run.") from None
+
     # DuckDB would make a guess at some damage: it takes "us":1.7 for 2. That is rare, so the
     # check runs beside it.
     with ThreadPoolExecutor(1) as pool:
         checking = pool.submit(lambda: {s.path for s in segments if not is_intact(s.path)})
         try:
-            records = _fold(segments, target, scratch, on_progress)
+            records = attempt(segments)
             if not (damaged := checking.result()):
                 return records
         except (duckdb.InvalidInputException, duckdb.IOException):
             # It gives up at a huge line, and at a file that was trimmed meanwhile.
             damaged = {segment.path for segment in segments}
-    cleaned = [_clean_copy(s, scratch) if s.path in damaged else s for s in segments]
-    return _fold(cleaned, target, scratch, on_progress)
+    return attempt([_clean_copy(s, scratch) if s.path in damaged else s for s in segments])
 
 
 def _rank(writer: Writer) -> int:
@@ -50,30 +67,33 @@ def _clean_copy(segment: Segment, scratch: Path) -> Segment:
 
 
 def _fold(
-    segments: list[Segment], target: Path, scratch: Path, on_progress: OnProgress
+    db: Connection, segments: list[Segment], large: LargeEvents, target: Path, report: OnProgress
 ) -> list[WriterRecord]:
     writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
     records = [WriterRecord(name=w.name, attempt=w.attempt, rank=w.rank) for w in writers]
     index = {writer: number for number, writer in enumerate(writers)}
-    size = sum(segment.size for segment in segments)
-    report = on_progress if size > _SLOW_BYTES else lambda done: None
-    with connect(_LARGE_MEMORY_MB if size > _LARGE_BYTES else _MEMORY_MB, scratch) as db:
-        db.execute("SET preserve_insertion_order = false")
-        report(0.02)
-        _load(db, segments, [index[segment.writer] for segment in segments])
-        counts = "SELECT writer, count(key), max(seq) FILTER (key IS NOT NULL), count(*) FROM lines"
-        for writer, whole, last, lines in db.execute(f"{counts} GROUP BY 1").fetchall():
-            records[writer].events, records[writer].damaged_lines = whole, lines - whole
-            records[writer].dropped = max((-1 if last is None else last) + 1 - whole, 0)
-        report(0.35)
-        _group_shared(db, lambda done: report(0.45 + 0.15 * done))
-        _write(db, target)
+    db.execute("SET preserve_insertion_order = false")
+    report(0.02)
+    _load(db, segments, [index[segment.writer] for segment in segments])
+    counts = "SELECT writer, count(key), max(seq) FILTER (key IS NOT NULL), count(*) FROM lines"
+    for writer, whole, last, lines in db.execute(f"{counts} GROUP BY 1").fetchall():
+        records[writer].events, records[writer].damaged_lines = whole, lines - whole
+        records[writer].dropped = max((-1 if last is None else last) + 1 - whole, 0)
+    report(0.35)
+    _group_shared(db, lambda done: report(0.45 + 0.15 * done))
+    _write(db, large, target)
     return records
+
+
+def _read(paths: Iterable[str | Path], columns: str) -> str:
+    return f"""read_json([{", ".join(map(file_literal, paths))}], format = 'newline_delimited',
+        columns = {{{columns}, data: 'JSON'}}, ignore_errors = true, hive_partitioning = false,
+        maximum_object_size = {MAX_LINE_BYTES + 1000})"""
 
 
 def _load(db: Connection, segments: list[Segment], writers: list[int]) -> None:
     """`key` is a hash of what folds, and null for a damaged line."""
-    files = ", ".join(file_literal(segment.path) for segment in segments)
+    columns = "seq: 'BIGINT', us: 'BIGINT', step: 'BIGINT', kind: 'VARCHAR'"
     rows = ", ".join(
         f"({number}, {writer}, {s.writer.attempt}, {_rank(s.writer)})"
         for number, (s, writer) in enumerate(zip(segments, writers, strict=True))
@@ -84,13 +104,8 @@ def _load(db: Connection, segments: list[Segment], writers: list[int]) -> None:
             CASE WHEN seq BETWEEN 0 AND {1 << 62} AND us BETWEEN 0 AND {1 << 62}
                 AND kind IS NOT NULL AND starts_with(data, '{{')
             THEN hash(attempt, rank < 0, step, kind, data) END AS key
-        FROM (
-            SELECT *, file_index AS file FROM read_json([{files}], format = 'newline_delimited',
-                columns = {{seq: 'BIGINT', us: 'BIGINT', step: 'BIGINT', kind: 'VARCHAR',
-                    data: 'JSON'}},
-                ignore_errors = true, hive_partitioning = false,
-                maximum_object_size = {MAX_LINE_BYTES + 1})
-        ) JOIN (VALUES {rows}) files(file, writer, attempt, rank) USING (file)"""
+        FROM (SELECT *, file_index AS file FROM {_read((s.path for s in segments), columns)})
+        JOIN (VALUES {rows}) files(file, writer, attempt, rank) USING (file)"""
     )
 
 
@@ -122,7 +137,16 @@ def _group_shared(db: Connection, on_progress: OnProgress) -> None:
     db.execute("DROP TABLE repeats")
 
 
-def _write(db: Connection, target: Path) -> None:
+def _write(db: Connection, large: LargeEvents, target: Path) -> None:
+    rows = """SELECT us, attempt, step, kind, data, writer, rank, seq, NULL AS members
+        FROM lines ANTI JOIN shared USING (key) WHERE key IS NOT NULL
+        UNION ALL
+        SELECT us, attempt, step, kind, data, members[1].writer, 0, members[1].seq, members
+        FROM folded JOIN shared USING (key)"""
+    if large:
+        rows = f"""SELECT events.* REPLACE (coalesce(large.data::VARCHAR, events.data) AS data)
+            FROM ({rows}) events
+            LEFT JOIN {_read([large.file], "stub: 'VARCHAR'")} large ON events.data = stub"""
     db.execute(
         f"""COPY (
             SELECT us, attempt, step, kind, data,
@@ -134,14 +158,7 @@ def _write(db: Connection, target: Path) -> None:
                 coalesce([m.writer FOR m IN members], [writer]) AS writers,
                 coalesce([m.seq FOR m IN members], [seq]) AS seqs,
                 coalesce([m.us - us FOR m IN members], [0]) AS delays_us
-            FROM (
-                SELECT us, attempt, step, kind, data, writer, rank, seq, NULL AS members
-                FROM lines ANTI JOIN shared USING (key) WHERE key IS NOT NULL
-                UNION ALL
-                SELECT us, attempt, step, kind, data, members[1].writer, 0, members[1].seq, members
-                FROM folded JOIN shared USING (key)
-                ORDER BY us, writer, seq
-            )
+            FROM (FROM ({rows}) ORDER BY us, writer, seq)
         ) TO {literal(target)} (
             FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 30000,
             PRESERVE_ORDER true

@@ -1,0 +1,51 @@
+"""The merge of events that are as large as the plan of thousands of tables."""
+
+import json
+from pathlib import Path
+
+import distlog
+from distlog.merge import fold
+from distlog.store import layout
+
+
+def write_run(lines_by_rank, lane):
+    run = Path("run")
+    layout.create_run(run, layout.Identity.new("large"))
+    folder = run / layout.SPOOLS / layout.new_folder()
+    folder.mkdir(parents=True)
+    for rank, lines in enumerate(lines_by_rank):
+        (folder / layout.Writer.new(0, rank).segment_name(lane, 0)).write_text("".join(lines))
+    return run
+
+
+def line(seq, data):
+    return json.dumps({"seq": seq, "us": 1000 + seq, "kind": "n", "data": data}) + "\n"
+
+
+def test_equal_ones_fold_unequal_ones_do_not_and_a_damaged_one_costs_only_itself():
+    plan, other = ({"tables": [f"{prefix}{n}" for n in range(10_000)]} for prefix in "ab")
+    small = {"text": "between"}
+    run = write_run(
+        [
+            [line(0, plan), line(1, small), line(2, plan)],
+            [line(0, plan), line(1, small), line(2, other)],
+            [line(0, plan).replace('"a77"', '"a77'), line(1, small)],
+            [line(0, plan).replace('"us": 1000', '"us": 1.5'), line(1, small)],
+        ],
+        layout.ESSENTIAL,
+    )
+    assert [(event.ranks, event.data) for event in distlog.load(run).events()] == [
+        ([0, 1], plan),
+        ([0, 1, 2, 3], small),
+        ([0], plan),
+        ([1], other),
+    ]
+    writers = json.loads((run / layout.MANIFEST).read_text())["writers"]
+    assert [writer["damaged_lines"] for writer in writers] == [0, 0, 1, 1]
+
+
+def test_a_merge_that_runs_out_of_memory_takes_more(monkeypatch):
+    monkeypatch.setattr(fold, "_MEMORY_MB", 10)
+    texts = [str(rank) * 500_000 for rank in range(30)]
+    run = write_run([[line(0, {"text": text})] for text in texts], layout.BULK)
+    assert [event.data["text"] for event in distlog.load(run).events()] == texts
