@@ -119,6 +119,17 @@ def test_merge_completes_a_run_from_another_node_s_directory(run):
     assert cli_json("show")["complete"]
 
 
+def test_a_damaged_merge_gets_one_line_whose_advice_works(run):
+    cli("merge")
+    parquet = run / "events.parquet"
+    content = parquet.read_bytes()
+    parquet.write_bytes(content[:4] + bytes(len(content) - 12) + content[-8:])
+    [line] = Job(BIN / "distlog", "show").wait(code=2).stderr.splitlines()
+    assert "`distlog merge RUN`" in line
+    cli("merge")
+    assert "only rank 1" in cli("logs")
+
+
 def test_a_closed_pipe_ends_a_command_quietly(run):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([BIN / "distlog", "events"], **pipes) as reader:

@@ -83,6 +83,18 @@ def test_plain_ddp_is_recorded_where_torchrec_cannot_be_imported():
     assert list(summary["hosts"].values()) == [[0, 1]]
 
 
+def test_a_forked_child_keeps_the_script_s_sigterm_handler():
+    job = script("""
+        import os, signal, time
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+        if not (child := os.fork()):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(30)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """)
+    assert torchrun(job, ranks=1).wait().stdout == "7\n"
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_mp_spawn_gives_one_run_and_one_warning_for_a_bad_setting(method):
     job = script(f"""

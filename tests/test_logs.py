@@ -130,6 +130,39 @@ def test_a_bad_loguru_format_still_raises_when_a_sink_wants_it():
     assert messages(run) == ["raised"]
 
 
+def test_a_line_that_the_script_would_not_format_reads_no_tensor_and_calls_nothing():
+    run = recorded("""
+        import torch
+
+        class OnDevice(torch.Tensor):
+            def __format__(self, spec=""):
+                print("synced")
+                return "0.5"
+
+            __str__ = __repr__ = __format__
+
+        loss = torch.empty((), device="meta").as_subclass(OnDevice)
+        logging.basicConfig(level=logging.DEBUG)
+        logging.root.handlers[0].setLevel(logging.WARNING)
+        logger.remove()
+        log.info("logging %s of %d in %s", loss, 7, ["a"])
+        logger.info("loguru {:.2f} of {} and {:.1f}", loss, 7, torch.tensor(0.5))
+        logger.opt(lazy=True).info("lazy {}", lambda: print("called"))
+        logger.info("attribute {0.real}", 3 + 4j)
+    """)
+    first, second, *rest = messages(run)
+    assert first.startswith("logging {'type': 'OnDevice'") and first.endswith(" of 7 in ['a']")
+    assert second.startswith("loguru {'type': 'OnDevice'") and second.endswith(" of 7 and 0.5")
+    assert rest == ["lazy <lazy>", "attribute 3.0"]
+
+
+def test_lines_that_overflow_before_the_run_opens_are_counted():
+    job = script("for n in range(10_500): print(n)\nimport distlog; distlog.event('now')")
+    python(job).wait()
+    assert messages(distlog.load()) == [str(n) for n in range(500, 10_500)]
+    assert "500 dropped events" in distlog.load().findings[0].summary
+
+
 def test_only_the_last_redraw_of_a_progress_bar_is_recorded():
     run = recorded("""
         from tqdm import tqdm

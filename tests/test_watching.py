@@ -113,6 +113,17 @@ def test_unmatched_patterns_and_compiled_modules_are_reported():
     assert "compiled code or not called: top.1." in gaps
 
 
+def test_watch_takes_a_list_of_patterns_and_survives_a_bad_interval(capfd):
+    def job():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Tanh())
+        distlog.watch(model, every="10")
+        distlog.watch(model, ["1", "2"])
+        model(torch.ones(2))
+
+    assert [t.label for t in run_ranks(job, 1).tensors()] == ["1", "2"]
+    assert "watch() is ignored" in capfd.readouterr().err
+
+
 def test_a_checkpoints_second_forward_is_not_summarised():
     def job():
         model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
@@ -181,8 +192,8 @@ def test_graphs_are_the_same_with_distlog_on_and_off():
         pytest.param(
             lambda model: torch.jit.load(io.BytesIO(torch.jit.script(model).save_to_buffer())),
             marks=pytest.mark.skipif(
-                metadata.version("torchrec").startswith("1.4."),
-                reason="TorchRec 1.4 cannot script KTRegroupAsDict, with or without distlog",
+                metadata.version("torchrec").startswith(("1.4.", "1.5.", "1.6.")),
+                reason="this TorchRec cannot script KTRegroupAsDict, with or without distlog",
             ),
         ),
     ],

@@ -23,6 +23,7 @@ from distlog.events.job import (
     Stall,
     Stopped,
 )
+from distlog.events.ranks import MAX_RANK
 from distlog.merge.manifest import Attempt
 from distlog.merge.rows import Typed
 from distlog.store import progress
@@ -118,7 +119,7 @@ def status(record: Record) -> str:
 
 def _outcome(record: Record, attempt: Attempt) -> Outcome:
     number = attempt.number
-    ranks = {rank: Ending(rank) for rank in range(min(attempt.world_size, 1 << 20))}
+    ranks = {rank: Ending(rank) for rank in range(min(attempt.world_size, MAX_RANK))}
 
     def of(rank: int) -> Ending:
         return ranks.setdefault(rank, Ending(rank))

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from distlog.analysis.record import Record
-from distlog.events.job import Failure, RankState
+from distlog.events.job import TRACEBACK, Failure, RankState
 from distlog.merge.rows import Typed
 
 _FROM_C10D = re.compile(r"gloo|nccl|c10d|TCPStore|\bDist\w*Error|ProcessGroup|monitoredBar", re.I)
@@ -16,7 +16,6 @@ _LOST = re.compile(
     r"|connectFullMesh|pair closure|unexpected EOF",
     re.I,
 )
-_TRACEBACK = "Traceback (most recent call last):"
 _RAISED = re.compile(r"^(?:\w+\.)*(\w+)(?:: (.*))?$", re.MULTILINE)
 _CLEAN_UP_COLLECTIVES = 5
 
@@ -40,7 +39,7 @@ def headline(failure: Failure) -> str:
     lines = failure.message.strip().splitlines() or [""]
     # A DataLoader re-raises its worker's error, with the worker's traceback as the message.
     if "worker process" in lines[0] and lines[0].startswith("Caught "):
-        raised = _RAISED.search(failure.message.rpartition(_TRACEBACK)[2])
+        raised = _RAISED.search(failure.message.rpartition(TRACEBACK)[2])
         return f"{(raised[0] if raised else lines[-1])[:300]} (in a DataLoader worker)"
     if failure.causes and _trouble(_text(failure)):  # only the clean-up lost its peer
         return failure.causes[-1].partition("\n")[0][:300]
@@ -89,10 +88,10 @@ def fatal(
 def logged(record: Record, attempt: int, states: dict[int, RankState]) -> dict[int, Typed[Failure]]:
     """Tracebacks that these ranks logged or printed in their last step, before they gave up."""
     found = {}
-    where = f"contains(data, '{_TRACEBACK}')"
+    where = f"contains(data, '{TRACEBACK}')"
     for event in record.events(["log"], states, attempt=attempt, where=where) if states else ():
         text = str(event.data.get("traceback") or event.data.get("message"))
-        raised = list(filter(None, map(_RAISED.search, text.split(_TRACEBACK)[1:])))
+        raised = list(filter(None, map(_RAISED.search, text.split(TRACEBACK)[1:])))
         for rank in states.keys() & event.ranks:
             if raised and states[rank].step == event.step:
                 failure = Failure(

@@ -52,7 +52,7 @@ def find_run(given: str | os.PathLike[str] | None) -> Path:
     else:
         problem = f"{given} is neither a run's directory nor the name of a run in {home}."
     for run, manifest in _runs_below(home) if given else ():
-        if str(given) in (run.name, run.name[-4:], getattr(manifest, "name", None)):
+        if str(given) in (run.name, getattr(manifest, "name", None)):
             return run
     raise RunError(problem)
 

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from distlog.events.codec import Payload
 from distlog.events.job import RankState
 from distlog.merge.database import connect, literal
-from distlog.merge.merged import OnProgress, ensure_merged
+from distlog.merge.fold import OnProgress
+from distlog.merge.merged import ensure_merged
 from distlog.merge.rows import Event, Rows, Typed
 from distlog.store import layout, progress
 from distlog.store.layout import Writer
@@ -62,8 +63,7 @@ class Record:
     @cached_property
     def states(self) -> dict[Writer, RankState]:
         """The progress records of the ranks that wrote to this directory."""
-        found = (progress.read_states(folder) for folder in layout.folders(self.path))
-        return {writer: state for states in found for writer, state in states.items()}
+        return progress.of_run(self.path)
 
     @property
     def is_running(self) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 
+from distlog.events.job import TRACEBACK
+
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|<frozen |^\s*(torch|torchrec)/")
 _FRAME = re.compile(r'\s*File ".*", line \d+|\s+\S.*:\d+ in \S+$')
 _SHOWN_FRAMES = 16
@@ -27,8 +29,8 @@ def stack_text(title: str, stack: list[str]) -> str:
 def brief(text: str) -> str:
     """A stack, a traceback or any long text in a few lines, for the job's console."""
     lines = [line for line in text.splitlines() if line.strip(" ^~.")]
-    if "Traceback (most recent call last):" in lines:  # the last of a chain
-        lines = lines[-1 - lines[::-1].index("Traceback (most recent call last):") :]
+    if TRACEBACK in lines:  # the last of a chain
+        lines = lines[-1 - lines[::-1].index(TRACEBACK) :]
     frames = [index for index, line in enumerate(lines) if _FRAME.match(line)]
     if not frames:
         return "\n".join(

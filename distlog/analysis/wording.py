@@ -1,16 +1,22 @@
 """Numbers and lists as people read them."""
 
+import collections
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from distlog.events.ranks import name_ranks
+
+
+def byte_unit(count: float) -> tuple[str, int]:
+    units = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+    return next((unit for unit in units if abs(count) >= unit[1]), ("B", 1))
 
 
 def size(count: float | None) -> str:
     if count is None:
         return "-"
-    for unit, scale in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if abs(count) >= 1 << scale:
-            return f"{count / (1 << scale):.1f} {unit}"
-    return f"{count:.0f} B"
+    unit, scale = byte_unit(count)
+    return f"{count / scale:.1f} {unit}" if scale > 1 else f"{count:.0f} B"
 
 
 def number(value: float | None) -> str:
@@ -43,3 +49,11 @@ def at_step(step: int | None) -> str:
 def signal_name(code: int) -> str:
     names = {member.value: member.name for member in signal.Signals}
     return names.get(-code, f"signal {-code}")
+
+
+def exit_codes(codes: Mapping[int, int | None]) -> str:
+    by_ending = collections.defaultdict(list)
+    for rank, code in codes.items():
+        ending = "unknown" if code is None else signal_name(code) if code < 0 else str(code)
+        by_ending[ending].append(rank)
+    return "; ".join(f"{ending} on {name_ranks(ranks)}" for ending, ranks in by_ending.items())

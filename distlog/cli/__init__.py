@@ -59,5 +59,11 @@ def main() -> None:
         sys.exit(130)
     except (click.ClickException, RunError, OSError) as error:
         text = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        os.write(2, f"distlog: {' '.join(text.splitlines())}\n".encode(errors="backslashreplace"))
-        sys.exit(2)
+        _fail(text)
+    except getattr(sys.modules.get("duckdb"), "Error", ()) as error:
+        _fail(f"cannot read the merged run ({error}). `distlog merge RUN` makes it again.")
+
+
+def _fail(text: str) -> None:
+    os.write(2, f"distlog: {' '.join(text.splitlines())}\n".encode(errors="backslashreplace"))
+    sys.exit(2)

@@ -10,7 +10,7 @@ import msgspec
 from distlog.analysis.locate import find_run
 from distlog.cli import terminal
 from distlog.merge.database import literal
-from distlog.merge.lines import LOG_KINDS, Entry, LiveLog, fold_numbers
+from distlog.merge.lines import LOG_KINDS, Entry, LiveLog
 from distlog.settings import parse_level
 from distlog.store import layout, progress
 
@@ -22,9 +22,8 @@ _QUIET_SECONDS = 60  # for a job that was killed with its launcher; a restart ta
 @terminal.rank_option
 @click.option("--level", type=parse_level, default="0", metavar="LEVEL", help="The lowest shown.")
 @terminal.step_option
-@click.option("--grep", "--pattern", "pattern", default="", help="A regular expression.")
+@click.option("--grep", "pattern", default="", help="A regular expression.")
 @terminal.attempt_option
-@click.option("--fold", is_flag=True, help="Join lines that differ only in numbers, as -f does.")
 @click.option("-f", "--follow", is_flag=True, help="Follow a running job until it ends.")
 @terminal.json_option
 def command(
@@ -34,7 +33,6 @@ def command(
     steps: tuple[int, int] | None,
     pattern: str,
     attempt: int | None,
-    fold: bool,
     follow: bool,
     as_json: bool,
 ) -> None:
@@ -61,7 +59,6 @@ def command(
         entries = filter(
             wanted, (Entry.of(e.time, e.attempt, e.ranks, e.step, e.kind, e.data) for e in events)
         )
-        entries = iter(fold_numbers(entries)) if fold else entries
     shown_attempt = 0
     for entry in entries:
         if entry.attempt > shown_attempt and not as_json:

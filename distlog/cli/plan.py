@@ -3,17 +3,23 @@ import statistics
 
 import click
 
-from distlog.analysis.plans import Plan, Traced, all_plans, current_plan, why
-from distlog.analysis.plans.shapes import RankTotal, Table, imbalance, total
-from distlog.analysis.record import Record
+from distlog.analysis.plans import Plan, Traced, all_plans, why
+from distlog.analysis.plans.shapes import RankTotal, Table, total
 from distlog.analysis.wording import count, duration, listing, number, size
 from distlog.cli import terminal
+from distlog.cli.plan_text import (
+    SHOWN_RANKS,
+    balance_text,
+    choose,
+    index_option,
+    partitioner_text,
+    placement_text,
+    used_bytes,
+)
 from distlog.events.ranks import format_ranks
-from distlog.store.layout import RunError
 
-SHOWN_TABLES, SHOWN_RANKS = 40, 16
+_SHOWN_TABLES = 40
 _SHOWN_PHASES = 4
-index_option = click.option("--index", type=int, help="Which of several plans, counted from 0.")
 
 
 @click.command("plan")
@@ -41,21 +47,6 @@ def command(
             terminal.say(f"This is plan {shown} of 0-{len(plans) - 1}; --index picks another.")
 
 
-def choose(record: Record, index: int | None = None) -> Traced:
-    plans, current = record.derived(all_plans), current_plan(record)
-    if not current:
-        raise RunError(f"{record.manifest.id} has no sharding plan: it did not plan or shard.")
-    if index is not None and not -len(plans) <= index < len(plans):
-        raise RunError(f"there is no plan {index}: this run has plans 0-{len(plans) - 1}.")
-    return current if index is None else plans[index]
-
-
-def partitioner_text(plan: Plan) -> str:
-    if not (used := plan.partitioner):
-        return ""
-    return f"{used.name}({terminal.arguments_text(used.settings)}), {count(used.calls, 'call')}"
-
-
 def print_plan(traced: Traced, everything: bool) -> None:
     plan = traced.plan
     how = f"applied by {plan.applied_by}" if plan.applied_by else "planned, not applied"
@@ -66,7 +57,7 @@ def print_plan(traced: Traced, everything: bool) -> None:
         terminal.say(plan.error.splitlines()[0].strip() + " `distlog doctor` says more.")
         return
     click.echo()
-    print_tables(plan, None if everything else SHOWN_TABLES)
+    print_tables(plan, None if everything else _SHOWN_TABLES)
     click.echo()
     _print_ranks(plan, None if everything else SHOWN_RANKS)
 
@@ -103,12 +94,6 @@ def _measured(plan: Plan) -> list[tuple[str, str]]:
         ("measured", ", ".join(facts)),
         ("optimizer", "; ".join(groups if len(groups) == 1 else optimizers[:6])),
     ]
-
-
-def placement_text(sharding_type: str, kernel: str) -> str:
-    return sharding_type + (
-        "" if kernel in ("fused", "dense") else f" {kernel.removeprefix('fused_')}"
-    )
 
 
 def print_tables(plan: Plan, most: int | None) -> None:
@@ -151,17 +136,15 @@ def print_tables(plan: Plan, most: int | None) -> None:
     )
 
 
-def _used(rank: RankTotal) -> int:
-    return max(rank.allocated_device_bytes or 0, rank.estimated_device_bytes or 0)
-
-
 def _print_ranks(plan: Plan, most: int | None) -> None:
     ranks = plan.ranks
     if most and len(ranks) > most:
-        top_bytes, top_lookups = max(map(_used, ranks)), max(r.lookups or 0 for r in ranks)
+        top_bytes, top_lookups = max(map(used_bytes, ranks)), max(r.lookups or 0 for r in ranks)
         ranks = sorted(
             ranks,
-            key=lambda r: -max(_used(r) / (top_bytes or 1), (r.lookups or 0) / (top_lookups or 1)),
+            key=lambda r: (
+                -max(used_bytes(r) / (top_bytes or 1), (r.lookups or 0) / (top_lookups or 1))
+            ),
         )
     headers = ["rank", "shards", "est. ms", "est. size", "allocated", "of capacity", "on host"]
     rows = [
@@ -171,7 +154,7 @@ def _print_ranks(plan: Plan, most: int | None) -> None:
             number(rank.estimated_ms),
             size(rank.estimated_device_bytes),
             size(rank.allocated_device_bytes),
-            f"{_used(rank) / cap:.0%} of {size(cap)}" if (cap := rank.capacity_bytes) else "",
+            f"{used_bytes(rank) / cap:.0%} of {size(cap)}" if (cap := rank.capacity_bytes) else "",
             size((rank.estimated_bytes or 0) - (rank.estimated_device_bytes or 0) or None),
             number(rank.lookups),
             number(rank.step_ms),
@@ -182,15 +165,6 @@ def _print_ranks(plan: Plan, most: int | None) -> None:
     if balance := balance_text(plan):
         terminal.say(f"Balance, the largest rank over the mean: {balance}.")
     _print_phases(plan, ranks[:most])
-
-
-def balance_text(plan: Plan) -> str:
-    ratios = {
-        "memory": imbalance([_used(rank) for rank in plan.ranks]),
-        "estimated time": imbalance([rank.estimated_ms for rank in plan.ranks]),
-        "lookups": imbalance([rank.lookups for rank in plan.ranks]),
-    }
-    return ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio)
 
 
 def _print_phases(plan: Plan, ranks: list[RankTotal]) -> None:

@@ -9,8 +9,8 @@ import msgspec
 from distlog.analysis.plans import Traced, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
 from distlog.analysis.wording import count, listing, size
-from distlog.cli import diff, terminal
-from distlog.cli.plan import choose, index_option
+from distlog.cli import terminal
+from distlog.cli.plan_text import choose, index_option, print_moves, print_ranks
 from distlog.merge.lines import printable
 from distlog.replan.replay import Replanned, replan
 from distlog.replan.request import Changes
@@ -111,11 +111,11 @@ def _print(recorded: Traced, result: Replanned, changes: Changes, everything: bo
         for line in (found.summary[0].upper() + found.summary[1:], *found.evidence, found.advice):
             terminal.say(line, "  ")
     elif changes != Changes() or not result.reproduced:
-        diff.print_moves(moves(recorded.plan, plan), ("recorded", "new"), everything)
+        print_moves(moves(recorded.plan, plan), ("recorded", "new"), everything)
         terminal.heading(
             "Per rank, from the recorded plan to the new one. The new figures are estimates."
         )
-        diff.print_ranks(rank_changes(recorded.plan, plan), recorded.plan, plan, everything)
+        print_ranks(rank_changes(recorded.plan, plan), recorded.plan, plan, everything)
     if changes.observed:
         _print_script(recorded, result)
 

@@ -14,10 +14,10 @@ _SHOWN = 30
 
 @click.command("runs")
 @click.argument("directory", required=False)
-@click.option("--itep/--no-itep", default=None, help="Only the runs with ITEP on, or off.")
+@click.option("--itep", is_flag=True, help="Only the runs with ITEP on.")
 @terminal.all_option
 @terminal.json_option
-def command(directory: str | None, itep: bool | None, everything: bool, as_json: bool) -> None:
+def command(directory: str | None, itep: bool, everything: bool, as_json: bool) -> None:
     """List the runs in DIRECTORY, newest first."""
     summaries: list[Summary] = []
     unread = 0
@@ -27,7 +27,7 @@ def command(directory: str | None, itep: bool | None, everything: bool, as_json:
             continue
         try:
             summary = summarise(Record(path))
-            if itep in (None, bool(_itep_text(summary))):
+            if not itep or _itep_text(summary):
                 summaries.append(summary)
         except (RunError, OSError) as error:
             click.echo(f"distlog: skipped {path.name}: {error}", err=True)

@@ -13,8 +13,8 @@ from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, step_times, summarise
 from distlog.cli import terminal
 from distlog.cli.doctor import headline
-from distlog.cli.plan import partitioner_text
-from distlog.events.ranks import format_ranks, name_ranks
+from distlog.cli.plan_text import partitioner_text
+from distlog.events.ranks import format_ranks
 
 
 @click.command("show")
@@ -37,16 +37,17 @@ def command(run: str | None, as_json: bool) -> None:
         headline(finding)
     if not findings:
         terminal.say("No findings.")
-    commands = {"doctor": findings, "plan": current_plan(record), "evictions": evictions(record)}
+    commands = {
+        "doctor": findings,
+        "plan": current_plan(record),
+        "evictions": record.derived(evictions),
+    }
     useful = [name for name, content in commands.items() if content]
     terminal.say("next: " + "; ".join(f"distlog {name}" for name in [*useful, "logs"]))
 
 
 def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
     hosts = [f"{host} ({format_ranks(ranks)})" for host, ranks in summary.hosts.items()]
-    by_code = collections.defaultdict(list)
-    for rank, code in summary.exit_codes.items():
-        by_code[wording.signal_name(code) if code and code < 0 else code].append(rank)
     times = step_times(record)
     pace = times and f", {wording.number(statistics.median(t.mean_ms for t in times))} ms each"
     state = "complete" if summary.complete else "incomplete"
@@ -56,9 +57,10 @@ def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
         ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items())),
         ("ranks", f"{summary.world_size} on {wording.listing(hosts) or 'unknown hosts'}"),
         ("attempts", str(summary.attempts) * (summary.attempts > 1)),
-        ("exit codes", ", ".join(f"{code} on {name_ranks(r)}" for code, r in by_code.items())),
+        ("exit codes", wording.exit_codes(summary.exit_codes)),
         ("steps", f"{summary.steps:,}{pace or ''}" * (summary.steps > 0)),
         ("record", f"{summary.events:,} events in {record.manifest.rows:,} rows, {state}"),
+        ("unavailable", ", ".join(summary.unavailable_hooks)),
     ]
 
 
@@ -76,5 +78,7 @@ def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:
     for itep in summary.itep:
         state = f"on, every {itep['pruning_interval']} steps" if itep["enabled"] else "off"
         lines.append(("ITEP", f"{state}, for {wording.listing(t['name'] for t in itep['tables'])}"))
-    evicted = [f"{table.evicted_rows:,} rows of {table.name}" for table in evictions(record)]
+    evicted = [
+        f"{table.evicted_rows:,} rows of {table.name}" for table in record.derived(evictions)
+    ]
     return [*lines, ("evicted", wording.listing(evicted))]

@@ -3,6 +3,7 @@ import math
 
 import click
 
+from distlog.analysis.combining import pool
 from distlog.analysis.parting import Comparison, compare
 from distlog.analysis.tensors import Regrouping, TensorSummary, regroupings, tensors, watch_gaps
 from distlog.analysis.wording import count, listing
@@ -97,27 +98,16 @@ def _print_steps(found: list[TensorSummary], every_step: bool, most: int | None)
 
 def _row(items: list[TensorSummary]) -> list[object]:
     """One tensor over all ranks."""
-    sizes = [math.prod(item.shape) for item in items]
-    known = [
-        (t, n - t.nans - t.infinities)
-        for t, n in zip(items, sizes, strict=True)
-        if t.mean is not None
-    ]
-    finite = sum(n for _, n in known)
-    mean = sum((item.mean or 0) * (n / finite) for item, n in known)
-    spreads = [
-        math.hypot(t.std or 0, (t.mean or 0) - mean) * math.sqrt(n / finite) for t, n in known
-    ]
-    lows, highs = [t.min or 0 for t, _ in known], [t.max or 0 for t, _ in known]
-    figures = [min(lows), max(highs), mean, math.hypot(*spreads)] if known else []
+    whole = pool(items)
+    figures = [] if whole.mean is None else [whole.min, whole.max, whole.mean, whole.std]
     dtype = items[0].dtype.replace("float", "f").replace("int", "i")
     return [
         items[0].label,
         f"{'x'.join(map(str, items[0].shape)) or '()'} {dtype}",
         *([str(v) if isinstance(v, int) else f"{v:.3g}" for v in figures] or ["-"] * 4),
-        f"{sum(item.zeros for item in items) / max(sum(sizes), 1):.0%}",
-        sum(item.nans for item in items) or "",
-        sum(item.infinities for item in items) or "",
+        f"{whole.zero_share:.0%}",
+        whole.nans or "",
+        whole.infinities or "",
     ]
 
 

@@ -4,6 +4,11 @@ from typing import Any, ClassVar
 
 from distlog.events.codec import Part, Payload
 
+BUILT_IN_PREFIXES = ("job.", "torch.", "torchrec.")
+TORCHRUN, SPAWN, NO_LAUNCHER = "torchrun", "spawn", "none"
+TRACEBACK = "Traceback (most recent call last):"
+DEAD_THREAD_STEPS = 10  # a dead producer thread is felt once its queue has run dry
+
 
 class Log(Payload, kw_only=True):
     kind: ClassVar[str] = "log"

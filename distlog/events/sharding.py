@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from distlog.events.codec import Part, Payload
 
+ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
+UNBOUNDED_ROWS = 1 << 62  # ZCH's default range, in which any hash is an id
+
 
 class Component(Part, kw_only=True):
     """A partitioner, proposer, estimator, sharder or reservation, with its arguments."""

@@ -21,7 +21,7 @@ class OwnEvent(NamedTuple):
 def own_events(record: Record, kinds: Iterable[str]) -> Iterator[OwnEvent]:
     query = f"""SELECT us, delays_us, attempt, ranks, step, kind, data FROM {record.rows.source}
         WHERE kind IN ({", ".join(map(literal, kinds))})"""
-    for us, delays, attempt, ranks, step, kind, text in record.rows._fetch(query):
+    for us, delays, attempt, ranks, step, kind, text in record.rows.fetch(query):
         try:
             data = msgspec.json.decode(text)
         except (msgspec.DecodeError, RecursionError):

@@ -10,7 +10,7 @@ import traceback
 from typing import Any
 
 from distlog.events.codec import MAX_EVENT_BYTES
-from distlog.events.job import Log
+from distlog.events.job import TRACEBACK, Log
 from distlog.integrations import origins
 from distlog.recording.guard import guarded
 from distlog.recording.patching import Nesting, wrap
@@ -20,13 +20,12 @@ from distlog.store import echo
 
 _MAX_WATCHES, _CALLS_WATCHED = 20, 100
 _watches = itertools.count()
-_TRACEBACK = "Traceback (most recent call last):"
 _printing_traceback = Nesting()
 
 
 def _split(text: str) -> tuple[list[str], str]:
     """The finished lines and the rest. A traceback counts as one line, so that it stays whole."""
-    at = text.find(_TRACEBACK)
+    at = text.find(TRACEBACK)
     if at < 0:
         *lines, rest = text.split("\n")
         return lines, rest
@@ -70,7 +69,7 @@ class _Tap:
             thread = threading.get_ident()
             pending = self._unfinished.pop(thread, "") + text
             lines, rest = _split(pending)
-            if _TRACEBACK in rest and len(rest) <= MAX_EVENT_BYTES:
+            if TRACEBACK in rest and len(rest) <= MAX_EVENT_BYTES:
                 self._unfinished[thread] = rest
             elif len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
                 lines.append(rest)
@@ -81,7 +80,7 @@ class _Tap:
 
     def _record(self, lines: list[str]) -> None:
         for line in lines:
-            shown = line if _TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
+            shown = line if TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
             if shown.strip() and active().settings.level <= LEVELS["INFO"]:
                 active().observe(Log(level="INFO", message=shown, source=self._source))
 
@@ -98,7 +97,7 @@ class _Tap:
 
     @guarded
     def end_traceback(self) -> None:
-        if _TRACEBACK in self._unfinished.get(threading.get_ident(), ""):
+        if TRACEBACK in self._unfinished.get(threading.get_ident(), ""):
             self._record([self._unfinished.pop(threading.get_ident()).rstrip("\n")])
 
     def flush(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.events.job import ExitCall, Failure, RankState, Resumed, Snapshot
+from distlog.events.job import NO_LAUNCHER, ExitCall, Failure, RankState, Resumed, Snapshot
 from distlog.integrations import collectives, origins, stacks
 from distlog.recording.guard import guarded
 from distlog.recording.patching import OUR_FILES, Wrapper, when_imported, wrap
@@ -173,14 +173,22 @@ class _Handling:
 def _leave_stacks_at_signals() -> None:
     recorder = active()
     assert recorder.spool and recorder.place
-    if recorder.place.role != RANK or recorder.place.launcher == "none":
+    if recorder.place.role != RANK or recorder.place.launcher == NO_LAUNCHER:
         return  # only a launcher could tell which signal it was
     with contextlib.suppress(OSError):
         path = recorder.spool.folder / (recorder.spool.writer.name + FAULT_SUFFIX)
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         # A Python handler would not run during a collective, and so would delay the rank's death.
         faulthandler.register(signal.SIGTERM, fd, all_threads=False, chain=True)
-        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
+        os.register_at_fork(after_in_child=_restore_sigterm)
         if not faulthandler.is_enabled():
             faulthandler.enable(fd, all_threads=False)
             os.register_at_fork(after_in_child=faulthandler.disable)
+
+
+@guarded
+def _restore_sigterm() -> None:
+    """Unregistering puts back the handler from before ours, over any that the script has set."""
+    faulthandler.unregister(signal.SIGTERM)
+    if (handler := signal.getsignal(signal.SIGTERM)) is not None:
+        signal.signal(signal.SIGTERM, handler)

@@ -1,5 +1,7 @@
 """Records loguru's records through a handler that the script cannot see or remove."""
 
+import contextlib
+import math
 import re
 import sys
 import traceback
@@ -63,20 +65,47 @@ def _wrap_repr(original: Any) -> Any:
 
 
 def _wrap_log(original: Any) -> Any:
-    """A call with a bad format is harmless while no sink wants it, and has to stay so."""
+    """A call that none of the script's sinks wants is harmless, and has to stay so."""
 
-    def log(self: Any, level: Any, from_decorator: bool, options: Any, *rest: Any) -> None:
-        exception, depth, *others = options
-        try:
-            original(self, level, from_decorator, (exception, depth + 1, *others), *rest)
-        except (LookupError, AttributeError, TypeError, ValueError):
-            core = self._core
-            known = core.levels_lookup.get(level)
-            sinks = (sink for key, sink in core.handlers.items() if key != _HANDLER_ID)
-            if any(not known or sink.levelno <= known[2] for sink in sinks):
-                raise
+    def log(self: Any, level: Any, from_decorator: bool, options: Any, *call: Any) -> None:
+        exception, depth, record, lazy, *others = options
+        if not _is_ours_alone(self._core, level):
+            original(self, level, from_decorator, (exception, depth + 1, *options[2:]), *call)
+            return
+        options = (exception, depth + 1, record, False, *others)
+        with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):  # bad format
+            message, args, kwargs = call
+            args = [_unread(argument, lazy) for argument in args]
+            kwargs = {name: _unread(argument, lazy) for name, argument in kwargs.items()}
+            original(self, level, from_decorator, options, _unread(message, False), args, kwargs)
 
     return log
+
+
+def _is_ours_alone(core: Any, level: Any) -> bool:
+    known = core.levels_lookup.get(level) if isinstance(level, str | int) else None
+    number = known[2] if known else level if isinstance(level, int) else math.inf
+    return number >= core.min_level and not any(
+        sink.levelno <= number for key, sink in core.handlers.items() if key != _HANDLER_ID
+    )
+
+
+class _Described(str):
+    def __format__(self, spec: str) -> str:
+        return self
+
+
+def _unread(value: Any, lazy: bool) -> Any:
+    """Formatting a tensor would sync its device, and a lazy argument may do anything."""
+    if lazy:
+        return _Described("<lazy>")
+    kind = type(value)
+    if kind not in (list, tuple, dict) and not any(
+        base.__module__.startswith("torch") for base in kind.__mro__
+    ):
+        return value
+    flat = Flattener().value(value)
+    return flat if kind is dict or type(flat) is not dict else _Described(flat)
 
 
 @guarded

@@ -41,10 +41,14 @@ def is_tracing() -> bool:
     )
 
 
+def in_backward() -> bool:
+    return sys.modules["torch"]._C._current_graph_task_id() != -1
+
+
 def _patch(cls: Any) -> None:
     import torch
 
-    if cls in _patched:
+    if cls in _patched or cls is torch.nn.Module:  # a bare container is never called
         return
     _patched.add(cls)
     base, is_compiling = torch.nn.Module, torch.compiler.is_compiling

@@ -1,6 +1,7 @@
 """Reads small result tensors with no device sync: from a GPU, once their copy has arrived."""
 
 import collections
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +16,15 @@ _FLUSH_SECONDS = 0.5
 
 def install() -> None:
     active().on_finish.append(_flush)
+    os.register_at_fork(after_in_child=_abandon)
+
+
+def _abandon() -> None:
+    """Freeing pinned memory or an event calls CUDA, which aborts a forked child."""
+    if _pending:
+        ctypes = sys.modules["ctypes"]  # torch has imported it
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_pending)))
+        _pending.clear()
 
 
 def later(tensor: Any, use: Callable[[Any], None]) -> None:
@@ -45,7 +55,7 @@ def _flush() -> None:
     while _pending and time.monotonic() < deadline:
         try:
             drain()
-        except RuntimeError:  # the job's own CUDA error, or a forked child
+        except RuntimeError:  # the job's own CUDA error
             _pending.clear()
         time.sleep(0.001)
 

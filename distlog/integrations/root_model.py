@@ -128,7 +128,7 @@ def _attach_optimizers(module: Any) -> None:
             if torch.compiler.is_compiling() or active().steps.in_pipeline:
                 return
             try:
-                if torch._C._current_graph_task_id() == -1:  # not an optimizer in backward
+                if not module_calls.in_backward():
                     action(optimizer)
             except Exception as error:
                 survive(error, "counting optimizer steps")

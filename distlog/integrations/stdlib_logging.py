@@ -12,7 +12,7 @@ import types
 import warnings
 from typing import Any
 
-from distlog.events.codec import Flattener
+from distlog.events.codec import SCALARS, Flattener
 from distlog.events.job import Log
 from distlog.integrations import origins
 from distlog.recording.guard import guarded, survive
@@ -55,7 +55,7 @@ def _record(logger: logging.Logger, record: logging.LogRecord) -> None:
     if origins.is_replay(sys._getframe(3)):
         return
     try:
-        message = record.getMessage()
+        message = record.getMessage() if _is_safe(logger, record) else _format_unread(record)
     except Exception:  # logging reports the bad format itself
         message = f"{Flattener().value(record.msg)} % {Flattener().value(record.args)}"
     site = f"{record.filename}:{record.lineno}"
@@ -67,6 +67,32 @@ def _record(logger: logging.Logger, record: logging.LogRecord) -> None:
         spool.write(Log.kind, log, recorder.steps.number, True)  # as `observe` would, but sooner
         return
     recorder.observe(log)
+
+
+def _is_safe(logger: logging.Logger, record: logging.LogRecord) -> bool:
+    """str() of an argument may sync a GPU. That is up to the job only if it formats the line."""
+    if type(record.msg) is str and type(record.args) is tuple:
+        for argument in record.args:
+            if type(argument) not in SCALARS:
+                break
+        else:
+            return True
+    handlers: list[logging.Handler] = []
+    owner: logging.Logger | None = logger
+    while owner:
+        handlers += owner.handlers
+        owner = owner.parent if owner.propagate else None
+    return any(
+        handler and handler.level <= record.levelno and type(handler) is not logging.NullHandler
+        for handler in handlers or [logging.lastResort]  # type: ignore[list-item]
+    )
+
+
+def _format_unread(record: logging.LogRecord) -> str:
+    text, arguments = str(Flattener().value(record.msg)), Flattener().value(record.args)
+    return (
+        text % (tuple(arguments) if type(arguments) is list else arguments) if arguments else text
+    )
 
 
 def _add_details(log: Log, record: logging.LogRecord) -> None:

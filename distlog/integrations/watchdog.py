@@ -8,12 +8,12 @@ import sys
 import threading
 import time
 
-from distlog.events.job import Collectives, Snapshot, Stall
+from distlog.events.job import TORCHRUN, Collectives, Snapshot, Stall
 from distlog.integrations import collectives, stacks
 from distlog.integrations.waits import WaitSampler
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say
-from distlog.recording.place import RANK, TORCHRUN
+from distlog.recording.place import RANK
 from distlog.recording.recorder import active
 from distlog.recording.stalls import StallWatch
 
@@ -152,6 +152,7 @@ class _Watchdog(threading.Thread):
                 )
 
 
+@guarded
 def _add_cuda_memory(snapshot: Snapshot) -> None:
     cuda = sys.modules.get("torch.cuda")
     if cuda and getattr(cuda, "_initialized", False):

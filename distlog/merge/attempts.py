@@ -3,7 +3,8 @@
 import collections
 from typing import Any
 
-from distlog.events.job import Exit, Finish, Gather, Node, Process, ProcessGroup, Start
+from distlog.events.job import NO_LAUNCHER, Exit, Finish, Gather, Node, Process, ProcessGroup, Start
+from distlog.events.ranks import MAX_RANK
 from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
 
@@ -32,7 +33,7 @@ def _attempt(
         match event.data:
             case Start(launcher=launcher, world_size=size):
                 attempt.world_size = max(attempt.world_size, size)
-                attempt.launcher = attempt.launcher if launcher == "none" else launcher
+                attempt.launcher = attempt.launcher if launcher == NO_LAUNCHER else launcher
             case ProcessGroup(world_size=size, backend=backend) if backend != "fake":
                 attempt.world_size = max(attempt.world_size, size)
             case Node(host=host, ranks=ranks):
@@ -50,6 +51,6 @@ def _attempt(
     # Where no launcher has reported, a rank's own last word, or its latest gather(), has to do.
     whole |= finished - attempt.exit_codes.keys()
     attempt.hosts = {host: sorted(ranks) for host, ranks in hosts.items() if ranks}
-    attempt.missing_ranks = sorted(set(range(min(attempt.world_size, 1 << 20))) - present - unborn)
+    attempt.missing_ranks = sorted(set(range(min(attempt.world_size, MAX_RANK))) - present - unborn)
     attempt.partial_ranks = sorted(present - whole)
     return attempt

@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterator
 
 from distlog.events.ranks import name_ranks
-from distlog.merge.lines import LOG_KINDS, Entry, fold_numbers, printable
+from distlog.merge.lines import FOR_PEOPLE, Entry, fold_numbers, printable
 from distlog.merge.manifest import Manifest
 from distlog.merge.rows import Rows
 
 _HEAD_ROWS, _TAIL_ROWS = 2_000, 6_000
-_SHOWN = f"(kind IN {LOG_KINDS} OR NOT regexp_matches(kind, '^(job|torch|torchrec)\\.'))"
 
 
 def render(manifest: Manifest, rows: Rows) -> bytes:
@@ -21,14 +20,16 @@ def render(manifest: Manifest, rows: Rows) -> bytes:
 
 
 def _body(manifest: Manifest, rows: Rows) -> Iterator[str]:
-    [(total,)] = rows.db.execute(f"SELECT count(*) FROM {rows.source} WHERE {_SHOWN}").fetchall()
+    [(total,)] = rows.db.execute(
+        f"SELECT count(*) FROM {rows.source} WHERE {FOR_PEOPLE}"
+    ).fetchall()
     left_out = total - _HEAD_ROWS - _TAIL_ROWS
     parts = [""] if left_out <= 0 else [f"LIMIT {_HEAD_ROWS}", f"OFFSET {total - _TAIL_ROWS}"]
     attempt = 0 if len(manifest.attempts) < 2 else None
     for number, part in enumerate(parts):
         if number:
             yield f"# {left_out:,} lines are left out here; `distlog logs` prints them all.\n"
-        events = rows.events(_SHOWN, part)
+        events = rows.events(FOR_PEOPLE, part)
         entries = (Entry.of(e.time, e.attempt, e.ranks, e.step, e.kind, e.data) for e in events)
         for entry in sorted(fold_numbers(entries), key=lambda entry: entry.attempt):
             if entry.attempt != attempt:

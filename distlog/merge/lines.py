@@ -11,12 +11,16 @@ from typing import Any
 
 import msgspec
 
-from distlog.events.job import Clock, End
+from distlog.events.job import BUILT_IN_PREFIXES, Clock, End
 from distlog.events.ranks import format_ranks
 from distlog.settings import LEVELS
 from distlog.store.reader import Follower
 
 LOG_KINDS = ("log", "job.exception")
+# In SQL: log lines, and the script's own events.
+FOR_PEOPLE = "(kind IN {} OR NOT ({}))".format(
+    LOG_KINDS, " OR ".join(f"starts_with(kind, '{prefix}')" for prefix in BUILT_IN_PREFIXES)
+)
 _NUMBER = re.compile(r"((?:(?<![\w.])-)?\d+(?:\.\d+)?(?:e[+-]?\d+)?)", re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

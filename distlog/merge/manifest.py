@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from distlog.events.job import NO_LAUNCHER
 from distlog.store import layout
 from distlog.store.layout import Identity, RunError
 
@@ -20,7 +21,7 @@ class WriterRecord(msgspec.Struct, kw_only=True):
 class Attempt(msgspec.Struct, kw_only=True):
     number: int
     world_size: int = 1
-    launcher: str = "none"
+    launcher: str = NO_LAUNCHER
     hosts: dict[str, list[int]] = {}
     exit_codes: dict[int, int | None] = {}  # by rank
     missing_ranks: list[int] = []  # nothing of theirs is here

@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
@@ -13,13 +12,11 @@ import msgspec
 from distlog.events.job import Exit
 from distlog.merge import attempts, job_log
 from distlog.merge.database import connect
-from distlog.merge.fold import fold
+from distlog.merge.fold import OnProgress, fold
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
 from distlog.store import layout, progress
 from distlog.store.layout import RunError, Segment
-
-OnProgress = Callable[[float], None]
 
 
 def ensure_merged(
@@ -88,7 +85,7 @@ def _merge(
 
 def _count_dropped_tails(manifest: Manifest, run: Path, rows: Rows) -> None:
     """Events lost after a writer's last line leave no gap, but its progress record counts them."""
-    states = {w.name: s for f in layout.folders(run) for w, s in progress.read_states(f).items()}
+    states = {writer.name: state for writer, state in progress.of_run(run).items()}
     for event in rows.typed(Exit):
         if event.data.state and event.data.writer:
             states[event.data.writer] = event.data.state

@@ -36,7 +36,7 @@ class Rows:
         self.db = db
         self.source = f"read_parquet({file_literal(path)}, hive_partitioning = false)"
 
-    def _fetch(self, query: str) -> Iterator[Any]:
+    def fetch(self, query: str) -> Iterator[Any]:
         with self.db.cursor() as cursor:
             cursor.execute(query)
             while batch := cursor.fetchmany(2000):
@@ -45,7 +45,7 @@ class Rows:
     def events(self, where: str = "true", tail: str = "", source: str = "") -> Iterator[Event]:
         columns = "us, attempt, ranks, step, kind, data"
         query = f"SELECT {columns} FROM {source or self.source} WHERE {where} {tail}"
-        for us, attempt, ranks, step, kind, data in self._fetch(query):
+        for us, attempt, ranks, step, kind, data in self.fetch(query):
             try:
                 yield Event(us / 1e6, attempt, ranks, step, kind, msgspec.json.decode(data))
             except (msgspec.DecodeError, RecursionError):
@@ -57,7 +57,7 @@ class Rows:
         query = f"""SELECT us, attempt, ranks, step, kind, data FROM {self.source}
             WHERE kind IN ({", ".join(map(literal, decoders))})"""
         found = []
-        for us, attempt, ranks, step, kind, data in self._fetch(query):
+        for us, attempt, ranks, step, kind, data in self.fetch(query):
             try:
                 found.append(Typed(us / 1e6, attempt, ranks, step, decoders[kind].decode(data)))
             except msgspec.DecodeError:

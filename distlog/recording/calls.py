@@ -10,14 +10,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from distlog.events.codec import SCALARS, Flattener
-from distlog.events.job import Span
+from distlog.events.job import BUILT_IN_PREFIXES, Span
 from distlog.recording import recorder
 from distlog.recording.guard import guarded, survive
 from distlog.recording.steps import BY_USER
 from distlog.store.progress import RUNNING
 
 F = TypeVar("F", bound=Callable[..., Any])
-_BUILT_IN = ("job.", "torch.", "torchrec.")
 _MAX_CALL_CHARACTERS = 16_000
 _ALWAYS_PLAIN = SCALARS - {float}
 
@@ -25,7 +24,7 @@ _ALWAYS_PLAIN = SCALARS - {float}
 @functools.lru_cache(1024)
 def _stored_kind(kind: object) -> str:
     name = str(kind)[:190]
-    return f"user.{name}" if name == "log" or name.startswith(_BUILT_IN) else name
+    return f"user.{name}" if name == "log" or name.startswith(BUILT_IN_PREFIXES) else name
 
 
 def _is_off() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import zlib
 
 console_fd = 2
@@ -31,3 +32,8 @@ def say_once(topic: str, text: str, scratch: str | None = None) -> None:
         except OSError:
             pass  # better twice than never
     say(text)
+
+
+def unmerged_notice(path: os.PathLike[str]) -> str:
+    run = shlex.quote(os.fspath(path))
+    return f"the run is in {run}; its first reader will merge it.\nnext: distlog show {run}"

@@ -10,7 +10,6 @@ from distlog.store import layout
 from distlog.store.layout import Identity
 
 _VARIABLE = "_DISTLOG_PLACE"
-TORCHRUN, SPAWN, NO_LAUNCHER = "torchrun", "spawn", "none"
 LAUNCHER, RANK, CHILD = "launcher", "rank", "child"
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distlog.events.codec import Payload
-from distlog.events.job import RankState, Snapshot
+from distlog.events.job import TORCHRUN, RankState, Snapshot
 from distlog.events.secrets import find_secrets
 from distlog.recording.notices import say, say_once
-from distlog.recording.place import RANK, TORCHRUN, Place
+from distlog.recording.place import RANK, Place
 from distlog.recording.steps import StepCounter
 from distlog.settings import Settings
 from distlog.store import layout, progress
@@ -53,6 +53,7 @@ class Recorder:
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
         )
+        self._overflow = 0
         self._opening = threading.RLock()
 
     def emit(self, payload: Payload) -> None:
@@ -66,6 +67,7 @@ class Recorder:
         if spool:
             spool.emit(payload, self.steps.number if step is None else step)
         else:
+            self._overflow += len(self._pending) == _MAX_PENDING
             self._pending.append((payload, time.time_ns() // 1000))
 
     def open(self, place: Place | None = None) -> Spool:
@@ -78,6 +80,7 @@ class Recorder:
             self.place = place
             spool = self.spool = open_spool(place, self._dropped)
             self._settle()
+            spool.skip(self._overflow)
             while self._pending:
                 payload, us = self._pending.popleft()
                 spool.emit(payload, us=us)

@@ -10,6 +10,7 @@ from torchrec.distributed import planner as torchrec_planner
 from torchrec.distributed.planner import types
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
+from distlog.analysis.plans.shapes import of_rank
 from distlog.events.sharding import Component, PlannerCall, Storage, Topology
 from distlog.integrations.torchrec import describe
 from distlog.replan.constraints import member
@@ -128,7 +129,7 @@ class _Replayed(types.StorageReservation):  # type: ignore[misc]
     def reserve(self, topology: Any, *args: Any, **kwargs: Any) -> Any:
         self._reserved = reserved = copy.deepcopy(topology)
         for device in reserved.devices if self._available else ():
-            left = self._available[device.rank % len(self._available)]
+            left = of_rank(self._available, device.rank)
             for tier, field in _TIERS.items():
                 setattr(device.storage, tier, getattr(left, field))
         return reserved

@@ -58,9 +58,13 @@ def _plan(
         raise RunError(f"replan needs TorchRec, which does not import here: {error}") from error
     from distlog.integrations.torchrec.search import Search
 
-    rebuilt = constraints.build(wanted.constraints, replaced)
-    root, sharders = model.build(wanted, replaced)
-    made = planner.build(wanted, rebuilt, replaced)
+    try:
+        rebuilt = constraints.build(wanted.constraints, replaced)
+        root, sharders = model.build(wanted, replaced)
+        made = planner.build(wanted, rebuilt, replaced)
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        here = metadata.version("torchrec")
+        raise RunError(f"TorchRec {here} does not take the recorded inputs: {error}") from error
     search, partition = Search(made), made._partitioner.partition
     made._stats = [search]
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from distlog.analysis.findings.memory import OPTIMIZER_CLASSES
 from distlog.analysis.plans import Traced
+from distlog.analysis.plans.shapes import of_rank
 from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share
 from distlog.analysis.plans.why import DEFAULT_BATCH_SIZE, DEFAULT_DDR_BYTES, DEFAULT_HBM_BYTES
 from distlog.events.sharding import Component, PlannerCall, Reservation, Storage, Topology
@@ -147,7 +148,7 @@ def _reservation(before: PlannerCall, call: PlannerCall) -> Reservation:
         taken[tiers[0]], taken[tiers[1]] = taken[tiers[1]], taken[tiers[0]]
         if old.dense:  # only a policy that reserves for the dense part also does for inputs
             taken[tiers[1]] += new_inputs - inputs
-        capacity = call.topology.capacity[rank % len(call.topology.capacity)]
+        capacity = of_rank(call.topology.capacity, rank)
         left = {
             tier: int((1 - reserved_share(before, tier)) * getattr(capacity, tier)) - fixed
             for tier, fixed in taken.items()

@@ -24,11 +24,6 @@ def label(text: str) -> str:
     return html.escape(printable(short), quote=False)
 
 
-def byte_unit(peak: float) -> tuple[str, int]:
-    units = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
-    return next((unit for unit in units if peak >= unit[1]), ("B", 1))
-
-
 def _rounded(values: Values, scale: float = 1) -> Values:
     return [None if value is None else float(f"{value / scale:.5g}") for value in values]
 

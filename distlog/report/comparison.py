@@ -3,10 +3,10 @@
 from typing import Any
 
 from distlog.analysis.plans import current_plan
-from distlog.analysis.plans.diff import Change, Diff, diff
+from distlog.analysis.plans.diff import Diff, diff
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
-from distlog.analysis.wording import count, listing, number, size
+from distlog.analysis.wording import byte_unit, count, listing
 from distlog.events.ranks import format_ranks
 from distlog.report import charts, overview
 from distlog.report.blocks import Chart, Note, Row, Section, cut, grid
@@ -30,7 +30,7 @@ def section(before: Record, after: Record) -> Section:
     else:
         found = diff(old, new, (before.manifest.versions, after.manifest.versions))
         made.lead += f": {count(len(found.inputs), 'input')} changed"
-        rows = (Row([c.name, _value(c, c.before), _value(c, c.after)]) for c in found.inputs)
+        rows = (Row([c.name, *(cut(text, 300) for text in c.texts())]) for c in found.inputs)
         made.add_grid("Inputs that changed", ["Input", *_SIDES], rows, command=_COMMAND)
         if old.plan.error or new.plan.error:
             made.lead += f", and no plan was found in {'this' if new.plan.error else 'that'} run."
@@ -47,14 +47,6 @@ def section(before: Record, after: Record) -> Section:
 def _figures(record: Record) -> dict[str, str]:
     summary = summarise(record)
     return {"Status": summary.status} | overview.headline_figures(record, summary)
-
-
-def _value(change: Change, value: Any) -> str:
-    if type(value) is int:
-        return size(value) if change.name.endswith("_bytes") else number(value)
-    if isinstance(value, dict) and {"rows", "dim"} <= value.keys():
-        return f"{value['rows']:,} rows of {value['dim']}"
-    return "(none)" if value is None else cut(str(value), 300)
 
 
 def _add_moves(made: Section, found: Diff) -> None:
@@ -87,6 +79,6 @@ def _effect(found: Diff) -> Chart | None:
         if all(map(any, series.values())):
             peak = max(value or 0 for values in series.values() for value in values)
             units = {"lookups": ("ids a step", 1), "estimated_ms": ("ms", 1)}
-            unit, scale = units.get(field) or charts.byte_unit(peak)
+            unit, scale = units.get(field) or byte_unit(peak)
             views.append(charts.by_rank(title, ranks, series, unit, scale=scale))
     return Chart("Effect on each rank", "", views) if views else None

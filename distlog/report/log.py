@@ -7,13 +7,11 @@ from distlog.analysis.findings import diagnose
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count
 from distlog.events.ranks import format_ranks
-from distlog.merge.lines import LOG_KINDS, Entry, printable
+from distlog.merge.lines import FOR_PEOPLE, Entry, printable
 from distlog.report.blocks import Block, Section, cut, fit
 from distlog.settings import LEVELS
 
 _LOG_BYTES, _MOST_LINES, _LINE_CHARACTERS = 6_000_000, 60_000, 8000
-# As in job.log: log lines, and the script's own events.
-_SHOWN = f"(kind IN {LOG_KINDS} OR NOT regexp_matches(kind, '^(job|torch|torchrec)\\.'))"
 
 
 class Line(NamedTuple):
@@ -35,14 +33,14 @@ class Log(Block):
 
 def section(record: Record) -> Section:
     made = Section("log", "Log")
-    query = f"SELECT count(*) FROM {record.rows.source} WHERE {_SHOWN}"
+    query = f"SELECT count(*) FROM {record.rows.source} WHERE {FOR_PEOPLE}"
     [(total,)] = record.rows.db.execute(query).fetchall()
     if not total:
         return made
     rows = _by_worth(record)
     chosen = f"file_row_number IN (SELECT unnest('{rows}'::BIGINT[]))"
     numbering = f"""SELECT file_row_number, row_number() OVER (ORDER BY file_row_number)
-        FROM {record.rows.source} WHERE {_SHOWN} QUALIFY {chosen} ORDER BY 1"""
+        FROM {record.rows.source} WHERE {FOR_PEOPLE} QUALIFY {chosen} ORDER BY 1"""
     events = record.rows.events(chosen, "ORDER BY file_row_number")
     lines, long = {}, set()
     for (row, number), event in zip(
@@ -88,7 +86,8 @@ def _by_worth(record: Record) -> list[int]:
         wishes.append((f"list_has_any(ranks, {findings[0].ranks}::INTEGER[])", "DESC"))
     lists = [
         record.rows.db.execute(
-            f"""SELECT file_row_number FROM {record.rows.source} WHERE {_SHOWN} AND ({condition})
+            f"""SELECT file_row_number FROM {record.rows.source}
+            WHERE {FOR_PEOPLE} AND ({condition})
             ORDER BY file_row_number {order} LIMIT {_MOST_LINES}"""
         ).fetchall()
         for condition, order in wishes

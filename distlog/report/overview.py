@@ -12,7 +12,7 @@ from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, step_times
-from distlog.events.ranks import format_ranks, name_ranks
+from distlog.events.ranks import format_ranks
 from distlog.report.blocks import Block, Section, cut, facts, fit
 
 _FINDINGS_BYTES = 300_000
@@ -79,15 +79,11 @@ def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
 
 
 def _details(summary: Summary) -> list[tuple[str, str]]:
-    endings = collections.defaultdict(list)
-    for rank, code in summary.exit_codes.items():
-        ending = "unknown" if code is None else wording.signal_name(code) if code < 0 else code
-        endings[ending].append(rank)
     hosts = (f"{host} ({format_ranks(ranks)})" for host, ranks in summary.hosts.items())
     return [
         ("Command", shlex.join(summary.command)),
         ("Hosts", wording.listing(hosts, _MOST_HOSTS)),
-        ("Exit codes", "; ".join(f"{how} on {name_ranks(r)}" for how, r in endings.items())),
+        ("Exit codes", wording.exit_codes(summary.exit_codes)),
         ("Model", ", ".join(summary.models)),
         ("Pipeline", ", ".join(dict.fromkeys(pipeline["name"] for pipeline in summary.pipelines))),
         ("Versions", ", ".join(" ".join(pair) for pair in summary.versions.items())),

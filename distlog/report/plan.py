@@ -111,8 +111,7 @@ def _rows(traced: Traced, names: dict[Key, str]) -> Iterator[Row]:
 def _answers(traced: Traced, placed: dict[Key, Table]) -> dict[Key, why.Why]:
     if not (call := traced.call):
         return {}
-    # A module that was sharded by itself has no path.
-    offers = {(module, c.name): c for c in call.candidates for module in ("", c.module)}
+    offers = why.candidates_by_key(call)
     return {
         key: why.of_table(call, offers[key], config, placed.get(key))
         for key, config in traced.configs.items()

@@ -6,7 +6,7 @@ from distlog.analysis.plans import Plan
 from distlog.analysis.plans.shapes import RankTotal, imbalance
 from distlog.analysis.record import Record
 from distlog.analysis.summary import StepTimes, step_times
-from distlog.analysis.wording import number, size
+from distlog.analysis.wording import byte_unit, number, size
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, figure, percent
 
@@ -59,14 +59,14 @@ def _memory(totals: list[RankTotal], on_gpu: bool) -> Chart | None:
         "capacity, as planned": [own.capacity_bytes for own in totals],
         "device memory" if on_gpu else "host memory": [own.device_memory_bytes for own in totals],
     }
-    unit, scale = charts.byte_unit(peak)
+    unit, scale = byte_unit(peak)
     views = [charts.by_rank("Tables", ranks, series, unit, scale=scale)]
     caption = f"Rank {fullest.rank} holds most: {size(peak)} of tables" + " in HBM" * on_gpu
     if capacity := min(
         filter(None, [fullest.capacity_bytes, fullest.device_memory_bytes]), default=0
     ):
         caption += f", {percent(peak / capacity)} of {size(capacity)}"
-        unit, scale = charts.byte_unit(capacity)
+        unit, scale = byte_unit(capacity)
         whole = charts.by_rank("Against capacity", ranks, series, unit, scale=scale, limits=limits)
         views.insert(0 if peak >= capacity * _VISIBLE_SHARE else 1, whole)
     return Chart("Memory", caption + ".", views)

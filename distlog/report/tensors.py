@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.combining import pool
 from distlog.analysis.findings import diagnose
-from distlog.analysis.pooling import pool
 from distlog.analysis.record import Record
 from distlog.analysis.tensors import TensorSummary, regroupings, tensors, watch_gaps
 from distlog.analysis.wording import count, listing

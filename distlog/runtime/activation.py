@@ -53,6 +53,7 @@ _PARTS = (
     zch,
     regroup,
 )
+_CHANGEABLE = {"level", "watch", "watch_every", "watch_keep"}  # once the run is open
 _overrides: dict[str, Any] = {}
 
 
@@ -103,7 +104,7 @@ def _report_settings() -> None:
 def init(**settings: Any) -> None:
     """Turns distlog on. The arguments are the DISTLOG_* settings in lower case, and outrank them.
 
-    It is safe to call twice. Once a run is open, its directory and name stay as they are.
+    It is safe to call twice. Once a run is open, only `level` and `watch*` can change.
     """
     _overrides.update(settings)
     chosen, problems = settings_module.read(_overrides)
@@ -113,8 +114,8 @@ def init(**settings: Any) -> None:
     os.environ["DISTLOG"] = "1"  # for child processes
     activate(chosen)
     recorder.active().open()
-    for key in ("dir", "name", "export", "upload"):
-        if where and key in settings and getattr(chosen, key) != getattr(where.settings, key):
+    for key in sorted(settings.keys() - _CHANGEABLE):
+        if where and getattr(chosen, key, None) != getattr(where.settings, key, None):
             problems.append(f"init({key}=...) is ignored: this job already records to {where.run}.")
     opened = recorder.active().place
     for problem in problems if settings and opened and not opened.rank else ():

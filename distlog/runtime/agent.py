@@ -16,12 +16,12 @@ from msgspec.structs import replace
 
 from distlog import settings
 from distlog.events.codec import Payload
-from distlog.events.job import Node, Stopped
+from distlog.events.job import TORCHRUN, Node, Stopped
 from distlog.recording import guard, place
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say, say_once
 from distlog.recording.patching import wrap
-from distlog.recording.place import LAUNCHER, TORCHRUN, Place
+from distlog.recording.place import LAUNCHER, Place
 from distlog.recording.recorder import dropped_by_ranks, open_spool, warn_unwritable
 from distlog.runtime import identity, launcher
 from distlog.runtime.node_handle import NodeHandle, Orders

@@ -13,6 +13,7 @@ import msgspec
 
 from distlog.recording import notices
 from distlog.recording.place import Place
+from distlog.runtime.processes import own_command, own_environment
 
 _RESULT = b"="
 
@@ -28,8 +29,6 @@ class Errand:
     """The request goes through a pipe, since anyone on the host can read a command line."""
 
     def __init__(self, module: str, place: Place, subject: str, deadline: float | None) -> None:
-        from distlog.runtime.lifecycle import own_command, own_environment  # it imports this
-
         self._process = subprocess.Popen(
             own_command(module),
             env=own_environment(),

@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from distlog.events.job import ProcessGroup
+from distlog.events.job import NO_LAUNCHER, SPAWN, TORCHRUN, ProcessGroup
 from distlog.integrations import collectives
 from distlog.recording import place
 from distlog.recording.guard import guarded
 from distlog.recording.patching import when_imported, wrap
-from distlog.recording.place import CHILD, LAUNCHER, NO_LAUNCHER, RANK, SPAWN, TORCHRUN, Place
+from distlog.recording.place import CHILD, LAUNCHER, RANK, Place
 from distlog.recording.recorder import active
 from distlog.settings import Settings
 from distlog.store import layout

@@ -3,19 +3,19 @@
 import atexit
 import contextlib
 import os
-import shlex
 import socket
 import subprocess
 import sys
 import threading
 
-from distlog.events.job import End, Finish, Process
+from distlog.events.job import NO_LAUNCHER, SPAWN, End, Finish, Process
 from distlog.recording.guard import guarded
-from distlog.recording.notices import say
-from distlog.recording.place import CHILD, LAUNCHER, NO_LAUNCHER, RANK, SPAWN, Place, inherited
+from distlog.recording.notices import say, unmerged_notice
+from distlog.recording.place import CHILD, LAUNCHER, RANK, Place, inherited
 from distlog.recording.recorder import active
 from distlog.runtime import uploading
 from distlog.runtime.launcher import start_event
+from distlog.runtime.processes import own_command, own_environment
 
 _forked_outside_a_job = False
 
@@ -97,26 +97,10 @@ def _wrap_up(place: Place) -> None:
             check=False,
         )
     except subprocess.TimeoutExpired:
-        say(unmerged_notice(str(place.run)))
+        say(unmerged_notice(place.run))
 
 
 def speaks_for_job(place: Place) -> bool:
     """Where there is no agent to do so."""
     speakers = (NO_LAUNCHER, RANK, 0), (SPAWN, LAUNCHER, None)
     return (place.launcher, place.role, place.rank) in speakers
-
-
-def unmerged_notice(run: str) -> str:
-    run = shlex.quote(run)
-    return f"the run is in {run}; its first reader will merge it.\nnext: distlog show {run}"
-
-
-def own_command(module: str) -> list[str]:
-    # With -m, a file of the user's in the working directory could shadow a library.
-    package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    code = "import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.path.pop(0)); "
-    return [sys.executable, "-c", f"{code}from {module} import main; main()", package_root]
-
-
-def own_environment() -> dict[str, str]:
-    return {**os.environ, "DISTLOG": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -8,7 +8,7 @@ import msgspec
 
 from distlog.analysis.findings import hang, plan_mismatch
 from distlog.analysis.findings.finding import verdict
-from distlog.events.job import Failure, Resumed, Stall
+from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall
 from distlog.events.sharding import Sharding
 from distlog.merge.lines import LiveLog
 from distlog.recording import notices
@@ -17,7 +17,6 @@ from distlog.store.layout import ESSENTIAL
 from distlog.store.reader import Follower, StoredLine
 
 _POLL_SECONDS = 0.7
-_RECENT_BEATS = 10  # a dead producer thread is felt once its queue has run dry
 _SETTLE_SECONDS = 1.0  # for the other ranks' side of the story to arrive
 
 
@@ -88,7 +87,7 @@ class LiveConsole:
             stall = msgspec.convert(line.data, Stall)
             self._stalls[stall.rank], self._stalled_at = stall, time.monotonic()
             raised = self._raised.get(stall.rank)
-            if raised and raised.state.beats + _RECENT_BEATS < stall.state.beats:
+            if raised and raised.state.beats + DEAD_THREAD_STEPS < stall.state.beats:
                 del self._raised[stall.rank]
         elif line.kind == Resumed.kind:
             self._resume(msgspec.convert(line.data, Resumed))

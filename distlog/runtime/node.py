@@ -7,7 +7,6 @@ can block while it holds the GIL.
 import contextlib
 import os
 import select
-import signal
 import socket
 import threading
 import time
@@ -25,6 +24,7 @@ from distlog.runtime.live_console import LiveConsole
 from distlog.runtime.memory import MemoryWatch
 from distlog.runtime.native_output import NativeOutput
 from distlog.runtime.node_handle import Orders
+from distlog.runtime.processes import leave_signals_to_parent
 from distlog.runtime.uploading import Uploading
 from distlog.store import progress
 from distlog.transport.collector import Collector
@@ -149,8 +149,7 @@ class _Node:
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)  # a scheduler signals all; the agent decides
+    leave_signals_to_parent()
     # TCPStore prints C++ stacks on every hiccup, so only our own lines keep the real stderr.
     notices.console_fd = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -9,9 +9,9 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from distlog.recording.notices import say_once
+from distlog.recording.notices import say_once, unmerged_notice
 from distlog.recording.place import Place
-from distlog.runtime.lifecycle import own_command, own_environment, unmerged_notice
+from distlog.runtime.processes import own_command, own_environment
 
 _MAX_STARTS = 10
 
@@ -97,7 +97,7 @@ class NodeHandle:
                     last_words = self._process.communicate(timeout=allowed)[0]
                     if self._process.returncode == 0:
                         return last_words.decode(errors="replace")
-            return unmerged_notice(str(self.orders.place.run))
+            return unmerged_notice(self.orders.place.run)
         finally:
             self._kill()
             if self._listener:

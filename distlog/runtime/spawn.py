@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from distlog.events.job import NO_LAUNCHER, SPAWN
 from distlog.integrations import failures
 from distlog.recording import place
 from distlog.recording.guard import guarded
 from distlog.recording.patching import arguments_of, when_imported, wrap
-from distlog.recording.place import LAUNCHER, NO_LAUNCHER, RANK, SPAWN, Place
+from distlog.recording.place import LAUNCHER, RANK, Place
 from distlog.recording.recorder import active
 from distlog.runtime import identity, launcher
 

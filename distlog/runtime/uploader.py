@@ -6,16 +6,17 @@ bytes still go up after the process that started it was killed.
 
 import os
 import queue
-import signal
 import sys
 import threading
 import time
 from pathlib import Path
 
+from distlog.events.job import TORCHRUN
 from distlog.events.urls import explain, public
 from distlog.recording.notices import say
-from distlog.recording.place import TORCHRUN, Place
+from distlog.recording.place import Place
 from distlog.runtime import errand
+from distlog.runtime.processes import leave_signals_to_parent
 from distlog.runtime.uploading import FINISH, FINISH_AS_LEAD, LEAD, is_tracked
 from distlog.store import layout
 from distlog.store.layout import RunError
@@ -141,6 +142,5 @@ def _work(request: errand.Request) -> str:
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)  # a scheduler signals all; the parent decides
+    leave_signals_to_parent()
     errand.serve(_work)

@@ -5,9 +5,10 @@ import os
 import time
 from collections.abc import Iterator
 
+from distlog.events.job import NO_LAUNCHER, SPAWN
 from distlog.events.urls import public
 from distlog.recording.notices import say
-from distlog.recording.place import LAUNCHER, NO_LAUNCHER, RANK, SPAWN, Place
+from distlog.recording.place import LAUNCHER, RANK, Place
 from distlog.runtime.errand import Errand
 
 ENDING, FINISH, FINISH_AS_LEAD = b"ending", b"finish", b"finish as lead"

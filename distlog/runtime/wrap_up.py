@@ -5,10 +5,11 @@ import os
 import shlex
 import time
 
-from distlog.events.job import Finish
+from distlog.events.job import NO_LAUNCHER, Finish, Gather
 from distlog.recording import place as places
-from distlog.recording.notices import say
-from distlog.recording.place import NO_LAUNCHER, Place
+from distlog.recording.guard import guarded
+from distlog.recording.notices import say, unmerged_notice
+from distlog.recording.place import Place
 from distlog.runtime.delivery import deliver
 from distlog.store import layout
 from distlog.store.reader import Follower
@@ -64,7 +65,7 @@ def _wait_for_peers(place: Place) -> None:
     while time.monotonic() < deadline:
         for writer, line in follower.poll():
             running.add(writer.rank)
-            if line.kind in (Finish.kind, "job.gather"):
+            if line.kind in (Finish.kind, Gather.kind):
                 finished.add(writer.rank)
         if running <= finished:
             return
@@ -77,4 +78,5 @@ def main() -> None:
     deadline = time.monotonic() + place.settings.exit_seconds * 0.9 - _START_SECONDS
     if place.launcher == NO_LAUNCHER:
         _wait_for_peers(place)
-    say(deliver(last_words(place), place, True, deadline))
+    words = guarded(last_words)(place) or unmerged_notice(place.run)
+    say(deliver(words, place, True, deadline))

@@ -143,3 +143,7 @@ def replace_file(path: Path, content: bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def essential_first(segments: list[Segment]) -> list[Segment]:
+    return sorted(segments, key=lambda segment: segment.lane != ESSENTIAL)

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from distlog.events.job import RankState, Snapshot
-from distlog.store.layout import Writer
+from distlog.store.layout import Writer, folders
 
 SUFFIX = ".progress"
 FAULT_SUFFIX = ".fault"
@@ -91,6 +91,10 @@ def read_state(path: Path) -> RankState | None:
 def read_states(folder: Path, pattern: str = "*") -> dict[Writer, RankState]:
     pairs = ((Writer.of(path.name), read_state(path)) for path in folder.glob(pattern + SUFFIX))
     return {writer: state for writer, state in pairs if writer and state}
+
+
+def of_run(run: Path) -> dict[Writer, RankState]:
+    return {w: state for folder in folders(run) for w, state in read_states(folder).items()}
 
 
 def latest_by_rank(states: dict[Writer, RankState], attempt: int) -> dict[int, Writer]:

@@ -113,6 +113,11 @@ class Spool:
             self.dropped += 1
             self._on_drop(error, line.seq)
 
+    def skip(self, count: int) -> None:
+        """A gap in the sequence numbers states that events were lost."""
+        for _ in range(count):
+            self._next_seq()
+
     def _make_room(self, lane: _Lane) -> None:
         # Another thread that is rotating leaves the old segment usable, unless there is none yet.
         locked = self._rotating.acquire(timeout=1 if lane.fd < 0 else 0)

@@ -37,7 +37,7 @@ class Upload:
         if layout.MANIFEST not in self._stamps:
             self._send_first_manifest()
         segments = layout.segments(self._folder)
-        self._remote.each(self._send_new_bytes, _essential_first(segments))
+        self._remote.each(self._send_new_bytes, layout.essential_first(segments))
         self._remote.each(self._send_changed, self._folder.glob(f"*{progress.SUFFIX}"))
         self._remove_trimmed(segments)
 
@@ -60,7 +60,7 @@ class Upload:
         theirs = [s for s in layout.run_segments(self._run) if Path(s.path).parent != self._folder]
         if theirs:
             self._sent |= self._listed(layout.SPOOLS)
-            self._remote.each(self._send_whole, _essential_first(theirs))
+            self._remote.each(self._send_whole, layout.essential_first(theirs))
 
     def withdraw(self) -> None:
         """For a rank that has taken its spools along to the run that its job agreed on."""
@@ -122,7 +122,3 @@ class Upload:
     def _remove(self, name: str) -> None:
         self._remote.remove(f"{self._run.name}/{name}")
         self._sent.pop(name, None)
-
-
-def _essential_first(segments: list[Segment]) -> list[Segment]:
-    return sorted(segments, key=lambda segment: segment.lane != layout.ESSENTIAL)

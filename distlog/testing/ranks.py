@@ -22,10 +22,10 @@ from msgspec.structs import replace
 from distlog import settings as settings_module
 from distlog.analysis.findings.finding import verdict
 from distlog.analysis.run import Run
-from distlog.events.job import End, Stopped
+from distlog.events.job import SPAWN, End, Stopped
 from distlog.integrations import failures, stdlib_logging
 from distlog.recording import recorder
-from distlog.recording.place import LAUNCHER, RANK, SPAWN, Place
+from distlog.recording.place import LAUNCHER, RANK, Place
 from distlog.runtime import activation, identity, launcher
 from distlog.store import layout
 

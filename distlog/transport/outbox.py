@@ -15,7 +15,7 @@ class Outbox:
         """Segments with new bytes, the essential ones first."""
         found = layout.segments(self._folder, self._containing)
         new = [segment for segment in found if segment.size > self._delivered.get(segment.name, 0)]
-        return sorted(new, key=lambda segment: segment.lane != layout.ESSENTIAL)
+        return layout.essential_first(new)
 
     def take(self, waiting: list[layout.Segment], room: int = MAX_BATCH_BYTES) -> list[Chunk]:
         chunks: list[Chunk] = []

@@ -7,9 +7,8 @@ from distlog.analysis.endings import Outcome
 from distlog.analysis.findings import crash, hang, killed, no_plan
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
+from distlog.events.job import DEAD_THREAD_STEPS
 from distlog.events.ranks import name_ranks
-
-_RECENT_STEPS = 10  # a dead producer thread is felt once its queue has run dry
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -40,7 +39,7 @@ def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     threads = list(crash.in_threads(outcome))
     for thread in threads:
         steps = [cause.step or 0 for cause in causes]
-        felt = not steps or 0 <= steps[0] - (thread.step or 0) <= _RECENT_STEPS
+        felt = not steps or 0 <= steps[0] - (thread.step or 0) <= DEAD_THREAD_STEPS
         if (outcome.failed or hung) and felt and (hung or not outcome.stop_signal):
             thread.severity = ERROR
     causes = [t for t in threads if t.severity == ERROR] + causes + ([hung] if hung else [])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from distlog.analysis.plans.shapes import (
     DATA_PARALLEL,
-    ROW_WISE,
     Table,
     Traced,
     imbalance,
@@ -14,6 +13,7 @@ from distlog.analysis.plans.shapes import (
     on_device,
     total,
 )
+from distlog.events.sharding import ROW_WISE
 
 _CLEARLY = 1.2  # how much busier the busiest rank must be than it need be
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from distlog.analysis.plans.shapes import DATA_PARALLEL, Amounts, Plan, Table, Traced
+from distlog.analysis.wording import size
 from distlog.events.sharding import Component
 
 
@@ -12,6 +13,16 @@ class Change(msgspec.Struct):
     name: str
     before: Any
     after: Any
+
+    def texts(self) -> tuple[str, str]:
+        return self._text(self.before), self._text(self.after)
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, dict) and {"rows", "dim"} <= value.keys():
+            return f"{value['rows']:,} x {value['dim']}"
+        if type(value) is int:
+            return size(value) if self.name.endswith("_bytes") else f"{value:,}"
+        return "(none)" if value is None else str(value)
 
 
 class Move(Change):

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL, ROW_WISE, Plan, Table, Traced, rank_totals
+from distlog.analysis.plans.shapes import DATA_PARALLEL, Plan, Table, Traced, rank_totals
 from distlog.analysis.record import Record
 from distlog.analysis.summary import step_times
 from distlog.events.measured import Allocation, Inputs, LearningRates, Served
-from distlog.events.sharding import Sharding
+from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.merge.rows import Typed
 
 M = TypeVar("M", Allocation, Inputs, LearningRates, Served)

@@ -9,7 +9,6 @@ from distlog.events.sharding import PlannerCall, Sharding, Storage, TableConfig
 
 Key = tuple[str, str]  # module and table
 DATA_PARALLEL = "data_parallel"
-ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
 
 
 class Amounts(msgspec.Struct, kw_only=True, gc=False):

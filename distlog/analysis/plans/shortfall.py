@@ -4,7 +4,7 @@ import heapq
 import math
 from typing import NamedTuple
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL
+from distlog.analysis.plans.shapes import DATA_PARALLEL, of_rank
 from distlog.analysis.plans.why import has_no_option
 from distlog.analysis.wording import count, listing, size
 from distlog.events.sharding import Candidates, Option, PlannerCall, Storage, Topology
@@ -70,8 +70,8 @@ def reserved_bytes(call: PlannerCall, tier: str, rank: int = 0) -> int:
     if not (available := call.reservation.available):
         parts = (call.reservation.dense, call.reservation.inputs)
         return sum(getattr(part, tier) for part in parts if part)
-    capacity = getattr(call.topology.capacity[rank % len(call.topology.capacity)], tier)
-    left = getattr(available[rank % len(available)], tier)
+    capacity = getattr(of_rank(call.topology.capacity, rank), tier)
+    left = getattr(of_rank(available, rank), tier)
     return int((1 - reserved_share(call, tier)) * capacity) - int(left)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from distlog.analysis.plans.shapes import Table, Traced
+from distlog.analysis.plans.shapes import Key, Table, Traced
 from distlog.events.sharding import Candidates, PlannerCall, TableConfig
 from distlog.store.layout import RunError
 
@@ -34,6 +34,11 @@ class Why(msgspec.Struct, kw_only=True):
     defaults: list[str]
 
 
+def candidates_by_key(call: PlannerCall) -> dict[Key, Candidates]:
+    """Also under no module, since shard() is not told a module's path."""
+    return {(module, c.name): c for c in call.candidates for module in ("", c.module)}
+
+
 def explain(traced: Traced, name: str) -> list[Why]:
     """`name` may be `module.table`. Several modules may have a table of one name."""
     call = traced.call
@@ -43,9 +48,7 @@ def explain(traced: Traced, name: str) -> list[Why]:
         near = difflib.get_close_matches(name, [table for _, table in known], n=1)
         hint = f"; did you mean {near[0]}?" if near else "."
         raise RunError(f"the plan has no table {name}{hint}")
-    candidates = {(c.module, c.name): c for c in call.candidates} if call else {}
-    # shard() is not told a module's path.
-    candidates |= {("", table): c for (_, table), c in candidates.items()}
+    candidates = candidates_by_key(call) if call else {}
     if not call or not all(key in candidates for key in keys):
         raise RunError(f"no planner placed {name}: its plan was built by hand or loaded.")
     placed = {table.key: table for table in traced.plan.tables}

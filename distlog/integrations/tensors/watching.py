@@ -23,7 +23,8 @@ _requests: weakref.WeakKeyDictionary[Any, list[tuple[Sequence[str], int | None]]
 _requests = weakref.WeakKeyDictionary()
 
 
-def watch(module: Any, pattern: str = "*", every: int | None = None) -> None:
+@guarded
+def watch(module: Any, pattern: str | Sequence[str] = "*", every: int | None = None) -> None:
     """Summarises the outputs of `module`'s matching submodules, and their gradients.
 
     `pattern` is one or more shell patterns for paths, as in "sparse*,top.*". Without `every` or
@@ -31,11 +32,16 @@ def watch(module: Any, pattern: str = "*", every: int | None = None) -> None:
     """
     if recorder.current is None:
         return
-    if not hasattr(module, "named_children") or (every is not None and every < 1):
+    if not hasattr(module, "named_children") or not (every is None or _is_interval(every)):
         say_once("watch", "watch() is ignored: it takes an nn.Module, and `every` from 1 up.")
         return
-    _requests.setdefault(module, []).append((parse_list(pattern), every))
-    _attach(module, parse_list(pattern), every)
+    patterns = parse_list(pattern if isinstance(pattern, str) else ",".join(pattern))
+    _requests.setdefault(module, []).append((patterns, every))
+    _attach(module, patterns, every)
+
+
+def _is_interval(every: Any) -> bool:
+    return hasattr(every, "__index__") and every >= 1
 
 
 @guarded
@@ -106,8 +112,7 @@ class _Watcher:
         every = self.every or recorder.active().settings.watch_every
         if not (step % every == 0 if every else is_sampled(count)):
             return None
-        recomputing = sys.modules["torch"]._C._current_graph_task_id() != -1  # a checkpoint
-        if recomputing or module_calls.is_tracing():
+        if module_calls.in_backward() or module_calls.is_tracing():  # a checkpoint recomputes
             return None
         self._calls = self._calls + 1 if step == self._step else 0
         self._step, call = step, outputs.Call(self._path, self._calls, step)

@@ -3,18 +3,17 @@
 import sys
 from typing import Any
 
-from distlog.events.sharding import Sharding, TableConfig
+from distlog.events.sharding import UNBOUNDED_ROWS, Sharding, TableConfig
 from distlog.events.tensors import BadIds, Features, OutOfRange
 from distlog.integrations import readback
 from distlog.integrations.torchrec import describe
 from distlog.recording.recorder import active
 
-_UNBOUNDED = 1 << 62  # ZCH's default range, in which any hash is an id
 _MAX_EVENTS = 30
 
 
 def _limit(table: TableConfig) -> int:
-    return (table.logical_rows or _UNBOUNDED) if table.remapped_by else table.rows
+    return (table.logical_rows or UNBOUNDED_ROWS) if table.remapped_by else table.rows
 
 
 class IdChecks:
@@ -22,7 +21,7 @@ class IdChecks:
         self._event = event
         # Where tables share a feature, the smallest decides.
         by_size = sorted(event.tables, key=_limit, reverse=True)
-        self._tables = {f: t for t in by_size for f in t.features if _limit(t) < _UNBOUNDED}
+        self._tables = {f: t for t in by_size for f in t.features if _limit(t) < UNBOUNDED_ROWS}
         self._keys: list[str] | None = None
         self._dtypes: tuple[Any, ...] = ()
         self._layouts = self._reports = 0

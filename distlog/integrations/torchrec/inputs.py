@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from distlog.events.measured import Inputs, LearningRates, Served
-from distlog.events.sharding import Sharding
+from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.integrations import module_calls, readback
 from distlog.integrations.torchrec import allocation, jagged
 from distlog.integrations.torchrec.id_checks import IdChecks
@@ -13,8 +13,6 @@ from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import never_compile, when_imported, wrap_family
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_PIPELINE
-
-_ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
 
 
 class _Tracked:
@@ -27,7 +25,7 @@ class _Tracked:
         self.batch_type: type | None = None
         self.computed = 0
         self.inside = False  # a subclass calls its base
-        self.has_row_wise = any(table.sharding_type in _ROW_WISE for table in event.plan)
+        self.has_row_wise = any(table.sharding_type in ROW_WISE for table in event.plan)
 
 
 _tracked: dict[int, _Tracked] = {}
@@ -44,6 +42,11 @@ def track(sharded: Any, event: Sharding) -> None:
         weakref.finalize(sharded, _tracked.pop, id(sharded), None).atexit = False
     rates = allocation.learning_rates(sharded)
     _tracked[id(sharded)] = _Tracked(event, rates, before.batches if before else 0)
+
+
+def applied(sharded: Any) -> Sharding | None:
+    tracked = _tracked.get(id(sharded))
+    return tracked.event if tracked else None
 
 
 def _attach(types: Any) -> None:
@@ -113,7 +116,7 @@ def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> N
         return
     event, step = tracked.event, active().steps.number
     for sharding_type, features in zip(_sharding_types(module), arguments[1], strict=False):
-        if sharding_type in _ROW_WISE and jagged.is_keyed_jagged(features) and features.keys():
+        if sharding_type in ROW_WISE and jagged.is_keyed_jagged(features) and features.keys():
             keys = list(features.keys())
 
             def record(ends: list[int], keys: list[str] = keys) -> None:

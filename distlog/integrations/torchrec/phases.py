@@ -20,7 +20,7 @@ _NAME = re.compile(r"## (\w+)")
 def timed(pipeline: Any) -> Iterator[None]:
     """Swaps `record_function` for this call alone, so that other steps pay nothing."""
     clock = _Clock()
-    originals = _start(pipeline, clock)
+    originals = _start(pipeline, clock) or {}
     try:
         yield
     finally:
@@ -29,6 +29,7 @@ def timed(pipeline: Any) -> Iterator[None]:
     _finish(clock)
 
 
+@guarded
 def _start(pipeline: Any, clock: "_Clock") -> dict[Any, Any]:
     modules = {sys.modules.get(cls.__module__) for cls in type(pipeline).__mro__}
     originals = {m: m.record_function for m in modules if m and hasattr(m, "record_function")}

@@ -29,7 +29,6 @@ class _Route(threading.local):
 _route = _Route()
 _calls = itertools.count()
 _sharding = Nesting()  # ITEP's sharder calls the plain one
-_applied: dict[int, Sharding] = {}  # by the sharded module's id, for a later reshard
 
 
 def install() -> None:
@@ -102,7 +101,6 @@ def _wrap_shard(original: Any) -> Any:
             event = _record(given) if outermost else None
             sharded = original(*args, **kwargs)
         if event:
-            _applied[id(sharded)] = event
             _measure(sharded, event)
         return sharded
 
@@ -145,7 +143,7 @@ def _record(arguments: dict[str, Any]) -> Sharding | None:
 
 @guarded
 def _record_reshard(sharded: Any) -> None:
-    if before := _applied.get(id(sharded)):
+    if before := inputs.applied(sharded):
         world_size = len(_group_ranks(sharded._env))
         plan = _placements(sharded.module_sharding_plan, before.module, before.tables, world_size)
         event = replace(before, call=_route.number, route="reshard", plan=plan, modules=[])

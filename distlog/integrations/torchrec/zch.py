@@ -5,13 +5,12 @@ import threading
 import weakref
 from typing import Any
 
+from distlog.events.sharding import UNBOUNDED_ROWS
 from distlog.events.training import Remapping, ShardEviction, Unmapped, ZchEviction
 from distlog.integrations import module_calls, readback
 from distlog.recording.guard import guarded
 from distlog.recording.patching import when_imported, wrap, wrap_family
 from distlog.recording.recorder import active
-
-_UNBOUNDED = 1 << 62
 
 
 class _Pass(threading.local):
@@ -37,6 +36,7 @@ def _attach(module: Any) -> None:
     wrap(module.MCHManagedCollisionModule, "_update_and_evict", _wrap_evict)
 
 
+@guarded
 def _name(zch: Any, features: Any) -> str:
     """A collection passes the features under their table's name."""
     return zch._name or "+".join(features)
@@ -45,7 +45,7 @@ def _name(zch: Any, features: Any) -> str:
 def _wrap_profile(original: Any) -> Any:
     def profile(self: Any, features: Any) -> Any:
         if not module_calls.is_tracing() and isinstance(features, dict):
-            _pass.table = _name(self, features)
+            _pass.table = _name(self, features) or ""
         return original(self, features)
 
     return profile
@@ -55,15 +55,25 @@ def _wrap_policy(original: Any) -> Any:
     def choose(*args: Any, **kwargs: Any) -> Any:
         chosen = original(*args, **kwargs)
         if not module_calls.is_tracing():
-            _pass.replaced = chosen[0].numel()
+            _note_choice(chosen)
         return chosen
 
     return choose
 
 
+@guarded
+def _note_choice(chosen: Any) -> None:
+    _pass.replaced = chosen[0].numel()
+
+
+@guarded
+def _open_slots(zch: Any) -> Any:
+    return zch.open_slots()
+
+
 def _wrap_evict(original: Any) -> Any:
     def update_and_evict(self: Any, *args: Any, **kwargs: Any) -> None:
-        open_before = None if module_calls.is_tracing() else guarded(self.open_slots)()
+        open_before = None if module_calls.is_tracing() else _open_slots(self)
         original(self, *args, **kwargs)
         if open_before is not None:
             _record_pass(self, open_before)
@@ -78,7 +88,7 @@ def _record_pass(zch: Any, open_before: Any) -> None:
         table=_pass.table,
         row_offset=zch._output_global_offset,
         rows=zch._zch_size,
-        logical_rows=zch._input_hash_size if zch._input_hash_size < _UNBOUNDED else None,
+        logical_rows=zch._input_hash_size if zch._input_hash_size < UNBOUNDED_ROWS else None,
         evicted_rows=0,
         buffer_bytes=sum(buffer.nbytes for buffer in zch.buffers()),
     )
@@ -115,7 +125,7 @@ def _count_overflow(zch: Any, remapped: Any) -> None:
     name, ids, iteration = _name(zch, remapped), sum(map(len, rows)), zch._current_iter
 
     def record(overflow: int) -> None:
-        tables = [Unmapped(table=name, ids=ids, unmapped=overflow)]
+        tables = [Unmapped(table=name or "", ids=ids, unmapped=overflow)]
         active().observe(Remapping(method="zch", iteration=iteration, tables=tables), step)
 
     active().open()

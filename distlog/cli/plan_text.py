@@ -1,0 +1,99 @@
+"""What the commands that show plans have in common."""
+
+from typing import Any
+
+import click
+
+from distlog.analysis.plans import Plan, Traced, all_plans, current_plan
+from distlog.analysis.plans.diff import Move, RankChange
+from distlog.analysis.plans.shapes import RankTotal, imbalance
+from distlog.analysis.record import Record
+from distlog.analysis.wording import count, listing, number, size
+from distlog.cli import terminal
+from distlog.events.ranks import format_ranks
+from distlog.store.layout import RunError
+
+SHOWN_RANKS, _SHOWN_MOVES = 16, 10
+index_option = click.option("--index", type=int, help="Which of several plans, counted from 0.")
+
+
+def choose(record: Record, index: int | None = None) -> Traced:
+    plans, current = record.derived(all_plans), current_plan(record)
+    if not current:
+        raise RunError(f"{record.manifest.id} has no sharding plan: it did not plan or shard.")
+    if index is not None and not -len(plans) <= index < len(plans):
+        raise RunError(f"there is no plan {index}: this run has plans 0-{len(plans) - 1}.")
+    return current if index is None else plans[index]
+
+
+def partitioner_text(plan: Plan) -> str:
+    if not (used := plan.partitioner):
+        return ""
+    return f"{used.name}({terminal.arguments_text(used.settings)}), {count(used.calls, 'call')}"
+
+
+def placement_text(sharding_type: str, kernel: str) -> str:
+    return sharding_type + (
+        "" if kernel in ("fused", "dense") else f" {kernel.removeprefix('fused_')}"
+    )
+
+
+def used_bytes(rank: RankTotal) -> int:
+    return max(rank.allocated_device_bytes or 0, rank.estimated_device_bytes or 0)
+
+
+def balance_text(plan: Plan) -> str:
+    ratios = {
+        "memory": imbalance([used_bytes(rank) for rank in plan.ranks]),
+        "estimated time": imbalance([rank.estimated_ms for rank in plan.ranks]),
+        "lookups": imbalance([rank.lookups for rank in plan.ranks]),
+    }
+    return ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio)
+
+
+def _place(placement: dict[str, Any]) -> str:
+    if not placement:
+        return "(none)"
+    kind = placement_text(placement["sharding_type"], placement["compute_kernel"])
+    return f"{kind} on {format_ranks(placement['ranks'])}"
+
+
+def print_moves(moves: list[Move], sides: tuple[str, str], everything: bool) -> None:
+    terminal.heading(f"{count(len(moves), 'table')} moved")
+    if moves:
+        rows = [
+            [m.name + " !" * m.changes_optimizer_keys, _place(m.before), _place(m.after)]
+            for m in moves
+        ]
+        terminal.table(["table", *sides], rows, None if everything else _SHOWN_MOVES)
+    if flagged := [move.name for move in moves if move.changes_optimizer_keys]:
+        terminal.say(
+            f"! {listing(flagged)}: a move to or from data_parallel changes the optimizer state's"
+            " keys, so a checkpoint's optimizer state will not load as it is.",
+            fg="yellow",
+        )
+
+
+def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything: bool) -> None:
+    lookups = "lookups" if after.applied_by else "est. lookups"
+    columns = {
+        "est. size": ("estimated_device_bytes", size),
+        "est. ms": ("estimated_ms", number),
+        "allocated": ("allocated_bytes", size),
+        lookups: ("lookups", number),
+    }
+
+    def cell(change: RankChange, field: str, show: Any) -> str:
+        old, new = show(change.before.get(field)), show(change.after.get(field))
+        return new if old == new or (change.after and new == "-") else f"{old} -> {new}"
+
+    def shift(change: RankChange) -> int:
+        old, new = (side.get("estimated_bytes") or 0 for side in (change.before, change.after))
+        return -abs(new - old)
+
+    if len(changes) > SHOWN_RANKS and not everything:
+        changes = sorted(changes, key=shift)
+    rows = [[c.rank, *(cell(c, *column) for column in columns.values())] for c in changes]
+    terminal.table(["rank", *columns], rows, None if everything else SHOWN_RANKS)
+    terminal.say("Balance, the largest rank over the mean:")
+    terminal.fields([("  before", balance_text(before)), ("  after", balance_text(after))])
