@@ -31,14 +31,19 @@ def observe(module: Any, observer: Observer, first: bool = False) -> None:
 
 
 def is_tracing() -> bool:
+    """Also true if torch has changed so that it cannot be told."""
     torch = sys.modules["torch"]
-    return bool(
-        torch.compiler.is_compiling()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
+    try:
+        return bool(
+            torch.compiler.is_compiling()
+            or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+            or torch._C._is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
+    except AttributeError as error:
+        survive(error, "telling whether torch is tracing")
+        return True
 
 
 def in_backward() -> bool:
