@@ -103,12 +103,18 @@ def _exports(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, entries)))
 
 
+def _directory(text: str) -> str:
+    if "://" in text:
+        raise ValueError("expected a directory; DISTLOG_UPLOAD takes a URL")
+    return os.path.expanduser(text)
+
+
 def _upload(text: str) -> str:
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "dir": os.path.expanduser,
+    "dir": _directory,
     "name": str,
     "level": parse_level,
     "console": _console,

@@ -16,8 +16,8 @@ ROWS="torchrec-1.4.0   python3     2.13.0  1.8.0   1.4.0
 
 # What touches torch alone, and what touches TorchRec. The other tests read what these record.
 PLAIN=(tests/test_{api,gather,launchers,logs,nothing_lost,torch_features}.py)
-TORCHREC=(tests/test_{data_health,evictions,failures,missing_targets,plan_checks,planner_record}.py
-          tests/test_{replan,sample_jobs,sharding_routes,steps,watching}.py)
+TORCHREC=(tests/test_{data_health,evaluation,evictions,failures,missing_targets,plan_checks}.py
+          tests/test_{planner_record,replan,sample_jobs,sharding_routes,steps,watching}.py)
 
 results=()
 while read -r name python torch fbgemm torchrec; do

@@ -13,10 +13,13 @@ from torchrec import (
 )
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
 from torchrec.distributed.planner.proposers import GreedyProposer
 from torchrec.distributed.types import BoundsCheckMode, CacheAlgorithm, CacheParams
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import distlog
 from distlog.store.layout import RunError
@@ -162,3 +165,16 @@ def test_the_printed_constraints_balance_the_dlrm(tmp_path):
     assert sum(lookups) == 214 * 256 * 2
     assert max(lookups) <= 1.15 * sum(lookups) / 2
     assert alarms(distlog.load()) == []
+
+
+def test_replan_reproduces_a_plan_with_feature_processors():
+    def job():
+        tables = [EmbeddingBagConfig(10**6, 64, name, feature_names=[name]) for name in "ab"]
+        bags = EmbeddingBagCollection(tables, is_weighted=True, device=torch.device("meta"))
+        weights = PositionWeightedModuleCollection({"a": 10, "b": 10})
+        model = torch.nn.ModuleDict({"bags": FeatureProcessedEmbeddingBagCollection(bags, weights)})
+        planner = EmbeddingShardingPlanner(Topology(world_size=4, compute_device="cuda"))
+        planner.plan(model, [FeatureProcessedEmbeddingBagCollectionSharder()])
+
+    distlog.testing.run_ranks(job, 1)
+    assert placements(cli_json("replan")) == placements(cli_json("plan"))

@@ -62,3 +62,10 @@ def test_init_warns_once_about_an_unknown_argument():
 def test_a_switch_that_is_neither_on_nor_off_warns_once():
     code = "import subprocess, sys; subprocess.run([sys.executable, '-c', ''])"
     assert python("-c", code, DISTLOG="maybe").wait().stderr.count("stays off") == 1
+
+
+def test_a_url_is_no_directory(monkeypatch, tmp_path):
+    monkeypatch.setenv("DISTLOG_DIR", "s3://bucket/runs")
+    chosen, [problem] = settings.read()
+    assert "DISTLOG_UPLOAD" in problem
+    assert chosen.dir == str(tmp_path / "distlog-runs")

@@ -386,6 +386,17 @@ def test_under_tee_each_line_is_recorded_once_native_or_not():
     assert sum("from logging" in event.data["message"] for event in events) == 1
 
 
+def test_under_tee_a_forked_child_s_first_line_is_recorded_once():
+    source = """
+        import multiprocessing
+        child = multiprocessing.get_context("fork").Process(target=print, args=["first", "line"])
+        child.start()
+        child.join()
+    """
+    torchrun("--tee=3", script(source), ranks=1).wait()
+    assert messages(distlog.load()) == ["first line"]
+
+
 def test_logs_follows_a_running_job_to_its_end():
     job = torchrun(COUNTING)
     halfway()

@@ -37,8 +37,9 @@ def command(
     if as_json:
         terminal.print_json({"tables": why.explain(traced, table)} if table else traced.plan)
     elif table:
-        for answer in why.explain(traced, table):
-            _print_why(answer)
+        answers = why.explain(traced, table)
+        for answer in answers:
+            _print_why(answer, f"{answer.module}." * (len(answers) > 1) + answer.table)
     else:
         print_plan(traced, everything)
         plans = record.derived(all_plans)
@@ -189,8 +190,8 @@ def _print_phases(plan: Plan, ranks: list[RankTotal]) -> None:
     )
 
 
-def _print_why(answer: why.Why) -> None:
-    terminal.say(f"{answer.table} had {count(len(answer.options), 'option')}", bold=True)
+def _print_why(answer: why.Why, name: str) -> None:
+    terminal.say(f"{name} had {count(len(answer.options), 'option')}", bold=True)
     on_gpu = any(option.estimated_hbm_bytes for option in answer.options)
     terminal.table(
         [

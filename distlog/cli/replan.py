@@ -108,7 +108,7 @@ def _print(recorded: Traced, result: Replanned, changes: Changes, everything: bo
         terminal.say(f"Replaced {item}.")
     if plan.error:
         found = shortfall.explain(call)
-        for line in (found.summary[0].upper() + found.summary[1:], *found.evidence, found.advice):
+        for line in (found.summary, *found.evidence, found.advice):
             terminal.say(line, "  ")
     elif changes != Changes() or not result.reproduced:
         print_moves(moves(recorded.plan, plan), ("recorded", "new"), everything)

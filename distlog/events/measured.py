@@ -42,6 +42,7 @@ class Inputs(Payload, kw_only=True):
     module: str
     samples: int
     ids: dict[str, int]  # by feature
+    evaluating: bool = False
 
 
 class Served(Payload, kw_only=True):
@@ -52,6 +53,7 @@ class Served(Payload, kw_only=True):
     call: int
     module: str
     ids: dict[str, int]
+    evaluating: bool = False
 
 
 class Phases(Payload, kw_only=True):

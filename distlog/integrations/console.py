@@ -86,8 +86,11 @@ class _Tap:
 
     def _echo(self, text: str, encoding: str) -> None:
         place = active().place
-        if place and place.scratch and place.redirected:
-            checksums = self._checksums.feed(text.encode(encoding, "backslashreplace"))
+        if place and not place.redirected:
+            return
+        # Also with no place yet: a child gets its own only at the end of its first line.
+        checksums = self._checksums.feed(text.encode(encoding, "backslashreplace"))
+        if place and place.scratch:
             with contextlib.suppress(OSError):  # at worst, the line is recorded as native too
                 if self._echo_fd is None:
                     path = echo.path_of(place.scratch, place.attempt, place.rank, self._fd)

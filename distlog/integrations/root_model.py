@@ -93,7 +93,7 @@ def _attach_fsdp2(module: Any) -> None:
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
     global _counted
     steps, check = active().steps, None
-    if steps.in_pipeline and not steps.checked:  # the pipeline's own hook has done all there is
+    if steps.pipeline is not None and not steps.checked:  # its own hook has done all there is
         return None
     if _calling.depth or module_calls.is_tracing():
         return None
@@ -125,7 +125,7 @@ def _attach_optimizers(module: Any) -> None:
 
     def hook_for(action: Callable[[Any], None]) -> Callable[[Any, Any, Any], None]:
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if torch.compiler.is_compiling() or active().steps.in_pipeline:
+            if torch.compiler.is_compiling() or active().steps.pipeline is not None:
                 return
             try:
                 if not module_calls.in_backward():

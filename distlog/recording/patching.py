@@ -57,7 +57,10 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     except AttributeError as error:
         _unavailable(f"{owner.__name__}.{name}", error)
         return
-    setattr(owner, name, functools.wraps(original)(transparent(wrapper(original))))
+    replacement = functools.wraps(original)(transparent(wrapper(original)))
+    if inspect.ismodule(owner):
+        replacement.__module__ = owner.__name__  # where pickle will look for it
+    setattr(owner, name, replacement)
 
 
 def transparent(function: F) -> F:

@@ -7,7 +7,7 @@ from distlog.events.job import Steps
 from distlog.store.progress import BETWEEN, PHASES, SETUP
 
 # What counts as a step, weakest first. Once a source has been seen, the weaker ones are ignored.
-BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_USER = 1, 2, 3, 4
+BY_EVALUATION, BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_USER = 1, 2, 3, 4, 5
 _MAX_INTERVAL = 512
 _MAX_UNREPORTED_SECONDS = 30
 _EARLY_STEPS = 256
@@ -27,7 +27,7 @@ class StepCounter:
         self.source = 0
         self.count = 0  # steps begun by this process, which may have resumed at any number
         self.beats = 0
-        self.in_pipeline = False  # inside a `progress()` call, which has phases of its own
+        self.pipeline: object = None  # during its `progress()` call, which has phases of its own
         self.sampled = False
         self.checked = False  # this step's loss, which is one number, is looked at
         self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
@@ -40,6 +40,9 @@ class StepCounter:
     def begin(self, source: int, phase: int, number: int | None = None) -> bool:
         if source < self.source:
             return False
+        if self.source == BY_EVALUATION != source:  # that was only a check before the training
+            self.flush()
+            self.number, self.count = None, 0
         now = perf_counter()
         if self.count:
             self._close_step(now)

@@ -62,8 +62,11 @@ def _collection(tables: list[TableConfig]) -> Any:
         for table in tables
     ]
     # A class of its own, since the planner finds a module's sharder by the name of its class.
-    own = type(f"{base.__name__}{id(tables)}", (base,), {})
-    weighted = {"is_weighted": tables[0].weighted} if pooled else {}
+    # The enumerator also looks for a feature processor there.
+    own = type(f"{tables[0].module_type}{id(tables)}", (base,), {})
+    # The planner does not see the weights of a collection inside one.
+    hidden = "FeatureProcessed" in tables[0].module_type
+    weighted = {"is_weighted": tables[0].weighted and not hidden} if pooled else {}
     collection = own(tables=configs, device=torch.device("meta"), **weighted)
     held = collection.embedding_bags if pooled else collection.embeddings
     for table in tables:

@@ -97,11 +97,11 @@ def _placements(call: PlannerCall) -> object:
 def _estimate_lookups(traced: Traced, recorded: Plan) -> None:
     """From the recorded job's measured ids a sample, at the new batch size."""
     plan = traced.plan
-    measured = {table.name: table.ids_per_sample for table in recorded.tables}
+    measured = {table.key: table.ids_per_sample for table in recorded.tables}
     changed = plan.batch_size != recorded.batch_size
     samples = (plan.batch_size if changed else recorded.measured_batch_size) or 0
     for table in plan.tables:
-        if ids := measured.get(table.name):
+        if ids := measured.get(table.key) or measured.get(("", table.name)):
             table.ids_per_sample = ids
             sent = {feature: each * samples for feature, each in ids.items()}
             set_lookups(table, dict.fromkeys(range(plan.world_size), sent))

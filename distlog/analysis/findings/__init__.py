@@ -38,5 +38,6 @@ _FAMILIES = (
 
 def diagnose(record: Record) -> list[Finding]:
     """The root cause first."""
-    findings = [finding for family in _FAMILIES for finding in family.find(record)]
+    found = [finding for family in _FAMILIES for finding in family.find(record)]
+    findings = [f for at, f in enumerate(found) if f not in found[:at]]  # two models, one mistake
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

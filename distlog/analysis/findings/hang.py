@@ -64,6 +64,9 @@ def _final_position(ending: Ending) -> _Position:
     seen = ending.state.snapshot if ending.state else None
     silence = (ending.exit_time or 0) - ending.clock_offset - seen.us / 1e6 if seen else 0
     position = _position(ending.state, ending.finished or silence < _SILENT_SECONDS)
+    if ending.failure and ending.interrupted:  # Ctrl-C: Python then goes on to its end
+        at = _position(ending.failure.data.state)
+        return at._replace(stack=tuple(ending.failure.data.stack))
     if ending.finished:
         return position._replace(waiting=False, stack=("(the end of the script)",))
     if ending.exit and ending.exit.fault_stack:
@@ -132,6 +135,8 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
     finding.evidence[:0] = _raised_before(raised)
     if victims := sorted(set(timed_out) - set(finding.ranks)):
         finding.evidence.append(f"Victims: {name_ranks(victims)} (timed out waiting).")
+    if timed_out and not finding.ranks and (failure := outcome.ranks[timed_out[0]].failure):
+        finding.evidence.append(f"Rank {timed_out[0]} raised {headline(failure.data)}")
     hosts = {outcome.ranks[rank].host for rank in finding.ranks}
     if len(hosts) == 1:
         finding.evidence.append(f"Host of {name_ranks(finding.ranks)}: {hosts.pop()}.")
@@ -158,7 +163,8 @@ def _blame(positions: dict[int, _Position], unseen: list[int]) -> tuple[list[int
         furthest = max(values.values())
         if behind := [rank for rank, value in values.items() if value < furthest]:
             advice = "Give every rank the same number of batches and the same collectives."
-            return behind, "fell behind, and waits in another collective than the rest", advice
+            ahead = name_ranks(values.keys() - behind)
+            return behind, f"fell behind, in another collective than {ahead}", advice
     if unseen:
         advice = "They may be working still, or gone, or their record may be on another node."
         return [], f"{name_ranks(positions)} stood waiting, but not {name_ranks(unseen)}", advice

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.plans import Plan, current_plan
+from distlog.analysis.plans import Plan, Traced, plans_in_use
 from distlog.analysis.plans.balance import Skew, avoidable_skew
 from distlog.analysis.plans.shapes import Table, total
 from distlog.analysis.record import Record
@@ -25,8 +25,12 @@ def _off_by(table: Table) -> float:
 
 
 def find(record: Record) -> Iterator[Finding]:
-    traced = current_plan(record)
-    if not traced or traced.plan.measured_batch_size is None:
+    for traced in plans_in_use(record):
+        yield from _of_plan(traced)
+
+
+def _of_plan(traced: Traced) -> Iterator[Finding]:
+    if traced.plan.measured_batch_size is None:
         return
     plan, skew = traced.plan, avoidable_skew(traced)
     wrong = [table for table in plan.tables if _off_by(table) >= _OFF]

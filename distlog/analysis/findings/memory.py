@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.plans import Traced, current_plan
+from distlog.analysis.plans import Traced, plans_in_use
 from distlog.analysis.plans.shapes import RankTotal, Table, of_rank, on_device, total
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, size
@@ -41,8 +41,12 @@ def _room(traced: Traced, rank: RankTotal) -> int:
 
 
 def find(record: Record) -> Iterator[Finding]:
-    traced = current_plan(record)
-    if not traced or not traced.call or not traced.call.topology:
+    for traced in plans_in_use(record):
+        yield from _of_plan(traced)
+
+
+def _of_plan(traced: Traced) -> Iterator[Finding]:
+    if not traced.call or not traced.call.topology:
         return
     over = [
         rank

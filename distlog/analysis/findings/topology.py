@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.plans import Plan, Traced, current_plan
+from distlog.analysis.plans import Plan, Traced, plans_in_use
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, number, size
 from distlog.events.ranks import name_ranks, parse_ranks
@@ -16,8 +16,12 @@ _BY_HOST = ("table_row_wise", "table_column_wise", "grid_shard")
 
 
 def find(record: Record) -> Iterator[Finding]:
-    traced = current_plan(record)
-    if not (traced and traced.applied and traced.call and traced.call.topology):
+    for traced in plans_in_use(record):
+        yield from _of_plan(record, traced)
+
+
+def _of_plan(record: Record, traced: Traced) -> Iterator[Finding]:
+    if not (traced.applied and traced.call and traced.call.topology):
         return
     topology, plan = traced.call.topology, traced.plan
     hosts = next(a.hosts for a in record.manifest.attempts if a.number == plan.attempt)

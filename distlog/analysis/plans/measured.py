@@ -13,6 +13,7 @@ from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.merge.rows import Typed
 
 M = TypeVar("M", Allocation, Inputs, LearningRates, Served)
+B = TypeVar("B", Inputs, Served)
 _ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
 
 
@@ -29,9 +30,10 @@ def add(record: Record, traced: Traced) -> None:
         for changed in _of(record.typed(LearningRates, plan.attempt), part):
             for name in changed.data.rates.keys() & tables.keys():
                 tables[name].learning_rate = changed.data.rates[name]
-        inputs = _of(record.typed(Inputs, plan.attempt), part)
+        inputs = _in_training(_of(record.typed(Inputs, plan.attempt), part))
         batch_sizes += [event.data.samples for event in inputs]
-        _add_traffic(tables.values(), inputs, _of(record.typed(Served, plan.attempt), part))
+        served = _in_training(_of(record.typed(Served, plan.attempt), part))
+        _add_traffic(tables.values(), inputs, served)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
     plan.ranks = rank_totals(plan, traced.call)
     times = {own.rank: own for own in step_times(record, plan.attempt)}
@@ -43,6 +45,11 @@ def add(record: Record, traced: Traced) -> None:
 
 def _of(events: list[Typed[M]], part: Sharding) -> list[Typed[M]]:
     return [e for e in events if (e.data.call, e.data.module) == (part.call, part.module)]
+
+
+def _in_training(events: list[Typed[B]]) -> list[Typed[B]]:
+    """Evaluation has batches of another size, and counts only where the module never trained."""
+    return [event for event in events if not event.data.evaluating] or events
 
 
 def _add_allocations(plan: Plan, tables: dict[str, Table], events: list[Typed[Allocation]]) -> None:

@@ -1,6 +1,7 @@
 """Sharding plans: what was planned, and what the ranks applied."""
 
 import collections
+import itertools
 
 from distlog.analysis.plans import measured
 from distlog.analysis.plans.shapes import (
@@ -52,6 +53,20 @@ def current_plan(record: Record) -> Traced | None:
     plans = record.derived(all_plans)
     applied = [traced for traced in plans if traced.plan.applied_by]
     return next(reversed(applied or plans), None)
+
+
+def plans_in_use(record: Record) -> list[Traced]:
+    """The current plan, after those of other models that ran beside it, such as a teacher."""
+    if not (current := current_plan(record)):
+        return []
+    plans = [traced for traced in record.derived(all_plans) if traced.plan.applied_by]
+    return [
+        traced
+        for traced, following in itertools.pairwise(plans)
+        if traced.plan.attempt == current.plan.attempt
+        and traced.plan.measured_batch_size is not None
+        and following.plan.applied_by != "reshard"
+    ] + [current]
 
 
 def planned(call: PlannerCall, attempt: int = 0) -> Traced:

@@ -40,6 +40,14 @@ def explain(call: PlannerCall) -> Shortfall:
 
 def _no_option(call: PlannerCall, stuck: list[Candidates]) -> Shortfall:
     device = call.topology.compute_device if call.topology else "this device"
+    if bare := [table.name for table in stuck if not any(table.offered.values())]:
+        return Shortfall(
+            f"the sharder offers no way to shard {listing(bare)} on {device}.",
+            bare,
+            ["No constraint is the cause: a sharder's options depend on the device."],
+            "Plan for another compute_device, or place those tables with"
+            " construct_module_sharding_plan.",
+        )
     evidence = []
     for table in stuck[:_SHOWN_TABLES]:
         given = call.constraints.get(table.name, {})

@@ -107,7 +107,7 @@ class _Watcher:
     def __call__(self, module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         steps = recorder.active().steps
         step, count = steps.number or 0, steps.count - 1
-        if steps.source <= BY_OPTIMIZER:  # such a step is counted only after its forward
+        if steps.source in (0, BY_OPTIMIZER):  # such a step is counted only after its forward
             step, count = 0 if steps.number is None else steps.number + 1, steps.count
         every = self.every or recorder.active().settings.watch_every
         if not (step % every == 0 if every else is_sampled(count)):

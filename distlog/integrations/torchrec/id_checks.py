@@ -26,7 +26,7 @@ class IdChecks:
         self._dtypes: tuple[Any, ...] = ()
         self._layouts = self._reports = 0
 
-    def check_layout(self, features: Any, step: int | None) -> None:
+    def layout_changed(self, features: Any) -> bool:
         """For every batch: TorchRec works out its permutation once, from the first."""
         lengths, weights = features._lengths, features._weights
         dtypes = (
@@ -35,15 +35,18 @@ class IdChecks:
             None if weights is None else weights.dtype,
         )
         if (features._keys == self._keys and dtypes == self._dtypes) or self._layouts > _MAX_EVENTS:
-            return
-        first, self._keys, self._dtypes = self._keys is None, list(features._keys), dtypes
+            return False
+        self._keys, self._dtypes = list(features._keys), dtypes
         self._layouts += 1
-        named = zip(("values", "lengths", "weights"), dtypes, strict=True)
+        return True
+
+    def record_layout(self, step: int | None) -> None:
+        named = zip(("values", "lengths", "weights"), self._dtypes, strict=True)
         event = Features(
             call=self._event.call,
             module=self._event.module,
-            first=first,
-            keys=self._keys,
+            first=self._layouts == 1,
+            keys=self._keys or [],
             dtypes={name: describe.value(dtype) for name, dtype in named if dtype},
         )
         active().observe(event, step)

@@ -7,23 +7,22 @@ from typing import Any
 from distlog.events.measured import Inputs, LearningRates, Served
 from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.integrations import module_calls, readback
-from distlog.integrations.torchrec import allocation, jagged
+from distlog.integrations.torchrec import allocation, jagged, pipelining
 from distlog.integrations.torchrec.id_checks import IdChecks
 from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import never_compile, when_imported, wrap_family
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_PIPELINE
+from distlog.recording.steps import BY_EVALUATION, is_sampled
 
 
 class _Tracked:
     """One sharded module. The collections nested in it, as under ITEP, are not tracked."""
 
-    def __init__(self, event: Sharding, rates: dict[str, float], batches: int) -> None:
+    def __init__(self, event: Sharding, rates: dict[str, float]) -> None:
         self.event, self.rates = event, rates
-        self.batches = self.first_batch = batches
+        self.batches, self.computed = [0, 0], [0, 0]  # in training, and in evaluation
         self.checks = IdChecks(event)
         self.batch_type: type | None = None
-        self.computed = 0
         self.inside = False  # a subclass calls its base
         self.has_row_wise = any(table.sharding_type in ROW_WISE for table in event.plan)
 
@@ -37,11 +36,9 @@ def install() -> None:
 
 @guarded
 def track(sharded: Any, event: Sharding) -> None:
-    before = _tracked.get(id(sharded))
-    if not before:
+    if id(sharded) not in _tracked:
         weakref.finalize(sharded, _tracked.pop, id(sharded), None).atexit = False
-    rates = allocation.learning_rates(sharded)
-    _tracked[id(sharded)] = _Tracked(event, rates, before.batches if before else 0)
+    _tracked[id(sharded)] = _Tracked(event, allocation.learning_rates(sharded))
 
 
 def applied(sharded: Any) -> Sharding | None:
@@ -79,26 +76,37 @@ def _observing(see: Any) -> Any:
     return wrapper
 
 
+def _is_evaluating(module: Any) -> bool:
+    return not (module.training and sys.modules["torch"].is_grad_enabled())
+
+
 def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
-    batch, steps = tracked.batches, active().steps
-    tracked.batches += 1
+    steps, evaluating = active().steps, _is_evaluating(module)
+    batch = tracked.batches[evaluating]
+    tracked.batches[evaluating] += 1
     features: Any = arguments[1] if len(arguments) > 1 else None
     if type(features) is not tracked.batch_type:
         if not jagged.is_keyed_jagged(features):
             return
         tracked.batch_type = type(features)
-    # A pipeline sends a batch ahead of the step that trains on it.
-    step = batch if steps.source == BY_PIPELINE else steps.number
-    tracked.checks.check_layout(features, step)
-    due = steps.is_due(batch - tracked.first_batch, step)
-    if not due or module_calls.is_tracing() or not features.keys():
+    changed = tracked.checks.layout_changed(features)
+    if not (changed or steps.every or is_sampled(batch)):
+        return
+    step = steps.number
+    if step is not None and (steps.source == BY_EVALUATION or not evaluating):
+        step += pipelining.batches_ahead(steps.pipeline, module, features)
+    if changed:
+        tracked.checks.record_layout(step)
+    if not steps.is_due(batch, step) or module_calls.is_tracing() or not features.keys():
         return
     event, keys, samples = tracked.event, list(features.keys()), jagged.samples(features)
 
     def record(ends: list[int]) -> None:
         ids = jagged.counts(keys, ends)
-        inputs = Inputs(call=event.call, module=event.module, samples=samples, ids=ids)
-        active().observe(inputs, step)
+        sent = Inputs(
+            call=event.call, module=event.module, samples=samples, ids=ids, evaluating=evaluating
+        )
+        active().observe(sent, step)
 
     ends = jagged.key_ends(features)
     readback.later(ends, record)
@@ -111,8 +119,9 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
 def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
     if not tracked.has_row_wise:
         return
-    tracked.computed += 1
-    if not active().steps.is_due(tracked.computed - 1) or module_calls.is_tracing():
+    evaluating = _is_evaluating(module)
+    tracked.computed[evaluating] += 1
+    if not active().steps.is_due(tracked.computed[evaluating] - 1) or module_calls.is_tracing():
         return
     event, step = tracked.event, active().steps.number
     for sharding_type, features in zip(_sharding_types(module), arguments[1], strict=False):
@@ -121,7 +130,10 @@ def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> N
 
             def record(ends: list[int], keys: list[str] = keys) -> None:
                 ids = jagged.counts(keys, ends)
-                active().observe(Served(call=event.call, module=event.module, ids=ids), step)
+                served = Served(
+                    call=event.call, module=event.module, ids=ids, evaluating=evaluating
+                )
+                active().observe(served, step)
 
             readback.later(jagged.key_ends(features), record)
 

@@ -1,5 +1,6 @@
 """Records train pipelines as they are built, and counts their `progress()` calls as steps."""
 
+import sys
 from typing import Any
 
 from distlog.events.training import Pipeline
@@ -7,7 +8,7 @@ from distlog.integrations.torchrec import describe, phases, pipelining
 from distlog.recording.guard import guarded
 from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap_family
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_PIPELINE
+from distlog.recording.steps import BY_EVALUATION, BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
 
 _building = Nesting()
@@ -40,14 +41,17 @@ def _record(cls: type, arguments: dict[str, Any]) -> None:
 
 
 def _wrap_progress(original: Any) -> Any:
+    is_grad_enabled = sys.modules["torch"].is_grad_enabled
+
     def progress(self: Any, *args: Any, **kwargs: Any) -> Any:
         steps = active().steps
-        if steps.in_pipeline:  # a subclass calling its base, or a pipeline that feeds this one
+        if steps.pipeline is not None:  # a subclass calls its base, or one feeds another
             return original(self, *args, **kwargs)
-        counted = steps.begin(BY_PIPELINE, RUNNING)  # not once the script calls distlog.step
-        steps.in_pipeline = True
+        training = getattr(self.__dict__.get("_model"), "training", True) and is_grad_enabled()
+        counted = steps.begin(BY_PIPELINE if training else BY_EVALUATION, RUNNING)
+        steps.pipeline = self
         try:
-            if steps.sampled:
+            if steps.sampled and (counted or training):
                 with phases.timed(self):
                     output = original(self, *args, **kwargs)
                 pipelining.record_once(self)
@@ -58,7 +62,7 @@ def _wrap_progress(original: Any) -> Any:
                 steps.cancel()
             raise
         finally:
-            steps.in_pipeline = False
+            steps.pipeline = None
         if counted:
             steps.enter(BETWEEN)
         else:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.measured import Pipelining
+from distlog.integrations.tensors import leaves
 from distlog.recording.guard import guarded
 from distlog.recording.patching import when_imported, wrap
 from distlog.recording.recorder import active
@@ -68,6 +69,17 @@ def record_once(pipeline: Any) -> None:
         )
     )
     _computed_by.clear()
+
+
+def batches_ahead(pipeline: Any, module: Any, features: Any) -> int:
+    """How many steps before its own a pipeline is sending this batch."""
+    if pipeline is None or "forward" not in vars(module):  # it replaces that where it overlaps
+        return 0
+    queued = list(vars(pipeline).get("batches") or ())
+    for index, batch in reversed(list(enumerate(queued))):
+        if any(leaf is features for *_, leaf in leaves.leaves(batch)):
+            return index
+    return int(len(queued) > 1)  # the model derives its features from the batch
 
 
 def _sharded_modules(module: Any, path: str) -> Iterator[tuple[str, Any]]:
