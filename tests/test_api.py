@@ -177,7 +177,12 @@ def test_a_data_loader_s_workers_record_as_their_rank():
         list(torch.utils.data.DataLoader([rank], num_workers=1, collate_fn=collate))
 
     run = run_ranks(job, 2)
-    assert [messages(run, rank=rank) for rank in range(2)] == [["loaded 0"], ["loaded 1"]]
+    # From Python 3.12, a fork beside gloo's threads also gives a warning.
+    printed = [e for e in run.events("log") if e.data["source"] != "warnings"]
+    assert sorted((e.ranks, e.data["message"]) for e in printed) == [
+        ([0], "loaded 0"),
+        ([1], "loaded 1"),
+    ]
 
 
 def fail_on_rank_1(rank):

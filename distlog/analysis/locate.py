@@ -39,8 +39,8 @@ def default_directory() -> Path:
 
 def find_run(given: str | os.PathLike[str] | None) -> Path:
     """A run's directory, URL, name or id, a file in it, or a directory of runs (the newest)."""
-    if is_url(given):
-        return next(_fetch(str(given)))
+    if url := _url(given):
+        return next(_fetch(url))
     home = default_directory()
     path = home if given is None else Path(os.path.expanduser(given))
     if os.path.isfile(path) and is_run(path.parent):
@@ -59,12 +59,17 @@ def find_run(given: str | os.PathLike[str] | None) -> Path:
 
 def find_runs(given: str | None) -> list[Path]:
     """Every run in a directory or at a URL, newest first."""
-    if is_url(given):
-        return list(_fetch(str(given)))
+    if url := _url(given):
+        return list(_fetch(url))
     directory = Path(os.path.expanduser(given)) if given else default_directory()
     if found := runs_in(directory) or _runs_below(directory / settings.Settings().dir):
         return [path for path, _ in found]
     raise RunError(f"{directory} holds no distlog run.")
+
+
+def _url(given: str | os.PathLike[str] | None) -> str | None:
+    wanted = os.environ.get("DISTLOG_DIR") if given is None else given
+    return str(wanted) if is_url(wanted) else None
 
 
 def _fetch(url: str) -> Iterator[Path]:
