@@ -20,16 +20,20 @@ def render(manifest: Manifest, rows: Rows) -> bytes:
 
 
 def _body(manifest: Manifest, rows: Rows) -> Iterator[str]:
-    [(total,)] = rows.db.execute(
-        f"SELECT count(*) FROM {rows.source} WHERE {FOR_PEOPLE}"
-    ).fetchall()
-    left_out = total - _HEAD_ROWS - _TAIL_ROWS
-    parts = [""] if left_out <= 0 else [f"LIMIT {_HEAD_ROWS}", f"OFFSET {total - _TAIL_ROWS}"]
+    shown = f"FROM {rows.source} WHERE {FOR_PEOPLE}"
+    [(total,)] = rows.db.execute(f"SELECT count(*) {shown}").fetchall()
+    left_out, parts = total - _HEAD_ROWS - _TAIL_ROWS, [(FOR_PEOPLE, "")]
+    if left_out > 0:
+        # By time as well, so that DuckDB skips the middle of the file.
+        last = f"SELECT us, file_row_number AS n {shown} ORDER BY n DESC LIMIT {_TAIL_ROWS}"
+        [(us, first)] = rows.db.execute(f"SELECT min(us), min(n) FROM ({last})").fetchall()
+        tail = f"{FOR_PEOPLE} AND us >= {us} AND file_row_number >= {first}"
+        parts = [(FOR_PEOPLE, f"LIMIT {_HEAD_ROWS}"), (tail, "")]
     attempt = 0 if len(manifest.attempts) < 2 else None
     for number, part in enumerate(parts):
         if number:
             yield f"# {left_out:,} lines are left out here; `distlog logs` prints them all.\n"
-        events = rows.events(FOR_PEOPLE, part)
+        events = rows.events(*part)
         entries = (Entry.of(e.time, e.attempt, e.ranks, e.step, e.kind, e.data) for e in events)
         for entry in sorted(fold_numbers(entries), key=lambda entry: entry.attempt):
             if entry.attempt != attempt:

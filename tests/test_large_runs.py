@@ -1,6 +1,7 @@
-"""The merge of events that are as large as the plan of thousands of tables."""
+"""The merge of long runs, and of events as large as the plan of thousands of tables."""
 
 import json
+import re
 from pathlib import Path
 
 import distlog
@@ -42,6 +43,14 @@ def test_equal_ones_fold_unequal_ones_do_not_and_a_damaged_one_costs_only_itself
     ]
     writers = json.loads((run / layout.MANIFEST).read_text())["writers"]
     assert [writer["damaged_lines"] for writer in writers] == [0, 0, 1, 1]
+
+
+def test_job_log_keeps_the_start_and_the_end_of_a_long_run():
+    run = write_run([[line(seq, {"n": seq}) for seq in range(9000)]], layout.BULK)
+    distlog.load(run).events("none")
+    text = (run / layout.JOB_LOG).read_text()
+    assert re.findall(r'"n":(\d+)', text) == [str(n) for n in [*range(2000), *range(3000, 9000)]]
+    assert "1,000 lines are left out" in text
 
 
 def test_a_merge_that_runs_out_of_memory_takes_more(monkeypatch):
