@@ -6,6 +6,7 @@ can block while it holds the GIL.
 
 import contextlib
 import os
+import resource
 import select
 import socket
 import threading
@@ -150,6 +151,9 @@ class _Node:
 
 def main() -> None:
     leave_signals_to_parent()
+    with contextlib.suppress(ValueError, OSError):  # the collector has a socket for each node
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # TCPStore prints C++ stacks on every hiccup, so only our own lines keep the real stderr.
     notices.console_fd = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

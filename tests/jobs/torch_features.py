@@ -23,6 +23,13 @@ class Noise(Dataset):
         return torch.randn(8)  # from the worker's own generator
 
 
+class Model(nn.Sequential):
+    def forward(self, x):  # Dynamo does not start a graph in torch's own modules
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def say(*words):
     sys.stdout.write(" ".join(map(str, words)) + "\n")  # one write, as ranks share the stream
 
@@ -50,7 +57,7 @@ def main():
         ("ddp-of-compiled", lambda model: DistributedDataParallel(compiled(model)), "fork"),
     ):
         torch.manual_seed(0)
-        model = wrap(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)))
+        model = wrap(Model(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)))
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
         torch.manual_seed(1 + rank)
         batches = DataLoader(Noise(), 4, num_workers=1, multiprocessing_context=workers)
