@@ -35,6 +35,7 @@ while read -r name python torch fbgemm torchrec; do
         change=(install --no-deps "torchrec==$torchrec") tests=("${TORCHREC[@]}")
         [[ $name == torchrec-* ]] || tests+=("${PLAIN[@]}" tests/test_torchrun_failures.py)
     fi
+    [[ $name != python-* ]] || tests+=(tests/test_sql.py)  # Python 3.10 gets an older DuckDB
     if $pip "${change[@]}" && "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then
         results+=("$name: passed")
     else

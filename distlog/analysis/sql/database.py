@@ -96,5 +96,7 @@ def _confine(db: Connection) -> None:
     db.execute("SET TimeZone = 'UTC'")
     db.execute("SET python_enable_replacements = false")
     db.execute("SET allowed_directories = ['/']")
+    # Before DuckDB 2.0, INSTALL downloads all the same if it has a place for the file.
+    db.execute("SET extension_directory = '/dev/null/extensions'")
     db.execute("SET enable_external_access = false")
     db.execute("SET lock_configuration = true")
