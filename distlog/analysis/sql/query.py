@@ -75,6 +75,8 @@ def _plain(value: Any, kind: str) -> Any:
 
 def _reason(error: duckdb.Error) -> str:
     text = " ".join(str(error).partition("\nLINE ")[0].split())
+    if 'directory "/dev/null"' in text:  # where an extension would go
+        return "INSTALL is refused. Queries use no network and no extension."
     if isinstance(error, duckdb.PermissionException) or "extension" in text:
         return f"{text.split('. ')[0].rstrip('.')}. Queries use no network and no extension."
     if missing := re.search(r"Table with name .* does not exist", text):
