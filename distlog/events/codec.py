@@ -16,6 +16,7 @@ import msgspec
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_LINE_BYTES = 15 << 20  # for built-in kinds: a plan of thousands of tables is one event
+MAX_NUMBER = 1 << 62  # of a sequence number, a time or a step
 MAX_DEPTH = 32
 MAX_ARRAY_VALUES = 256
 REDACTED = "<redacted>"

@@ -7,7 +7,7 @@ from pathlib import Path
 import duckdb
 import psutil
 
-from distlog.events.codec import MAX_LINE_BYTES
+from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import WriterRecord
@@ -101,7 +101,7 @@ def _load(db: Connection, segments: list[Segment], writers: list[int]) -> None:
     db.execute(
         f"""CREATE TABLE lines AS
         SELECT writer, attempt, rank, seq, us, step, kind, data::VARCHAR AS data,
-            CASE WHEN seq BETWEEN 0 AND {1 << 62} AND us BETWEEN 0 AND {1 << 62}
+            CASE WHEN seq BETWEEN 0 AND {MAX_NUMBER} AND us BETWEEN 0 AND {MAX_NUMBER}
                 AND kind IS NOT NULL AND starts_with(data, '{{')
             THEN hash(attempt, rank < 0, step, kind, data) END AS key
         FROM (SELECT *, file_index AS file FROM {_read((s.path for s in segments), columns)})

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from distlog.events.codec import SCALARS, Flattener
+from distlog.events.codec import MAX_NUMBER, SCALARS, Flattener
 from distlog.events.job import BUILT_IN_PREFIXES, Span
 from distlog.recording import recorder
 from distlog.recording.guard import guarded, survive
@@ -56,7 +56,7 @@ def step(n: int) -> None:
     if recorder.current is not None and not _is_off():
         recorder.current.open()
         steps, number = recorder.current.steps, operator.index(n)
-        if not -(1 << 62) <= number <= 1 << 62:
+        if abs(number) > MAX_NUMBER:
             raise ValueError(f"step {number} is out of range")
         if (steps.source, steps.number) != (BY_USER, number):
             steps.begin(BY_USER, RUNNING, number)

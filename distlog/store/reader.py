@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import msgspec
 
-from distlog.events.codec import MAX_LINE_BYTES
+from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
 from distlog.store import layout
 from distlog.store.layout import Writer
 
-_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
-_Step = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
+_Step = Annotated[int, msgspec.Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
 
 class StoredLine(msgspec.Struct, gc=False, forbid_unknown_fields=True):

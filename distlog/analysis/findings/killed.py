@@ -9,6 +9,7 @@ from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.stack_text import stack_text
 from distlog.analysis.wording import at_step, signal_name, size
+from distlog.events.job import TORCHRUN
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _NEARLY_FULL = 0.9
@@ -130,7 +131,7 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
 def with_launcher(outcome: Outcome) -> Iterator[Finding]:
     """Nobody was left to record how these ranks ended."""
     gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
-    if gone and outcome.attempt.launcher == "torchrun" and not outcome.attempt.exit_codes:
+    if gone and outcome.attempt.launcher == TORCHRUN and not outcome.attempt.exit_codes:
         yield Finding(
             code="killed",
             severity=ERROR,
