@@ -73,7 +73,7 @@ def node_processes(nodes):
     agents = launch(CHATTY, nodes, 8 // nodes, DISTLOG="1")
     time.sleep(15)
     children = [child for agent in agents for child in psutil.Process(agent.pid).children()]
-    found = [child for child in children if "distlog.runtime.node" in " ".join(child.cmdline())]
+    found = [child for child in children if "distlog.node.process" in " ".join(child.cmdline())]
     for process in found:
         process.cpu_percent()
     time.sleep(12)

@@ -27,7 +27,7 @@ KEYS = [f"cat_{i}" for i in range(26)]
 def count_distlog():
     """Times each place at which a step enters distlog."""
     import distlog
-    from distlog.integrations import module_calls, root_model
+    from distlog.integrations.torch import module_calls, optimizers
     from distlog.integrations.torchrec import inputs, phases, pipelining
     from distlog.recording.steps import StepCounter
 
@@ -35,7 +35,7 @@ def count_distlog():
     for owner, *names in (
         (StepCounter, "begin", "enter"),
         (module_calls, "_before", "_after"),
-        (root_model, "_before_optimizer", "_after_optimizer"),
+        (optimizers, "_before_step", "_after_step"),
         (inputs, "_see_batch", "_see_served"),
         (phases, "_start", "_finish"),
         (phases._Clock, "switch"),

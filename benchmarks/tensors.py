@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.measuring import interleaved, report, seconds
-from distlog.integrations.tensors.statistics import measure
+from distlog.integrations.torch.tensors.statistics import measure
 
 tensor = torch.randn(4096, 512)
 

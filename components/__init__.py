@@ -41,6 +41,7 @@ def ddp(
     upload: Optional[str] = None,
     max_bytes: Optional[str] = None,
     exit_seconds: Optional[str] = None,
+    disable: Optional[str] = None,
 ) -> specs.AppDef:
     """dist.ddp with distlog on. The image must have torch-distlog installed.
 
@@ -72,6 +73,7 @@ def ddp(
         upload: an fsspec URL that the run is copied to while the job runs (DISTLOG_UPLOAD)
         max_bytes: the size limit of a run, such as 2GiB (DISTLOG_MAX_BYTES)
         exit_seconds: the longest that distlog may delay the exit (DISTLOG_EXIT_SECONDS)
+        disable: integrations to leave out, such as torchrec.zch,logs.* (DISTLOG_DISABLE)
     """
     settings = {
         "NAME": name.rpartition("/")[2],
@@ -85,10 +87,11 @@ def ddp(
         "UPLOAD": upload,
         "MAX_BYTES": max_bytes,
         "EXIT_SECONDS": exit_seconds,
+        "DISABLE": disable,
     }
     chosen = {f"DISTLOG_{key}": value for key, value in settings.items() if value}
     variables = {"DISTLOG": "1", **(env or {}), **chosen}
-    for key in variables.keys() & {"DISTLOG_WATCH", "DISTLOG_EXPORT"}:
+    for key in variables.keys() & {"DISTLOG_WATCH", "DISTLOG_EXPORT", "DISTLOG_DISABLE"}:
         variables[key] = variables[key].replace(",", "+")  # Slurm splits variables at commas
     return dist.ddp(
         *script_args,

@@ -6,16 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distlog import testing
     from distlog.analysis.run import Run, load
-    from distlog.integrations.tensors.watching import watch
+    from distlog.integrations.torch.watching import watch
     from distlog.recording.calls import event, span, step
     from distlog.recording.logger import logger
     from distlog.runtime.activation import init
     from distlog.runtime.gather import gather
+    from distlog.store.layout import RunError
 
-__all__ = ["Run", "event", "gather", "init", "load", "logger", "span", "step", "testing", "watch"]
+__all__ = [
+    "Run",
+    "RunError",
+    "event",
+    "gather",
+    "init",
+    "load",
+    "logger",
+    "span",
+    "step",
+    "testing",
+    "watch",
+]
 
 _HOMES = {
     "Run": "analysis.run",
+    "RunError": "store.layout",
     "event": "recording.calls",
     "gather": "runtime.gather",
     "init": "runtime.activation",
@@ -23,7 +37,7 @@ _HOMES = {
     "logger": "recording.logger",
     "span": "recording.calls",
     "step": "recording.calls",
-    "watch": "integrations.tensors.watching",
+    "watch": "integrations.torch.watching",
 }
 
 

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -35,6 +35,7 @@ class Settings(msgspec.Struct, frozen=True):
     watch: tuple[str, ...] = ()
     watch_every: int = 0
     watch_keep: int = 0
+    disable: tuple[str, ...] = ()
 
 
 def parse_bytes(text: str) -> int:
@@ -127,7 +128,14 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "watch": parse_list,
     "watch_every": _interval,
     "watch_keep": _kept_bytes,
+    "disable": lambda text: parse_list(text.lower()),
 }
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name."""
+    near = difflib.get_close_matches(typed, known, n=1, cutoff=0.8)
+    return f"; did you mean {near[0]}?" if near else "."
 
 
 def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[str]]:
@@ -141,9 +149,7 @@ def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[
     values, problems = {}, []
     for name, text in given.items():
         if name not in parsers:
-            near = difflib.get_close_matches(name, parsers, n=1, cutoff=0.8)
-            hint = f"; did you mean {near[0]}?" if near else "."
-            problems.append(f"{name} is not a setting and is ignored{hint}")
+            problems.append(f"{name} is not a setting and is ignored{suggestion(name, parsers)}")
         elif text.strip():
             try:
                 values[name.removeprefix(_PREFIX).lower()] = parsers[name](text.strip())

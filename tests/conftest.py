@@ -1,8 +1,12 @@
+import contextlib
 import importlib.util
 import os
 
+import psutil
 import pytest
 from hypothesis import settings
+
+from distlog.analysis import findings
 
 # Once, for every rank that a test forks. `make compat` also runs some tests with no TorchRec.
 importlib.import_module("torch.distributed.optim")
@@ -22,7 +26,12 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("DISTLOG_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    failed_checks, not_checked = [], findings._not_checked
+    monkeypatch.setattr(
+        findings, "_not_checked", lambda *why: failed_checks.append(why[1]) or not_checked(*why)
+    )
     yield
+    assert [failure for failure in failed_checks if "raised on purpose" not in failure] == []
     swallowed = [
         line
         for spool in tmp_path.rglob("*.jsonl")
@@ -30,3 +39,12 @@ def isolated(tmp_path, monkeypatch):
         if b'"kind":"job.error"' in line and b"raised on purpose" not in line
     ]
     assert not swallowed, swallowed[0].decode().replace("\\n", "\n")
+
+
+@pytest.fixture
+def no_job_outlives_its_test():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    for process in set(psutil.Process().children(recursive=True)) - before:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

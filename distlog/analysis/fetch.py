@@ -10,6 +10,7 @@ from pathlib import Path
 from distlog.events.urls import explain, public
 from distlog.merge.merged import cache_dir
 from distlog.store import layout, progress
+from distlog.store.files import replace_file
 from distlog.store.layout import RunError
 from distlog.store.remote import MERGED, Remote, split_tail
 
@@ -60,7 +61,7 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
             if offset <= have < offset + sizes[name] or name.endswith(progress.SUFFIX):
                 with contextlib.suppress(FileNotFoundError):  # a running job has removed it
                     head = path.read_bytes()[:offset] if offset else b""
-                    layout.replace_file(path, head + remote.read(posixpath.join(folder, name)))
+                    replace_file(path, head + remote.read(posixpath.join(folder, name)))
                     grown.append(layout.is_segment_name(path.name))
 
     run.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A merged run, opened for reading."""
+"""A merged run as it stood when it was opened. Nothing that happens to its files changes it."""
 
 import ctypes
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distlog.events.codec import Payload
-from distlog.events.job import RankState
+from distlog.events.job import Log, Span
+from distlog.events.kinds import built_in_kinds
 from distlog.merge.database import connect, literal
 from distlog.merge.fold import OnProgress
 from distlog.merge.merged import ensure_merged
@@ -22,6 +23,7 @@ from distlog.store.layout import Writer
 P = TypeVar("P", bound=Payload)
 T = TypeVar("T")
 _ALIVE_SECONDS = 10  # a rank's watchdog writes at least once a second
+_SHOWN_AS_STORED = (Log, Span)  # and there may be millions
 _open: "weakref.WeakSet[Record]" = weakref.WeakSet()
 
 
@@ -40,7 +42,14 @@ class Record:
     ) -> None:
         self.path = path
         self.manifest, parquet = ensure_merged(path, on_progress, force)
-        self.rows = Rows(connect(), parquet)
+        self.parquet = parquet
+        # Through a descriptor, since a later merge puts another file in its place.
+        fd = os.open(parquet, os.O_RDONLY)
+        weakref.finalize(self, os.close, fd).atexit = False
+        self.rows = Rows(connect(), Path(f"/dev/fd/{fd}"))
+        self.files = {name: str(f / name) for f in layout.folders(path) for name in os.listdir(f)}
+        self.states = progress.of_run(path)  # of the ranks that wrote to this directory
+        self.is_running = self._has_live_ranks()
         _open.add(self)
         self._derived: dict[Any, Any] = {}
 
@@ -55,35 +64,37 @@ class Record:
             self._derived[kind] = self.rows.typed(kind) if kind.kind in self._kinds else []
         return [event for event in self._derived[kind] if attempt in (None, event.attempt)]
 
+    def unreadable(self) -> list[Event]:
+        """The built-in events whose fields do not fit their kind, without their data."""
+        for kind in built_in_kinds():
+            if kind not in _SHOWN_AS_STORED:
+                self.typed(kind)
+        return [event for events in self.rows.unreadable.values() for event in events]
+
     @cached_property
     def _kinds(self) -> set[str]:
         query = f"SELECT DISTINCT kind FROM {self.rows.source}"
-        return {kind for (kind,) in self.rows.db.execute(query).fetchall()}
+        return {kind for (kind,) in self.rows.fetch(query)}
 
-    @cached_property
-    def states(self) -> dict[Writer, RankState]:
-        """The progress records of the ranks that wrote to this directory."""
-        return progress.of_run(self.path)
-
-    @property
-    def is_running(self) -> bool:
+    def _has_live_ranks(self) -> bool:
         if not self.manifest.attempts:
             return False
         last = self.manifest.attempts[-1]
         open_ranks = set(last.partial_ranks) - last.exit_codes.keys()
         local = last.hosts.get(socket.gethostname(), [])
-        gone = {
-            Writer.of(path.name)
-            for folder in layout.folders(self.path)
-            for path in folder.glob(f"*{progress.SUFFIX}")
-            if open_ranks and progress.is_abandoned(path)
-        }
         return any(
-            time.time() - state.snapshot.us / 1e6 < _ALIVE_SECONDS
-            for writer, state in self.states.items()
-            if state.snapshot and writer.attempt == last.number and writer.rank in open_ranks
-            if not (writer in gone and writer.rank in local)
+            self._is_alive(writer, is_local=writer.rank in local)
+            for writer in self.states
+            if writer.attempt == last.number and writer.rank in open_ranks
         )
+
+    def _is_alive(self, writer: Writer, is_local: bool) -> bool:
+        path = self.files.get(writer.name + progress.SUFFIX)
+        if not path or (is_local and progress.is_abandoned(Path(path))):
+            return False
+        if snapshot := self.states[writer].snapshot:
+            return time.time() - snapshot.us / 1e6 < _ALIVE_SECONDS
+        return is_local  # its watchdog is disabled, and its lock has to do
 
     def events(
         self,

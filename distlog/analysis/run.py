@@ -6,16 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from distlog.analysis.evictions import TableEvictions, evictions
+import duckdb
+
 from distlog.analysis.findings import diagnose
 from distlog.analysis.findings.finding import Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.plans import Plan, all_plans
 from distlog.analysis.record import Record
 from distlog.analysis.sql import ask
-from distlog.analysis.tensors import TensorSummary, tensors
+from distlog.analysis.tensors.summaries import TensorSummary, tensors
+from distlog.analysis.training.evictions import TableEvictions, evictions
 from distlog.merge.manifest import read_manifest
 from distlog.merge.rows import Event
+from distlog.store.layout import RunError
 
 
 class Run:
@@ -29,7 +32,10 @@ class Run:
 
     @cached_property
     def _record(self) -> Record:
-        return Record(self.path)
+        try:
+            return Record(self.path)
+        except (OSError, duckdb.Error) as error:
+            raise RunError(f"cannot read {self.path}: {error}") from error
 
     def events(
         self,
@@ -47,7 +53,7 @@ class Run:
     @property
     def plans(self) -> list[Plan]:
         """Each plan that was made or applied, oldest first."""
-        return [traced.plan for traced in self._record.derived(all_plans)]
+        return [sourced.plan for sourced in self._record.derived(all_plans)]
 
     @property
     def evictions(self) -> list[TableEvictions]:
@@ -64,7 +70,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """What `distlog doctor` prints, the root cause first."""
-        return self._record.derived(diagnose)
+        return diagnose(self._record)
 
     def sql(self, query: str) -> list[dict[str, Any]]:
         """The rows of a DuckDB query over the views that `distlog sql` has, by column name."""
@@ -74,6 +80,9 @@ class Run:
 
 def load(path: str | os.PathLike[str] | None = None) -> Run:
     """Opens a run by its directory, name or URL, or the newest in a directory or DISTLOG_DIR."""
-    found = find_run(path).absolute()
-    read_manifest(found)  # a newer format should fail here, not at first use
+    try:
+        found = find_run(path).absolute()
+        read_manifest(found)  # a newer format should fail here, not at first use
+    except OSError as error:
+        raise RunError(f"cannot read the run: {error}") from error
     return Run(found)

@@ -1,25 +1,14 @@
 """A run at a glance."""
 
-import collections
 from typing import Any
 
 import msgspec
 
-from distlog.analysis import endings
+from distlog.analysis.failures import endings
+from distlog.analysis.integrations import IntegrationState, integrations
 from distlog.analysis.record import Record
 from distlog.events.job import Model, Steps, Unavailable
-from distlog.events.measured import Phases
 from distlog.events.training import Itep, Pipeline
-
-
-class StepTimes(msgspec.Struct, kw_only=True):
-    """Host times, without the first step, which also sets things up."""
-
-    rank: int
-    steps: int
-    mean_ms: float
-    max_ms: float
-    phases_ms: dict[str, float]  # means; a pipeline's own phases are timed at sampled steps
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -45,6 +34,7 @@ class Summary(msgspec.Struct, kw_only=True):
     pipelines: list[dict[str, Any]]
     itep: list[dict[str, Any]]
     unavailable_hooks: dict[str, str]
+    integrations: list[IntegrationState]
 
 
 def summarise(record: Record) -> Summary:
@@ -77,47 +67,9 @@ def summarise(record: Record) -> Summary:
         ),
         itep=_distinct(msgspec.to_builtins(event.data) for event in record.typed(Itep)),
         unavailable_hooks={e.data.hook: e.data.reason for e in record.typed(Unavailable)},
+        integrations=record.derived(integrations),
     )
 
 
 def _distinct(items: Any) -> list[dict[str, Any]]:
     return list({msgspec.json.encode(item): item for item in items}.values())
-
-
-def step_times(record: Record, attempt: int | None = None) -> list[StepTimes]:
-    windows = collections.defaultdict(list)
-    wanted = record.manifest.attempts[-1].number if attempt is None else attempt
-    for event in record.typed(Steps, wanted):
-        for rank in event.ranks:
-            windows[rank].append(event.data)
-    named = _pipeline_phases(record, wanted)
-    times = []
-    for rank, own in sorted(windows.items()):
-        settled = own[1:] or own
-        steps = sum(window.count for window in settled)
-        phases: dict[str, float] = collections.defaultdict(float)
-        for window in settled:
-            for name, spent in window.phases_ms.items():
-                phases[name] += spent / steps
-        times.append(
-            StepTimes(
-                rank=rank,
-                steps=steps,
-                mean_ms=sum(window.total_ms for window in settled) / steps,
-                max_ms=max(window.max_ms for window in settled),
-                phases_ms=named.get(rank) or dict(phases),
-            )
-        )
-    return times
-
-
-def _pipeline_phases(record: Record, attempt: int) -> dict[int, dict[str, float]]:
-    samples = collections.defaultdict(list)
-    for event in record.typed(Phases, attempt):
-        for rank in event.ranks:
-            samples[rank].append(event.data.phases_ms)
-    settled = {rank: own[1:] or own for rank, own in samples.items()}
-    return {
-        rank: {name: sum(s.get(name, 0) for s in own) / len(own) for s in own[:3] for name in s}
-        for rank, own in settled.items()
-    }

@@ -32,7 +32,7 @@ def duration(seconds: float) -> str:
 
 
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def listing(names: Iterable[str], most: int = 4) -> str:

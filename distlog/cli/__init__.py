@@ -61,7 +61,7 @@ def main() -> None:
         text = error.format_message() if isinstance(error, click.ClickException) else str(error)
         _fail(text)
     except getattr(sys.modules.get("duckdb"), "Error", ()) as error:
-        _fail(f"cannot read the merged run ({error}). `distlog merge RUN` makes it again.")
+        _fail(f"cannot merge the run: {error}")
 
 
 def _fail(text: str) -> None:

@@ -25,7 +25,7 @@ def command(a: str, b: str, everything: bool, as_json: bool) -> None:
     if found.inputs:
         rows = [[c.name, *c.texts()] for c in found.inputs]
         terminal.table(["input", "A", "B"], rows, None if everything else _SHOWN_INPUTS)
-    failed = [name for name, traced in (("A", before), ("B", after)) if traced.plan.error]
+    failed = [name for name, sourced in (("A", before), ("B", after)) if sourced.plan.error]
     if failed:
         terminal.heading(
             f"The planner found no plan in {listing(failed)}; `distlog doctor` says why."

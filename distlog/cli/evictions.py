@@ -1,6 +1,6 @@
 import click
 
-from distlog.analysis.evictions import TableEvictions, evictions
+from distlog.analysis.training.evictions import TableEvictions, evictions
 from distlog.analysis.wording import listing, size
 from distlog.cli import terminal
 from distlog.store.layout import RunError
@@ -59,7 +59,11 @@ def _percent(share: float | None) -> str:
 
 def _print_timeline(table: TableEvictions, whole: bool) -> None:
     passes = table.passes if whole else table.passes[-_SHOWN_PASSES:]
-    cut = f", the last {len(passes)} of {len(table.passes):,} passes" * (passes != table.passes)
+    cut = (
+        f", the last {len(passes)} of {len(table.passes):,} passes"
+        if passes != table.passes
+        else ""
+    )
     terminal.heading(table.name + cut)
     restarted = any(item.attempt for item in table.passes)
     resumed = any(item.step != item.iteration for item in table.passes)

@@ -7,10 +7,12 @@ from pathlib import Path
 import click
 import msgspec
 
+from distlog.analysis.live_log import LiveLog
 from distlog.analysis.locate import find_run
 from distlog.cli import terminal
+from distlog.merge import levels
 from distlog.merge.database import literal
-from distlog.merge.lines import LOG_KINDS, Entry, LiveLog
+from distlog.merge.lines import LOG_KINDS, Entry
 from distlog.settings import parse_level
 from distlog.store import layout, progress
 
@@ -52,7 +54,7 @@ def command(
     else:
         record = terminal.open_record(run)
         terminal.check_ranks(record, ranks)
-        where = f"coalesce(level, 40) >= {level}"
+        where = f"{levels.NUMBER_SQL} >= {level}"
         if re.fullmatch(r"[A-Za-z0-9_ ]+", pattern) and pattern not in "being handled":
             where += f" AND contains(data, {literal(pattern)})"  # spares Python most rows
         events = record.events(LOG_KINDS, ranks, steps, attempt, where)

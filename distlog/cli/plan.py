@@ -3,7 +3,7 @@ import statistics
 
 import click
 
-from distlog.analysis.plans import Plan, Traced, all_plans, why
+from distlog.analysis.plans import Plan, SourcedPlan, all_plans, why
 from distlog.analysis.plans.shapes import RankTotal, Table, total
 from distlog.analysis.wording import count, duration, listing, number, size
 from distlog.cli import terminal
@@ -33,27 +33,27 @@ def command(
 ) -> None:
     """Show the applied sharding plan, else the last one planned."""
     record = terminal.open_record(run)
-    traced = choose(record, index)
+    sourced = choose(record, index)
     if as_json:
-        terminal.print_json({"tables": why.explain(traced, table)} if table else traced.plan)
+        terminal.print_json({"tables": why.explain(sourced, table)} if table else sourced.plan)
     elif table:
-        answers = why.explain(traced, table)
+        answers = why.explain(sourced, table)
         for answer in answers:
-            _print_why(answer, f"{answer.module}." * (len(answers) > 1) + answer.table)
+            _print_why(answer, f"{answer.module}.{answer.table}" if answers[1:] else answer.table)
     else:
-        print_plan(traced, everything)
+        print_plan(sourced, everything)
         plans = record.derived(all_plans)
         if len(plans) > 1:
-            shown = next(i for i, other in enumerate(plans) if other is traced)
+            shown = next(i for i, other in enumerate(plans) if other is sourced)
             terminal.say(f"This is plan {shown} of 0-{len(plans) - 1}; --index picks another.")
 
 
-def print_plan(traced: Traced, everything: bool) -> None:
-    plan = traced.plan
+def print_plan(sourced: SourcedPlan, everything: bool) -> None:
+    plan = sourced.plan
     how = f"applied by {plan.applied_by}" if plan.applied_by else "planned, not applied"
     title = f"{count(len(plan.tables), 'table')} on {count(plan.world_size, plan.device + ' rank')}"
     terminal.say("No plan was found" if plan.error else f"{title}, {how}", bold=True)
-    terminal.fields([*_inputs(traced), *_measured(plan)])
+    terminal.fields([*_inputs(sourced), *_measured(plan)])
     if plan.error:
         terminal.say(plan.error.splitlines()[0].strip() + " `distlog doctor` says more.")
         return
@@ -63,19 +63,24 @@ def print_plan(traced: Traced, everything: bool) -> None:
     _print_ranks(plan, None if everything else SHOWN_RANKS)
 
 
-def _inputs(traced: Traced) -> list[tuple[str, str]]:
-    call = traced.call
+def _inputs(sourced: SourcedPlan) -> list[tuple[str, str]]:
+    call = sourced.call
     if not call:
-        return [("planner", "none recorded: this plan was built by hand or loaded")]
+        return [
+            (
+                "planner",
+                "none recorded: built by hand, loaded, or made with torchrec.planner disabled",
+            )
+        ]
     policy = call.reservation.policy if call.reservation else None
     given = {k: v for k, v in policy.settings.items() if v is not None} if policy else {}
     told = f"{count(call.topology.world_size, 'rank')} and " if call.topology else ""
     took = duration(call.duration_ms / 1000)
     return [
         ("planner", f"{call.planner}, for {told}batch size {call.batch_size}, took {took}"),
-        ("partitioner", partitioner_text(traced.plan)),
+        ("partitioner", partitioner_text(sourced.plan)),
         ("proposers", ", ".join(proposer.name for proposer in call.proposers)),
-        ("estimators", ", ".join(traced.plan.estimators)),
+        ("estimators", ", ".join(sourced.plan.estimators)),
         ("reservation", f"{policy.name}({terminal.arguments_text(given)})" if policy else ""),
     ]
 
@@ -88,9 +93,11 @@ def _measured(plan: Plan) -> list[tuple[str, str]]:
             groups[f"{table.optimizer or 'the dense optimizer'}{rate}"].append(table.name)
     optimizers = [f"{name} for {listing(tables, most=3)}" for name, tables in groups.items()]
     memory = min(filter(None, (rank.device_memory_bytes for rank in plan.ranks)), default=None)
-    facts = [count(plan.world_size, "rank")] * bool(plan.applied_by)
-    facts += [f"batch size {number(plan.measured_batch_size)}"] * bool(plan.measured_batch_size)
-    facts += [f"{size(memory)} a {'host' if plan.device == 'cpu' else 'device'}"] * bool(memory)
+    facts = [count(plan.world_size, "rank")] if plan.applied_by else []
+    if plan.measured_batch_size:
+        facts.append(f"batch size {number(plan.measured_batch_size)}")
+    if memory:
+        facts.append(f"{size(memory)} a {'host' if plan.device == 'cpu' else 'device'}")
     return [
         ("measured", ", ".join(facts)),
         ("optimizer", "; ".join(groups if len(groups) == 1 else optimizers[:6])),
@@ -104,8 +111,8 @@ def print_tables(plan: Plan, most: int | None) -> None:
     def ids(table: Table) -> str:
         if table.ids_per_sample is None:
             return ""
-        assumed = table.assumed_ids_per_sample
-        return number(sum(table.ids_per_sample.values())) + f" ({number(assumed)})" * bool(assumed)
+        measured, assumed = number(sum(table.ids_per_sample.values())), table.assumed_ids_per_sample
+        return f"{measured} ({number(assumed)})" if assumed else measured
 
     repeated = len({table.name for table in plan.tables}) < len(plan.tables)
     ids_header = "ids (est.)" if plan.partitioner else "ids/sample"
@@ -176,7 +183,7 @@ def _print_phases(plan: Plan, ranks: list[RankTotal]) -> None:
     if len(shown) < 2:
         return
     on_gpu = ". These are host times: the GPU's work shows where the host next waits for it"
-    terminal.heading("A step's phases, in ms" + on_gpu * (plan.device != "cpu"))
+    terminal.heading("A step's phases, in ms" + ("" if plan.device == "cpu" else on_gpu))
     terminal.table(
         ["rank", *shown, "rest"],
         [
@@ -207,7 +214,7 @@ def _print_why(answer: why.Why, name: str) -> None:
         ],
         [
             [
-                "*" * option.chosen,
+                "*" if option.chosen else "",
                 option.sharding_type,
                 option.compute_kernel,
                 option.shards,

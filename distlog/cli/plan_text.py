@@ -4,8 +4,15 @@ from typing import Any
 
 import click
 
-from distlog.analysis.plans import Plan, Traced, all_plans, current_plan
-from distlog.analysis.plans.diff import Move, RankChange
+from distlog.analysis.plans import Plan, SourcedPlan, all_plans, current_plan
+from distlog.analysis.plans.diff import (
+    ALLOCATED,
+    ESTIMATED_SIZE,
+    ESTIMATED_TIME,
+    LOOKUPS,
+    Move,
+    RankChange,
+)
 from distlog.analysis.plans.shapes import RankTotal, imbalance
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing, number, size
@@ -17,7 +24,7 @@ SHOWN_RANKS, _SHOWN_MOVES = 16, 10
 index_option = click.option("--index", type=int, help="Which of several plans, counted from 0.")
 
 
-def choose(record: Record, index: int | None = None) -> Traced:
+def choose(record: Record, index: int | None = None) -> SourcedPlan:
     plans, current = record.derived(all_plans), current_plan(record)
     if not current:
         raise RunError(f"{record.manifest.id} has no sharding plan: it did not plan or shard.")
@@ -62,7 +69,11 @@ def print_moves(moves: list[Move], sides: tuple[str, str], everything: bool) -> 
     terminal.heading(f"{count(len(moves), 'table')} moved")
     if moves:
         rows = [
-            [m.name + " !" * m.changes_optimizer_keys, _place(m.before), _place(m.after)]
+            [
+                f"{m.name} !" if m.changes_optimizer_keys else m.name,
+                _place(m.before),
+                _place(m.after),
+            ]
             for m in moves
         ]
         terminal.table(["table", *sides], rows, None if everything else _SHOWN_MOVES)
@@ -77,15 +88,16 @@ def print_moves(moves: list[Move], sides: tuple[str, str], everything: bool) -> 
 def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything: bool) -> None:
     lookups = "lookups" if after.applied_by else "est. lookups"
     columns = {
-        "est. size": ("estimated_device_bytes", size),
-        "est. ms": ("estimated_ms", number),
-        "allocated": ("allocated_bytes", size),
-        lookups: ("lookups", number),
+        "est. size": (ESTIMATED_SIZE, size),
+        "est. ms": (ESTIMATED_TIME, number),
+        "allocated": (ALLOCATED, size),
+        lookups: (LOOKUPS, number),
     }
 
     def cell(change: RankChange, field: str, show: Any) -> str:
         old, new = show(change.before.get(field)), show(change.after.get(field))
-        return new if old == new or (change.after and new == "-") else f"{old} -> {new}"
+        is_unknown_after = change.after and new == "-"
+        return new if old == new or is_unknown_after else f"{old} -> {new}"
 
     def shift(change: RankChange) -> int:
         old, new = (side.get("estimated_bytes") or 0 for side in (change.before, change.after))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import click
 import msgspec
 
-from distlog.analysis.plans import Traced, shortfall
+from distlog.analysis.plans import SourcedPlan, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
 from distlog.analysis.wording import count, listing, size
 from distlog.cli import terminal
@@ -58,7 +58,7 @@ def command(
     changes = Changes(observed, world_size, local_world_size, hbm, device, batch_size)
     with _progress() as report:
         result = replan(recorded, changes, record.manifest.versions, report)
-    plan = result.traced.plan
+    plan = result.sourced.plan
     if as_json:
         extra = {"reproduced": result.reproduced, "replaced": result.replaced}
         terminal.print_json(msgspec.to_builtins(plan) | extra | {"constraints": result.constraints})
@@ -83,20 +83,19 @@ def _progress() -> Iterator[Callable[[float], None]]:
         yield report
 
 
-def _print(recorded: Traced, result: Replanned, changes: Changes, everything: bool) -> None:
-    plan, call = result.traced.plan, result.traced.call
+def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everything: bool) -> None:
+    plan, call = result.sourced.plan, result.sourced.call
     assert call and call.topology
     machine = (
         f"{count(plan.world_size, plan.device + ' rank')} of {size(plan.ranks[0].capacity_bytes)},"
         f" {call.topology.local_world_size} a host, at batch size {plan.batch_size}"
     )
     if plan.error:
-        terminal.say(
-            f"It does not fit on {machine}" + ", as recorded" * result.reproduced, bold=True
-        )
+        as_recorded = ", as recorded" if result.reproduced else ""
+        terminal.say(f"It does not fit on {machine}{as_recorded}", bold=True)
     elif changes != Changes():
         outside = [t.name for t in plan.tables if t.compute_kernel not in ("fused", "dense")]
-        but = f", but only with {listing(outside)} outside HBM, which is slower" * bool(outside)
+        but = f", but only with {listing(outside)} outside HBM, which is slower" if outside else ""
         terminal.say(f"It fits on {machine}{but}", bold=True)
     elif result.reproduced:
         terminal.say("Reproduced the recorded plan, shard for shard.", bold=True)
@@ -120,17 +119,17 @@ def _print(recorded: Traced, result: Replanned, changes: Changes, everything: bo
         _print_script(recorded, result)
 
 
-def _print_script(recorded: Traced, result: Replanned) -> None:
+def _print_script(recorded: SourcedPlan, result: Replanned) -> None:
     terminal.heading("For the script:")
     lines = [result.constraints]
     lines.append(
-        f"# EmbeddingShardingPlanner(..., batch_size={result.traced.plan.batch_size},"
+        f"# EmbeddingShardingPlanner(..., batch_size={result.sourced.plan.batch_size},"
         " constraints=constraints)"
     )
     before = {config.name: config.optimizer for config in recorded.configs.values()}
     added = {
         (config.optimizer, config.module): None
-        for config in result.traced.configs.values()
+        for config in result.sourced.configs.values()
         if config.optimizer != before.get(config.name)
     }
     lines += [

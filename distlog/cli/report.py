@@ -6,7 +6,7 @@ import click
 from distlog.cli import terminal
 from distlog.merge.merged import cache_dir
 from distlog.report import render
-from distlog.store import layout
+from distlog.store.files import replace_file
 
 _NAME = "report.html"
 
@@ -28,7 +28,7 @@ def command(run: str | None, output: Path | None, against: str | None) -> None:
     # Nobody would look for a report in the cache, where the copy of a remote run lies.
     if not output and not record.path.resolve().is_relative_to(cache_dir("").parent.resolve()):
         with contextlib.suppress(OSError):  # read-only, or full
-            layout.replace_file(record.path / _NAME, page)
+            replace_file(record.path / _NAME, page)
             click.echo((record.path / _NAME).absolute())
             return
     target = output or Path()

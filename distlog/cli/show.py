@@ -1,16 +1,17 @@
 import collections
 import shlex
-import statistics
 import time
 
 import click
 
 from distlog.analysis import wording
-from distlog.analysis.evictions import evictions
 from distlog.analysis.findings import diagnose
+from distlog.analysis.integrations import ATTACHED, DISABLED, UNAVAILABLE
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
-from distlog.analysis.summary import Summary, step_times, summarise
+from distlog.analysis.summary import Summary, summarise
+from distlog.analysis.training.evictions import evictions
+from distlog.analysis.training.steps import typical_step_ms
 from distlog.cli import terminal
 from distlog.cli.doctor import headline
 from distlog.cli.plan_text import partitioner_text
@@ -30,7 +31,7 @@ def command(run: str | None, as_json: bool) -> None:
     started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(summary.started))
     took = wording.duration(summary.duration_seconds)
     terminal.say(f"{summary.name}: {summary.status}, started {started}, {took}", bold=True)
-    terminal.fields([*_job(record, summary), *_model(record, summary)])
+    terminal.fields([*_job(record, summary), *_model(record, summary), *_integrations(summary)])
     findings = diagnose(record)
     click.echo()
     for finding in findings[:5]:
@@ -48,30 +49,39 @@ def command(run: str | None, as_json: bool) -> None:
 
 def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
     hosts = [f"{host} ({format_ranks(ranks)})" for host, ranks in summary.hosts.items()]
-    times = step_times(record)
-    pace = times and f", {wording.number(statistics.median(t.mean_ms for t in times))} ms each"
+    step_ms = typical_step_ms(record)
+    pace = f", {wording.number(step_ms)} ms each" if step_ms else ""
     state = "complete" if summary.complete else "incomplete"
     return [
         ("run", summary.path),
         ("command", shlex.join(summary.command)),
         ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items())),
         ("ranks", f"{summary.world_size} on {wording.listing(hosts) or 'unknown hosts'}"),
-        ("attempts", str(summary.attempts) * (summary.attempts > 1)),
+        ("attempts", str(summary.attempts) if summary.attempts > 1 else ""),
         ("exit codes", wording.exit_codes(summary.exit_codes)),
-        ("steps", f"{summary.steps:,}{pace or ''}" * (summary.steps > 0)),
+        ("steps", f"{summary.steps:,}{pace}" if summary.steps else ""),
         ("record", f"{summary.events:,} events in {record.manifest.rows:,} rows, {state}"),
-        ("unavailable", ", ".join(summary.unavailable_hooks)),
     ]
+
+
+def _integrations(summary: Summary) -> list[tuple[str, str]]:
+    def named(state: str) -> str:
+        chosen = [known for known in summary.integrations if known.state == state]
+        return ", ".join(f"{i.name} ({i.reason})" if i.reason else i.name for i in chosen)
+
+    if not summary.integrations:  # the first release recorded only the hooks that failed
+        return [(UNAVAILABLE, ", ".join(summary.unavailable_hooks))]
+    return [(state, named(state)) for state in (ATTACHED, UNAVAILABLE, DISABLED)]
 
 
 def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:
     lines = [("model", ", ".join(summary.models))]
-    if traced := current_plan(record):
-        types = collections.Counter(table.sharding_type for table in traced.plan.tables)
+    if sourced := current_plan(record):
+        types = collections.Counter(table.sharding_type for table in sourced.plan.tables)
         counted = ", ".join(f"{amount} {name}" for name, amount in types.most_common())
-        tables = f"{wording.count(len(traced.plan.tables), 'table')}: {counted}"
-        lines.append(("plan", "none was found" if traced.plan.error else tables))
-        lines.append(("partitioner", partitioner_text(traced.plan)))
+        tables = f"{wording.count(len(sourced.plan.tables), 'table')}: {counted}"
+        lines.append(("plan", "none was found" if sourced.plan.error else tables))
+        lines.append(("partitioner", partitioner_text(sourced.plan)))
     for pipeline in summary.pipelines[:3]:
         given = {name: value for name, value in pipeline["arguments"].items() if value}
         lines.append(("pipeline", f"{pipeline['name']}({terminal.arguments_text(given)})"))

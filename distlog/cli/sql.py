@@ -25,8 +25,8 @@ _READABLE = 20  # where columns would be narrower than this, each row becomes a 
 def command(words: tuple[str, ...], everything: bool, as_json: bool, as_csv: bool) -> None:
     """Query one run or all of them with DuckDB's SQL.
 
-    The views are runs, events, logs, plans, shards, estimates, evictions, steps, tensors and
-    findings. 'DESCRIBE shards' lists a view's columns. A QUERY of - is read from standard input.
+    The views are runs, workers, events, logs, plans, shards, estimates, evictions, steps, tensors
+    and findings. 'DESCRIBE shards' lists a view's columns. A QUERY of - is read from stdin.
     """
     if len(words) not in (1, 2) or (len(words) == 1 and os.path.isdir(words[0])):
         raise click.UsageError("expected one query in quotes, such as: distlog sql 'FROM runs'")

@@ -3,9 +3,15 @@ import math
 
 import click
 
-from distlog.analysis.combining import pool
-from distlog.analysis.parting import Comparison, compare
-from distlog.analysis.tensors import Regrouping, TensorSummary, regroupings, tensors, watch_gaps
+from distlog.analysis.tensors.comparing import Comparison, compare
+from distlog.analysis.tensors.pooling import pool
+from distlog.analysis.tensors.summaries import (
+    Regrouping,
+    TensorSummary,
+    regroupings,
+    tensors,
+    watch_gaps,
+)
 from distlog.analysis.wording import count, listing
 from distlog.cli import terminal
 from distlog.events.ranks import name_ranks
@@ -39,7 +45,9 @@ def command(
     found = tensors(record, parse_list(modules), ranks, steps)
     if against:
         theirs = tensors(terminal.open_record(against), parse_list(modules), ranks, steps)
-        (terminal.print_json if as_json else _print_parting)(compare(found, theirs, tolerance))
+        (terminal.print_json if as_json else _print_first_difference)(
+            compare(found, theirs, tolerance)
+        )
         return
     regroups, gaps = regroupings(record), watch_gaps(record)
     if as_json:
@@ -68,7 +76,7 @@ def _print_regroup(regroup: Regrouping) -> None:
     groups = [
         (
             f"  -> {name}",
-            listing(keys, most=12) + f", {regroup.widths.get(name)} wide" * bool(inputs),
+            listing(keys, most=12) + (f", {regroup.widths.get(name)} wide" if inputs else ""),
         )
         for name, keys in regroup.groups.items()
     ]
@@ -83,9 +91,10 @@ def _print_steps(found: list[TensorSummary], every_step: bool, most: int | None)
     spoilt = [at for at, items in by_step.items() if any(item.nans for item in items)]
     for at in by_step if every_step else spoilt[:1] or list(by_step)[-1:]:
         items = by_step[at]
-        why = ", the first with NaN" * (at in spoilt[:1])
+        attempt = f" of attempt {at[0]}" if at[0] else ""
+        why = ", the first with NaN" if at in spoilt[:1] else ""
         ranks = name_ranks(item.rank for item in items)
-        terminal.say(f"Step {at[1]}{f' of attempt {at[0]}' * bool(at[0])}{why}, {ranks}", bold=True)
+        terminal.say(f"Step {at[1]}{attempt}{why}, {ranks}", bold=True)
         by_label = collections.defaultdict(list)
         for item in items:
             by_label[item.label].append(item)
@@ -111,7 +120,7 @@ def _row(items: list[TensorSummary]) -> list[object]:
     ]
 
 
-def _print_parting(result: Comparison) -> None:
+def _print_first_difference(result: Comparison) -> None:
     if not (first := result.first):
         whole = f"{result.compared_whole:,} of them whole and the rest by summary"
         terminal.say(f"The runs agree on {count(result.compared, 'tensor')}, {whole}.")

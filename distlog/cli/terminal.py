@@ -1,6 +1,7 @@
 """What the commands share: opening a run, options, and printing."""
 
 import contextlib
+import io
 import json
 import re
 import shutil
@@ -11,7 +12,9 @@ from typing import Any
 
 import click
 import msgspec
-from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from distlog.analysis.findings.finding import wrap
 from distlog.analysis.locate import find_run
@@ -21,7 +24,6 @@ from distlog.merge.lines import printable
 from distlog.store.layout import RunError
 
 _NUMERIC = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?|nan|-?inf")
-_NARROWEST_COLUMN = 12
 
 
 def _ranks(context: object, parameter: object, text: str | None) -> list[int]:
@@ -112,20 +114,17 @@ def table(
     cells = [[printable(str(c)).replace("\n", "\\n").expandtabs() for c in r] for r in rows[:most]]
     kept = [i for i in range(len(headers)) if any(row[i] not in ("", "-") for row in cells)]
     kept = kept or list(range(len(headers)))
-    numeric = [all(_NUMERIC.fullmatch(row[i] or "-") for row in cells) for i in kept]
-    grid = [[row[i] for i in kept] for row in [[printable(h) for h in headers], *cells]]
-    widths = [max(1, *map(cell_len, column)) for column in zip(*grid, strict=True)]
-    while sum(widths) + 2 * len(widths) - 2 > width() and max(widths) > _NARROWEST_COLUMN:
-        widths[widths.index(max(widths))] -= 1
-    for number, row in enumerate(grid):
-        pieces = [chop_cells(cell, room) or [""] for cell, room in zip(row, widths, strict=True)]
-        for line in range(max(map(len, pieces))):
-            parts = []
-            for piece, room, right in zip(pieces, widths, numeric, strict=True):
-                text = piece[line] if line < len(piece) else ""
-                padding = " " * (room - cell_len(text))
-                parts.append(padding + text if right else text + padding)
-            click.secho("  ".join(parts).rstrip(), dim=number == 0 or None)
+    grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False)
+    for i in kept:
+        is_numeric = all(_NUMERIC.fullmatch(row[i] or "-") for row in cells)
+        header = Text(printable(headers[i]))
+        grid.add_column(header, justify="right" if is_numeric else "left", overflow="fold")
+    for row in cells:
+        grid.add_row(*(Text(row[i]) for i in kept))  # as Text, a cell is never read as markup
+    drawn = io.StringIO()
+    Console(file=drawn, width=width(), color_system=None, legacy_windows=False).print(grid)
+    for number, line in enumerate(drawn.getvalue().splitlines()):
+        click.secho(line.rstrip(), dim=number == 0 or None)
     if len(rows) > len(cells):
         say(f"... and {len(rows) - len(cells):,} more; --all shows them.")
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from distlog.events.codec import Part, Payload
 
 BUILT_IN_PREFIXES = ("job.", "torch.", "torchrec.")
-TORCHRUN, SPAWN, NO_LAUNCHER = "torchrun", "spawn", "none"
+NO_LAUNCHER = "none"
 TRACEBACK = "Traceback (most recent call last):"
 DEAD_THREAD_STEPS = 10  # a dead producer thread is felt once its queue has run dry
 
@@ -33,11 +33,34 @@ class Span(Payload, kw_only=True):
     error: str | None = None
 
 
+class Abilities(Part, kw_only=True):
+    """What a launcher does for its ranks. Other code asks for these, never for its name."""
+
+    sees_exit_codes: bool = False  # distlog runs in the ranks' parent, and records how each ends
+    names_the_run: bool = False  # before its ranks start, so they need not agree on one
+    runs_node_process: bool = False  # which watches the ranks, ships their record and ends the job
+    restarts_ranks: bool = False
+
+
+# The first release recorded a launcher's name alone.
+_ABILITIES_BY_NAME = {
+    "torchrun": Abilities(
+        sees_exit_codes=True, names_the_run=True, runs_node_process=True, restarts_ranks=True
+    ),
+    "spawn": Abilities(sees_exit_codes=True),
+}
+
+
+def abilities_of(launcher: str, recorded: Abilities | None) -> Abilities:
+    return recorded or _ABILITIES_BY_NAME.get(launcher, Abilities())
+
+
 class Start(Payload, kw_only=True):
     """A launcher starts its ranks, or a rank with no launcher opens its record."""
 
     kind: ClassVar[str] = "job.start"
-    launcher: str  # torchrun, spawn or none
+    launcher: str
+    abilities: Abilities | None = None
     command: list[str]
     cwd: str
     world_size: int
@@ -84,7 +107,7 @@ class Steps(Payload, kw_only=True):
 
 
 class Collectives(Part, kw_only=True):
-    """The Flight Recorder's counts, summed over the rank's process groups."""
+    """Summed over the rank's process groups. With no Flight Recorder, the two are equal."""
 
     enqueued: int
     completed: int
@@ -233,10 +256,20 @@ class Clock(Payload, kw_only=True):
     offset_us: int
 
 
+class Integrations(Payload, kw_only=True):
+    """All of them when a rank starts to record, and then each one that attaches."""
+
+    kind: ClassVar[str] = "job.integrations"
+    attached: list[str] = []
+    waiting: list[str] = []  # for their library to be imported
+    disabled: list[str] = []
+
+
 class Unavailable(Payload, kw_only=True):
     kind: ClassVar[str] = "job.unavailable"
     hook: str
     reason: str
+    integration: str | None = None
 
 
 class InternalError(Payload, kw_only=True):

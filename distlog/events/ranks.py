@@ -32,4 +32,4 @@ def name_ranks(ranks: Iterable[int]) -> str:
     spans = format_ranks(unique).split(",")
     if len(spans) > 8:
         return f"{len(unique)} ranks ({','.join(spans[:6])},...)"
-    return f"rank{'s' * (len(unique) != 1)} {','.join(spans)}"
+    return f"rank{'' if len(unique) == 1 else 's'} {','.join(spans)}"

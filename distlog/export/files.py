@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from distlog.events.urls import is_url
-from distlog.store import layout
+from distlog.store.files import replacing
 
 
 @contextlib.contextmanager
@@ -19,10 +19,7 @@ def writing(folder: str, name: str) -> Iterator[Path]:
             yield Path(scratch, name)
             Remote(folder).write(name, Path(scratch, name))
         return
-    partial = Path(folder, f".{name}.{layout.new_folder()}").expanduser()
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    path = Path(folder, name).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
         yield partial
-        partial.replace(partial.with_name(name))
-    finally:
-        partial.unlink(missing_ok=True)

@@ -11,12 +11,10 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 
-from distlog.analysis.record import Record
 from distlog.analysis.run import Run
 from distlog.analysis.wording import count
 from distlog.events.urls import public
-from distlog.export.own_events import OwnEvent, own_events
-from distlog.merge.lines import LOG_KINDS, Entry
+from distlog.export.own_events import Row, own_rows
 from distlog.store.layout import RunError
 
 try:
@@ -33,6 +31,10 @@ _BUSY = (429, 502, 503, 504)
 # Python's levels, and the numbers that OpenTelemetry gives them
 _SEVERITIES = ((50, 21), (40, 17), (30, 13), (20, 9), (10, 5), (1, 1))
 _FIELDS = {
+    "rank": "distlog.rank",
+    "attempt": "distlog.attempt",
+    "step": "distlog.step",
+    "host": "host.name",
     "source": "distlog.source",
     "logger": "distlog.logger",
     "site": "distlog.site",
@@ -43,9 +45,10 @@ _FIELDS = {
 
 
 def export(run: Run, target: str | None) -> str:
-    endpoint, manifest, sent = _endpoint(target), run._record.manifest, 0
-    resource = _attributes({"service.name": manifest.name, "distlog.run": manifest.id})
-    for batch in _batches(run._record):
+    endpoint, sent = _endpoint(target), 0
+    [about] = run.sql("SELECT id, name FROM runs")
+    resource = _attributes({"service.name": about["name"], "distlog.run": about["id"]})
+    for batch in _batches(run):
         request = service.ExportLogsServiceRequest()
         logs = request.resource_logs.add()
         logs.resource.attributes.extend(resource)
@@ -68,17 +71,10 @@ def _endpoint(target: str | None) -> SplitResult:
     return url if exact and base else url._replace(path=base + _PATH)
 
 
-def _batches(record: Record) -> Iterator[list[LogRecord]]:
-    hosts = {
-        (attempt.number, rank): host
-        for attempt in record.manifest.attempts
-        for host, ranks in attempt.hosts.items()
-        for rank in ranks
-    }
+def _batches(run: Run) -> Iterator[list[LogRecord]]:
     batch, size = [], 0
-    for event in own_events(record, LOG_KINDS):
-        host = None if event.rank is None else hosts.get((event.attempt, event.rank))
-        batch.append(_log_record(event, host))
+    for row in own_rows(run, "logs"):
+        batch.append(_log_record(row))
         size += batch[-1].ByteSize()
         if size >= _BATCH_BYTES:
             yield batch
@@ -87,18 +83,16 @@ def _batches(record: Record) -> Iterator[list[LogRecord]]:
         yield batch
 
 
-def _log_record(event: OwnEvent, host: str | None) -> LogRecord:
-    entry, data = Entry.of(0, 0, [], None, event.kind, event.data), event.data
-    where = {"distlog.rank": event.rank, "distlog.attempt": event.attempt, "host.name": host}
-    fields = {name: data.get(field) for field, name in _FIELDS.items()}
-    message = ": ".join(str(data[field]) for field in ("type", "message") if field in data)
-    severity: Any = next((number for level, number in _SEVERITIES if entry.levelno >= level), 0)
+def _log_record(row: Row) -> LogRecord:
+    if row["source"] == "exception":
+        row = row | {"type": row["message"].partition(":")[0], "source": None}
+    severity: Any = next((number for level, number in _SEVERITIES if row["levelno"] >= level), 0)
     return LogRecord(
-        time_unix_nano=min(event.us * 1000, 1 << 63),
-        severity_text=entry.level,
+        time_unix_nano=min(row["us"] * 1000, 1 << 63),
+        severity_text=row["level"],
         severity_number=severity,
-        body=AnyValue(string_value=message),
-        attributes=_attributes({**where, "distlog.step": event.step, **fields}),
+        body=AnyValue(string_value=row["message"]),
+        attributes=_attributes({name: row.get(field) for field, name in _FIELDS.items()}),
     )
 
 

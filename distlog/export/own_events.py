@@ -1,30 +1,37 @@
-"""Folded events, unfolded again: once for each rank, at that rank's own time."""
+"""Folded rows, unfolded again: once for each rank, at that rank's own time."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from distlog.analysis.record import Record
+from distlog.analysis.run import Run
 from distlog.merge.database import literal
 
-
-class OwnEvent(NamedTuple):
-    us: int
-    attempt: int
-    rank: int | None  # None for a launcher
-    step: int | None
-    kind: str
-    data: dict[str, Any]
+Row = dict[str, Any]
 
 
-def own_events(record: Record, kinds: Iterable[str]) -> Iterator[OwnEvent]:
-    query = f"""SELECT us, delays_us, attempt, ranks, step, kind, data FROM {record.rows.source}
-        WHERE kind IN ({", ".join(map(literal, kinds))})"""
-    for us, delays, attempt, ranks, step, kind, text in record.rows.fetch(query):
-        try:
-            data = msgspec.json.decode(text)
-        except (msgspec.DecodeError, RecursionError):
-            data = {"message": text}
-        for delay, rank in zip(delays, ranks or [None], strict=False):
-            yield OwnEvent(us + delay, attempt, rank, step, kind, data)
+def own_rows(run: Run, view: str, where: str = "true") -> Iterator[Row]:
+    """Rows of `events` or `logs`, each with its `us`, `rank`, `host` and `clock_offset_us`.
+
+    A launcher's row has no rank, or else that of the rank which it is about.
+    """
+    workers = {(row["attempt"], row["rank"]): row for row in run.sql("FROM workers")}
+    # Through a file, since a long log does not fit in a list.
+    with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
+        path = Path(scratch, "rows.jsonl")
+        rows = f"SELECT * EXCLUDE (run, time), epoch_us(time) AS us FROM {view} WHERE {where}"
+        run.sql(f"COPY ({rows}) TO {literal(path)} (FORMAT json)")
+        with open(path, "rb") as lines:
+            for row in map(msgspec.json.decode, lines):
+                ranks = row["ranks"] or [(row.get("data") or {}).get("rank")]
+                for delay, rank in zip(row["delays_us"], ranks, strict=False):
+                    worker = workers.get((row["attempt"], rank), {})
+                    yield row | {
+                        "us": row["us"] + delay,
+                        "rank": rank,
+                        "host": worker.get("host"),
+                        "clock_offset_us": worker.get("clock_offset_us", 0),
+                    }

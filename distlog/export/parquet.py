@@ -2,7 +2,6 @@
 
 from distlog.analysis.run import Run
 from distlog.analysis.sql import VIEWS
-from distlog.analysis.sql.database import open_views
 from distlog.export.files import writing
 from distlog.merge.database import literal
 from distlog.store import layout
@@ -13,12 +12,11 @@ _PORTABLE = {"JSON": "VARCHAR", "TIMESTAMP": "TIMESTAMPTZ"}
 
 def export(run: Run, target: str | None) -> str:
     folder = target or str(run.path / layout.EXPORTS / "parquet")
-    with open_views([run._record], VIEWS) as db:
-        for name, view in VIEWS.items():
-            columns = (f'"{c}"::{_PORTABLE.get(k, k)} AS "{c}"' for c, k in view.columns.items())
-            with writing(folder, f"{name}.parquet") as file:
-                db.execute(
-                    f"""COPY (SELECT {", ".join(columns)} FROM {name})
-                    TO {literal(file.absolute())} (FORMAT parquet, COMPRESSION zstd)"""
-                )
+    for name, view in VIEWS.items():
+        columns = (f'"{c}"::{_PORTABLE.get(k, k)} AS "{c}"' for c, k in view.columns.items())
+        with writing(folder, f"{name}.parquet") as file:
+            run.sql(
+                f"""COPY (SELECT {", ".join(columns)} FROM {name})
+                TO {literal(file.absolute())} (FORMAT parquet, COMPRESSION zstd)"""
+            )
     return folder

@@ -8,18 +8,25 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from distlog.analysis.record import Record
 from distlog.analysis.run import Run
-from distlog.events.job import Clock, Exit, Failure, Finish, Process, Span, Stall, Steps
+from distlog.events.job import Exit, Failure, Finish, Process, Span, Stall, Steps
 from distlog.events.sharding import PlannerCall, Sharding
 from distlog.events.training import Eviction
 from distlog.export.files import writing
-from distlog.export.own_events import OwnEvent, own_events
+from distlog.export.own_events import own_rows
 from distlog.store import layout
 
 _FILE = "trace.json"
 _TRACKS = ("set-up", "steps", "spans", "pruning", "incidents")
 _KINDS = (Process, PlannerCall, Sharding, Steps, Span, Eviction, Failure, Stall, Exit, Finish)
+
+
+class _Event(NamedTuple):
+    us: int  # on the clock of rank 0's node
+    attempt: int
+    step: int | None
+    kind: str
+    data: dict[str, Any]
 
 
 class _Slice(NamedTuple):
@@ -37,32 +44,31 @@ def export(run: Run, target: str | None) -> str:
     folder, name = posixpath.split(path)
     with writing(folder, name) as partial, open(partial, "wb") as file:
         file.write(b'{"displayTimeUnit": "ms", "traceEvents": [')
-        for number, item in enumerate(_trace(run._record)):
+        for number, item in enumerate(_trace(run)):
             file.write((b",\n" if number else b"\n") + msgspec.json.encode(item))
         file.write(b"\n]}\n")
     return path
 
 
-def _trace(record: Record) -> Iterator[dict[str, Any]]:
-    offsets = {(e.attempt, r): e.data.offset_us for e in record.typed(Clock) for r in e.data.ranks}
-    events: dict[int, dict[int, list[OwnEvent]]] = collections.defaultdict(dict)
-    for event in own_events(record, [kind.kind for kind in _KINDS]):
-        # A launcher records exits and stalls about its ranks.
-        if (rank := event.data.get("rank") if event.rank is None else event.rank) is not None:
-            corrected = event._replace(us=event.us + offsets.get((event.attempt, rank), 0))
-            events[rank].setdefault(event.attempt, []).append(corrected)
+def _trace(run: Run) -> Iterator[dict[str, Any]]:
+    events: dict[int, dict[int, list[_Event]]] = collections.defaultdict(dict)
+    for row in own_rows(run, "events", f"kind IN {tuple(kind.kind for kind in _KINDS)}"):
+        if row["rank"] is not None:
+            us = row["us"] + row["clock_offset_us"]
+            event = _Event(us, row["attempt"], row["step"], row["kind"], row["data"] or {})
+            events[row["rank"]].setdefault(event.attempt, []).append(event)
     for rank, attempts in sorted(events.items()):
         ordered = (sorted(own, key=lambda event: event.us) for own in attempts.values())
         yield from _tracks(rank, [piece for own in ordered for piece in _slices(own)])
 
 
-def _slices(events: list[OwnEvent]) -> Iterator[_Slice]:
+def _slices(events: list[_Event]) -> Iterator[_Slice]:
     """Of one rank in one attempt."""
     steps = list(_steps([event for event in events if event.kind == Steps.kind]))
     begin, end = events[0].us, steps[0].start_us if steps else events[-1].us
     yield _Slice("set-up", "set-up", begin, max(end - begin, 0), {"attempt": events[0].attempt})
     yield from steps
-    for us, _, _, step, kind, data in events:
+    for us, _, step, kind, data in events:
         length = round(data.get("duration_ms", 0) * 1000)
         if kind == Span.kind:
             yield _Slice("spans", str(data.get("name")), us - length, length, data | {"step": step})
@@ -81,7 +87,7 @@ def _slices(events: list[OwnEvent]) -> Iterator[_Slice]:
             yield _Slice("incidents", f"exit code {data['code']}", us, None, {})
 
 
-def _steps(windows: list[OwnEvent]) -> Iterator[_Slice]:
+def _steps(windows: list[_Event]) -> Iterator[_Slice]:
     """Later steps are timed in windows of several, and each window is one slice."""
     before, free_from = None, 0
     for window in windows:

@@ -1,1 +1,4 @@
-"""One module per thing observed. Each has an `install()` that imports nothing it observes."""
+"""One module for each thing observed. Its `INTEGRATION` is found here, and needs no list.
+
+None imports the library that it observes.
+"""

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from distlog.events.job import NO_LAUNCHER, Exit, Finish, Gather, Node, Process, ProcessGroup, Start
+from distlog.events.job import Exit, Finish, Gather, Node, Process, ProcessGroup, Start
 from distlog.events.ranks import MAX_RANK
 from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
@@ -28,12 +28,13 @@ def _attempt(
     present = {w.rank for w in manifest.writers if w.attempt == number and w.rank is not None}
     attempt.world_size = max(present, default=0) + 1
     hosts: dict[str, set[int]] = collections.defaultdict(set)
-    finished, whole, unborn = set(), set(), set()
+    finished, whole, never_started = set(), set(), set()
     for event in events:
         match event.data:
-            case Start(launcher=launcher, world_size=size):
+            case Start(launcher=launcher, abilities=abilities, world_size=size):
                 attempt.world_size = max(attempt.world_size, size)
-                attempt.launcher = attempt.launcher if launcher == NO_LAUNCHER else launcher
+                if not attempt.launcher_abilities.sees_exit_codes:  # spawn's caller began as a rank
+                    attempt.launcher, attempt.abilities = launcher, abilities
             case ProcessGroup(world_size=size, backend=backend) if backend != "fake":
                 attempt.world_size = max(attempt.world_size, size)
             case Node(host=host, ranks=ranks):
@@ -45,12 +46,14 @@ def _attempt(
             case Exit(rank=rank, code=code, segment_bytes=written, stopped_by_launcher=stopped):
                 attempt.exit_codes[rank] = code
                 if stopped and not written:  # a peer failed before this rank's Python was up
-                    unborn.add(rank)
+                    never_started.add(rank)
                 if all(sizes.get(name, 0) >= size for name, size in written.items()):
                     whole.add(rank)
     # Where no launcher has reported, a rank's own last word, or its latest gather(), has to do.
     whole |= finished - attempt.exit_codes.keys()
     attempt.hosts = {host: sorted(ranks) for host, ranks in hosts.items() if ranks}
-    attempt.missing_ranks = sorted(set(range(min(attempt.world_size, MAX_RANK))) - present - unborn)
+    attempt.missing_ranks = sorted(
+        set(range(min(attempt.world_size, MAX_RANK))) - present - never_started
+    )
     attempt.partial_ranks = sorted(present - whole)
     return attempt

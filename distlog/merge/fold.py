@@ -8,17 +8,16 @@ import duckdb
 import psutil
 
 from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
+from distlog.merge import levels
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import WriterRecord
-from distlog.settings import LEVELS
 from distlog.store.layout import RunError, Segment, Writer
 from distlog.store.reader import is_intact, parse_line, read_lines
 
 _MEMORY_MB, _LARGE_MEMORY_MB = 440, 700
 _LARGE_BYTES, _SLOW_BYTES = 1 << 30, 100 << 20
 _BUCKET_EVENTS = 1_500_000  # DuckDB cannot spill the lists that it is building
-_LEVELS = " ".join(f"WHEN '{name}' THEN {number}" for name, number in LEVELS.items())
 OnProgress = Callable[[float], None]
 
 
@@ -150,9 +149,7 @@ def _write(db: Connection, large: LargeEvents, target: Path) -> None:
     db.execute(
         f"""COPY (
             SELECT us, attempt, step, kind, data,
-                CASE WHEN kind = 'log' THEN coalesce(
-                    CASE data ->> 'level' {_LEVELS} END, TRY_CAST(data ->> 'levelno' AS INTEGER), 0
-                ) END AS level,
+                {levels.STORED_SQL} AS level,
                 CASE WHEN members IS NOT NULL THEN [m.rank FOR m IN members]
                     WHEN rank >= 0 THEN [rank] ELSE [] END AS ranks,
                 coalesce([m.writer FOR m IN members], [writer]) AS writers,

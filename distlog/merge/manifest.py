@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from distlog.events.job import NO_LAUNCHER
+from distlog.events.job import NO_LAUNCHER, Abilities, abilities_of
 from distlog.store import layout
 from distlog.store.layout import Identity, RunError
 
@@ -22,10 +22,15 @@ class Attempt(msgspec.Struct, kw_only=True):
     number: int
     world_size: int = 1
     launcher: str = NO_LAUNCHER
+    abilities: Abilities | None = None
     hosts: dict[str, list[int]] = {}
     exit_codes: dict[int, int | None] = {}  # by rank
     missing_ranks: list[int] = []  # nothing of theirs is here
     partial_ranks: list[int] = []  # their record stops before their end
+
+    @property
+    def launcher_abilities(self) -> Abilities:
+        return abilities_of(self.launcher, self.abilities)
 
 
 class Manifest(Identity, kw_only=True):

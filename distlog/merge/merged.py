@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import duckdb
@@ -15,7 +14,9 @@ from distlog.merge.database import connect
 from distlog.merge.fold import OnProgress, fold
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
+from distlog.merge.scratch import remove_stale, scratch_in
 from distlog.store import layout, progress
+from distlog.store.files import replace_file, replacing
 from distlog.store.layout import RunError, Segment
 
 
@@ -24,6 +25,7 @@ def ensure_merged(
 ) -> tuple[Manifest, Path]:
     """The run's manifest and Parquet file, made afresh where they are missing or stale."""
     manifest = read_manifest(run)
+    remove_stale(run)
     segments = [segment for segment in layout.run_segments(run) if segment.size]
     listing = "".join(f"{segment.name} {segment.size}\n" for segment in segments)
     fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:16]
@@ -38,6 +40,7 @@ def ensure_merged(
         return _merge(manifest, run, segments, run, on_progress)
     except (OSError, duckdb.IOException):  # read-only, or full
         cached = cache_dir(str(run.resolve()))
+    remove_stale(cached)
     if _is_parquet(cached / layout.EVENTS) and read_manifest(cached).spools == fingerprint:
         return read_manifest(cached), cached / layout.EVENTS
     try:
@@ -64,21 +67,19 @@ def _is_parquet(path: Path) -> bool:
 def _merge(
     manifest: Manifest, run: Path, segments: list[Segment], target: Path, on_progress: OnProgress
 ) -> tuple[Manifest, Path]:
-    with tempfile.TemporaryDirectory(prefix=".merge-", dir=target) as scratch, connect() as db:
-        events = Path(scratch, layout.EVENTS)
-        manifest.writers = fold(segments, events, Path(scratch), on_progress)
+    with scratch_in(target) as scratch, connect() as db:
+        events = scratch / layout.EVENTS
+        manifest.writers = fold(segments, events, scratch, on_progress)
         rows = Rows(db, events)
         totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
         [(manifest.rows, manifest.last_time)] = db.execute(totals).fetchall()
         manifest.events = sum(writer.events for writer in manifest.writers)
         _count_dropped_tails(manifest, run, rows)
         attempts.describe(manifest, rows, {segment.name: segment.size for segment in segments})
-        layout.replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
+        replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
         events.replace(target / layout.EVENTS)
     # Last, since it vouches for the other two.
-    layout.replace_file(
-        target / layout.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest))
-    )
+    replace_file(target / layout.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
     on_progress(1.0)
     return manifest, target / layout.EVENTS
 
@@ -104,6 +105,5 @@ def copy_spools(source: Path, target: Path) -> None:
                 continue
             there = copy / path.name
             if not there.exists() or there.stat().st_size < path.stat().st_size:
-                partial = there.with_name(f".{there.name}")
-                shutil.copy2(path, partial)
-                partial.replace(there)
+                with replacing(there) as partial:
+                    shutil.copy2(path, partial)

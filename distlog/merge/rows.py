@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import duckdb
 import msgspec
 
 from distlog.events.codec import Payload
 from distlog.merge.database import Connection, file_literal, literal
+from distlog.store.layout import RunError
 
 P = TypeVar("P", bound=Payload)
 
@@ -31,16 +33,30 @@ class Typed(msgspec.Struct, Generic[P]):
     data: P
 
 
+def damaged(error: Exception) -> RunError:
+    reason = str(error).partition("\n")[0]
+    return RunError(f"cannot read the merged run ({reason}). `distlog merge RUN` makes it again.")
+
+
+def source_of(path: Path) -> str:
+    """A merged file, as it stands after FROM."""
+    return f"read_parquet({file_literal(path)}, hive_partitioning = false)"
+
+
 class Rows:
     def __init__(self, db: Connection, path: Path) -> None:
         self.db = db
-        self.source = f"read_parquet({file_literal(path)}, hive_partitioning = false)"
+        self.unreadable: dict[str, list[Event]] = {}  # by kind, once `typed` has read that kind
+        self.source = source_of(path)
 
     def fetch(self, query: str) -> Iterator[Any]:
-        with self.db.cursor() as cursor:
-            cursor.execute(query)
-            while batch := cursor.fetchmany(2000):
-                yield from batch
+        try:
+            with self.db.cursor() as cursor:
+                cursor.execute(query)
+                while batch := cursor.fetchmany(2000):
+                    yield from batch
+        except duckdb.Error as error:
+            raise damaged(error) from error
 
     def events(self, where: str = "true", tail: str = "", source: str = "") -> Iterator[Event]:
         columns = "us, attempt, ranks, step, kind, data"
@@ -57,9 +73,10 @@ class Rows:
         query = f"""SELECT us, attempt, ranks, step, kind, data FROM {self.source}
             WHERE kind IN ({", ".join(map(literal, decoders))})"""
         found = []
+        self.unreadable |= {kind: [] for kind in decoders}
         for us, attempt, ranks, step, kind, data in self.fetch(query):
             try:
                 found.append(Typed(us / 1e6, attempt, ranks, step, decoders[kind].decode(data)))
-            except msgspec.DecodeError:
-                continue
+            except (msgspec.DecodeError, RecursionError):
+                self.unreadable[kind].append(Event(us / 1e6, attempt, ranks, step, kind, {}))
         return found

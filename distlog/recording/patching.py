@@ -1,53 +1,24 @@
-"""Attaches hooks to other libraries. A hook that cannot attach says why, and the rest work."""
+"""Wraps other libraries' functions.
 
-import contextlib
+A wrapper takes `*args, **kwargs`, passes them on as they are and returns the original's result, so
+that a new argument upstream breaks nothing.
+"""
+
 import functools
 import inspect
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import wrapt
-
-from distlog.events.job import Unavailable
-from distlog.recording import recorder
-from distlog.recording.guard import guarded, survive
+from distlog.recording.guard import guarded
+from distlog.recording.integration import unavailable
 
 F = TypeVar("F", bound=Callable[..., Any])
 Wrapper = Callable[[Any], Callable[..., Any]]  # takes the original, returns its replacement
 # warnings and logging skip a frame if its file name holds both of the last two words.
 WRAPPER_FILE = "<distlog wrapper, skipped like importlib._bootstrap>"
 OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
-_ENDS = (".py", "", ".pyc")
-
-
-def when_imported(name: str, attach: Callable[[Any], object]) -> None:
-    def hook(module: Any) -> None:
-        # An exception here would fail the user's import.
-        where = f"{attach.__module__}.{attach.__name__}"
-        try:
-            attach(module)
-        except (AttributeError, ImportError) as error:
-            _unavailable(where, error)
-        except Exception as error:
-            survive(error, where)
-
-    def check_that_it_exists(package: Any) -> None:
-        # Without importing it. A module that a later version has moved would fail in silence.
-        paths = [os.path.join(folder, *inner) for folder in getattr(package, "__path__", ())]
-        if paths and not any(os.path.exists(path + end) for path in paths for end in _ENDS):
-            _unavailable(name, "this version has no such module")
-
-    top, *inner = name.split(".")
-    wrapt.register_post_import_hook(hook, name)
-    if inner:
-        wrapt.register_post_import_hook(guarded(check_that_it_exists), top)
-
-
-def _unavailable(hook: str, reason: object) -> None:
-    recorder.active().observe(Unavailable(hook=hook, reason=str(reason)))
 
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -55,7 +26,7 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     try:
         original = getattr(owner, name)
     except AttributeError as error:
-        _unavailable(f"{owner.__name__}.{name}", error)
+        unavailable(f"{owner.__name__}.{name}", error)
         return
     replacement = functools.wraps(original)(transparent(wrapper(original)))
     if inspect.ismodule(owner):
@@ -63,9 +34,39 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     setattr(owner, name, replacement)
 
 
+def before(observe: Callable[..., object]) -> Wrapper:
+    """A wrapper that first calls `observe`, under the guard, with the same arguments."""
+    safely = guarded(observe)
+
+    def wrapper(original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            safely(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    return wrapper
+
+
+def after(observe: Callable[..., object]) -> Wrapper:
+    """A wrapper that then calls `observe`, under the guard, with the result and the arguments."""
+    safely = guarded(observe)
+
+    def wrapper(original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            safely(result, *args, **kwargs)
+            return result
+
+        return call
+
+    return wrapper
+
+
 def transparent(function: F) -> F:
     """Makes `stacklevel=` skip a wrapper, so that a warning still names the user's line."""
-    function.__code__ = function.__code__.replace(co_filename=WRAPPER_FILE)
+    if function.__code__.co_filename != WRAPPER_FILE:
+        function.__code__ = function.__code__.replace(co_filename=WRAPPER_FILE)
     return function
 
 
@@ -119,13 +120,3 @@ def arguments_of(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[s
         return {}
     bound.apply_defaults()
     return dict(bound.arguments)
-
-
-def never_compile(function: F, nor_callees: bool = True) -> F:
-    """Keeps Dynamo out of a hook that eager code calls between two compiled graphs."""
-    with contextlib.suppress(KeyError, AttributeError):
-        frames = sys.modules["torch"]._C._dynamo.eval_frame
-        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        strategy = frames._FrameExecStrategy(skip, skip if nor_callees else default)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    return function

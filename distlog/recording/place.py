@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from distlog.events.job import Abilities
 from distlog.settings import Settings
 from distlog.store import layout
 from distlog.store.layout import Identity
@@ -18,6 +19,7 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     identity: Identity
     folder: str
     launcher: str
+    abilities: Abilities  # of its launcher
     role: str
     attempt: int = 0
     rank: int | None = None
@@ -36,6 +38,22 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def share_bytes(self) -> int:
         return self.settings.max_bytes // self.world_size
+
+    @property
+    def is_own_launcher(self) -> bool:
+        """A rank that has no process of distlog's above it."""
+        return self.role == RANK and not self.abilities.sees_exit_codes
+
+    @property
+    def looks_after_folder(self) -> bool:
+        """With no node process, each folder of spools is up to the process that made it."""
+        made_it = self.role == LAUNCHER or self.is_own_launcher
+        return made_it and not self.abilities.runs_node_process
+
+    @property
+    def speaks_for_job(self) -> bool:
+        """Where there is no node process to do so."""
+        return self.looks_after_folder and self.rank in (None, 0)
 
     def publish(self) -> None:
         os.environ[_VARIABLE] = msgspec.json.encode(self).decode()

@@ -8,9 +8,10 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from distlog.events.codec import Payload
-from distlog.events.job import TORCHRUN, RankState, Snapshot
+from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import find_secrets
 from distlog.recording.notices import say, say_once
 from distlog.recording.place import RANK, Place
@@ -37,6 +38,8 @@ class Recorder:
         self.on_open: list[Callable[[], None]] = []
         self.on_tick: list[Callable[[], None]] = []  # run by the watchdog thread
         self.on_finish: list[Callable[[], None]] = []
+        self.on_group_made: list[Callable[[Any], None]] = []  # given torch's distributed_c10d
+        self.on_group_destroyed: list[Callable[[], None]] = []
         self._locate, self._belongs_to_job = locate, belongs_to_job
         self.spool: Spool | None = None
         self.reset()
@@ -56,6 +59,10 @@ class Recorder:
         self._overflow = 0
         self._opening = threading.RLock()
 
+    def where(self) -> Place:
+        """Where this process records, or else where it would."""
+        return self.place or self._locate(self.settings)
+
     def emit(self, payload: Payload) -> None:
         """Records an event, opening the run if need be."""
         if not self.silenced:
@@ -74,7 +81,7 @@ class Recorder:
         with self._opening:
             if self.spool:
                 return self.spool
-            place = place or self._locate(self.settings)
+            place = place or self.where()
             if self.spool:  # a signal handler got here first
                 return self.spool
             self.place = place
@@ -107,7 +114,7 @@ class Recorder:
                 before.spools.parent.rmdir()
                 (before.run / layout.MANIFEST).unlink()
                 before.run.rmdir()
-        if before and before.role != RANK == place.role:
+        if before and before.role != RANK and place.role == RANK:
             for callback in self.on_open:
                 callback()
 
@@ -128,7 +135,7 @@ class Recorder:
         """Under torchrun the agent adds up its ranks' counts, so that they make one line."""
         if not (self.spool and self.spool.dropped and self.place):
             return
-        if self.place.launcher == TORCHRUN and self.place.scratch:
+        if self.place.abilities.runs_node_process and self.place.scratch:
             with contextlib.suppress(OSError):  # a name needs no room on a full disk
                 Path(self.place.scratch, f"dropped-{os.getpid()}-{self.spool.dropped}").touch()
                 return

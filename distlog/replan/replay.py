@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from distlog.analysis.plans import Plan, Traced, planned
+from distlog.analysis.plans import Plan, SourcedPlan, planned
 from distlog.analysis.plans.measured import set_lookups
 from distlog.analysis.plans.shapes import rank_totals
 from distlog.events.sharding import PlannerCall
@@ -17,14 +17,14 @@ from distlog.store.layout import RunError
 
 
 class Replanned(NamedTuple):
-    traced: Traced
+    sourced: SourcedPlan
     reproduced: bool
     replaced: list[str]
     constraints: str  # Python source
 
 
 def replan(
-    recorded: Traced,
+    recorded: SourcedPlan,
     changes: Changes,
     versions: dict[str, str],
     on_progress: Callable[[float], None],
@@ -43,10 +43,10 @@ def replan(
         logging.disable(logging.NOTSET)
     if versions.get("torchrec", here := metadata.version("torchrec")) != here:
         replaced.append(f"TorchRec {versions['torchrec']}, by {here}")
-    traced = planned(call, recorded.plan.attempt)
-    _estimate_lookups(traced, recorded.plan)
+    sourced = planned(call, recorded.plan.attempt)
+    _estimate_lookups(sourced, recorded.plan)
     same = bool(recorded.call and _placements(recorded.call) == _placements(call))
-    return Replanned(traced, same, list(dict.fromkeys(replaced)), source)
+    return Replanned(sourced, same, list(dict.fromkeys(replaced)), source)
 
 
 def _plan(
@@ -94,9 +94,9 @@ def _placements(call: PlannerCall) -> object:
     return bare, call.error is None
 
 
-def _estimate_lookups(traced: Traced, recorded: Plan) -> None:
+def _estimate_lookups(sourced: SourcedPlan, recorded: Plan) -> None:
     """From the recorded job's measured ids a sample, at the new batch size."""
-    plan = traced.plan
+    plan = sourced.plan
     measured = {table.key: table.ids_per_sample for table in recorded.tables}
     changed = plan.batch_size != recorded.batch_size
     samples = (plan.batch_size if changed else recorded.measured_batch_size) or 0
@@ -105,4 +105,4 @@ def _estimate_lookups(traced: Traced, recorded: Plan) -> None:
             table.ids_per_sample = ids
             sent = {feature: each * samples for feature, each in ids.items()}
             set_lookups(table, dict.fromkeys(range(plan.world_size), sent))
-    plan.ranks = rank_totals(plan, traced.call)
+    plan.ranks = rank_totals(plan, sourced.call)

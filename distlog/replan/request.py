@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from distlog.analysis.findings.memory import OPTIMIZER_CLASSES
-from distlog.analysis.plans import Traced
+from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.shapes import of_rank
 from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share
 from distlog.analysis.plans.why import DEFAULT_BATCH_SIZE, DEFAULT_DDR_BYTES, DEFAULT_HBM_BYTES
@@ -25,11 +25,11 @@ class Changes(NamedTuple):
     batch_size: int | None = None
 
 
-def recorded_call(traced: Traced) -> PlannerCall:
+def recorded_call(sourced: SourcedPlan) -> PlannerCall:
     """For a hand-built plan, the call that TorchRec's defaults would make."""
-    if traced.call and traced.call.topology:
-        return traced.call
-    plan, on_gpu = traced.plan, traced.plan.device != "cpu"
+    if sourced.call and sourced.call.topology:
+        return sourced.call
+    plan, on_gpu = sourced.plan, sourced.plan.device != "cpu"
     memory = next((rank.device_memory_bytes for rank in plan.ranks), None) or DEFAULT_HBM_BYTES
     capacity = Storage(hbm_bytes=memory * on_gpu, ddr_bytes=DEFAULT_DDR_BYTES)
     policy = Component(name="a reservation", module="", settings={"percentage": 0.15})
@@ -44,15 +44,15 @@ def recorded_call(traced: Traced) -> PlannerCall:
         ),
         batch_size=round(plan.measured_batch_size or DEFAULT_BATCH_SIZE),
         reservation=Reservation(policy=policy),
-        tables=list(traced.configs.values()),
+        tables=list(sourced.configs.values()),
     )
 
 
-def wanted_call(traced: Traced, changes: Changes) -> PlannerCall:
-    before = recorded_call(traced)
+def wanted_call(sourced: SourcedPlan, changes: Changes) -> PlannerCall:
+    before = recorded_call(sourced)
     call = copy.deepcopy(before)
     if changes.observed:
-        _observe(call, traced)
+        _observe(call, sourced)
     if changes.batch_size:
         call.batch_size = changes.batch_size
     if call.batch_size != before.batch_size:
@@ -68,8 +68,8 @@ def wanted_call(traced: Traced, changes: Changes) -> PlannerCall:
     return call
 
 
-def _observe(call: PlannerCall, traced: Traced) -> None:
-    plan = traced.plan
+def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
+    plan = sourced.plan
     if plan.measured_batch_size is None:
         raise RunError("this run measured no batches, so --observed has nothing to use.")
     call.batch_size = round(plan.measured_batch_size)

@@ -3,7 +3,14 @@
 from typing import Any
 
 from distlog.analysis.plans import current_plan
-from distlog.analysis.plans.diff import Diff, diff
+from distlog.analysis.plans.diff import (
+    ALLOCATED,
+    ESTIMATED_SIZE,
+    ESTIMATED_TIME,
+    LOOKUPS,
+    Diff,
+    diff,
+)
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.analysis.wording import byte_unit, count, listing
@@ -14,10 +21,10 @@ from distlog.report.blocks import Chart, Note, Row, Section, cut, grid
 _COMMAND = "distlog diff --all"
 _SIDES = ["Before", "This run"]
 _MEASURES = {
-    "Allocated": "allocated_device_bytes",
-    "Estimated size": "estimated_device_bytes",
-    "Lookups": "lookups",
-    "Estimated time": "estimated_ms",
+    "Allocated": ALLOCATED,
+    "Estimated size": ESTIMATED_SIZE,
+    "Lookups": LOOKUPS,
+    "Estimated time": ESTIMATED_TIME,
 }
 
 
@@ -78,7 +85,7 @@ def _effect(found: Diff) -> Chart | None:
         }
         if all(map(any, series.values())):
             peak = max(value or 0 for values in series.values() for value in values)
-            units = {"lookups": ("ids a step", 1), "estimated_ms": ("ms", 1)}
+            units = {LOOKUPS: ("ids a step", 1), ESTIMATED_TIME: ("ms", 1)}
             unit, scale = units.get(field) or byte_unit(peak)
             views.append(charts.by_rank(title, ranks, series, unit, scale=scale))
     return Chart("Effect on each rank", "", views) if views else None

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable
 
-from distlog.analysis.evictions import Pass, TableEvictions, evictions
 from distlog.analysis.record import Record
+from distlog.analysis.training.evictions import Pass, TableEvictions, evictions
 from distlog.analysis.wording import count, size
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, View, figure, percent
@@ -58,7 +58,9 @@ def _charts(tables: list[TableEvictions]) -> list[Chart]:
     use = [one for one in use if any(y is not None for line in one.data for y in line["y"])]
     meaning = "The share of ids that went to a shared or overflow row, and of rows that hold an id."
     made = [Chart("Evicted by each pass", "The share is of the table's physical rows.", evicted)]
-    return made + [Chart("After each pass", meaning, use)] * bool(use)
+    if use:
+        made.append(Chart("After each pass", meaning, use))
+    return made
 
 
 def _points(table: TableEvictions, read: Callable[[Pass], float | None]) -> charts.Points:
@@ -67,6 +69,7 @@ def _points(table: TableEvictions, read: Callable[[Pass], float | None]) -> char
     for _, passes in itertools.groupby(
         charts.thinned(table.passes, _MOST_PASSES), lambda item: item.attempt
     ):
-        points += [(None, None)] * bool(points)
+        if points:
+            points.append((None, None))
         points += [(item.step or 0, read(item)) for item in passes]
     return points

@@ -7,6 +7,7 @@ from distlog.analysis.findings import diagnose
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count
 from distlog.events.ranks import format_ranks
+from distlog.merge import levels
 from distlog.merge.lines import FOR_PEOPLE, Entry, printable
 from distlog.report.blocks import Block, Section, cut, fit
 from distlog.settings import LEVELS
@@ -34,7 +35,7 @@ class Log(Block):
 def section(record: Record) -> Section:
     made = Section("log", "Log")
     query = f"SELECT count(*) FROM {record.rows.source} WHERE {FOR_PEOPLE}"
-    [(total,)] = record.rows.db.execute(query).fetchall()
+    [(total,)] = record.rows.fetch(query)
     if not total:
         return made
     rows = _by_worth(record)
@@ -43,9 +44,7 @@ def section(record: Record) -> Section:
         FROM {record.rows.source} WHERE {FOR_PEOPLE} QUALIFY {chosen} ORDER BY 1"""
     events = record.rows.events(chosen, "ORDER BY file_row_number")
     lines, long = {}, set()
-    for (row, number), event in zip(
-        record.rows.db.execute(numbering).fetchall(), events, strict=True
-    ):
+    for (row, number), event in zip(record.rows.fetch(numbering), events, strict=True):
         entry = Entry.of(event.time, event.attempt, event.ranks, event.step, event.kind, event.data)
         lines[row] = _line(number, entry)
         if len(entry.text) > _LINE_CHARACTERS:
@@ -78,18 +77,18 @@ def _by_worth(record: Record) -> list[int]:
 
     The lists take turns, so that a flood of warnings cannot push out the end of the log.
     """
-    errors = f"level >= {LEVELS['ERROR']} OR kind = 'job.exception'"
-    wishes = list(
-        itertools.product([errors, f"level >= {LEVELS['WARNING']}", "true"], ["ASC", "DESC"])
-    )
-    if findings := record.derived(diagnose):
+    grave = [f"{levels.NUMBER_SQL} >= {LEVELS[name]}" for name in ("ERROR", "WARNING")]
+    wishes = list(itertools.product([*grave, "true"], ["ASC", "DESC"]))
+    if findings := diagnose(record):
         wishes.append((f"list_has_any(ranks, {findings[0].ranks}::INTEGER[])", "DESC"))
     lists = [
-        record.rows.db.execute(
-            f"""SELECT file_row_number FROM {record.rows.source}
+        list(
+            record.rows.fetch(
+                f"""SELECT file_row_number FROM {record.rows.source}
             WHERE {FOR_PEOPLE} AND ({condition})
             ORDER BY file_row_number {order} LIMIT {_MOST_LINES}"""
-        ).fetchall()
+            )
+        )
         for condition, order in wishes
     ]
     turns = itertools.chain.from_iterable(itertools.zip_longest(*lists))

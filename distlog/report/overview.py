@@ -2,7 +2,6 @@
 
 import collections
 import shlex
-import statistics
 
 import msgspec
 
@@ -11,7 +10,8 @@ from distlog.analysis.findings import diagnose
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
-from distlog.analysis.summary import Summary, step_times
+from distlog.analysis.summary import Summary
+from distlog.analysis.training.steps import typical_step_ms
 from distlog.events.ranks import format_ranks
 from distlog.report.blocks import Block, Section, cut, facts, fit
 
@@ -30,7 +30,7 @@ class Tiles(Block):
 
 
 def section(record: Record, summary: Summary) -> Section:
-    found = record.derived(diagnose)
+    found = diagnose(record)
     kept = fit(map(_shortened, found), _FINDINGS_BYTES)
     blocks: list[Block] = [
         Findings(*_verdict(summary, found), kept),
@@ -65,15 +65,14 @@ def _verdict(summary: Summary, findings: list[Finding]) -> tuple[str, str]:
 
 def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
     """A figure that the run lacks is empty."""
-    times, traced = record.derived(step_times), current_plan(record)
-    pace = statistics.median(own.mean_ms for own in times) if times else None
+    pace, sourced = typical_step_ms(record), current_plan(record)
     return {
         "Ranks": f"{summary.world_size:,}",
         "Attempts": f"{summary.attempts:,}" if summary.attempts > 1 else "",
         "Duration": wording.duration(summary.duration_seconds),
         "Steps": f"{summary.steps:,}" if summary.steps else "",
         "Step time": f"{wording.number(pace)} ms" if pace else "",
-        "Tables": f"{len(traced.configs):,}" if traced else "",
+        "Tables": f"{len(sourced.configs):,}" if sourced else "",
         "Record": "complete" if summary.complete else "incomplete",
     }
 

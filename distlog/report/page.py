@@ -22,12 +22,12 @@ _SCRIPTS = ("elements.js", "charts.js", "tables.js", "log.js", "page.js")
 
 
 def render(record: Record, against: Record | None = None) -> bytes:
-    summary, traced = summarise(record), current_plan(record)
+    summary, sourced = summarise(record), current_plan(record)
     candidates = [
         overview.section(record, summary),
         comparison.section(against, record) if against else None,
-        plan.section(record, traced) if traced else None,
-        ranks.section(record, traced.plan if traced else None),
+        plan.section(record, sourced) if sourced else None,
+        ranks.section(record, sourced.plan if sourced else None),
         evictions.section(record),
         tensors.section(record),
         log.section(record),

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distlog.analysis.plans import Traced, all_plans, why
+from distlog.analysis.plans import SourcedPlan, all_plans, why
 from distlog.analysis.plans.shapes import Key, Table, total
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, duration, listing, number, size
@@ -19,24 +19,24 @@ _OPTION_COLUMNS = ["", "Sharding", "Kernel", "Shards", "Est. size", "In HBM", "L
 _OPTION_COLUMNS += ["Est. ms", "Slowest shard"]
 
 
-def section(record: Record, traced: Traced) -> Section:
-    plan = traced.plan
-    made = Section("plan", "Plan", _lead(traced))
-    keys = list(dict.fromkeys([*(table.key for table in plan.tables), *traced.configs]))
+def section(record: Record, sourced: SourcedPlan) -> Section:
+    plan = sourced.plan
+    made = Section("plan", "Plan", _lead(sourced))
+    keys = list(dict.fromkeys([*(table.key for table in plan.tables), *sourced.configs]))
     uses = collections.Counter(name for _, name in keys)
     names = {key: cut(".".join(key) if uses[key[1]] > 1 else key[1], 200) for key in keys}
     if plan.tables and not plan.error:
         picture, made.left_out = plan_map.build(plan, names)
         made.blocks.append(picture)
     made.add_grid(
-        "Tables and their options" if traced.call else "Tables",
+        "Tables and their options" if sourced.call else "Tables",
         _COLUMNS,
-        _rows(traced, names),
+        _rows(sourced, names),
         command="distlog plan --all",
         room=_TABLES_BYTES,
     )
-    if traced.call:
-        made.blocks.append(facts(_planner(traced), folded="The planner's inputs"))
+    if sourced.call:
+        made.blocks.append(facts(_planner(sourced), folded="The planner's inputs"))
     if others := len(record.derived(all_plans)) - 1:
         made.left_out.append(
             f"The run has {count(others, 'other plan')}. `distlog plan --index N` shows each."
@@ -44,16 +44,16 @@ def section(record: Record, traced: Traced) -> Section:
     return made
 
 
-def _lead(traced: Traced) -> str:
-    plan = traced.plan
+def _lead(sourced: SourcedPlan) -> str:
+    plan = sourced.plan
     if plan.error:
-        return f"The planner found no plan for {count(len(traced.configs), 'table')}."
+        return f"The planner found no plan for {count(len(sourced.configs), 'table')}."
     kinds = collections.Counter(table.sharding_type for table in plan.tables).most_common()
     origin = f"Applied by {plan.applied_by}" if plan.applied_by else "Planned, but not applied"
     return (
         f"{count(len(plan.tables), 'table')} on {count(plan.world_size, plan.device + ' rank')}:"
         f" {listing((f'{amount:,} {kind}' for kind, amount in kinds), most=7)}. {origin}"
-        + ("." if traced.call else ", and built by hand or loaded, so it has no estimates.")
+        + ("." if sourced.call else ", and built by hand or loaded, so it has no estimates.")
     )
 
 
@@ -61,8 +61,8 @@ def _settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
 
 
-def _planner(traced: Traced) -> Iterator[tuple[str, str]]:
-    call, plan = traced.call, traced.plan
+def _planner(sourced: SourcedPlan) -> Iterator[tuple[str, str]]:
+    call, plan = sourced.call, sourced.plan
     assert call
     yield "Planner", f"{call.planner}, which took {duration(call.duration_ms / 1000)}"
     measured = plan.measured_batch_size and f" (the job ran {number(plan.measured_batch_size)})"
@@ -81,12 +81,12 @@ def _planner(traced: Traced) -> Iterator[tuple[str, str]]:
         yield title, "\n".join(f"{part.name}({_settings(part.settings)})" for part in used)
 
 
-def _rows(traced: Traced, names: dict[Key, str]) -> Iterator[Row]:
+def _rows(sourced: SourcedPlan, names: dict[Key, str]) -> Iterator[Row]:
     """Largest first. Where no plan was found, the tables still had options."""
-    placed = {} if traced.plan.error else {table.key: table for table in traced.plan.tables}
-    shapes = {key: placed.get(key) or traced.configs.get(key) for key in names}
+    placed = {} if sourced.plan.error else {table.key: table for table in sourced.plan.tables}
+    shapes = {key: placed.get(key) or sourced.configs.get(key) for key in names}
     known = [(key, shape) for key, shape in shapes.items() if shape]
-    answers = _answers(traced, placed)
+    answers = _answers(sourced, placed)
     for key, shape in sorted(known, key=lambda pair: -pair[1].rows * pair[1].dim):
         table = placed.get(key)
         about = [
@@ -108,13 +108,13 @@ def _rows(traced: Traced, names: dict[Key, str]) -> Iterator[Row]:
         yield Row(cells, [*details, facts(about)])
 
 
-def _answers(traced: Traced, placed: dict[Key, Table]) -> dict[Key, why.Why]:
-    if not (call := traced.call):
+def _answers(sourced: SourcedPlan, placed: dict[Key, Table]) -> dict[Key, why.Why]:
+    if not (call := sourced.call):
         return {}
     offers = why.candidates_by_key(call)
     return {
         key: why.of_table(call, offers[key], config, placed.get(key))
-        for key, config in traced.configs.items()
+        for key, config in sourced.configs.items()
         if key in offers
     }
 
@@ -140,7 +140,7 @@ def _options(answer: why.Why) -> Grid:
     rows = [
         Row(
             [
-                "chosen" * option.chosen,
+                "chosen" if option.chosen else "",
                 option.sharding_type,
                 option.compute_kernel,
                 f"{option.shards:,}",

@@ -5,7 +5,7 @@ import collections
 from distlog.analysis.plans import Plan
 from distlog.analysis.plans.shapes import RankTotal, imbalance
 from distlog.analysis.record import Record
-from distlog.analysis.summary import StepTimes, step_times
+from distlog.analysis.training.steps import StepTimes, step_times
 from distlog.analysis.wording import byte_unit, number, size
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, figure, percent
@@ -18,7 +18,7 @@ _COLUMNS += ["Step ms", "Slowest step"]
 
 def section(record: Record, plan: Plan | None) -> Section:
     totals = plan.ranks if plan and not plan.error else []
-    times = record.derived(step_times)
+    times = step_times(record)
     made = Section("ranks", "Ranks")
     on_gpu = bool(plan and plan.device != "cpu")
     made.blocks += filter(None, [_memory(totals, on_gpu), _lookups(totals), _times(times)])
@@ -61,7 +61,9 @@ def _memory(totals: list[RankTotal], on_gpu: bool) -> Chart | None:
     }
     unit, scale = byte_unit(peak)
     views = [charts.by_rank("Tables", ranks, series, unit, scale=scale)]
-    caption = f"Rank {fullest.rank} holds most: {size(peak)} of tables" + " in HBM" * on_gpu
+    caption = f"Rank {fullest.rank} holds most: {size(peak)} of tables" + (
+        " in HBM" if on_gpu else ""
+    )
     if capacity := min(
         filter(None, [fullest.capacity_bytes, fullest.device_memory_bytes]), default=0
     ):
@@ -75,7 +77,7 @@ def _memory(totals: list[RankTotal], on_gpu: bool) -> Chart | None:
 def _spread(ranks: list[int], values: list[float | None], verb: str, unit: str) -> str:
     known = {rank: value for rank, value in zip(ranks, values, strict=True) if value is not None}
     top = max(known, key=known.__getitem__)
-    ratio = f", {imbalance(values) or 1:.2f} times the mean" * (len(known) > 1)
+    ratio = f", {imbalance(values) or 1:.2f} times the mean" if len(known) > 1 else ""
     return f"Rank {top} {verb} {number(known[top])} {unit}{ratio}."
 
 

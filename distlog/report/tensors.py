@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Iterator
 
-from distlog.analysis.combining import pool
 from distlog.analysis.findings import diagnose
 from distlog.analysis.record import Record
-from distlog.analysis.tensors import TensorSummary, regroupings, tensors, watch_gaps
+from distlog.analysis.tensors.pooling import pool
+from distlog.analysis.tensors.summaries import TensorSummary, regroupings, tensors, watch_gaps
 from distlog.analysis.wording import count, listing
 from distlog.events.ranks import name_ranks
 from distlog.report import charts
@@ -37,7 +37,7 @@ def _chosen_ranks(record: Record) -> list[int]:
     world = max(attempt.world_size for attempt in record.manifest.attempts)
     if world <= _MOST_RANKS:
         return []
-    blamed = [rank for finding in record.derived(diagnose) for rank in finding.ranks[:4]]
+    blamed = [rank for finding in diagnose(record) for rank in finding.ranks[:4]]
     return sorted(list(dict.fromkeys([*blamed, *range(_MOST_RANKS)]))[:_MOST_RANKS])
 
 

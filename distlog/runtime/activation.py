@@ -3,56 +3,16 @@
 import os
 from typing import Any
 
+import wrapt
+
 from distlog import settings as settings_module
-from distlog.integrations import (
-    collectives,
-    console,
-    failures,
-    loguru_sink,
-    readback,
-    root_model,
-    stdlib_logging,
-    watchdog,
-)
-from distlog.integrations.torchrec import (
-    inputs,
-    itep,
-    pipeline,
-    pipelining,
-    planner,
-    regroup,
-    sharding,
-    zch,
-)
-from distlog.recording import place, recorder
+from distlog.launchers import setting_checks
+from distlog.recording import integration, place, recorder, torch_versions
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
-from distlog.recording.patching import never_compile, when_imported
-from distlog.runtime import identity, lifecycle, spawn
+from distlog.runtime import identity, lifecycle
 from distlog.settings import Settings
 
-# The lifecycle comes first: exit handlers run in reverse, and its one has to be the last.
-_PARTS = (
-    lifecycle,
-    identity,
-    spawn,
-    stdlib_logging,
-    loguru_sink,
-    console,
-    collectives,
-    failures,
-    watchdog,
-    readback,
-    root_model,
-    inputs,
-    pipelining,
-    planner,
-    sharding,
-    pipeline,
-    itep,
-    zch,
-    regroup,
-)
 _CHANGEABLE = {"level", "watch", "watch_every", "watch_keep"}  # once the run is open
 _overrides: dict[str, Any] = {}
 
@@ -64,7 +24,7 @@ def activate_at_start() -> None:
         return
     parent = place.inherited()
     activate(parent.settings if parent else settings_module.read()[0])
-    if parent and parent.role == place.LAUNCHER and identity.is_started_by_torchrun():
+    if identity.rank_given_by(parent) is not None:
         recorder.active().open()
 
 
@@ -75,28 +35,27 @@ def activate(settings: Settings) -> None:
         return
     recorder.current = recorder.Recorder(settings, identity.locate, identity.belongs_to_job)
     recorder.current.on_open.append(_report_settings)
-    for part in _PARTS:
-        guarded(part.install)()
-    when_imported("torch", _keep_dynamo_out)
-    when_imported("torch.distributed.elastic.agent.server.local_elastic_agent", _attach_agent)
+    # The lifecycle comes first: exit handlers run in reverse, and its one has to be the last.
+    lifecycle.install()
+    identity.install()
+    integration.install(integration.all_integrations())
+    wrapt.register_post_import_hook(_keep_dynamo_out, "torch")
+    wrapt.register_post_import_hook(
+        guarded(torch_versions.keep_dynamo_out_of_callees), "torch._dynamo"
+    )
 
 
+@guarded
 def _keep_dynamo_out(torch: Any) -> None:
     """A log call at a graph break would have Dynamo compile the recorder, function by function."""
-    never_compile(init)  # all guarded functions share this one's code
-
-
-def _attach_agent(module: Any) -> None:
-    from distlog.runtime import agent
-
-    agent.attach(module)
+    torch_versions.never_compile(init)  # all guarded functions share this one's code
 
 
 def _report_settings() -> None:
     """The first process of a job speaks for all of them."""
     where = recorder.active().place
-    if where and lifecycle.speaks_for_job(where):
-        for problem in settings_module.read(_overrides)[1]:
+    if where and where.speaks_for_job:
+        for problem in setting_checks.read(_overrides)[1]:
             say_once(problem, problem)
 
 
@@ -107,7 +66,7 @@ def init(**settings: Any) -> None:
     It is safe to call twice. Once a run is open, only `level` and `watch*` can change.
     """
     _overrides.update(settings)
-    chosen, problems = settings_module.read(_overrides)
+    chosen, problems = setting_checks.read(_overrides)
     where = recorder.current.place if recorder.current else place.inherited()
     if where and not _overrides:
         chosen = where.settings

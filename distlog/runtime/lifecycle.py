@@ -1,21 +1,17 @@
 """Marks the start and the end of a recording process, and ends a job that has no agent."""
 
 import atexit
-import contextlib
 import os
 import socket
-import subprocess
 import sys
 import threading
 
-from distlog.events.job import NO_LAUNCHER, SPAWN, End, Finish, Process
+from distlog.events.job import End, Finish, Process
+from distlog.launchers import reports
 from distlog.recording.guard import guarded
-from distlog.recording.notices import say, unmerged_notice
-from distlog.recording.place import CHILD, LAUNCHER, RANK, Place, inherited
+from distlog.recording.place import CHILD, LAUNCHER, RANK, inherited
 from distlog.recording.recorder import active
-from distlog.runtime import uploading
-from distlog.runtime.launcher import start_event
-from distlog.runtime.processes import own_command, own_environment
+from distlog.shutdown import without_node
 
 _forked_outside_a_job = False
 
@@ -42,9 +38,10 @@ def _start() -> None:
     if recorder.place.role != LAUNCHER:
         is_child = recorder.place.role == CHILD
         recorder.emit(Process(host=socket.gethostname(), pid=os.getpid(), child=is_child))
-    if (recorder.place.launcher, recorder.place.role) == (NO_LAUNCHER, RANK):
-        recorder.emit(start_event(NO_LAUNCHER, recorder.place.world_size))
-    uploading.start_without_agent(recorder.place)
+    if recorder.place.is_own_launcher:
+        recorder.emit(reports.start_event(recorder.place))
+    if recorder.place.looks_after_folder:
+        without_node.start(recorder.place)
 
 
 @guarded
@@ -74,33 +71,7 @@ def _finish() -> None:
 def _exit() -> None:
     flush()
     place = active().place
-    if not place or not place.run.is_dir():
-        return
-    with uploading.ending_without_agent(place, speaks_for_job(place)):
-        if speaks_for_job(place):
-            _wrap_up(place)
-
-
-def _wrap_up(place: Place) -> None:
-    active().emit(End())
-    # In a process of its own, so that the merge never takes the training process's memory.
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    try:
-        subprocess.run(
-            own_command("distlog.runtime.wrap_up"),
-            env=own_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            timeout=place.settings.exit_seconds * 0.9,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        say(unmerged_notice(place.run))
-
-
-def speaks_for_job(place: Place) -> bool:
-    """Where there is no agent to do so."""
-    speakers = (NO_LAUNCHER, RANK, 0), (SPAWN, LAUNCHER, None)
-    return (place.launcher, place.role, place.rank) in speakers
+    if place and place.looks_after_folder and place.run.is_dir():
+        if place.speaks_for_job:
+            active().emit(End())
+        without_node.finish(place)

@@ -33,4 +33,5 @@ class LineChecksums:
 def last_redraw(text: str) -> str:
     """A progress bar redraws itself after each carriage return, and only the last one stays."""
     shown = text.rstrip("\r")
-    return shown.rpartition("\r")[2] + "\r" * (shown != text)
+    last = shown.rpartition("\r")[2]
+    return last if shown == text else last + "\r"

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from distlog.store.files import replace_file
+
 FORMAT = 1
 MANIFEST = "manifest.json"
 EVENTS = "events.parquet"
@@ -134,15 +136,6 @@ def create_run(run: Path, identity: Identity) -> None:
     run.mkdir(parents=True, exist_ok=True)
     if not (run / MANIFEST).exists():
         replace_file(run / MANIFEST, msgspec.json.encode(identity))
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.{new_folder()}")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def essential_first(segments: list[Segment]) -> list[Segment]:

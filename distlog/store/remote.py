@@ -11,6 +11,7 @@ from typing import TypeVar
 import fsspec
 
 from distlog.store import layout
+from distlog.store.files import hidden_name, replacing
 
 T = TypeVar("T")
 MERGED = (layout.EVENTS, layout.JOB_LOG, layout.MANIFEST)  # the last vouches for the others
@@ -60,19 +61,15 @@ class Remote:
         return self._fs.cat_file(self.path(name))
 
     def download(self, name: str, local: Path) -> None:
-        partial = local.with_name(f".{local.name}.{layout.new_folder()}")
-        try:
+        with replacing(local) as partial:
             self._fs.get_file(self.path(name), str(partial))
-            partial.replace(local)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def write(self, name: str, content: bytes | Path) -> None:
         """A writer that is killed half-way leaves the earlier copy whole."""
         target = first = self.path(name)
         folder, base = posixpath.split(target)
         if not self._is_object_store:
-            first = posixpath.join(folder, f".{base}.{layout.new_folder()}")
+            first = posixpath.join(folder, hidden_name(base))
             if folder not in self._made:
                 self._fs.makedirs(folder, exist_ok=True)
         self._made.discard(folder)  # until a write has worked there

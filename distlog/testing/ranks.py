@@ -19,14 +19,15 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from distlog import settings as settings_module
 from distlog.analysis.findings.finding import verdict
 from distlog.analysis.run import Run
-from distlog.events.job import SPAWN, End, Stopped
-from distlog.integrations import failures, stdlib_logging
+from distlog.events.job import End, Stopped
+from distlog.integrations.logs import warnings
+from distlog.integrations.process import exceptions
+from distlog.launchers import naming, reports, setting_checks, spawn
 from distlog.recording import recorder
 from distlog.recording.place import LAUNCHER, RANK, Place
-from distlog.runtime import activation, identity, launcher
+from distlog.runtime import activation
 from distlog.store import layout
 
 _GRACE_SECONDS = 3  # for the peers of a failed rank to fail by themselves
@@ -51,15 +52,16 @@ def run_ranks(
         raise ValueError(f"world_size must be at least 1, not {world_size}")
     if "dir" not in settings and not os.environ.get("DISTLOG_DIR"):
         settings["dir"] = tempfile.mkdtemp(prefix="distlog-runs-")
-    chosen, problems = settings_module.read(settings)
+    chosen, problems = setting_checks.read(settings)
     if problems:
         raise ValueError(" ".join(problems))
     with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
         place = Place(
             settings=chosen,
-            identity=identity.new_identity(chosen, [getattr(fn, "__name__", "ranks").strip("<>")]),
+            identity=naming.new_identity(chosen, [getattr(fn, "__name__", "ranks").strip("<>")]),
             folder=layout.new_folder(),
-            launcher=SPAWN,
+            launcher=spawn.LAUNCHER.name,
+            abilities=spawn.LAUNCHER.abilities,
             role=LAUNCHER,
             world_size=world_size,
             scratch=scratch,
@@ -87,7 +89,7 @@ def _launch(fn: Callable[..., object], place: Place, timeout: float) -> list[int
         for rank in range(place.world_size)
     ]
     with contextlib.closing(recorder.open_spool(place)) as spool:
-        spool.emit(launcher.start_event(SPAWN, place.world_size))
+        spool.emit(reports.start_event(place))
         running = dict(enumerate(ranks))
         try:
             for process in ranks:
@@ -100,7 +102,7 @@ def _launch(fn: Callable[..., object], place: Place, timeout: float) -> list[int
                 )
                 for rank in [rank for rank in running if ranks[rank].exitcode is not None]:
                     code = running.pop(rank).exitcode
-                    spool.emit(launcher.exit_event(place, rank, code, stopped_by_launcher=False))
+                    spool.emit(reports.exit_event(place, rank, code, stopped_by_launcher=False))
                     if code:
                         deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if running and not any(process.exitcode for process in ranks):
@@ -108,7 +110,7 @@ def _launch(fn: Callable[..., object], place: Place, timeout: float) -> list[int
         finally:
             _stop([process for process in running.values() if process.pid])
         for rank, process in running.items():
-            spool.emit(launcher.exit_event(place, rank, process.exitcode, stopped_by_launcher=True))
+            spool.emit(reports.exit_event(place, rank, process.exitcode, stopped_by_launcher=True))
         spool.emit(End())
     return [process.exitcode for process in ranks]
 
@@ -128,7 +130,7 @@ def _run_rank(fn: Callable[..., object], place: Place, timeout: float) -> None:
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    stdlib_logging.stop_collecting_warnings()
+    warnings.stop_collecting()
     faulthandler.disable()  # pytest's, so that a fault's stack goes into the run
     activation.activate(place.settings)
     recorder.active().open(place)
@@ -141,7 +143,7 @@ def _run_rank(fn: Callable[..., object], place: Place, timeout: float) -> None:
         store.wait([f"connected/{peer}" for peer in range(size)])
         fn(*(rank, size)[: _required_arguments(fn)])
     except BaseException as error:  # pytest's failures are no Exception
-        failures.record(error, "uncaught")
+        exceptions.record(error, "uncaught")
         if isinstance(error, SystemExit):
             raise
         sys.exit(1)

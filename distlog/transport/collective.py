@@ -20,7 +20,7 @@ _MIN_BATCH_BYTES = 16 << 10
 def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collector | None) -> None:
     """Every rank of `group` takes part, with or without anything to send or a place to put it."""
     size, first = dist.get_world_size(group), dist.get_rank(group) == 0
-    device = _device(group)
+    device, collecting = _device(group), dist.get_global_rank(group, 0)
     room = max(min(wire.MAX_BATCH_BYTES, _ROUND_BYTES // size), _MIN_BATCH_BYTES)
     # A rank that left early over its own disk would pair its peers' collectives with the job's.
     waiting = []  # fixed now, so that this ends
@@ -38,9 +38,9 @@ def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collecto
         framed = bytearray(len(message).to_bytes(8, "little") + message.ljust(width, b"\0"))
         mine = torch.frombuffer(framed, dtype=torch.uint8).to(device)
         everyones = [torch.empty_like(mine) for _ in range(size)] if first else None
-        dist.gather(mine, everyones, group=group, group_dst=0)
+        dist.gather(mine, everyones, dst=collecting, group=group)
         stored = torch.tensor([int(_store(everyones or [], collector))], device=device)
-        dist.broadcast(stored, group=group, group_src=0)
+        dist.broadcast(stored, src=collecting, group=group)
         if not int(stored):
             if outbox:
                 outbox.confirm({segment.name: 0 for segment in waiting})

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from distlog.recording.torch_versions import queues_of
 from distlog.store import layout, spool
 from distlog.store.layout import Writer
 from distlog.transport import wire
@@ -76,10 +77,11 @@ class Collector:
             timeout=datetime.timedelta(hours=1),
             master_listen_fd=listen_fd,
         )
+        queues = queues_of(store)
         while True:
             with contextlib.suppress(DistStoreError):  # an hour of silence
-                batch = wire.decode_batch(store.queue_pop(wire.INBOX))
+                batch = wire.decode_batch(queues.queue_pop(wire.INBOX))
                 sizes = self.accept(batch) if batch and batch.run == self._run.name else None
                 if batch and sizes is not None:
                     ack = wire.Ack(sizes, time.time_ns() // 1000)
-                    store.queue_push(f"ack/{batch.reply_to}", wire.encode(ack))
+                    queues.queue_push(f"ack/{batch.reply_to}", wire.encode(ack))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from distlog.recording.torch_versions import queues_of
 from distlog.store import layout
 from distlog.transport import wire
 from distlog.transport.outbox import Outbox
@@ -50,12 +51,13 @@ class Shipper(threading.Thread):
                 # TCPStore would go on retrying where nobody listens.
                 socket.create_connection(self.address, timeout=2).close()
                 self.refused, self._calling_since = False, time.monotonic()
-                self._ship(TCPStore(*self.address, timeout=timeout, wait_for_workers=False))
+                store = TCPStore(*self.address, timeout=timeout, wait_for_workers=False)
+                self._ship(queues_of(store))
             except (OSError, RuntimeError) as error:
                 self.refused, self._calling_since = isinstance(error, ConnectionRefusedError), None
                 time.sleep(INTERVAL_SECONDS)
 
-    def _ship(self, store: Any) -> None:
+    def _ship(self, queues: Any) -> None:
         reply_to = layout.new_folder()  # so that no ack from an earlier connection is taken
         while not (self.abandoned or self.delivered):
             finishing = self.finishing.is_set()
@@ -64,7 +66,7 @@ class Shipper(threading.Thread):
             moved = False
             if chunks or final:
                 batch = wire.Batch(self._run, self._folder.name, reply_to, chunks, final)
-                sizes = self._exchange(store, batch)
+                sizes = self._exchange(queues, batch)
                 moved = any(sizes.get(chunk.name, 0) > chunk.offset for chunk in chunks)
                 self._outbox.confirm(sizes)
                 self.delivered = final
@@ -73,11 +75,11 @@ class Shipper(threading.Thread):
             if not (final or (moved and (backlog or finishing))):
                 (time.sleep if finishing else self.finishing.wait)(INTERVAL_SECONDS)
 
-    def _exchange(self, store: Any, batch: wire.Batch) -> dict[str, int]:
+    def _exchange(self, queues: Any, batch: wire.Batch) -> dict[str, int]:
         message = wire.encode(batch)
         self._calling_since, sent = time.monotonic(), time.time_ns() // 1000
-        store.queue_push(wire.INBOX, message)
-        ack = wire.decode_ack(store.queue_pop(f"ack/{batch.reply_to}"))
+        queues.queue_push(wire.INBOX, message)
+        ack = wire.decode_ack(queues.queue_pop(f"ack/{batch.reply_to}"))
         if not ack:
             raise ConnectionError("the answer is no acknowledgement")
         self._note_clock(sent, ack.us, time.time_ns() // 1000)

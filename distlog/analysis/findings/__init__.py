@@ -1,43 +1,81 @@
-"""One module per family of findings. Each has a `find(record)`."""
+"""One module for each family of findings. Its `CHECK` is found here, and needs no list."""
 
-from distlog.analysis.findings import (
-    constraints,
-    evicting,
-    failure,
-    features,
-    ids,
-    incomplete,
-    lookups,
-    memory,
-    non_finite,
-    not_pipelined,
-    plan_mismatch,
-    straggler,
-    topology,
-)
-from distlog.analysis.findings.finding import SEVERITIES, Finding
+import functools
+import importlib
+import pkgutil
+
+import msgspec
+
+from distlog.analysis.findings.check import Check
+from distlog.analysis.findings.finding import SEVERITIES, WARNING, Finding
+from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
+from distlog.analysis.wording import listing
+from distlog.store.layout import RunError
 
-# Causes stand before their effects, and the order decides among findings of one severity.
-_FAMILIES = (
-    plan_mismatch,
-    failure,
-    features,
-    ids,
-    non_finite,
-    evicting,
-    constraints,
-    topology,
-    memory,
-    lookups,
-    not_pipelined,
-    straggler,
-    incomplete,
-)
+FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
+
+
+class Checked(msgspec.Struct):
+    code: str
+    outcome: str
+    reason: str = ""  # why it is unknown
+
+
+class Diagnosis(msgspec.Struct):
+    findings: list[Finding]  # the root cause first
+    checked: list[Checked]
+
+
+@functools.cache
+def all_checks() -> list[Check]:
+    names = (found.name for found in pkgutil.iter_modules(__path__, f"{__name__}."))
+    modules = map(importlib.import_module, names)
+    return sorted((m.CHECK for m in modules if hasattr(m, "CHECK")), key=lambda check: check.stage)
 
 
 def diagnose(record: Record) -> list[Finding]:
-    """The root cause first."""
-    found = [finding for family in _FAMILIES for finding in family.find(record)]
-    findings = [f for at, f in enumerate(found) if f not in found[:at]]  # two models, one mistake
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return record.derived(examine).findings
+
+
+def examine(record: Record) -> Diagnosis:
+    findings: list[Finding] = []
+    checked: list[Checked] = []
+    for check in all_checks():
+        failure = ""
+        try:
+            for finding in check.find(record):
+                if finding not in findings:  # two models may share one mistake
+                    findings.append(finding)
+        except RunError:  # the run itself cannot be read
+            raise
+        except Exception as error:  # odd or damaged data must not cost the other findings
+            failure = f"the check failed with {type(error).__name__}: {error}"
+            findings.append(_not_checked(check, failure))
+        for code, needs in check.codes.items():
+            if any(finding.code == code for finding in findings):
+                checked.append(Checked(code, FOUND))
+            elif reason := failure or _lacking(record, needs):
+                checked.append(Checked(code, UNKNOWN, reason))
+            else:
+                checked.append(Checked(code, CLEAR))
+    findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
+    return Diagnosis(findings, checked)
+
+
+def _lacking(record: Record, needs: tuple[str, ...]) -> str:
+    return listing(
+        f"{known.name} is {known.state}"
+        for known in record.derived(integrations)
+        if known.name in needs and known.state not in (ATTACHED, UNUSED)
+    )
+
+
+def _not_checked(check: Check, failure: str) -> Finding:
+    return Finding(
+        code="incomplete",
+        severity=WARNING,
+        summary=f"the run was not checked for {listing(check.codes)}.",
+        evidence=[f"In distlog, {failure}"],
+        advice="The other checks were made. Please report this with the run's versions.",
+    )

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
@@ -22,13 +23,14 @@ def find(record: Record) -> Iterator[Finding]:
     meant = {name: near for name in unused if (near := _near_miss(name, free))}
     first = next(iter(meant), unused[0])
     hint = f"; {meant[first]} is the near miss" if meant else ""
-    more = f", and so {'does' if len(unused) == 2 else 'do'} {len(unused) - 1} more"
+    verb = "does" if len(unused) == 2 else "do"
+    more = f", and so {verb} {len(unused) - 1} more" if len(unused) > 1 else ""
     yield Finding(
         code="unused_constraint",
         severity=WARNING if any(given[name] for name in meant) else NOTE,
         tables=list(dict.fromkeys(meant.values())),
         attempt=events[-1].attempt,
-        summary=f"the constraint {first!r} matches no table{more * (len(unused) > 1)}{hint}.",
+        summary=f"the constraint {first!r} matches no table{more}{hint}.",
         evidence=[
             *(
                 f"{name!r} sets {listing(given[name]) or 'nothing'}, which {table} never got."
@@ -51,3 +53,6 @@ def _near_miss(name: str, tables: list[TableConfig]) -> str | None:
     by_lower = {table.name.lower(): table.name for table in tables}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.75)
     return by_lower[close[0]] if close else None
+
+
+CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": ("torchrec.planner",)})

@@ -3,11 +3,11 @@
 import collections
 from collections.abc import Iterable, Iterator
 
-from distlog.analysis.endings import Ending, Outcome
-from distlog.analysis.exceptions import headline, peer_trouble
+from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.exceptions import headline, peer_trouble
+from distlog.analysis.failures.stack_text import stack_text
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.stack_text import stack_text
 from distlog.analysis.wording import at_step, listing
 from distlog.events.job import Failure
 from distlog.events.ranks import name_ranks
@@ -37,14 +37,16 @@ def _alike(
 def _finding(endings: list[Ending], failure: Failure, severity: str, where: str = "") -> Finding:
     step, told = failure.state.current_step, headline(failure)
     first_cause = failure.causes[-1].partition("\n")[0][:300] if failure.causes else told
+    evidence = [failure.traceback.rstrip()]
+    if first_cause != told:
+        evidence.append(f"It began with {first_cause}")
     return Finding(
         code="crash",
         severity=severity,
         ranks=sorted(ending.rank for ending in endings),
         step=step,
         summary=f"{who(endings)} raised{where} {at_step(step)}: {told}",
-        evidence=[failure.traceback.rstrip()]
-        + [f"It began with {first_cause}"] * (first_cause != told),
+        evidence=evidence,
         advice=f"Fix this error first. `distlog logs --rank {endings[0].rank}` shows what led up"
         " to it.",
     )
@@ -96,13 +98,13 @@ def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
                 step=first.step,
                 summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, and the"
                 " record holds no exception.",
-                evidence=_parting(record, outcome, first),
+                evidence=_last_words(record, outcome, first),
                 advice=f"`distlog logs --rank {first.rank}` shows what led up to it.",
             ),
         )
 
 
-def _parting(record: Record, outcome: Outcome, ending: Ending) -> list[str]:
+def _last_words(record: Record, outcome: Outcome, ending: Ending) -> list[str]:
     call = ending.exit_call
     called = [stack_text(f"It called {call.function} at:", call.stack)] if call else []
     return called + last_lines(record, outcome, ending.rank)
@@ -142,7 +144,7 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
     if culprits := left or vanished:
         finding.ranks = [ending.rank for ending in culprits]
         finding.step = culprits[0].step if culprits[0].state else finding.step
-        finding.evidence = _parting(record, outcome, culprits[0])
+        finding.evidence = _last_words(record, outcome, culprits[0])
     if left:
         finding.summary = f"{who(left)} left {at_step(finding.step)}, while the others trained on."
         finding.advice = "Give every rank the same number of batches, and the same reasons to stop."

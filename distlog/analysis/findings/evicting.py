@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Iterator
 
-from distlog.analysis.evictions import TableEvictions, evictions
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
+from distlog.analysis.training.evictions import TableEvictions, evictions
 from distlog.analysis.wording import listing
 
 _FULL, _OVERFLOWING = 0.9, 0.25  # until a table is full, new ids overflow whatever its size
@@ -51,7 +52,7 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str) -> Finding:
-    others = f"; likewise {listing(table.name for table in tables[1:])}" * (len(tables) > 1)
+    others = f"; likewise {listing(table.name for table in tables[1:])}" if tables[1:] else ""
     return Finding(
         code=code,
         severity=WARNING,
@@ -65,3 +66,10 @@ def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str)
         ],
         advice=advice,
     )
+
+
+CHECK = Check(
+    Stage.MODEL_QUALITY,
+    find,
+    {"zch_overflow": ("torchrec.zch",), "eviction_churn": ("torchrec.itep", "torchrec.zch")},
+)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis import endings
-from distlog.analysis.endings import Outcome
+from distlog.analysis.failures import endings
+from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.findings import crash, hang, killed, no_plan
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.events.job import DEAD_THREAD_STEPS
@@ -22,7 +23,11 @@ def find(record: Record) -> Iterator[Finding]:
                 finding.summary = f"In attempt {number}, {finding.summary}"
             if recovered and outcome is not outcomes[-1] and finding.severity == ERROR:
                 finding.severity = WARNING
-                finding.evidence.append("torchrun restarted the job, and it went on.")
+                attempt = outcome.attempt
+                who = (
+                    attempt.launcher if attempt.launcher_abilities.restarts_ranks else "The script"
+                )
+                finding.evidence.append(f"{who} restarted the job, and it went on.")
             yield finding
 
 
@@ -38,9 +43,9 @@ def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     hung = None if causes else hang.at_the_end(record, outcome)
     threads = list(crash.in_threads(outcome))
     for thread in threads:
-        steps = [cause.step or 0 for cause in causes]
-        felt = not steps or 0 <= steps[0] - (thread.step or 0) <= DEAD_THREAD_STEPS
-        if (outcome.failed or hung) and felt and (hung or not outcome.stop_signal):
+        steps_later = (causes[0].step or 0) - (thread.step or 0) if causes else 0
+        failed_by_itself = outcome.failed and not outcome.stop_signal
+        if (hung or failed_by_itself) and 0 <= steps_later <= DEAD_THREAD_STEPS:
             thread.severity = ERROR
     causes = [t for t in threads if t.severity == ERROR] + causes + ([hung] if hung else [])
     if not causes and not outcome.stop_signal:
@@ -72,3 +77,15 @@ def _victims(outcome: Outcome, blamed: set[int]) -> list[str]:
     }
     told = [f"{name_ranks(ranks)} ({fate})" for fate, ranks in fates.items() if ranks]
     return [f"Victims: {', '.join(told)}."] if told else []
+
+
+CHECK = Check(
+    Stage.FAILURE,
+    find,
+    {
+        "crash": ("process.exceptions",),
+        "killed": (),
+        "hang": ("process.watchdog",),
+        "no_plan": ("torchrec.planner",),
+    },
+)

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
@@ -109,3 +110,6 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
         ],
         advice="Build the keys from a list, not a set, and use the same dtypes on every rank.",
     )
+
+
+CHECK = Check(Stage.BAD_DATA, find, {"feature_order": ("torchrec.sharding", "torchrec.inputs")})

@@ -4,7 +4,7 @@ import textwrap
 
 import msgspec
 
-from distlog.analysis.stack_text import brief
+from distlog.analysis.failures.stack_text import brief
 from distlog.merge.lines import printable
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distlog.analysis.endings import Ending, Outcome
-from distlog.analysis.exceptions import headline, peer_trouble
+from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.exceptions import headline, peer_trouble
+from distlog.analysis.failures.stack_text import stack_text
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.stack_text import stack_text
-from distlog.analysis.summary import step_times
+from distlog.analysis.training.steps import step_times
 from distlog.analysis.wording import at_step, duration
 from distlog.events.job import Failure, RankState, Resumed, Snapshot, Stall
 from distlog.events.ranks import name_ranks
@@ -90,10 +90,14 @@ def _raised_before(raised: dict[int, Failure]) -> list[str]:
 
 def _positions(outcome: Outcome) -> dict[int, _Position]:
     return {
-        rank: _final_position(ending)
-        for rank, ending in outcome.ranks.items()
-        if ending.state or ending.failure or ending.stall or ending.pause
+        rank: _final_position(ending) for rank, ending in outcome.ranks.items() if _was_seen(ending)
     }
+
+
+def _was_seen(ending: Ending) -> bool:
+    """A step alone, as with the watchdog disabled, does not show whether the rank was waiting."""
+    has_stack = ending.state and ending.state.snapshot
+    return any((has_stack, ending.failure, ending.stall, ending.pause, ending.finished))
 
 
 def last_stacks(outcome: Outcome) -> list[str]:
@@ -129,7 +133,8 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
     timed_out = [ending.rank for ending in endings if ending.trouble == "timeout"]
     cut_short = outcome.failed or bool(outcome.attempt.partial_ranks)
     stuck_at_stop = outcome.stop_signal and _stuck_at_stop(record, outcome, positions)
-    if not (timed_out or (stalls and cut_short) or stuck_at_stop):
+    stalled_to_the_end = stalls and cut_short
+    if not positions or not any((timed_out, stalled_to_the_end, stuck_at_stop)):
         return None
     finding = _finding(positions, sorted(outcome.ranks.keys() - positions.keys()))
     finding.evidence[:0] = _raised_before(raised)

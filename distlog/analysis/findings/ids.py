@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing
@@ -44,3 +45,6 @@ def find(record: Record) -> Iterator[Finding]:
         advice=f"Hash the feature into range, as in ids % {first.limit}, or enlarge the table."
         " DISTLOG_WATCH_EVERY=1 checks every batch.",
     )
+
+
+CHECK = Check(Stage.BAD_DATA, find, {"id_out_of_range": ("torchrec.sharding", "torchrec.inputs")})

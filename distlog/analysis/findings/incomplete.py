@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
@@ -10,7 +11,7 @@ from distlog.events.ranks import name_ranks
 
 
 def find(record: Record) -> Iterator[Finding]:
-    gaps = list(_absent_ranks(record)) + list(_lost_events(record))
+    gaps = [*_absent_ranks(record), *_lost_events(record), *_unreadable_events(record)]
     if gaps:
         yield Finding(
             code="incomplete",
@@ -42,10 +43,10 @@ _MERGE = "If other nodes kept records of their own, join them with `distlog merg
 def _absent_ranks(record: Record) -> Iterator[_Gap]:
     attempts = record.manifest.attempts
     for attempt in attempts:
-        suffix = f" in attempt {attempt.number}" * (len(attempts) > 1)
+        suffix = f" in attempt {attempt.number}" if len(attempts) > 1 else ""
         if missing := attempt.missing_ranks:
             why = "Nothing arrived: distlog was off there, or that node could not write or send."
-            if attempt.launcher != "torchrun":
+            if not attempt.launcher_abilities.runs_node_process:
                 why = "With no torchrun agent, ranks need one DISTLOG_DIR or distlog.gather()."
             yield missing, f"all of {name_ranks(missing)}{suffix}", why, _MERGE
         if partial := attempt.partial_ranks:
@@ -83,3 +84,20 @@ def _lost_events(record: Record) -> Iterator[_Gap]:
             ranks = sorted({rank for rank, _ in lost if rank is not None})
             total = count(sum(amount for _, amount in lost), noun)
             yield ranks, f"{total} of {name_ranks(ranks) if ranks else 'a launcher'}", why, advice
+
+
+def _unreadable_events(record: Record) -> Iterator[_Gap]:
+    if events := record.unreadable():
+        ranks = sorted({rank for event in events for rank in event.ranks})
+        total = count(sum(len(event.ranks) or 1 for event in events), "event")
+        kinds = listing(dict.fromkeys(event.kind for event in events))
+        why = f"The fields of {kinds} were damaged, cut to size or written by another version."
+        yield (
+            ranks,
+            f"{total} that cannot be decoded",
+            why,
+            "`distlog events` prints them as stored.",
+        )
+
+
+CHECK = Check(Stage.RECORD, find, {"incomplete": ()})

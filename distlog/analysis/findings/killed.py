@@ -3,13 +3,12 @@
 import collections
 from collections.abc import Iterator
 
-from distlog.analysis.endings import Ending, Outcome
+from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.stack_text import stack_text
 from distlog.analysis.findings.crash import Timed, last_lines, who
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.stack_text import stack_text
 from distlog.analysis.wording import at_step, signal_name, size
-from distlog.events.job import TORCHRUN
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _NEARLY_FULL = 0.9
@@ -29,10 +28,10 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
         first = min(endings, key=lambda ending: ending.exit_time or 0)
         finding = _finding(name, endings, first)
         # Native code says why it aborts, and the user's own faulthandler prints its stack.
-        if name == "SIGABRT" or (name in _FAULTS and first.exit and not first.exit.fault_stack):
+        has_no_stack = first.exit and not first.exit.fault_stack
+        if name == "SIGABRT" or (name in _FAULTS and has_no_stack):
             finding.evidence[1:1] = last_lines(record, outcome, first.rank)
-        in_own_thread = first.exit and not first.exit.fault_stack
-        if name == "SIGABRT" and in_own_thread and first.backend == "gloo":
+        if name == "SIGABRT" and has_no_stack and first.backend == "gloo":  # in a native thread
             _suspect_mismatch(finding, outcome)
         yield first.exit_time or 0, finding
 
@@ -131,7 +130,8 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
 def with_launcher(outcome: Outcome) -> Iterator[Finding]:
     """Nobody was left to record how these ranks ended."""
     gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
-    if gone and outcome.attempt.launcher == TORCHRUN and not outcome.attempt.exit_codes:
+    was_watched = outcome.attempt.launcher_abilities.runs_node_process
+    if gone and was_watched and not outcome.attempt.exit_codes:
         yield Finding(
             code="killed",
             severity=ERROR,

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.plans import Plan, Traced, plans_in_use
+from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
 from distlog.analysis.plans.balance import Skew, avoidable_skew
 from distlog.analysis.plans.shapes import Table, total
 from distlog.analysis.record import Record
@@ -25,14 +26,14 @@ def _off_by(table: Table) -> float:
 
 
 def find(record: Record) -> Iterator[Finding]:
-    for traced in plans_in_use(record):
-        yield from _of_plan(traced)
+    for sourced in plans_in_use(record):
+        yield from _of_plan(sourced)
 
 
-def _of_plan(traced: Traced) -> Iterator[Finding]:
-    if traced.plan.measured_batch_size is None:
+def _of_plan(sourced: SourcedPlan) -> Iterator[Finding]:
+    if sourced.plan.measured_batch_size is None:
         return
-    plan, skew = traced.plan, avoidable_skew(traced)
+    plan, skew = sourced.plan, avoidable_skew(sourced)
     wrong = [table for table in plan.tables if _off_by(table) >= _OFF]
     wrong.sort(key=lambda t: abs(_measured(t) - (t.assumed_ids_per_sample or 0)), reverse=True)
     # Factors that are all wrong alike leave the balance as it was.
@@ -56,7 +57,7 @@ def _skew_text(skew: Skew) -> str:
 def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
     first = wrong[0]
     factors = [round(ids, 2) for ids in (first.ids_per_sample or {}).values()]
-    others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" * (len(wrong) > 1)
+    others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" if wrong[1:] else ""
     effect = f"So {_skew_text(skew)}." if skew else "No clearly better placement follows from it."
     return Finding(
         code="pooling_mismatch",
@@ -110,3 +111,13 @@ def _imbalance(plan: Plan, skew: Skew, explained: bool) -> Finding:
         ],
         advice="Mend the pooling factors first." if explained else advice,
     )
+
+
+CHECK = Check(
+    Stage.SPEED,
+    find,
+    {
+        "pooling_mismatch": ("torchrec.planner", "torchrec.sharding", "torchrec.inputs"),
+        "imbalance": ("torchrec.sharding", "torchrec.inputs"),
+    },
+)

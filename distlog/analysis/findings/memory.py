@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.plans import Traced, plans_in_use
+from distlog.analysis.plans import SourcedPlan, plans_in_use
 from distlog.analysis.plans.shapes import RankTotal, Table, of_rank, on_device, total
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, size
@@ -29,11 +30,11 @@ def _excess(table: Table) -> int:
     return (total(known, "allocated_bytes") or 0) - (total(known, "estimated_bytes") or 0)
 
 
-def _room(traced: Traced, rank: RankTotal) -> int:
+def _room(sourced: SourcedPlan, rank: RankTotal) -> int:
     """What the planner had left for tables, less whatever the real device lacks."""
-    assert traced.call and rank.capacity_bytes is not None
-    available = traced.call.reservation.available if traced.call.reservation else []
-    left = on_device(of_rank(available, rank.rank), traced.plan.device) if available else None
+    assert sourced.call and rank.capacity_bytes is not None
+    available = sourced.call.reservation.available if sourced.call.reservation else []
+    left = on_device(of_rank(available, rank.rank), sourced.plan.device) if available else None
     lacking = max(rank.capacity_bytes - (rank.device_memory_bytes or rank.capacity_bytes), 0)
     if left is None:
         return rank.capacity_bytes - lacking
@@ -41,23 +42,23 @@ def _room(traced: Traced, rank: RankTotal) -> int:
 
 
 def find(record: Record) -> Iterator[Finding]:
-    for traced in plans_in_use(record):
-        yield from _of_plan(traced)
+    for sourced in plans_in_use(record):
+        yield from _of_plan(sourced)
 
 
-def _of_plan(traced: Traced) -> Iterator[Finding]:
-    if not traced.call or not traced.call.topology:
+def _of_plan(sourced: SourcedPlan) -> Iterator[Finding]:
+    if not sourced.call or not sourced.call.topology:
         return
     over = [
         rank
-        for rank in traced.plan.ranks
+        for rank in sourced.plan.ranks
         if rank.estimated_bytes and (rank.allocated_bytes or 0) > rank.estimated_bytes * _MARGIN
     ]
     tables = [
-        t for t in traced.plan.tables if _excess(t) > 0 and total(t.shards, "estimated_bytes")
+        t for t in sourced.plan.tables if _excess(t) > 0 and total(t.shards, "estimated_bytes")
     ]
     tables.sort(key=_excess, reverse=True)
-    tight = [r for r in over if (r.allocated_device_bytes or 0) > _room(traced, r) * _TIGHT]
+    tight = [r for r in over if (r.allocated_device_bytes or 0) > _room(sourced, r) * _TIGHT]
     if not over or not (tight or sum(map(_excess, tables)) > _WORTH_A_NOTE_BYTES):
         return
     worst = max(tight or over, key=lambda rank: rank.allocated_device_bytes or 0)
@@ -67,30 +68,33 @@ def _of_plan(traced: Traced) -> Iterator[Finding]:
         severity=WARNING if tight else NOTE,
         ranks=[rank.rank for rank in tight or over],
         tables=[table.name for table in tables],
-        attempt=traced.plan.attempt,
+        attempt=sourced.plan.attempt,
         summary=f"the tables on rank {worst.rank} take {size(worst.allocated_bytes)}, {ratio:.2f}"
         f" times the planner's {size(worst.estimated_bytes)}; it has"
-        f" {size(_room(traced, worst))} for them.",
+        f" {size(_room(sourced, worst))} for them.",
         evidence=[_evidence(table) for table in tables[:5]],
-        advice=_advice(traced, tables, worst),
+        advice=_advice(sourced, tables, worst),
     )
 
 
 def _evidence(table: Table) -> str:
     state, itep = (total(table.shards, field) for field in ("optimizer_bytes", "itep_bytes"))
-    parts = [f"{size(state)} is state of {table.optimizer}"] * bool(state)
-    parts += [f"{size(itep)} is ITEP's buffers"] * bool(itep)
+    parts = []
+    if state:
+        parts.append(f"{size(state)} is state of {table.optimizer}")
+    if itep:
+        parts.append(f"{size(itep)} is ITEP's buffers")
     allocated, estimated = (total(table.shards, f) for f in ("allocated_bytes", "estimated_bytes"))
-    detail = f"; {listing(parts)}" * bool(parts)
+    detail = f"; {listing(parts)}" if parts else ""
     return f"{table.name}: {size(allocated)} allocated, {size(estimated)} estimated{detail}."
 
 
-def _advice(traced: Traced, tables: list[Table], worst: RankTotal) -> str:
+def _advice(sourced: SourcedPlan, tables: list[Table], worst: RankTotal) -> str:
     lines = []
     unseen = [
         table
         for table in tables
-        if total(table.shards, "optimizer_bytes") and not traced.configs[table.key].optimizer
+        if total(table.shards, "optimizer_bytes") and not sourced.configs[table.key].optimizer
     ]
     if unseen:
         table = unseen[0]
@@ -103,8 +107,15 @@ def _advice(traced: Traced, tables: list[Table], worst: RankTotal) -> str:
         )
     if worst.itep_bytes or not unseen:
         missed = (worst.allocated_bytes or 0) - (worst.estimated_bytes or 0)
-        cap = "ddr_cap" if traced.plan.device == "cpu" else "hbm_cap"
+        cap = "ddr_cap" if sourced.plan.device == "cpu" else "hbm_cap"
         left = max((worst.capacity_bytes or 0) - (worst.itep_bytes or missed), 0)
         what = "ITEP's buffers" if worst.itep_bytes else "these bytes"
         lines.append(f"The planner cannot count {what}, so leave room: Topology({cap}={left:_}).")
     return " ".join(lines)
+
+
+CHECK = Check(
+    Stage.MEMORY,
+    find,
+    {"memory_underestimated": ("torchrec.planner", "torchrec.sharding", "torchrec.allocation")},
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis.endings import Outcome
+from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.plans.shortfall import explain
 from distlog.analysis.record import Record

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.tensors import TensorSummary, tensors
+from distlog.analysis.tensors.summaries import TensorSummary, tensors
 from distlog.analysis.wording import listing
 from distlog.events.ranks import name_ranks
 from distlog.events.tensors import Finiteness
@@ -109,3 +110,6 @@ def _first_module(record: Record, attempt: int, step: int) -> TensorSummary | No
         if t.step >= step - 1 and (t.nans or (t.infinities and t.label not in masks))
     ]
     return min(bad, key=lambda t: (t.step, order[t.label]), default=None)
+
+
+CHECK = Check(Stage.BAD_DATA, find, {"non_finite": ("torch.root_model", "torch.finiteness")})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.plans.shapes import DATA_PARALLEL, total
@@ -13,10 +14,10 @@ _SMALL_SHARE = 0.05  # of the lookups that travel
 
 
 def find(record: Record) -> Iterator[Finding]:
-    traced = current_plan(record)
-    if not traced:
+    sourced = current_plan(record)
+    if not sourced:
         return
-    plan = traced.plan
+    plan = sourced.plan
     travelling = [table for table in plan.tables if table.sharding_type != DATA_PARALLEL]
     lookups = {table.key: total(table.shards, "lookups") or 0 for table in travelling}
     used = {table.module for table in plan.tables if table.ids_per_sample is not None}
@@ -61,3 +62,10 @@ def _advice(module: str, source: str | None) -> str:
     if source.startswith("the module"):
         return "Pass pipeline_postproc=True to the pipeline, or do that work in the data loader."
     return f"Move {source} into the data loader, and pass the batch's field as it is: {call}."
+
+
+CHECK = Check(
+    Stage.SPEED,
+    find,
+    {"not_pipelined": ("torchrec.sharding", "torchrec.pipeline", "torchrec.pipelining")},
+)

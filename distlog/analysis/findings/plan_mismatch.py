@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
@@ -99,3 +100,6 @@ def find(record: Record) -> Iterator[Finding]:
             finding.attempt = attempt.number
             yield finding
             return
+
+
+CHECK = Check(Stage.SET_UP, find, {"plan_mismatch": ("torchrec.sharding",)})

@@ -2,12 +2,12 @@
 
 import collections
 import math
-import statistics
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.summary import step_times
+from distlog.analysis.training.steps import typical_step_ms
 from distlog.analysis.wording import number
 from distlog.events.job import Waits
 from distlog.events.ranks import name_ranks
@@ -24,10 +24,9 @@ def find(record: Record) -> Iterator[Finding]:
     for event in record.typed(Waits, attempt):
         for rank in event.ranks:
             windows[rank].append(event.data)
-    times = step_times(record) if len(windows) > 1 else []
-    if not times:
+    step_ms = typical_step_ms(record)
+    if len(windows) < 2 or not step_ms:
         return
-    step_ms = statistics.median(rank.mean_ms for rank in times)
     # The whole run, then its last part: a rank can turn slow late.
     recent = {rank: own[-max(len(own) // 4, 2) :] for rank, own in windows.items()}
     if finding := _judge(windows, step_ms) or _judge(recent, step_ms):
@@ -79,3 +78,10 @@ def _judge(windows: dict[int, list[Waits]], step_ms: float) -> Finding | None:
         ],
         advice="See why that code is slower on this rank: its data, its shards or its host.",
     )
+
+
+CHECK = Check(
+    Stage.SPEED,
+    find,
+    {"straggler": ("process.watchdog", "torch.process_group", "torch.collectives")},
+)

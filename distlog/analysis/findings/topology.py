@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.plans import Plan, Traced, plans_in_use
+from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, number, size
 from distlog.events.ranks import name_ranks, parse_ranks
@@ -16,17 +17,17 @@ _BY_HOST = ("table_row_wise", "table_column_wise", "grid_shard")
 
 
 def find(record: Record) -> Iterator[Finding]:
-    for traced in plans_in_use(record):
-        yield from _of_plan(record, traced)
+    for sourced in plans_in_use(record):
+        yield from _of_plan(record, sourced)
 
 
-def _of_plan(record: Record, traced: Traced) -> Iterator[Finding]:
-    if not (traced.applied and traced.call and traced.call.topology):
+def _of_plan(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
+    if not (sourced.applied and sourced.call and sourced.call.topology):
         return
-    topology, plan = traced.call.topology, traced.plan
+    topology, plan = sourced.call.topology, sourced.plan
     hosts = next(a.hosts for a in record.manifest.attempts if a.number == plan.attempt)
     for matters, what, effect, line in (
-        *_ranks(traced, topology, hosts),
+        *_ranks(sourced, topology, hosts),
         *_memory(plan, topology, hosts),
         *_batch(plan),
     ):
@@ -40,8 +41,10 @@ def _of_plan(record: Record, traced: Traced) -> Iterator[Finding]:
         )
 
 
-def _ranks(traced: Traced, topology: Topology, hosts: dict[str, list[int]]) -> Iterator[_Mismatch]:
-    plan, real = traced.plan, len(parse_ranks(traced.applied[0].group))
+def _ranks(
+    sourced: SourcedPlan, topology: Topology, hosts: dict[str, list[int]]
+) -> Iterator[_Mismatch]:
+    plan, real = sourced.plan, len(parse_ranks(sourced.applied[0].group))
     if topology.world_size != real:
         idle = [rank.rank for rank in plan.ranks if not rank.shards]
         absent = [rank.rank for rank in plan.ranks if rank.rank >= plan.world_size]
@@ -94,3 +97,8 @@ def _batch(plan: Plan) -> Iterator[_Mismatch]:
         what = f"batches of {told}, and a rank's are {number(real)}"
         effect = "Its times, and its bytes for inputs and outputs, are off by that factor."
         yield False, what, effect, f"EmbeddingShardingPlanner(batch_size={round(real)})"
+
+
+CHECK = Check(
+    Stage.PLANNER_INPUTS, find, {"topology_mismatch": ("torchrec.planner", "torchrec.sharding")}
+)

@@ -1,6 +1,6 @@
 """Sharding plans: as planned, as applied and as measured."""
 
 from distlog.analysis.plans.reading import all_plans, current_plan, planned, plans_in_use
-from distlog.analysis.plans.shapes import Plan, Traced
+from distlog.analysis.plans.shapes import Plan, SourcedPlan
 
-__all__ = ["Plan", "Traced", "all_plans", "current_plan", "planned", "plans_in_use"]
+__all__ = ["Plan", "SourcedPlan", "all_plans", "current_plan", "planned", "plans_in_use"]

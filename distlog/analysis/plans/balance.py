@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from distlog.analysis.plans.shapes import (
     DATA_PARALLEL,
+    SourcedPlan,
     Table,
-    Traced,
     imbalance,
     of_rank,
     on_device,
@@ -30,16 +30,16 @@ class _Piece(NamedTuple):
     size: float
 
 
-def avoidable_skew(traced: Traced) -> Skew | None:
+def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
     """Places the shards again, busiest first, within the planner's options and memory."""
-    plan, call = traced.plan, traced.call
+    plan, call = sourced.plan, sourced.call
     now = imbalance([rank.lookups for rank in plan.ranks])
     if not now or now < _CLEARLY:
         return None
     work = {rank.rank: 0.0 for rank in plan.ranks}
     fixed = {rank.rank: _Piece(0, 0, 0) for rank in plan.ranks}
     pieces: list[_Piece] = []
-    splits = _possible_splits(traced)
+    splits = _possible_splits(sourced)
     for table in plan.tables:
         for shard, piece in zip(table.shards, _pieces(table, 1), strict=True):
             work[shard.rank] += piece.work
@@ -70,12 +70,12 @@ def _stays(table: Table) -> bool:
     return table.sharding_type in (DATA_PARALLEL, *ROW_WISE)
 
 
-def _possible_splits(traced: Traced) -> dict[tuple[str, str], int]:
+def _possible_splits(sourced: SourcedPlan) -> dict[tuple[str, str], int]:
     return {
         (table.module, table.name): max(
             (o.shard_count for o in table.options if o.sharding_type != DATA_PARALLEL), default=1
         )
-        for table in (traced.call.candidates if traced.call else ())
+        for table in (sourced.call.candidates if sourced.call else ())
     }
 
 

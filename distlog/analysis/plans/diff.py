@@ -4,9 +4,13 @@ from typing import Any
 
 import msgspec
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL, Amounts, Plan, Table, Traced
+from distlog.analysis.plans.shapes import DATA_PARALLEL, Amounts, Plan, SourcedPlan, Table
 from distlog.analysis.wording import size
 from distlog.events.sharding import Component
+
+# What a comparison shows of each rank, and its field. Sizes are those on the device.
+ESTIMATED_SIZE, ALLOCATED = "estimated_device_bytes", "allocated_device_bytes"
+ESTIMATED_TIME, LOOKUPS = "estimated_ms", "lookups"
 
 
 class Change(msgspec.Struct):
@@ -43,7 +47,7 @@ class Diff(msgspec.Struct):
     ranks: list[RankChange]
 
 
-def diff(a: Traced, b: Traced, versions: tuple[dict[str, str], dict[str, str]]) -> Diff:
+def diff(a: SourcedPlan, b: SourcedPlan, versions: tuple[dict[str, str], dict[str, str]]) -> Diff:
     inputs = _changes("", _inputs(a, b, versions[0]), _inputs(b, a, versions[1]))
     return Diff(inputs, moves(a.plan, b.plan), rank_changes(a.plan, b.plan))
 
@@ -78,10 +82,10 @@ def _components(mine: list[Component], theirs: list[Component]) -> Any:
     if [item.name for item in mine] != [item.name for item in theirs]:
         return [item.name for item in mine]
     repeated = len({item.name for item in mine}) < len(mine)
-    return {item.name + f"[{i}]" * repeated: item.settings for i, item in enumerate(mine)}
+    return {f"{c.name}[{i}]" if repeated else c.name: c.settings for i, c in enumerate(mine)}
 
 
-def _inputs(own: Traced, other: Traced, versions: dict[str, str]) -> dict[str, Any]:
+def _inputs(own: SourcedPlan, other: SourcedPlan, versions: dict[str, str]) -> dict[str, Any]:
     tables = {
         name: {
             k: v for k, v in msgspec.structs.asdict(config).items() if k not in ("name", "sharder")

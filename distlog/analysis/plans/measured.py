@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL, Plan, Table, Traced, rank_totals
+from distlog.analysis.plans.shapes import DATA_PARALLEL, Plan, SourcedPlan, Table, rank_totals
 from distlog.analysis.record import Record
-from distlog.analysis.summary import step_times
+from distlog.analysis.training.steps import step_times
 from distlog.events.measured import Allocation, Inputs, LearningRates, Served
 from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.merge.rows import Typed
@@ -17,12 +17,12 @@ B = TypeVar("B", Inputs, Served)
 _ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
 
 
-def add(record: Record, traced: Traced) -> None:
-    plan = traced.plan
+def add(record: Record, sourced: SourcedPlan) -> None:
+    plan = sourced.plan
     by_key = {table.key: table for table in plan.tables}
     memory: dict[int, int | None] = {}
     batch_sizes: list[int] = []
-    for part in {(part.call, part.module): part for part in traced.applied}.values():
+    for part in {(part.call, part.module): part for part in sourced.applied}.values():
         tables = {p.name: by_key[part.module, p.name] for p in part.plan}
         allocations = _of(record.typed(Allocation, plan.attempt), part)
         memory |= {rank: e.data.device_memory_bytes for e in allocations for rank in e.ranks}
@@ -35,7 +35,7 @@ def add(record: Record, traced: Traced) -> None:
         served = _in_training(_of(record.typed(Served, plan.attempt), part))
         _add_traffic(tables.values(), inputs, served)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
-    plan.ranks = rank_totals(plan, traced.call)
+    plan.ranks = rank_totals(plan, sourced.call)
     times = {own.rank: own for own in step_times(record, plan.attempt)}
     for rank in plan.ranks:
         rank.device_memory_bytes = memory.get(rank.rank)

@@ -9,8 +9,8 @@ from distlog.analysis.plans.shapes import (
     Partitioner,
     Plan,
     Shard,
+    SourcedPlan,
     Table,
-    Traced,
     on_device,
     rank_totals,
 )
@@ -28,48 +28,50 @@ from distlog.events.sharding import (
 from distlog.merge.rows import Typed
 
 
-def all_plans(record: Record) -> list[Traced]:
+def all_plans(record: Record) -> list[SourcedPlan]:
     """In the order in which they were made. A planned plan that was then applied stands once."""
-    found: list[tuple[float, Traced]] = []
+    found: list[tuple[float, SourcedPlan]] = []
     for attempt in record.manifest.attempts:
         calls = record.typed(PlannerCall, attempt.number)
         used = []
         for at, route, parts in _applications(record.typed(Sharding, attempt.number)):
-            traced = _applied(attempt.number, route, parts, [call.data for call in calls])
-            measured.add(record, traced)
-            used.append(traced.call)
-            found.append((at, traced))
+            sourced = _applied(attempt.number, route, parts, [call.data for call in calls])
+            measured.add(record, sourced)
+            used.append(sourced.call)
+            found.append((at, sourced))
         for call in calls:
             # Ranks that each plan for themselves make the same plan, in different times.
             same = (call.data.plan, call.data.error)
             if not any(other and (other.plan, other.error) == same for other in used):
                 used.append(call.data)
                 found.append((call.time, planned(call.data, attempt.number)))
-    return [traced for _, traced in sorted(found, key=lambda pair: (pair[1].plan.attempt, pair[0]))]
+    return [
+        sourced for _, sourced in sorted(found, key=lambda pair: (pair[1].plan.attempt, pair[0]))
+    ]
 
 
-def current_plan(record: Record) -> Traced | None:
+def current_plan(record: Record) -> SourcedPlan | None:
     """The applied plan, else the last one planned."""
     plans = record.derived(all_plans)
-    applied = [traced for traced in plans if traced.plan.applied_by]
+    applied = [sourced for sourced in plans if sourced.plan.applied_by]
     return next(reversed(applied or plans), None)
 
 
-def plans_in_use(record: Record) -> list[Traced]:
+def plans_in_use(record: Record) -> list[SourcedPlan]:
     """The current plan, after those of other models that ran beside it, such as a teacher."""
     if not (current := current_plan(record)):
         return []
-    plans = [traced for traced in record.derived(all_plans) if traced.plan.applied_by]
+    plans = [sourced for sourced in record.derived(all_plans) if sourced.plan.applied_by]
     return [
-        traced
-        for traced, following in itertools.pairwise(plans)
-        if traced.plan.attempt == current.plan.attempt
-        and traced.plan.measured_batch_size is not None
+        sourced
+        for sourced, following in itertools.pairwise(plans)
+        if sourced.plan.attempt == current.plan.attempt
+        and sourced.plan.measured_batch_size is not None
         and following.plan.applied_by != "reshard"
     ] + [current]
 
 
-def planned(call: PlannerCall, attempt: int = 0) -> Traced:
+def planned(call: PlannerCall, attempt: int = 0) -> SourcedPlan:
     configs = {_key(table): table for table in call.tables}
     device = call.topology.compute_device if call.topology else "unknown"
     plan = Plan(
@@ -80,7 +82,7 @@ def planned(call: PlannerCall, attempt: int = 0) -> Traced:
         error=f"{call.error.type}: {call.error.message}" if call.error else None,
         tables=[_table(placement, configs, None, device) for placement in call.plan],
     )
-    return _finish(Traced(plan, call, configs, []))
+    return _finish(SourcedPlan(plan, call, configs, []))
 
 
 def _applications(events: list[Typed[Sharding]]) -> list[tuple[float, str, list[Sharding]]]:
@@ -111,7 +113,9 @@ def _layout(placement: Placement) -> object:
     return placement.name, placement.sharding_type, placement.compute_kernel, pieces
 
 
-def _applied(attempt: int, route: str, parts: list[Sharding], calls: list[PlannerCall]) -> Traced:
+def _applied(
+    attempt: int, route: str, parts: list[Sharding], calls: list[PlannerCall]
+) -> SourcedPlan:
     configs = {_key(table): table for part in parts for table in part.tables}
     placements = [(part, placement) for part in parts for placement in part.plan]
     call, sources = _planned_by(calls, [placement for _, placement in placements])
@@ -133,7 +137,7 @@ def _applied(attempt: int, route: str, parts: list[Sharding], calls: list[Planne
         device=parts[0].device,
         tables=list(tables.values()),
     )
-    return _finish(Traced(plan, call, configs, parts))
+    return _finish(SourcedPlan(plan, call, configs, parts))
 
 
 def _planned_by(
@@ -180,8 +184,8 @@ def _shard(piece: Shards, estimate: Estimate | None, device: str) -> Shard:
     return shard
 
 
-def _finish(traced: Traced) -> Traced:
-    plan, call = traced.plan, traced.call
+def _finish(sourced: SourcedPlan) -> SourcedPlan:
+    plan, call = sourced.plan, sourced.call
     if call:
         plan.batch_size = call.batch_size
         for table in plan.tables:
@@ -192,4 +196,4 @@ def _finish(traced: Traced) -> Traced:
             calls = call.partitioner_calls
             plan.partitioner = Partitioner(name=used.name, settings=used.settings, calls=calls)
     plan.ranks = rank_totals(plan, call)
-    return traced
+    return sourced

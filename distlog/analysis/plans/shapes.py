@@ -80,7 +80,7 @@ class Plan(msgspec.Struct, kw_only=True):
     ranks: list[RankTotal] = []
 
 
-class Traced(NamedTuple):
+class SourcedPlan(NamedTuple):
     """A plan with the events that it was read from."""
 
     plan: Plan

@@ -131,7 +131,8 @@ def _fullest_rank(options: list[Option], tier: str, ranks: int) -> int:
     pieces = [
         getattr(option.largest_shard, tier)
         for option in options
-        for _ in range(option.shard_count * (option.shard_count != ranks))
+        if option.shard_count != ranks
+        for _ in range(option.shard_count)
     ]
     for piece in sorted(pieces, reverse=True):
         heapq.heapreplace(loads, loads[0] + piece)
@@ -202,7 +203,7 @@ def _describe(
     ]
     for name in named[:_SHOWN_TABLES]:
         option = chosen[name]
-        over = f", {size(piece[name] - room)} more than a rank has" * (name in oversized)
+        over = f", {size(piece[name] - room)} more than a rank has" if name in oversized else ""
         shape = f"{option.sharding_type}, {option.compute_kernel}"
         evidence.append(
             f"{name} needs {size(whole[name])}; {shape}, {size(piece[name])} a shard{over}."
@@ -226,7 +227,7 @@ def _advice(
     ranks = max(math.ceil(demand / max(room, 1)), call.topology.world_size)
     held = [n for n in oversized if call.constraints.get(n, {}).get("sharding_types")]
     if room > 0 and ranks > call.topology.world_size:
-        split = f", with {listing(oversized)} split further" * bool(oversized)
+        split = f", with {listing(oversized)} split further" if oversized else ""
         ways.append(f"With this memory it takes at least {ranks} ranks{split}.")
     elif held:
         ways.append(f"Or widen sharding_types for {listing(held)}, so that they can be split.")

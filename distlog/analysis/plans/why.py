@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from distlog.analysis.plans.shapes import Key, Table, Traced
+from distlog.analysis.plans.shapes import Key, SourcedPlan, Table
 from distlog.events.sharding import Candidates, PlannerCall, TableConfig
 from distlog.store.layout import RunError
 
@@ -39,10 +39,10 @@ def candidates_by_key(call: PlannerCall) -> dict[Key, Candidates]:
     return {(module, c.name): c for c in call.candidates for module in ("", c.module)}
 
 
-def explain(traced: Traced, name: str) -> list[Why]:
+def explain(sourced: SourcedPlan, name: str) -> list[Why]:
     """`name` may be `module.table`. Several modules may have a table of one name."""
-    call = traced.call
-    known = list(traced.configs)
+    call = sourced.call
+    known = list(sourced.configs)
     keys = [key for key in known if name in (key[1], ".".join(key))]
     if not keys:
         near = difflib.get_close_matches(name, [table for _, table in known], n=1)
@@ -50,9 +50,11 @@ def explain(traced: Traced, name: str) -> list[Why]:
         raise RunError(f"the plan has no table {name}{hint}")
     candidates = candidates_by_key(call) if call else {}
     if not call or not all(key in candidates for key in keys):
-        raise RunError(f"no planner placed {name}: its plan was built by hand or loaded.")
-    placed = {table.key: table for table in traced.plan.tables}
-    return [of_table(call, candidates[k], traced.configs[k], placed.get(k)) for k in keys]
+        raise RunError(
+            f"no recorded planner placed {name}: it may have been built by hand or loaded."
+        )
+    placed = {table.key: table for table in sourced.plan.tables}
+    return [of_table(call, candidates[k], sourced.configs[k], placed.get(k)) for k in keys]
 
 
 def of_table(
@@ -114,7 +116,8 @@ def _defaults(call: PlannerCall, config: TableConfig) -> list[str]:
     constraints, found = call.constraints.get(config.name, {}), []
     if "pooling_factors" not in constraints:
         features = len(config.features)
-        found.append("1 id a sample" + f" for all {features} features together" * (features > 1))
+        shared = f" for all {features} features together" if features > 1 else ""
+        found.append(f"1 id a sample{shared}")
     if call.batch_size == DEFAULT_BATCH_SIZE and "batch_sizes" not in constraints:
         found.append(f"batch size {DEFAULT_BATCH_SIZE}")
     if config.optimizer is None:

@@ -10,6 +10,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.sql.views import VIEWS, View
 from distlog.events.codec import MAX_LINE_BYTES
 from distlog.merge.database import Connection, connect, file_literal, literal
+from distlog.merge.rows import source_of
 
 # Told of each run that cannot be read. Without one, such a run is an error.
 OnDamaged = Callable[[Path, Exception], None]
@@ -31,7 +32,10 @@ def open_views(
             try:
                 record = run if isinstance(run, Record) else Record(run)
                 _add(record, wanted, Path(scratch), check=on_damaged is not None)
-                files[run_name(record)] = record.rows.source
+                # A record that is opened here is closed again, so its file goes by name.
+                files[run_name(record)] = (
+                    record.rows.source if record is run else source_of(record.parquet)
+                )
             except Exception as error:  # damage shows as any error, and must cost only its run
                 if not on_damaged:
                     raise

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from distlog.analysis.evictions import evictions
+from distlog.analysis.failures import endings
 from distlog.analysis.findings import diagnose
-from distlog.analysis.plans import Traced, all_plans, current_plan
+from distlog.analysis.plans import SourcedPlan, all_plans, current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
-from distlog.analysis.tensors import tensors
+from distlog.analysis.tensors.summaries import tensors
+from distlog.analysis.training.evictions import evictions
+from distlog.merge import levels
 from distlog.merge.lines import LOG_KINDS
 
 Row = dict[str, Any]
@@ -37,10 +39,23 @@ def _runs(record: Record) -> Iterator[Row]:
     }
 
 
-def _numbered_plans(record: Record) -> Iterator[tuple[Row, Traced]]:
+def _workers(record: Record) -> Iterator[Row]:
+    for outcome in record.derived(endings.by_attempt):
+        hosts = {rank: host for host, ranks in outcome.attempt.hosts.items() for rank in ranks}
+        for rank, ending in outcome.ranks.items():
+            yield {
+                "attempt": outcome.attempt.number,
+                "rank": rank,
+                "host": hosts.get(rank),
+                "exit_code": ending.code,
+                "clock_offset_us": round(ending.clock_offset * 1e6),
+            }
+
+
+def _numbered_plans(record: Record) -> Iterator[tuple[Row, SourcedPlan]]:
     current = current_plan(record)
-    for number, traced in enumerate(record.derived(all_plans)):
-        yield {"plan": number, "is_current": traced is current}, traced
+    for number, sourced in enumerate(record.derived(all_plans)):
+        yield {"plan": number, "is_current": sourced is current}, sourced
 
 
 def _plans(record: Record) -> Iterator[Row]:
@@ -55,18 +70,18 @@ def _plans(record: Record) -> Iterator[Row]:
 
 
 def _shards(record: Record) -> Iterator[Row]:
-    for key, traced in _numbered_plans(record):
-        for table in traced.plan.tables:
+    for key, sourced in _numbered_plans(record):
+        for table in sourced.plan.tables:
             shared = {**key, **asdict(table), "table_name": table.name, "table_rows": table.rows}
             yield from (shared | asdict(shard) for shard in table.shards)
 
 
 def _estimates(record: Record) -> Iterator[Row]:
-    for key, traced in _numbered_plans(record):
-        if not traced.call:
+    for key, sourced in _numbered_plans(record):
+        if not sourced.call:
             continue
-        chosen = {(p.module, p.name, p.sharding_type, p.compute_kernel) for p in traced.call.plan}
-        for table in traced.call.candidates:
+        chosen = {(p.module, p.name, p.sharding_type, p.compute_kernel) for p in sourced.call.plan}
+        for table in sourced.call.candidates:
             for option in table.options:
                 way = (table.module, table.name, option.sharding_type, option.compute_kernel)
                 yield {
@@ -75,7 +90,7 @@ def _estimates(record: Record) -> Iterator[Row]:
                     **asdict(option.storage),
                     "table_name": table.name,
                     "module": table.module,
-                    "chosen": way in chosen and not traced.call.error,
+                    "chosen": way in chosen and not sourced.call.error,
                 }
 
 
@@ -86,7 +101,7 @@ def _evictions(record: Record) -> Iterator[Row]:
 
 
 def _findings(record: Record) -> Iterator[Row]:
-    for position, finding in enumerate(record.derived(diagnose)):
+    for position, finding in enumerate(diagnose(record)):
         yield {"position": position, **asdict(finding)}
 
 
@@ -102,21 +117,28 @@ VIEWS = {
         versions JSON""",
         _runs,
     ),
+    "workers": View(
+        "attempt INTEGER, rank INTEGER, host VARCHAR, exit_code INTEGER, clock_offset_us BIGINT",
+        _workers,
+    ),
     "events": View(
-        f"{_WHEN}, ranks INTEGER[], step BIGINT, kind VARCHAR, data JSON",
+        f"{_WHEN}, ranks INTEGER[], step BIGINT, kind VARCHAR, data JSON, delays_us BIGINT[]",
         "SELECT *, make_timestamp(us) AS time FROM merged",
     ),
     "logs": View(
         f"""{_WHEN}, ranks INTEGER[], step BIGINT, level VARCHAR, levelno INTEGER, message VARCHAR,
-        source VARCHAR, logger VARCHAR, site VARCHAR, traceback VARCHAR, extra JSON""",
+        source VARCHAR, logger VARCHAR, site VARCHAR, traceback VARCHAR, extra JSON,
+        delays_us BIGINT[]""",
         f"""SELECT run, make_timestamp(us) AS time, attempt, ranks, step,
-            coalesce(data ->> 'level', if(handled, 'WARNING', 'ERROR')) AS level,
-            coalesce(m.level, if(handled, 30, 40)) AS levelno,
+            level_name AS level, levelno, delays_us,
             concat_ws(': ', data ->> 'type', data ->> 'message') AS message,
             coalesce(data ->> 'source', 'exception') AS source, data ->> 'logger' AS logger,
             data ->> 'site' AS site, data ->> 'traceback' AS traceback, data -> 'extra' AS extra
-        FROM (SELECT *, (data ->> 'origin') = 'handling' AS handled FROM merged) m
-        WHERE kind IN {LOG_KINDS}""",
+        FROM (
+            SELECT * EXCLUDE (level), {levels.NAME_SQL} AS level_name,
+                {levels.NUMBER_SQL} AS levelno
+            FROM merged WHERE kind IN {LOG_KINDS}
+        )""",
     ),
     "plans": View(
         """plan INTEGER, is_current BOOLEAN, attempt INTEGER, applied_by VARCHAR,

@@ -9,6 +9,7 @@ from distlog.events.measured import AllocatedShard, Allocation
 from distlog.events.sharding import Sharding
 from distlog.integrations.torchrec import describe
 from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
 # Asking an SSD or key-value kernel for its weights flushes it and takes a snapshot.
@@ -24,6 +25,8 @@ def _kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, bool]]:
 
 
 def learning_rates(sharded: Any) -> dict[str, float]:
+    if INTEGRATION.is_disabled:
+        return {}
     return {
         table.name: float(f"{kernel.get_learning_rate():.6g}")  # kept on the host, in float32
         for tables, kernel, fused in _kernels(sharded)
@@ -33,6 +36,8 @@ def learning_rates(sharded: Any) -> dict[str, float]:
 
 @guarded
 def record(sharded: Any, event: Sharding) -> None:
+    if INTEGRATION.is_disabled:
+        return
     itep_bytes, rates, shards = _itep_bytes(sharded), learning_rates(sharded), []
     for tables, kernel, fused in _kernels(sharded):
         optimizer = describe.value(kernel.optimizer) if fused else None
@@ -62,7 +67,7 @@ def _itep_bytes(sharded: Any) -> dict[str, int]:
     for module in sharded.modules():
         for index, name in vars(module).get("idx_to_table_name", {}).items():
             ids = module.buffer_offsets_list[index + 1] - module.buffer_offsets_list[index]
-            found[name] = ids * (module.address_lookup.itemsize + module.row_util.itemsize)
+            found[name] = ids * describe.itep_bytes_an_id(module)
     return found
 
 
@@ -73,3 +78,6 @@ def _device_memory(device_type: str, device: Any) -> int | None:
     if device_type == "cuda" and cuda.is_initialized():
         return int(cuda.get_device_properties(device).total_memory)
     return None
+
+
+INTEGRATION = Integration.called_by_others("torchrec.allocation", "torchrec")

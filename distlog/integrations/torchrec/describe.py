@@ -155,3 +155,7 @@ def kernels(lookups: Any) -> Iterator[tuple[list[Any], Any]]:
 def shard_offsets(table: Any) -> list[int]:
     metadata = table.local_metadata  # None for a data-parallel table
     return [int(offset) for offset in metadata.shard_offsets] if metadata else [0, 0]
+
+
+def itep_bytes_an_id(itep: Any) -> int:
+    return itep.address_lookup.itemsize + itep.row_util.itemsize

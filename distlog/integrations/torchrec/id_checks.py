@@ -5,7 +5,7 @@ from typing import Any
 
 from distlog.events.sharding import UNBOUNDED_ROWS, Sharding, TableConfig
 from distlog.events.tensors import BadIds, Features, OutOfRange
-from distlog.integrations import readback
+from distlog.integrations.torch import readback
 from distlog.integrations.torchrec import describe
 from distlog.recording.recorder import active
 
@@ -34,7 +34,8 @@ class IdChecks:
             (features._offsets if lengths is None else lengths).dtype,
             None if weights is None else weights.dtype,
         )
-        if (features._keys == self._keys and dtypes == self._dtypes) or self._layouts > _MAX_EVENTS:
+        is_unchanged = features._keys == self._keys and dtypes == self._dtypes
+        if is_unchanged or self._layouts > _MAX_EVENTS:
             return False
         self._keys, self._dtypes = list(features._keys), dtypes
         self._layouts += 1

@@ -6,13 +6,15 @@ from typing import Any
 
 from distlog.events.measured import Inputs, LearningRates, Served
 from distlog.events.sharding import ROW_WISE, Sharding
-from distlog.integrations import module_calls, readback
+from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torchrec import allocation, jagged, pipelining
 from distlog.integrations.torchrec.id_checks import IdChecks
 from distlog.recording.guard import guarded, survive
-from distlog.recording.patching import never_compile, when_imported, wrap_family
+from distlog.recording.integration import Integration
+from distlog.recording.patching import wrap_family
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, is_sampled
+from distlog.recording.torch_versions import never_compile
 
 
 class _Tracked:
@@ -28,10 +30,6 @@ class _Tracked:
 
 
 _tracked: dict[int, _Tracked] = {}
-
-
-def install() -> None:
-    when_imported("torchrec.distributed.types", _attach)
 
 
 @guarded
@@ -145,3 +143,6 @@ def _sharding_types(sharded: Any) -> list[str]:
         if types := held.get("_sharding_types") or held.get("_sharding_type_to_sharding"):
             return list(types)
     return []
+
+
+INTEGRATION = Integration("torchrec.inputs", {"torchrec.distributed.types": _attach})

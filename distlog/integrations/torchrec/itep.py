@@ -5,34 +5,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distlog.events.training import Eviction, Itep, PrunedTable, Remapping, ShardEviction, Unmapped
-from distlog.integrations import module_calls, readback
+from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torchrec import describe
-from distlog.recording.guard import guarded
-from distlog.recording.patching import when_imported, wrap
+from distlog.recording.integration import Integration
+from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
+from distlog.recording.torch_versions import itep_collections
 
 _CHUNK_IDS = 1 << 24  # bounds the temporaries for a table of a billion ids
 
 
-def install() -> None:
-    when_imported("torchrec.modules.itep_modules", _attach_passes)
-    when_imported("torchrec.modules.itep_embedding_modules", _attach_collections)
-
-
 def _attach_collections(module: Any) -> None:
-    def wrapper(original: Any) -> Any:
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            _record_settings(self)
-
-        return init
-
-    wrap(module.ITEPEmbeddingBagCollection, "__init__", wrapper)
-    wrap(module.ITEPEmbeddingCollection, "__init__", wrapper)
+    for collection in itep_collections(module):
+        wrap(collection, "__init__", after(_record_settings))
 
 
-@guarded
-def _record_settings(collection: Any) -> None:
+def _record_settings(result: object, collection: Any, *args: Any, **kwargs: Any) -> None:
     itep = collection._itep_module
     logical = itep.table_name_to_unpruned_hash_sizes
     tables = [
@@ -45,24 +33,14 @@ def _record_settings(collection: Any) -> None:
 
 
 def _attach_passes(module: Any) -> None:
-    def wrapper(original: Any) -> Any:
-        def print_stats(self: Any, offsets: Any, total: Any, cur_iter: int) -> None:
-            original(self, offsets, total, cur_iter)
-            _record_pass(self, offsets, cur_iter)
-
-        return print_stats
-
-    def observing(original: Any) -> Any:
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            if self.lookups:
-                guarded(module_calls.observe)(self, _UnmappedIds())
-
-        return init
-
-    wrap(module.GenericITEPModule, "__init__", observing)
+    wrap(module.GenericITEPModule, "__init__", after(_observe_calls))
     # Upstream's own figure per table, table_to_pruned_ratio, is always empty.
-    wrap(module.GenericITEPModule, "print_itep_eviction_stats", wrapper)
+    wrap(module.GenericITEPModule, "print_itep_eviction_stats", after(_record_pass))
+
+
+def _observe_calls(result: object, itep: Any, *args: Any, **kwargs: Any) -> None:
+    if itep.lookups:
+        module_calls.observe(itep, _UnmappedIds())
 
 
 def _pruned_shards(itep: Any) -> Iterator[tuple[int, Any]]:
@@ -71,11 +49,11 @@ def _pruned_shards(itep: Any) -> Iterator[tuple[int, Any]]:
     return ((index, tables[name]) for index, name in itep.idx_to_table_name.items())
 
 
-@guarded
-def _record_pass(itep: Any, offsets: Any, iteration: int) -> None:
+def _record_pass(result: object, itep: Any, *args: Any, **kwargs: Any) -> None:
+    offsets, _, iteration, *_ = (*args, *kwargs.values())
     edges = offsets.tolist()  # TorchRec has just read each of them, so this waits for nothing
     logical, step = itep.buffer_offsets_list, active().steps.number
-    bytes_an_id = itep.address_lookup.itemsize + itep.row_util.itemsize
+    bytes_an_id = describe.itep_bytes_an_id(itep)
     shards, used = [], []
     for index, table in _pruned_shards(itep):
         start, end = int(logical[index]), int(logical[index + 1])
@@ -118,13 +96,12 @@ class _UnmappedIds:
         self._first = min(iteration, iteration if self._first is None else self._first)
         sampled = active().steps.is_due(iteration - self._first, iteration)
 
-        def after(features: Any) -> None:
-            if features is not module_calls.FAILED and (
-                sampled or itep.last_pruned_iter == iteration
-            ):
+        def finish(features: Any) -> None:
+            has_pruned = itep.last_pruned_iter == iteration
+            if features is not module_calls.FAILED and (sampled or has_pruned):
                 _count_unmapped(itep, features, iteration)
 
-        return after if itep.enable_pruning and itep.feature_table_map else None
+        return finish if itep.enable_pruning and itep.feature_table_map else None
 
 
 def _count_unmapped(itep: Any, features: Any, iteration: int) -> None:
@@ -145,3 +122,12 @@ def _count_unmapped(itep: Any, features: Any, iteration: int) -> None:
     if spans:
         counts = [(features.values()[start:end] == 0).sum() for _, start, end in spans]
         readback.later(sys.modules["torch"].stack(counts), record)
+
+
+INTEGRATION = Integration(
+    "torchrec.itep",
+    {
+        "torchrec.modules.itep_modules": _attach_passes,
+        "torchrec.modules.itep_embedding_modules": _attach_collections,
+    },
+)

@@ -6,8 +6,8 @@ Their own `length_per_key()` and `offsets()` sync the device, and cache into the
 import itertools
 from typing import Any
 
-from distlog.integrations.readback import to_device
-from distlog.integrations.tensors import leaves
+from distlog.integrations.torch.readback import to_device
+from distlog.integrations.torch.tensors import leaves
 
 
 def is_keyed_jagged(value: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from distlog.events.measured import Phases
 from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
 _NAME = re.compile(r"## (\w+)")
@@ -26,11 +27,14 @@ def timed(pipeline: Any) -> Iterator[None]:
     finally:
         for module, original in originals.items():
             vars(module)["record_function"] = original
-    _finish(clock)
+    if not INTEGRATION.is_disabled:
+        _finish(clock)
 
 
 @guarded
 def _start(pipeline: Any, clock: "_Clock") -> dict[Any, Any]:
+    if INTEGRATION.is_disabled:
+        return {}
     modules = {sys.modules.get(cls.__module__) for cls in type(pipeline).__mro__}
     originals = {m: m.record_function for m in modules if m and hasattr(m, "record_function")}
     for module, original in originals.items():
@@ -61,11 +65,11 @@ class _Clock:
     def around(self, original: Any) -> Any:
         is_compiling = sys.modules["torch"].compiler.is_compiling
 
-        def record_function(name: str, *args: Any, **kwargs: Any) -> Any:
-            context = original(name, *args, **kwargs)
+        def record_function(*args: Any, **kwargs: Any) -> Any:
+            context = original(*args, **kwargs)
             if is_compiling() or threading.get_ident() != self._thread:
                 return context
-            named = _NAME.match(name)
+            named = _NAME.match(str(args[0])) if args else None
             return self._phase(named[1], context) if named else context
 
         return record_function
@@ -80,3 +84,6 @@ class _Clock:
         finally:
             self.switch()
             self._open.pop()
+
+
+INTEGRATION = Integration.called_by_others("torchrec.phases", "torchrec")

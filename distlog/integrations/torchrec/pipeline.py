@@ -6,16 +6,13 @@ from typing import Any
 from distlog.events.training import Pipeline
 from distlog.integrations.torchrec import describe, phases, pipelining
 from distlog.recording.guard import guarded
-from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap_family
+from distlog.recording.integration import Integration
+from distlog.recording.patching import Nesting, arguments_of, wrap_family
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
 
 _building = Nesting()
-
-
-def install() -> None:
-    when_imported("torchrec.distributed.train_pipeline.train_pipelines", _attach)
 
 
 def _attach(module: Any) -> None:
@@ -24,11 +21,11 @@ def _attach(module: Any) -> None:
 
 
 def _wrap_init(original: Any) -> Any:
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _building as outermost:
             if outermost:
                 _record(type(self), arguments_of(original, (self, *args), kwargs))
-            original(self, *args, **kwargs)
+            return original(self, *args, **kwargs)
 
     return init
 
@@ -70,3 +67,8 @@ def _wrap_progress(original: Any) -> Any:
         return output
 
     return progress
+
+
+INTEGRATION = Integration(
+    "torchrec.pipeline", {"torchrec.distributed.train_pipeline.train_pipelines": _attach}
+)

@@ -6,34 +6,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.measured import Pipelining
-from distlog.integrations.tensors import leaves
+from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
-from distlog.recording.patching import when_imported, wrap
+from distlog.recording.integration import Integration
+from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
+from distlog.recording.torch_versions import pipeline_argument_reader
 
 _FREE = ("getattr", "getitem", "get", "__getitem__")  # a pipeline can follow these into a batch
 _computed_by: dict[str, str] = {}
 _recorded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def install() -> None:
-    when_imported("torchrec.distributed.train_pipeline.tracing", _attach)
+def _attach(utils: Any) -> None:
+    wrap(*pipeline_argument_reader(utils), after(_note))
 
 
-def _attach(tracing: Any) -> None:
-    def wrapper(original: Any) -> Any:
-        def get_node_args(self: Any, node: Any) -> Any:
-            result = original(self, node)
-            _note(node, found=result[1])
-            return result
-
-        return get_node_args
-
-    wrap(tracing.NodeArgsHelper, "get_node_args", wrapper)
-
-
-@guarded
-def _note(node: Any, found: int) -> None:
+def _note(result: Any, *args: Any, **kwargs: Any) -> None:
+    node = next(given for given in (*args, *kwargs.values()) if type(given).__name__ == "Node")
+    found = result[1]  # how many of its arguments come straight from the batch
     if found != len(node.args) + len(node.kwargs):
         _computed_by[node.target] = next(_computations(node), "code in forward")
 
@@ -51,6 +42,8 @@ def _computations(node: Any) -> Iterator[str]:
 @guarded
 def record_once(pipeline: Any) -> None:
     """After a `progress()` call, by when a pipeline that overlaps has rewritten its model."""
+    if INTEGRATION.is_disabled:
+        return
     overlapped, model = vars(pipeline).get("_pipelined_modules"), vars(pipeline).get("_model")
     if overlapped is None or model is None or pipeline in _recorded:
         return
@@ -88,3 +81,8 @@ def _sharded_modules(module: Any, path: str) -> Iterator[tuple[str, Any]]:
         return
     for name, child in module.named_children():
         yield from _sharded_modules(child, f"{path}.{name}" if path else name)
+
+
+INTEGRATION = Integration(
+    "torchrec.pipelining", {"torchrec.distributed.train_pipeline.utils": _attach}
+)

@@ -6,12 +6,9 @@ from typing import Any
 from distlog.integrations.torchrec import estimates
 from distlog.integrations.torchrec.search import Search
 from distlog.recording.guard import guarded
-from distlog.recording.patching import arguments_of, when_imported, wrap_family
+from distlog.recording.integration import Integration
+from distlog.recording.patching import arguments_of, wrap_family
 from distlog.recording.recorder import active
-
-
-def install() -> None:
-    when_imported("torchrec.distributed.planner.planners", _attach)
 
 
 class _Running(threading.local):
@@ -84,3 +81,6 @@ def _wrap_reserve(original: Any) -> Any:
 @guarded
 def _record(search: Search, arguments: dict[str, Any], error: Exception | None) -> None:
     active().emit(search.describe(arguments.get("module"), arguments.get("sharders") or [], error))
+
+
+INTEGRATION = Integration("torchrec.planner", {"torchrec.distributed.planner.planners": _attach})

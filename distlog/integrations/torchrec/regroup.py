@@ -4,14 +4,12 @@ import sys
 from typing import Any
 
 from distlog.events.tensors import Regroup
-from distlog.integrations import root_model
+from distlog.integrations.torch import root_model
 from distlog.recording.guard import guarded
-from distlog.recording.patching import never_compile, when_imported, wrap
+from distlog.recording.integration import Integration
+from distlog.recording.patching import wrap
 from distlog.recording.recorder import active
-
-
-def install() -> None:
-    when_imported("torchrec.modules.regroup", _attach)
+from distlog.recording.torch_versions import never_compile
 
 
 def _attach(module: Any) -> None:
@@ -20,10 +18,11 @@ def _attach(module: Any) -> None:
 
     def recording(fused: bool | None) -> Any:
         def wrapper(original: Any) -> Any:
-            def method(self: Any, *args: Any, **kwargs: Any) -> None:
-                original(self, *args, **kwargs)
+            def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+                result = original(self, *args, **kwargs)
                 if not is_compiling():
-                    record(self, [] if fused is None else args[0], fused)
+                    record(self, (*args, *kwargs.values()), fused)
+                return result
 
             return method
 
@@ -35,7 +34,8 @@ def _attach(module: Any) -> None:
     wrap(module.KTRegroupAsDict, "_init_regroup", recording(False))
 
 
-def _record(regroup: Any, inputs: Any, fused: bool | None) -> None:
+def _record(regroup: Any, arguments: tuple[Any, ...], fused: bool | None) -> None:
+    inputs = [] if fused is None else arguments[0]
     active().emit(
         Regroup(
             groups=list(zip(regroup._keys, map(list, regroup._groups), strict=True)),
@@ -44,3 +44,6 @@ def _record(regroup: Any, inputs: Any, fused: bool | None) -> None:
             fused=fused,
         )
     )
+
+
+INTEGRATION = Integration("torchrec.regroup", {"torchrec.modules.regroup": _attach})

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from distlog.events.ranks import format_ranks
 from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
-from distlog.integrations import root_model
+from distlog.integrations.torch import root_model
 from distlog.integrations.torchrec import allocation, describe, inputs
 from distlog.recording.guard import guarded
-from distlog.recording.patching import Nesting, arguments_of, when_imported, wrap, wrap_family
+from distlog.recording.integration import Integration
+from distlog.recording.patching import Nesting, arguments_of, wrap, wrap_family
 from distlog.recording.recorder import active
 
 
@@ -29,12 +30,6 @@ class _Route(threading.local):
 _route = _Route()
 _calls = itertools.count()
 _sharding = Nesting()  # ITEP's sharder calls the plain one
-
-
-def install() -> None:
-    when_imported("torchrec.distributed.types", _attach_sharders)
-    when_imported("torchrec.distributed.model_parallel", _attach_model_parallel)
-    when_imported("torchrec.distributed.shard", _attach_shard_modules)
 
 
 @contextlib.contextmanager
@@ -54,12 +49,13 @@ def _routed(name: str, plan: Any) -> Iterator[bool]:
 
 def _attach_model_parallel(module: Any) -> None:
     def wrapper(original: Any) -> Any:
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        def init(self: Any, *args: Any, **kwargs: Any) -> Any:
             plan = arguments_of(original, (self, *args), kwargs).get("plan")
             with _routed(type(self).__name__, plan) as outermost:
-                original(self, *args, **kwargs)
+                result = original(self, *args, **kwargs)
             if outermost:
-                root_model.adopt(self, self.module, type(self).__name__)
+                root_model.adopt_wrapper(self, type(self).__name__)
+            return result
 
         return init
 
@@ -192,3 +188,13 @@ def _shards(choice: Any, shape: list[int], world_size: int) -> Iterator[Shards]:
             offsets=[int(offset) for offset in piece.shard_offsets],
             sizes=[int(size) for size in piece.shard_sizes],
         )
+
+
+INTEGRATION = Integration(
+    "torchrec.sharding",
+    {
+        "torchrec.distributed.types": _attach_sharders,
+        "torchrec.distributed.model_parallel": _attach_model_parallel,
+        "torchrec.distributed.shard": _attach_shard_modules,
+    },
+)

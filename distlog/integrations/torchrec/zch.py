@@ -7,9 +7,10 @@ from typing import Any
 
 from distlog.events.sharding import UNBOUNDED_ROWS
 from distlog.events.training import Remapping, ShardEviction, Unmapped, ZchEviction
-from distlog.integrations import module_calls, readback
+from distlog.integrations.torch import module_calls, readback
 from distlog.recording.guard import guarded
-from distlog.recording.patching import when_imported, wrap, wrap_family
+from distlog.recording.integration import Integration
+from distlog.recording.patching import wrap, wrap_family
 from distlog.recording.recorder import active
 
 
@@ -20,10 +21,6 @@ class _Pass(threading.local):
 
 _pass = _Pass()
 _remaps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-
-
-def install() -> None:
-    when_imported("torchrec.modules.mc_modules", _attach)
 
 
 def _attach(module: Any) -> None:
@@ -43,10 +40,11 @@ def _name(zch: Any, features: Any) -> str:
 
 
 def _wrap_profile(original: Any) -> Any:
-    def profile(self: Any, features: Any) -> Any:
+    def profile(self: Any, *args: Any, **kwargs: Any) -> Any:
+        features = args[0] if args else kwargs.get("features")
         if not module_calls.is_tracing() and isinstance(features, dict):
             _pass.table = _name(self, features) or ""
-        return original(self, features)
+        return original(self, *args, **kwargs)
 
     return profile
 
@@ -72,11 +70,12 @@ def _open_slots(zch: Any) -> Any:
 
 
 def _wrap_evict(original: Any) -> Any:
-    def update_and_evict(self: Any, *args: Any, **kwargs: Any) -> None:
+    def update_and_evict(self: Any, *args: Any, **kwargs: Any) -> Any:
         open_before = None if module_calls.is_tracing() else _open_slots(self)
-        original(self, *args, **kwargs)
+        result = original(self, *args, **kwargs)
         if open_before is not None:
             _record_pass(self, open_before)
+        return result
 
     return update_and_evict
 
@@ -130,3 +129,6 @@ def _count_overflow(zch: Any, remapped: Any) -> None:
 
     active().open()
     readback.later(sum((own == last_row).sum() for own in rows), record)
+
+
+INTEGRATION = Integration("torchrec.zch", {"torchrec.modules.mc_modules": _attach})

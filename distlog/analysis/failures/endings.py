@@ -1,0 +1,207 @@
+"""How each rank of each attempt ended, and whether it merely lost a peer."""
+
+import collections
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from distlog.analysis.clocks import clock_offsets
+from distlog.analysis.failures import exceptions
+from distlog.analysis.record import Record
+from distlog.analysis.wording import signal_name
+from distlog.events.job import (
+    Exit,
+    ExitCall,
+    Failure,
+    Finish,
+    Memory,
+    Node,
+    Pause,
+    ProcessGroup,
+    RankState,
+    Resumed,
+    Stall,
+    Stopped,
+)
+from distlog.events.ranks import MAX_RANK
+from distlog.merge.manifest import Attempt
+from distlog.merge.rows import Typed
+from distlog.store import progress
+
+_STOP_SIGNALS = (-1, -2, -3, -15)
+_SIGNAL_SLACK_SECONDS = 0.5  # a scheduler may signal the ranks just before their launcher
+
+
+@dataclass
+class Ending:
+    rank: int
+    host: str = "an unknown host"
+    exit: Exit | None = None
+    exit_time: float | None = None  # like all times here, on the clock of rank 0's node
+    state: RankState | None = None
+    finished: bool = False
+    failure: Typed[Failure] | None = None  # what ended its main thread
+    thread_failures: list[Typed[Failure]] = field(default_factory=list)
+    stall: Stall | None = None  # one that never ended
+    pause: Stall | None = None  # likewise, where that is all there is of its state
+    exit_call: ExitCall | None = None
+    launcher_signalled: bool = False
+    backend: str | None = None
+    memory: Memory | None = None
+    clock_offset: float = 0.0
+
+    @property
+    def code(self) -> int | None:
+        return self.exit.code if self.exit else None
+
+    @property
+    def step(self) -> int | None:
+        state = self.failure.data.state if self.failure else self.state
+        return state.current_step if state else None
+
+    @property
+    def trouble(self) -> str | None:
+        if self.failure:
+            return exceptions.peer_trouble(self.failure.data)
+        # NCCL's watchdog ends a timed-out rank with abort(), past Python.
+        seen = self.state and self.state.snapshot
+        had_waited = seen and seen.waiting and seen.paused_seconds >= 5
+        has_watchdog = self.backend not in (None, "gloo")
+        return "timeout" if self.code == -6 and had_waited and has_watchdog else None
+
+    @property
+    def interrupted(self) -> bool:
+        by_keyboard = self.failure is not None and self.failure.data.type == "KeyboardInterrupt"
+        return by_keyboard or (self.code in _STOP_SIGNALS and not self.stopped_by_launcher)
+
+    @property
+    def stopped_by_launcher(self) -> bool:
+        return bool(self.exit and self.exit.stopped_by_launcher)
+
+    @property
+    def failed(self) -> bool:
+        if self.exit:
+            return self.code != 0
+        return bool(self.failure and self.failure.data.origin in ("uncaught", "exiting"))
+
+
+@dataclass
+class Outcome:
+    attempt: Attempt
+    ranks: dict[int, Ending]
+    stop_signal: str | None = None  # the job as a whole was stopped from outside
+    stop_time: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        return any(ending.failed for ending in self.ranks.values())
+
+    def before_stop(self, ending: Ending, time: float | None) -> bool:
+        if self.stop_time is None or time is None:
+            return self.stop_time is None
+        slack = _SIGNAL_SLACK_SECONDS if ending.launcher_signalled else 0
+        return time < self.stop_time - slack
+
+
+def by_attempt(record: Record) -> list[Outcome]:
+    return [_outcome(record, attempt) for attempt in record.manifest.attempts]
+
+
+def status(record: Record) -> str:
+    last = record.derived(by_attempt)[-1]
+    if last.stop_signal:
+        return "stopped"
+    if last.failed:
+        return "failed"
+    if record.is_running:
+        return "running"
+    known = [ending.code == 0 or ending.finished for ending in last.ranks.values()]
+    return "succeeded" if known[0] and not last.attempt.partial_ranks else "unknown"
+
+
+def _outcome(record: Record, attempt: Attempt) -> Outcome:
+    number = attempt.number
+    ranks = {rank: Ending(rank) for rank in range(min(attempt.world_size, MAX_RANK))}
+
+    def of(rank: int) -> Ending:
+        return ranks.setdefault(rank, Ending(rank))
+
+    for host, theirs in attempt.hosts.items():
+        for rank in theirs:
+            of(rank).host = host
+    for rank, ending in ranks.items():
+        ending.clock_offset = record.derived(clock_offsets).seconds(number, rank)
+    for rank, writer in progress.latest_by_rank(record.states, number).items():
+        of(rank).state = record.states[writer]
+    for exited in record.typed(Exit, number):
+        ending = of(exited.data.rank)
+        ending.exit, ending.exit_time = exited.data, exited.time + ending.clock_offset
+        ending.state = exited.data.state or ending.state
+    for memory in record.typed(Memory, number):
+        of(memory.data.rank).memory = memory.data
+    for finish in record.typed(Finish, number):
+        for rank in finish.ranks:
+            of(rank).finished = True
+    for group in record.typed(ProcessGroup, number):
+        for rank in group.ranks:
+            of(rank).backend = group.data.backend
+    for call in record.typed(ExitCall, number):
+        for rank in call.ranks:
+            of(rank).exit_call = call.data
+    outcome = Outcome(attempt, ranks)
+    resumed = {(e.data.rank, e.data.after): e.time for e in record.typed(Resumed, number)}
+    for stall in record.typed(Stall, number):
+        ending = of(stall.data.rank)
+        moved = ending.state is not None and ending.state.beats > stall.data.state.beats
+        if stall.time > resumed.get((ending.rank, "stall"), 0) and not moved:
+            ending.stall = stall.data
+    for pause in record.typed(Pause, number):
+        ending = of(pause.data.rank)
+        if pause.time > resumed.get((ending.rank, "pause"), 0) and not ending.state:
+            ending.pause = pause.data
+    _add_failures(record, outcome, resumed)
+    _find_stop(record, outcome)
+    return outcome
+
+
+def _add_failures(record: Record, outcome: Outcome, resumed: dict[tuple[int, str], float]) -> None:
+    number = outcome.attempt.number
+    raised: dict[int, list[Typed[Failure]]] = collections.defaultdict(list)
+    for event in record.typed(Failure, number):
+        for rank in event.ranks:
+            raised[rank].append(event)
+    for rank, ending in outcome.ranks.items():
+        own = [replace(event, time=event.time + ending.clock_offset) for event in raised[rank]]
+        ending.thread_failures = [event for event in own if event.data.origin == "thread"]
+        # A script may leave its `except` block first, and exit with an error code afterwards.
+        gave_up = (ending.code or 0) > 0 and not ending.stopped_by_launcher
+        resumed_at = 0 if gave_up else resumed.get((rank, "exception"), 0) + ending.clock_offset
+        in_main = [event for event in own if event.data.origin != "thread"]
+        # A script can catch SystemExit too.
+        in_main = [e for e in in_main if e.data.origin != "exiting" or ending.code != 0]
+        ending.failure = exceptions.fatal(in_main, ending.state, resumed_at)
+    given_up = [e for e in outcome.ranks.values() if (e.code or 0) > 0 or e.exit_call]
+    unexplained = {e.rank: e.state for e in given_up if e.state and not e.failure}
+    for rank, event in exceptions.logged(record, number, unexplained).items():
+        ending = outcome.ranks[rank]
+        ending.failure = replace(event, time=event.time + ending.clock_offset)
+
+
+def _find_stop(record: Record, outcome: Outcome) -> None:
+    number = outcome.attempt.number
+    interrupted = [ending for ending in outcome.ranks.values() if ending.interrupted]
+    signalled = list(outcome.ranks.values())
+    if stops := record.typed(Stopped, number):
+        offsets = {rank: ending.clock_offset for rank, ending in outcome.ranks.items()}
+        outcome.stop_signal = stops[0].data.signal
+        outcome.stop_time = min(s.time + offsets.get(s.data.first_rank, 0) for s in stops)
+        firsts = {stop.data.first_rank for stop in stops}
+        nodes = [event.data.ranks for event in record.typed(Node, number)]
+        spared = {rank for ranks in nodes if firsts.isdisjoint(ranks) for rank in ranks}
+        signalled = [ending for ending in signalled if ending.rank not in spared]
+    elif len(interrupted) == len(outcome.ranks) or any(ending.failure for ending in interrupted):
+        first = interrupted[0]
+        outcome.stop_signal = "SIGINT" if first.failure else signal_name(first.code or 0)
+        outcome.stop_time = first.failure.time if first.failure else first.exit_time
+    for ending in signalled if outcome.stop_signal else ():
+        ending.launcher_signalled = True

@@ -1,0 +1,28 @@
+"""What a module of findings says about itself."""
+
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from distlog.analysis.findings.finding import Finding
+from distlog.analysis.record import Record
+
+
+class Stage(enum.IntEnum):
+    """Among findings of one severity, causes stand before their effects."""
+
+    SET_UP = enum.auto()  # the ranks were not given the same job
+    FAILURE = enum.auto()
+    BAD_DATA = enum.auto()
+    MODEL_QUALITY = enum.auto()
+    PLANNER_INPUTS = enum.auto()
+    MEMORY = enum.auto()
+    SPEED = enum.auto()
+    RECORD = enum.auto()
+
+
+class Check(NamedTuple):
+    stage: Stage
+    find: Callable[[Record], Iterable[Finding]]
+    # Each code that it can find, with the integrations without which it would find nothing.
+    codes: Mapping[str, tuple[str, ...]]

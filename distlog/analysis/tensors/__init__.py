@@ -1,0 +1,1 @@
+"""Watched tensors: one run's summaries, and two runs side by side."""

@@ -1,0 +1,1 @@
+"""What the job logs, warns of and prints."""

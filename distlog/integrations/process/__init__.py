@@ -1,0 +1,1 @@
+"""How a process fares: its exceptions, its exits and where it stands."""

@@ -1,0 +1,171 @@
+"""A rank's one thread. It mostly sleeps, and notes where the main thread is."""
+
+import atexit
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+
+from distlog.events.job import Collectives, Snapshot, Stall
+from distlog.integrations.process import stacks
+from distlog.integrations.process.waits import WaitSampler
+from distlog.integrations.torch import collectives
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.notices import say
+from distlog.recording.place import RANK
+from distlog.recording.recorder import active
+from distlog.recording.stalls import StallWatch
+
+_TICK_SECONDS, _STEADY_SECONDS = 0.25, 0.6  # the second while steps go by: each look holds the GIL
+_EARLY_SECONDS, _EARLY_SAMPLES = 0.04, 80  # faster at first, so that a short job has samples too
+_NAME_AFTER_SECONDS = 1.5
+_GOLDEN = 0.6180339887  # spreads the samples over a step of any length, with no random draw
+
+_running: "_Watchdog | None" = None
+
+
+def _attach(module: object) -> None:
+    active().on_open.append(start)
+    active().on_finish.append(_flush)
+    os.register_at_fork(after_in_child=_forget)
+    # A daemon thread inside torch's C++ at interpreter exit aborts the process.
+    atexit.register(stop)
+
+
+@guarded
+def start() -> None:
+    global _running
+    place = active().place
+    if not _running and place and place.role == RANK:
+        _running = _Watchdog()
+        _running.start()
+
+
+def stop() -> None:
+    if _running:
+        _running.stopping.set()
+        _running.join(2)
+
+
+@guarded
+def _flush() -> None:
+    if _running:
+        _running.waits.flush()
+
+
+def _forget() -> None:
+    global _running
+    _running = None
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="distlog", daemon=True)
+        self.stopping = threading.Event()
+        self.waits = WaitSampler()
+        self._collectives = collectives.Watch()
+        self._stalls = StallWatch(active().settings.stall_seconds)
+        self._position: object = None
+        self._moved = time.monotonic()
+        self._ticked = self._written = 0.0
+        self._last_name: str | None = None
+        self._named = False
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
+        spread = 0.0
+        while True:
+            self._look()
+            spread = (spread + _GOLDEN) % 1
+            if self.stopping.wait(self._interval() * (0.5 + spread)):
+                return
+
+    def _interval(self) -> float:
+        paused = time.monotonic() - self._moved if active().steps.count else 1
+        if self.waits.total < _EARLY_SAMPLES and self._has_peers and paused < 1:
+            return _EARLY_SECONDS
+        return _STEADY_SECONDS if paused < _EARLY_SECONDS else _TICK_SECONDS
+
+    @property
+    def _has_peers(self) -> bool:
+        place = active().place
+        return place is not None and place.world_size > 1
+
+    @guarded
+    def _look(self) -> None:
+        recorder, now = active(), time.monotonic()
+        counts = self._collectives.count()
+        position = (recorder.steps.beats, counts and (counts.enqueued, counts.completed))
+        if position != self._position:
+            if now - self._moved > 1:  # the last snapshot shows a pause that is over
+                self._written = 0.0
+            self._position, self._moved = position, now
+            self._last_name, self._named = None, False
+        frame = stacks.main_frame()
+        waiting = self._collectives.is_waiting(frame)
+        if counts:
+            self.waits.sample(waiting, frame)
+        paused = now - self._moved
+        is_due = now - self._written > (0.4 if paused else 0.7)
+        stack = stacks.of_frame(frame) if is_due else None
+        del frame  # it holds the job's tensors
+        if stack is not None:
+            self._written = now
+            self._write(stack, counts, waiting, paused)
+        if now - self._ticked > _TICK_SECONDS / 2:
+            self._ticked = now
+            for callback in recorder.on_tick:
+                guarded(callback)()
+
+    def _write(
+        self, stack: list[str], counts: Collectives | None, waiting: bool, paused: float
+    ) -> None:
+        recorder = active()
+        if counts and waiting:
+            if paused > _NAME_AFTER_SECONDS and not self._named:
+                self._last_name, self._named = collectives.last_name(), True
+            counts.last = self._last_name
+        snapshot = Snapshot(
+            us=time.time_ns() // 1000,
+            paused_seconds=round(paused, 1),
+            stack=stack,
+            collectives=counts,
+            waiting=waiting,
+            peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        )
+        _add_cuda_memory(snapshot)
+        recorder.snapshot = snapshot
+        recorder.recover_from_deletion()
+        if recorder.progress:
+            recorder.progress.set_snapshot(snapshot)
+        place = recorder.place
+        is_unwatched = place and not place.abilities.runs_node_process
+        if place and place.rank is not None and is_unwatched and counts:
+            self._report_stall(place.rank, snapshot)
+
+    def _report_stall(self, rank: int, snapshot: Snapshot) -> None:
+        """A node process does this where there is one, and sees all ranks."""
+        for event in self._stalls.check({rank: active().state()}):
+            active().observe(event)
+            if isinstance(event, Stall) and snapshot.stack:
+                say(
+                    f"rank {rank} has made no progress for {event.idle_seconds:.0f} s, at"
+                    f" {snapshot.stack[-1]}. `distlog doctor` compares the ranks."
+                )
+
+
+@guarded
+def _add_cuda_memory(snapshot: Snapshot) -> None:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and getattr(cuda, "_initialized", False):
+        # The allocator's own counters, of every device: this thread has no current device, and
+        # asking for one would create a context on device 0.
+        stats = [cuda.memory_stats_as_nested_dict(i) for i in range(cuda.device_count())]
+        snapshot.cuda_allocated_bytes = sum(s["allocated_bytes"]["all"]["current"] for s in stats)
+        snapshot.cuda_reserved_bytes = sum(s["reserved_bytes"]["all"]["current"] for s in stats)
+
+
+INTEGRATION = Integration("process.watchdog", {"threading": _attach})

@@ -1,0 +1,1 @@
+"""Process groups, root models, optimizers and tensors."""

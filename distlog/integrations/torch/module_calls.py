@@ -1,0 +1,100 @@
+"""Observes calls of chosen modules through their class's `__call__`.
+
+Instance hooks and a wrapped `forward` break TorchScript, pickling and deepcopy. This leaves the
+instance as it is, and steps aside under fx, torch.export and torch.compile.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from distlog.recording.guard import survive
+from distlog.recording.patching import transparent
+from distlog.recording.torch_versions import is_fx_tracing, never_compile
+
+FAILED = object()
+# Called with the module and its arguments. It may return a function for the output, or for FAILED.
+# It must ask `is_tracing` before it acts, and should first rule out what it can more cheaply.
+Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
+
+_observed: dict[int, tuple[type, list[Observer]]] = {}
+_patched: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def observe(module: Any, observer: Observer, first: bool = False) -> None:
+    if id(module) not in _observed:
+        _patch(type(module))
+        _observed[id(module)] = type(module), []
+        weakref.finalize(module, _observed.pop, id(module), None).atexit = False
+    observers = _observed[id(module)][1]
+    observers.insert(0 if first else len(observers), observer)
+
+
+def is_tracing() -> bool:
+    """Also true if torch has changed so that it cannot be told."""
+    torch = sys.modules["torch"]
+    try:
+        return bool(
+            torch.compiler.is_compiling()
+            or is_fx_tracing()
+            or torch._C._is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
+    except AttributeError as error:
+        survive(error, "telling whether torch is tracing")
+        return True
+
+
+def in_backward() -> bool:
+    return sys.modules["torch"]._C._current_graph_task_id() != -1
+
+
+def _patch(cls: Any) -> None:
+    import torch
+
+    if cls in _patched or cls is torch.nn.Module:  # a bare container is never called
+        return
+    _patched.add(cls)
+    base, is_compiling = torch.nn.Module, torch.compiler.is_compiling
+    own = None if cls.__call__ is base.__call__ else cls.__call__
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = own or base.__call__  # looked up now, since fx replaces it while it traces
+        if is_compiling():
+            return call(self, *args, **kwargs)
+        waiting = _before(cls, self, args, kwargs)
+        if not waiting:
+            return call(self, *args, **kwargs)
+        output = FAILED
+        try:
+            output = call(self, *args, **kwargs)
+            return output
+        finally:
+            _after(waiting, output)
+
+    never_compile(_before)
+    never_compile(_after)
+    cls.__call__ = never_compile(transparent(__call__), nor_callees=False)
+
+
+def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
+    waiting = []
+    owner, observers = _observed.get(id(module), (None, []))
+    try:
+        if owner is cls:
+            for observer in observers:
+                if after := observer(module, args, kwargs):
+                    waiting.append(after)
+    except Exception as error:
+        survive(error, "observing a module's input")
+    return waiting
+
+
+def _after(waiting: list[Callable[[Any], None]], output: Any) -> None:
+    for after in waiting:
+        try:
+            after(output)
+        except Exception as error:
+            survive(error, "observing a module's output")

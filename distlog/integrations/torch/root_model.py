@@ -1,0 +1,103 @@
+"""Observes the root model's calls, and counts its training calls as steps."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from distlog.events.job import Model
+from distlog.integrations.torch import finiteness, module_calls, optimizers, readback, watching
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.patching import Nesting, wrap
+from distlog.recording.recorder import active
+from distlog.recording.steps import BY_MODEL
+from distlog.store.progress import BACKWARD, FORWARD
+
+# DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
+wrapping = Nesting()
+_calling = Nesting()
+_roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to the user's model
+_counted = 0  # the id of the one root whose calls are steps
+
+
+@guarded
+def adopt(root: Any, model: Any, wrapper: str) -> None:
+    """`root` is what the script calls, and `model` is the user's module in it."""
+    global _counted
+    if root not in _roots:
+        _roots[root] = weakref.ref(model)
+        _counted = 0
+        optimizers.choose_again()
+        active().emit(Model(name=type(model).__name__, wrapper=wrapper))
+        if not INTEGRATION.is_disabled:
+            module_calls.observe(root, _before_call, first=True)  # the others need its step
+        watching.follow(model)
+
+
+def path_of(module: Any) -> str | None:
+    models = [model for held in _roots.values() if (model := held()) is not None]
+    return next((p for model in models for p, m in model.named_modules() if m is module), None)
+
+
+def adopt_after_init(cls: Any) -> None:
+    """For a wrapper class that keeps the user's model as `module`."""
+
+    def wrapper(original: Any) -> Any:
+        def init(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with wrapping as outermost:
+                result = original(self, *args, **kwargs)
+            if outermost:
+                adopt_wrapper(self, cls.__name__)
+            return result
+
+        return init
+
+    wrap(cls, "__init__", wrapper)
+
+
+@guarded
+def adopt_wrapper(root: Any, wrapper: str) -> None:
+    adopt(root, root.module, wrapper)
+
+
+def adopt_in_its_call(root: Any, wrapper: str) -> None:
+    """For a root that shows itself only in its first call, which is then counted too."""
+    if root not in _roots and not _calling.depth:
+        adopt(root, root, wrapper)
+        if not INTEGRATION.is_disabled and (finish := _before_call(root, (), {})):
+            finish(None)
+
+
+def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    global _counted
+    steps, check = active().steps, None
+    if steps.pipeline is not None and not steps.checked:  # its own hook has done all there is
+        return None
+    if _calling.depth or module_calls.is_tracing():
+        return None
+    readback.drain()
+    if root.training and sys.modules["torch"].is_grad_enabled():
+        if not _counted or steps.source < BY_MODEL:
+            _counted = id(root)
+        if _counted != id(root) or not steps.begin(BY_MODEL, FORWARD):
+            steps.enter(FORWARD)
+        if _counted == id(root) and steps.checked and not finiteness.INTEGRATION.is_disabled:
+            check = finiteness.Check(steps, args, kwargs)
+    else:
+        steps.beat()
+    _calling.depth += 1
+    return functools.partial(_after_call, check=check) if check else _after_call
+
+
+def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
+    _calling.depth -= 1
+    steps = active().steps
+    if output is not module_calls.FAILED and steps.phase == FORWARD:
+        steps.enter(BACKWARD)
+    if check and output is not module_calls.FAILED:
+        check.finish(output)
+
+
+INTEGRATION = Integration.called_by_others("torch.root_model", "torch")

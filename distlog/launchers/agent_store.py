@@ -1,0 +1,50 @@
+"""What agents agree on through torchrun's store. No call here waits for another agent."""
+
+from typing import Any
+
+import msgspec
+
+from distlog.launchers.naming import agree
+from distlog.store.layout import Identity
+
+
+class AgentStore:
+    def __init__(self, group: Any) -> None:
+        handler = group.spec.rdzv_handler
+        self.nodes: int = group.group_world_size
+        # c10d gives each round a prefix of its own, and the run outlasts the rounds.
+        self._store = getattr(group.store, "underlying_store", group.store)
+        self._job = handler.get_run_id()
+        holder = getattr(handler, "_state_holder", None)
+        self._round: int | None = holder.state.round if holder else None
+        self._attempt = 0
+
+    def _key(self, name: str) -> str:
+        return f"distlog/{self._job}/{name}"
+
+    def run(self, proposed: Identity) -> Identity:
+        return agree(self._store, f"{self._job}/run", proposed)
+
+    def attempt(self, previous: int) -> int:
+        """TORCHELASTIC_RESTART_COUNT will not do: it differs between the nodes of one attempt."""
+        latest = int(self._store.compare_set(self._key("latest"), "", "-1"))
+        # Static rendezvous has no rounds. There, a node that restarts joins any newer attempt.
+        start = f"after/{previous}" if self._round is None else f"round/{self._round}"
+        agreed = int(self._store.compare_set(self._key(start), "", str(max(latest, previous) + 1)))
+        self._attempt = max(agreed, latest)
+        self._store.compare_set(self._key("latest"), str(latest), str(self._attempt))
+        self._store.add(self._key(f"nodes/{self._attempt}"), 1)
+        return self._attempt
+
+    def nodes_recording(self) -> int:
+        return int(self._store.add(self._key(f"nodes/{self._attempt}"), 0))
+
+    def announce(self, address: tuple[str, int] | None) -> None:
+        if address:
+            self._store.set(self._key(f"collector/{self._attempt}"), msgspec.json.encode(address))
+
+    def collector(self) -> tuple[str, int] | None:
+        key = self._key(f"collector/{self._attempt}")
+        if not self._store.check([key]):
+            return None
+        return msgspec.json.decode(self._store.get(key), type=tuple[str, int])

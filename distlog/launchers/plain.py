@@ -1,0 +1,11 @@
+"""Plain `python`, and any launcher that only sets a variable for each rank."""
+
+from distlog.events.job import NO_LAUNCHER, Abilities
+from distlog.launchers.launcher import Launcher, number_from
+
+
+def _find_rank() -> int:
+    return number_from("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK") or 0
+
+
+LAUNCHER = Launcher(NO_LAUNCHER, Abilities(), _find_rank)

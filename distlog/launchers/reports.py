@@ -1,0 +1,81 @@
+"""What any launcher records about its ranks: torchrun's agent, `mp.spawn` or `run_ranks`."""
+
+import contextlib
+import os
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+
+from distlog.events.job import Exit, Start
+from distlog.events.secrets import redact_command
+from distlog.events.urls import public
+from distlog.recording.patching import OUR_FILES
+from distlog.recording.place import Place
+from distlog.store import layout, progress
+
+_PACKAGES = ("torch-distlog", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchx")
+# A list of what is recorded, since no list of what is secret could be complete.
+_VARIABLES = ("DISTLOG_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_VISIBLE_", "OMP_NUM_")
+_FAULT_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_NEWEST_SEGMENTS = 8
+
+
+def start_event(place: Place) -> Start:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        for found in metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    chosen = [
+        f"{name}={public(text)}" for name, text in os.environ.items() if name.startswith(_VARIABLES)
+    ]
+    command = sys.orig_argv
+    if len(command) > 1 and os.path.basename(command[1]) == "torchrun":
+        command = command[1:]
+    return Start(
+        launcher=place.launcher,
+        abilities=place.abilities,
+        command=redact_command([os.path.basename(command[0]), *command[1:]]),
+        cwd=os.getcwd(),
+        world_size=place.world_size,
+        versions=versions,
+        environment=dict(pair.split("=", 1) for pair in redact_command(chosen)),
+    )
+
+
+def tell_launcher(place: Place) -> None:
+    """For a rank whose process group gave it another rank or run than its launcher did."""
+    if place.scratch:
+        with contextlib.suppress(OSError):
+            Path(place.scratch, str(os.getpid())).write_bytes(msgspec.json.encode(place))
+
+
+def told_by_rank(launcher: Place, pid: int) -> Place | None:
+    with contextlib.suppress(OSError):
+        return msgspec.json.decode(Path(launcher.scratch or "", str(pid)).read_bytes(), type=Place)
+    return None
+
+
+def exit_event(place: Place, rank: int, code: int | None, stopped_by_launcher: bool) -> Exit:
+    """Takes along what the rank left outside its spool, since only spools are shipped."""
+    own = f"a{place.attempt}-r{rank}-"
+    event = Exit(rank=rank, code=code, stopped_by_launcher=stopped_by_launcher)
+    states = progress.read_states(place.spools, own + "*")
+    if writer := progress.latest_by_rank(states, place.attempt).get(rank):
+        event.state, event.writer = states[writer], writer.name
+        fault = place.spools / (writer.name + progress.FAULT_SUFFIX)
+        if fault.exists():
+            last_dump = fault.read_text(errors="replace").rpartition("most recent call first")[2]
+            frames = _FAULT_FRAME.findall(last_dump)
+            event.fault_stack = [
+                f"{file}:{line} in {name}"
+                for file, line, name in reversed(frames)
+                if not file.startswith(OUR_FILES)
+            ]
+    newest = sorted(layout.segments(place.spools, own), key=lambda segment: segment.modified)
+    last = {(segment.writer, segment.lane): segment for segment in newest[-_NEWEST_SEGMENTS:]}
+    event.segment_bytes = {segment.name: segment.size for segment in last.values()}
+    return event

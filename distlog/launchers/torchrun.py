@@ -1,0 +1,268 @@
+"""Hooks into torchrun's agent, which outlives the workers and sees their exit codes.
+
+All the names wrapped here are private. Without them, ranks still record and meet as under srun.
+"""
+
+import atexit
+import contextlib
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from distlog.events.codec import Payload
+from distlog.events.job import Abilities, Node, Stopped
+from distlog.launchers import naming, reports, setting_checks
+from distlog.launchers.agent_store import AgentStore
+from distlog.launchers.launcher import Launcher, number_from
+from distlog.node.handle import Assignment, NodeHandle
+from distlog.recording import guard, place
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.notices import say, say_once
+from distlog.recording.patching import before, wrap
+from distlog.recording.place import Place
+from distlog.recording.recorder import dropped_by_ranks, open_spool, warn_unwritable
+from distlog.store import layout
+from distlog.store.spool import Spool
+
+_MEET_SECONDS = 15  # all agents leave the rendezvous together, so a peer shows up at once or never
+_job: "_Job | None" = None
+
+
+def _find_rank() -> int | None:
+    """Under --run-path a worker has these variables only some time after it has started."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    return number_from("RANK") or 0
+
+
+LAUNCHER = Launcher(
+    "torchrun",
+    Abilities(
+        sees_exit_codes=True, names_the_run=True, runs_node_process=True, restarts_ranks=True
+    ),
+    _find_rank,
+)
+
+
+def _attach(module: Any) -> None:
+    from torch.distributed.elastic.multiprocessing.api import PContext
+
+    agent = module.LocalElasticAgent
+    for name in ("run", "_start_workers", "_monitor_workers"):
+        getattr(agent, name)  # all or nothing
+    wrap(PContext, "close", _wrap_close)
+    wrap(agent, "run", _wrap_run)
+    wrap(agent, "_start_workers", _wrap_start)
+    wrap(agent, "_monitor_workers", before(_tick))
+
+
+def _wrap_run(original: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        global _job
+        _job, result = guarded(_Job)(), None
+        try:
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            job, _job = _job, None
+            if job:
+                job.finish(result)
+
+    return run
+
+
+def _wrap_start(original: Any) -> Any:
+    def start_workers(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _job:
+            _job.prepare(self)
+        pids = original(self, *args, **kwargs)
+        if _job:
+            _job.started(self, pids)
+        return pids
+
+    return start_workers
+
+
+def _tick(*args: Any, **kwargs: Any) -> None:
+    if _job:
+        _job.tick()
+
+
+def _wrap_close(original: Any) -> Any:
+    def close(self: Any, *args: Any, **kwargs: Any) -> Any:
+        alive = _job.before_close(self, sys.exc_info()[1]) if _job else None
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            if _job and alive is not None:
+                _job.record_exits(self, alive)
+
+    return close
+
+
+def _exit_codes(context: Any) -> dict[int, int | None]:
+    if hasattr(context, "subprocess_handlers"):
+        return {
+            local: handler.proc.poll() for local, handler in context.subprocess_handlers.items()
+        }
+    return dict(enumerate(process.exitcode for process in context._pc.processes))
+
+
+class _Job:
+    """One agent's part in a run, over all its attempts."""
+
+    _spool: Spool
+
+    def __init__(self) -> None:
+        self._settings, problems = setting_checks.read()
+        for problem in problems:
+            say_once(problem, problem)
+        self._place: Place | None = None
+        self._store: AgentStore | None = None
+        self._meet_until = 0.0
+        self._node = NodeHandle()
+        self._opening: list[Payload] = []
+        self._running: dict[int, int] = {}  # global ranks by local rank, until they have exited
+
+    @guarded
+    def prepare(self, agent: Any) -> None:
+        group = agent._worker_group
+        earlier, spec = self._place, group.spec
+        self._store = store = AgentStore(group)
+        script = spec.entrypoint if isinstance(spec.entrypoint, str) else None
+        command = [script or spec.get_entrypoint_name(), *map(str, spec.args)]
+        if command[0] == "run_script_path":
+            command = command[1:]
+        proposed = earlier.identity if earlier else naming.new_identity(self._settings, command)
+        base = earlier or Place(
+            settings=self._settings,
+            identity=store.run(proposed),
+            folder=layout.new_folder(),
+            launcher=LAUNCHER.name,
+            abilities=LAUNCHER.abilities,
+            role=place.LAUNCHER,
+            scratch=_scratch(),
+        )
+        self._place = here = replace(
+            base,
+            attempt=store.attempt(earlier.attempt if earlier else -1),
+            world_size=group.workers[0].world_size,
+            redirected=_redirect(agent._logs_specs, self._settings.console == "merged"),
+        )
+        here.publish()
+        try:
+            layout.create_run(here.run, here.identity)
+        except OSError as error:
+            warn_unwritable(here, error)
+        if earlier:
+            self._spool.close()
+        self._spool = open_spool(here)
+        guard.sink = self._spool.emit
+        if group.group_rank == 0 and group.group_world_size > 1:
+            store.announce(self._node.listen(group.master_addr, self._settings.port))
+
+    @guarded
+    def started(self, agent: Any, pids: dict[int, int]) -> None:
+        if not self._place:
+            return
+        context, group = agent._pcontext, agent._worker_group
+        self._running = ranks = {worker.local_rank: worker.global_rank for worker in group.workers}
+        node, nodes = group.group_rank, group.group_world_size
+        self._opening = [
+            reports.start_event(self._place),
+            Node(node=node, nodes=nodes, host=socket.gethostname(), ranks=list(ranks.values())),
+        ]
+        for event in self._opening:
+            self._spool.emit(event)
+        outputs = {
+            rank: (context.stdouts[local], context.stderrs[local]) for local, rank in ranks.items()
+        }
+        by_rank = {ranks[local]: pid for local, pid in pids.items()}
+        self._node.send(Assignment(place=self._place, node=node, pids=by_rank, outputs=outputs))
+        self._meet_until = time.monotonic() + _MEET_SECONDS if nodes > 1 else 0.0
+
+    @guarded
+    def tick(self) -> None:
+        assignment = self._node.assignment
+        if assignment and self._store and time.monotonic() < self._meet_until:
+            deadline, self._meet_until = self._meet_until, 0.0  # a store that fails is left alone
+            with contextlib.suppress(RuntimeError):
+                if assignment.node == 0:
+                    met = replace(assignment, peers=self._store.nodes_recording() - 1)
+                    done = met.peers == self._store.nodes - 1
+                else:
+                    met = replace(assignment, collector=self._store.collector())
+                    done = met.collector is not None
+                self._meet_until = 0.0 if done else deadline
+                if met != assignment:
+                    self._node.send(met)
+        self._node.revive()
+
+    @guarded
+    def before_close(self, context: Any, error: BaseException | None) -> set[int] | None:
+        if not self._running:
+            return None
+        with contextlib.suppress(OSError):
+            for event in self._opening if self._spool.reopen_if_deleted() else ():
+                self._spool.emit(event)
+        if signal := getattr(error, "sigval", None):
+            self._spool.emit(Stopped(signal=signal.name, first_rank=min(self._running.values())))
+        alive = {local for local, code in _exit_codes(context).items() if code is None}
+        # The dead first: stopping the others can take 30 s, and the agent may not get them.
+        self._record_exits(context, self._running.keys() - alive, stopped=False)
+        return alive
+
+    @guarded
+    def record_exits(self, context: Any, alive: set[int]) -> None:
+        self._record_exits(context, alive, stopped=True)
+
+    def _record_exits(self, context: Any, local_ranks: set[int], stopped: bool) -> None:
+        assert self._place
+        codes = _exit_codes(context)
+        for local in sorted(local_ranks & self._running.keys()):
+            rank = self._running.pop(local)
+            self._spool.emit(reports.exit_event(self._place, rank, codes[local], stopped))
+
+    @guarded
+    def finish(self, result: Any) -> None:
+        """`result` is None where the agent raised."""
+        place.withdraw()
+        if not self._place:
+            return
+        failed = not result or result.is_failed()
+        last_words = self._node.finish(failed)
+        if self._place.scratch:
+            if dropped := dropped_by_ranks(self._place.scratch):
+                last_words = f"this node's ranks dropped {dropped:,} events.\n{last_words}"
+            shutil.rmtree(self._place.scratch, ignore_errors=True)
+        if failed:
+            atexit.register(say, last_words)  # below torchrun's own report
+        else:
+            say(last_words)
+
+
+def _scratch() -> str | None:
+    with contextlib.suppress(OSError):
+        return tempfile.mkdtemp(prefix="distlog-")
+    return None
+
+
+def _redirect(logs: Any, merged: bool) -> bool:
+    """Whether the workers' output goes to files. For one merged console, it has to."""
+    from torch.distributed.elastic.multiprocessing.api import Std
+
+    if merged:
+        logs._redirects, logs._tee = Std.ALL, Std.NONE
+    return bool(logs._redirects or logs._tee)
+
+
+INTEGRATION = Integration(
+    "launchers.torchrun", {"torch.distributed.elastic.agent.server.local_elastic_agent": _attach}
+)

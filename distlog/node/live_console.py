@@ -1,0 +1,102 @@
+"""What rank 0's node says while the job runs: mismatched plans, hangs, and the merged console."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import msgspec
+
+from distlog.analysis.findings import hang, plan_mismatch
+from distlog.analysis.findings.finding import verdict
+from distlog.analysis.live_log import LiveLog
+from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall
+from distlog.events.sharding import Sharding
+from distlog.recording import notices
+from distlog.recording.place import Place
+from distlog.store.layout import ESSENTIAL
+from distlog.store.reader import Follower, StoredLine
+
+_POLL_SECONDS = 0.7
+_SETTLE_SECONDS = 1.0  # for the other ranks' side of the story to arrive
+
+
+class LiveConsole:
+    def __init__(self, place: Place, stdout_fd: int | None) -> None:
+        self._essentials = Follower(place.run, ESSENTIAL)
+        self._stdout_fd = stdout_fd
+        # A node process that takes over from a dead one must not print the job's lines again.
+        self._bookmark = Path(place.scratch, "shown") if place.scratch else None
+        shown = 0.0
+        with contextlib.suppress(OSError, ValueError):
+            shown = float(self._bookmark.read_text()) if self._bookmark else 0.0
+        self._log = LiveLog(place.run, wanted=lambda e: e.time > shown) if stdout_fd else None
+        self._polled = 0.0
+        self._world_size = place.world_size
+        self._start_attempt(place.attempt)
+
+    def _start_attempt(self, attempt: int) -> None:
+        self._attempt = attempt
+        self._plans = plan_mismatch.Comparison()
+        self._stalls: dict[int, Stall] = {}
+        self._raised: dict[int, Failure] = {}
+        self._stalled_at: float | None = None  # of the latest stall that is still to be told
+        self._told_blame: list[int] | None = None
+        self._told_plans = self._new_plans = False
+
+    def show_lines(self, ending: bool = False) -> None:
+        while self._log and (entries := self._log.poll(ending)):
+            notices.write("".join(entry.console_text() for entry in entries), self._stdout_fd)
+            with contextlib.suppress(OSError):
+                if self._bookmark:
+                    self._bookmark.write_text(str(self._log.shown_until))
+            if not ending:
+                return
+
+    def update(self) -> None:
+        self.show_lines()
+        now = time.monotonic()
+        if now - self._polled < _POLL_SECONDS:
+            return
+        self._polled = now
+        for writer, line in self._essentials.poll():
+            if writer.attempt > self._attempt:
+                self._start_attempt(writer.attempt)
+            if writer.attempt == self._attempt:
+                with contextlib.suppress(msgspec.ValidationError):  # damaged, or cut to size
+                    self._see(writer.rank, line)
+        if self._new_plans and not self._told_plans and (finding := self._plans.finding()):
+            self._told_plans = True
+            notices.say(verdict([finding]))
+        self._new_plans = False
+        if self._stalls and self._stalled_at and now - self._stalled_at > _SETTLE_SECONDS:
+            self._stalled_at = None
+            finding = hang.while_stalled(self._stalls, self._world_size, self._raised)
+            # Ranks stall one after another, and the last one may change the picture.
+            everyone = len(self._stalls) == self._world_size
+            if self._told_blame is None or (everyone and finding.ranks != self._told_blame):
+                self._told_blame = finding.ranks
+                notices.say(verdict([finding]))
+
+    def _see(self, rank: int | None, line: StoredLine) -> None:
+        if line.kind == Sharding.kind and rank is not None:
+            self._plans.add([rank], msgspec.convert(line.data, Sharding, strict=False))
+            self._new_plans = True
+        elif line.kind == Failure.kind and rank is not None:
+            self._raised[rank] = msgspec.convert(line.data, Failure)
+        elif line.kind == Stall.kind:
+            stall = msgspec.convert(line.data, Stall)
+            self._stalls[stall.rank], self._stalled_at = stall, time.monotonic()
+            raised = self._raised.get(stall.rank)
+            if raised and raised.state.beats + DEAD_THREAD_STEPS < stall.state.beats:
+                del self._raised[stall.rank]
+        elif line.kind == Resumed.kind:
+            self._resume(msgspec.convert(line.data, Resumed))
+
+    def _resume(self, resumed: Resumed) -> None:
+        if resumed.after == "exception":
+            self._raised.pop(resumed.rank, None)
+        elif resumed.after == "stall":
+            self._stalls.pop(resumed.rank, None)
+            if not self._stalls and self._told_blame is not None:
+                notices.say("the job is moving again.")
+                self._told_blame = None

@@ -1,0 +1,186 @@
+"""The node process: watches the workers from outside, ships or collects, and merges at the end.
+
+It is a process of its own because a thread inside a TCPStore call aborts its process at exit, and
+can block while it holds the GIL.
+"""
+
+import contextlib
+import os
+import resource
+import select
+import socket
+import threading
+import time
+
+import msgspec
+
+from distlog.events.job import Clock, End
+from distlog.node.handle import Assignment
+from distlog.node.live_console import LiveConsole
+from distlog.node.memory import MemoryWatch
+from distlog.node.native_output import NativeOutput
+from distlog.recording import guard, notices
+from distlog.recording.guard import guarded
+from distlog.recording.recorder import open_spool, warn_unwritable
+from distlog.recording.stalls import StallWatch
+from distlog.shutdown import wrap_up
+from distlog.shutdown.deadline import Deadline
+from distlog.shutdown.delivery import deliver
+from distlog.shutdown.processes import leave_signals_to_parent
+from distlog.shutdown.uploading import Uploading
+from distlog.store import progress
+from distlog.transport.collector import Collector
+from distlog.transport.shipper import Shipper
+
+_TICK_SECONDS = 0.25
+_MAX_SHIPPERS = 200
+
+
+class _Attempt:
+    """Watches one attempt's workers."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.place, self.ranks = assignment.place, list(assignment.pids)
+        self.spool = open_spool(assignment.place)
+        self._memory = MemoryWatch(assignment.pids)
+        self._stalls = StallWatch(
+            self.place.settings.stall_seconds, report_pauses=assignment.node > 0
+        )
+        self._outputs = [NativeOutput(self.place, *item) for item in assignment.outputs.items()]
+        self._sampled = 0.0
+
+    @guarded
+    def watch(self, ending: bool = False) -> None:
+        for output in self._outputs:
+            output.read(ending)
+        if not ending and time.monotonic() - self._sampled < 0.45:
+            return
+        self._sampled = time.monotonic()
+        with contextlib.suppress(OSError):
+            self.spool.reopen_if_deleted()
+        for last_samples in self._memory.sample(ending):
+            self.spool.emit(last_samples)
+        states = progress.read_states(self.place.spools, f"a{self.place.attempt}-*")
+        writers = progress.latest_by_rank(states, self.place.attempt)
+        alive = {rank: states[writer] for rank, writer in writers.items() if rank in self._memory}
+        for event in self._stalls.check(alive):
+            self.spool.emit(event)
+
+
+class _Node:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._attempt = _Attempt(assignment)
+        self._console = LiveConsole(assignment.place, assignment.stdout_fd)
+        self._collector: Collector | None = None
+        self._shipper: Shipper | None = None
+        self._shippers = 0
+        guard.sink = lambda error: self._attempt.spool.emit(error)
+        self._uploading = Uploading()
+        guarded(self._uploading.start)(assignment.place, lead=assignment.node == 0)
+
+    def take_on(self, assignment: Assignment) -> None:
+        if assignment.place.attempt != self._attempt.place.attempt:
+            self._attempt.watch(ending=True)
+            self._attempt = _Attempt(assignment)
+        self._assignment = assignment
+
+    @guarded
+    def tick(self) -> None:
+        self._attempt.watch()
+        self._connect()
+        if self._assignment.node == 0:
+            self._console.update()
+        elif not self._assignment.collector:
+            self._console.show_lines()
+
+    def _connect(self) -> None:
+        assignment, place = self._assignment, self._assignment.place
+        if assignment.listen_fd is not None and not self._collector:
+            self._collector = Collector(place.run, place.settings.max_bytes, place.world_size)
+            self._collector.on_error = lambda error: warn_unwritable(place, error)
+            with socket.socket(fileno=os.dup(assignment.listen_fd)) as listener:
+                host, port = listener.getsockname()[:2]
+            arguments = (assignment.listen_fd, host.replace("0.0.0.0", "127.0.0.1"), port)
+            threading.Thread(target=guarded(self._collector.serve), args=arguments).start()
+        if self._shipper and (self._shipper.stuck or self._shipper.address != assignment.collector):
+            self._shipper.abandoned, self._shipper = True, None
+        if assignment.collector and not self._shipper and self._shippers < _MAX_SHIPPERS:
+            self._shippers += 1
+            self._shipper = Shipper(
+                place.run.name, place.spools, assignment.collector, self._on_clock
+            )
+            self._shipper.start()
+
+    def _on_clock(self, offset_us: int) -> None:
+        self._attempt.spool.emit(Clock(ranks=self._attempt.ranks, offset_us=offset_us))
+
+    def finish(self) -> str:
+        assignment = self._assignment
+        deadline = assignment.deadline or Deadline.from_now(assignment.place.settings.exit_seconds)
+        self._uploading.hurry()
+        last_words = self._collect(deadline.for_other_nodes)
+        return deliver(
+            last_words, assignment.place, assignment.node == 0, deadline, self._uploading
+        )
+
+    def _collect(self, patience: float) -> str:
+        assignment = self._assignment
+        self._attempt.watch(ending=True)
+        self._connect()
+        if shipper := self._shipper:
+            shipper.finishing.set()
+            while time.monotonic() < patience and not (shipper.delivered or shipper.refused):
+                time.sleep(0.01)
+            if shipper.delivered:
+                return self._own_verdict()
+        collector = self._collector
+        while (
+            collector and len(collector.finished) < assignment.peers and time.monotonic() < patience
+        ):
+            time.sleep(0.01)
+        if assignment.node == 0 or not assignment.collector:
+            self._console.show_lines(ending=True)
+        if assignment.node != 0:
+            return self._own_verdict() + (
+                f"node {assignment.node} could not send all of its record to rank 0's node. It is"
+                f" in {assignment.place.run}.\n"
+                f"next: distlog merge RANK_0_DIR {assignment.place.run}"
+            )
+        self._attempt.spool.emit(End())
+        return wrap_up.last_words(assignment.place)
+
+    def _own_verdict(self) -> str:
+        """Rank 0's node may wait in a collective for a long time yet."""
+        if not self._assignment.failed:
+            return ""
+        return wrap_up.own_verdict(self._assignment.place, self._attempt.ranks)
+
+
+def main() -> None:
+    leave_signals_to_parent()
+    with contextlib.suppress(ValueError, OSError):  # the collector has a socket for each node
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # TCPStore prints C++ stacks on every hiccup, so only our own lines keep the real stderr.
+    notices.console_fd = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    node, assignment, unread, agent_alive = None, None, b"", True
+    while agent_alive and not (assignment and assignment.deadline):
+        if select.select([0], [], [], _TICK_SECONDS)[0]:
+            received = os.read(0, 1 << 20)
+            agent_alive = bool(received)
+            *lines, unread = (unread + received).split(b"\n")
+            for line in lines:
+                assignment = msgspec.json.decode(line, type=Assignment)
+                node = node or _Node(assignment)
+                node.take_on(assignment)
+        if node:
+            node.tick()
+    last_words = guarded(node.finish)() if node else ""
+    if agent_alive:
+        with contextlib.suppress(OSError):
+            os.write(1, (last_words or "").encode(errors="replace"))
+    else:
+        notices.say(last_words or "")
+    os._exit(last_words is None)  # the transport's threads never return

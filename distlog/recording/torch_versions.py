@@ -1,0 +1,117 @@
+"""All that differs between the versions of torch and TorchRec that distlog supports.
+
+Each function asks for the feature, not for a version number, and imports nothing.
+"""
+
+import datetime
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The second is torch 2.5's.
+FSDP2_STATE = (
+    "torch.distributed.fsdp._fully_shard._fsdp_state",
+    "torch.distributed._composable.fsdp._fsdp_state",
+)
+_DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_LOST_PUSH_SECONDS = 2
+
+
+def is_fx_tracing() -> bool:
+    """Before torch 2.9 there is only the older function, which later versions warn of."""
+    fx = sys.modules["torch"].fx._symbolic_trace
+    return (getattr(fx, "is_fx_symbolic_tracing", None) or fx.is_fx_tracing)()
+
+
+def flight_recorder_dump(backend: str) -> Callable[[bool, bool], bytes] | None:
+    """gloo has none before torch 2.8, and a CPU build has none for NCCL."""
+    return getattr(sys.modules["torch"]._C._distributed_c10d, _DUMPS[backend], None)
+
+
+def never_compile(function: F, nor_callees: bool = True) -> F:
+    """Keeps Dynamo out of a hook that eager code calls between two compiled graphs."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if nor_callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
+def keep_dynamo_out_of_callees(dynamo: object) -> None:
+    """Before torch 2.7 Dynamo cannot skip a function's callees, so each of ours is marked."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("distlog."):
+                for code in _own_code(module):
+                    frames.skip_code(code)
+
+
+def _own_code(value: Any) -> Iterator[types.CodeType]:
+    """Of a module, class or function of distlog's, with all that is defined inside it."""
+    inner: list[Any] = []
+    if isinstance(value, types.CodeType):
+        yield value
+        inner = list(value.co_consts)
+    elif isinstance(value, types.FunctionType):
+        inner = [value.__code__, getattr(value, "__wrapped__", None)]
+    elif isinstance(value, types.ModuleType | type):
+        home = getattr(value, "__module__", value.__name__)
+        inner = [item for item in vars(value).values() if getattr(item, "__module__", "") == home]
+    for item in inner:
+        yield from _own_code(item)
+
+
+def pipeline_argument_reader(utils: Any) -> tuple[Any, str]:
+    """The owner and name of what follows a module's arguments back to the batch."""
+    if hasattr(utils, "_get_node_args"):  # before TorchRec 1.3
+        return utils, "_get_node_args"
+    return utils.NodeArgsHelper, "get_node_args"
+
+
+def itep_collections(module: Any) -> list[Any]:
+    """TorchRec 1.1 prunes only bags."""
+    sequences = getattr(module, "ITEPEmbeddingCollection", None)
+    return [module.ITEPEmbeddingBagCollection, *filter(None, [sequences])]
+
+
+def queues_of(store: Any) -> Any:
+    """Something with TCPStore's `queue_push` and `queue_pop`, which came with torch 2.8."""
+    return store if hasattr(store, "queue_push") else NumberedKeys(store)
+
+
+class NumberedKeys:
+    """Queues made of a counter and a key for each item. Each queue has one reader."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._popped: dict[str, int] = {}
+
+    def queue_push(self, name: str, item: bytes) -> None:
+        self._store.set(f"{name}/{self._store.add(name, 1)}", item)
+
+    def queue_pop(self, name: str) -> bytes:
+        """Raises the store's own error when its timeout has passed."""
+        deadline = time.monotonic() + self._store.timeout.total_seconds()
+        while True:
+            number = self._popped.get(name, 0) + 1
+            was_announced = self._store.add(name, 0) >= number
+            try:
+                self._store.wait([f"{name}/{number}"], datetime.timedelta(0, _LOST_PUSH_SECONDS))
+            except RuntimeError:
+                if was_announced:  # its sender died between the two calls of a push
+                    self._popped[name] = number
+                elif time.monotonic() > deadline:
+                    raise
+                continue
+            self._popped[name] = number
+            item = self._store.get(f"{name}/{number}")
+            self._store.delete_key(f"{name}/{number}")
+            return item

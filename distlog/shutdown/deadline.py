@@ -1,0 +1,60 @@
+"""How DISTLOG_EXIT_SECONDS is shared out among the things that end a job."""
+
+import time
+
+import msgspec
+
+_HAND_OVER_SECONDS = 0.3  # for the last lines to reach whoever waits for them
+
+
+class Deadline(msgspec.Struct, frozen=True):
+    """Its times are on time.monotonic(), which a host's processes share. The earliest is first."""
+
+    began: float
+    seconds: float
+
+    @classmethod
+    def from_now(cls, seconds: float) -> "Deadline":
+        return cls(time.monotonic(), seconds)
+
+    @property
+    def for_other_ranks(self) -> float:
+        """With no launcher nobody knows whether they are about to end, so the wait is short."""
+        return self.began + min(self.seconds / 4, 2.0)
+
+    @property
+    def for_other_nodes(self) -> float:
+        """To send the rest of their records. The merge needs the time after that."""
+        return self.began + self.seconds * 0.6
+
+    def for_exports(self, upload_follows: bool) -> float:
+        """An upload takes the exports along, and gets a quarter of the time that is left."""
+        left = seconds_until(self.for_delivery)
+        return self.for_delivery - left / 4 if upload_follows else self.for_delivery
+
+    @property
+    def for_delivery(self) -> float:
+        """Of the exports and the upload."""
+        return self.for_last_words - _HAND_OVER_SECONDS
+
+    @property
+    def for_last_words(self) -> float:
+        """The job's process waits no longer for one of ours. It needs the rest to exit."""
+        return self.began + self.seconds * 0.85
+
+    @property
+    def for_upload_after_last_words(self) -> float:
+        """With no node process, the merge has had all the time until then."""
+        return self.began + self.seconds * 0.95
+
+    @property
+    def for_tracker(self) -> float:
+        return self.began + self.seconds / 4
+
+    @property
+    def end(self) -> float:
+        return self.began + self.seconds
+
+
+def seconds_until(moment: float) -> float:
+    return max(moment - time.monotonic(), 0)

@@ -1,0 +1,45 @@
+"""What could not be checked, or read, is said."""
+
+from launching import cli, cli_json
+from made_up import MadeUp
+
+from distlog.analysis.findings import straggler
+from distlog.events import job
+
+
+def outcomes(run, code):
+    checked = cli_json("doctor", run.path, code=code)["checked"]
+    return {check["code"]: check["outcome"] for check in checked}
+
+
+def test_a_check_that_raises_costs_only_itself(monkeypatch):
+    def fail(record):
+        raise KeyError("raised on purpose")
+
+    monkeypatch.setattr(straggler, "typical_step_ms", fail)
+    run = MadeUp().raises(1, "bad shard").load()
+    cause, gap = run.findings
+    assert (cause.code, cause.ranks) == ("crash", [1])
+    assert (gap.code, gap.summary) == ("incomplete", "the run was not checked for straggler.")
+    found = outcomes(run, code=1)
+    assert (found["crash"], found["straggler"], found["hang"]) == ("found", "unknown", "clear")
+
+
+def test_what_a_disabled_integration_would_have_shown_is_unknown_and_no_alarm():
+    run = (
+        MadeUp().add(job.Integrations(disabled=["torchrec.zch"], waiting=["torchrec.itep"])).load()
+    )
+    assert run.findings == []
+    unknown = [code for code, outcome in outcomes(run, code=0).items() if outcome == "unknown"]
+    assert unknown == ["zch_overflow", "eviction_churn"]
+    assert "not checked: zch_overflow, since torchrec.zch is disabled." in cli("doctor", run.path)
+
+
+def test_events_that_cannot_be_decoded_are_counted():
+    made = MadeUp()
+    for rank in made.ranks:
+        made.spool(rank).write("torchrec.pipeline", {"name": 7}, None, True)
+    made.spool(1).write("torch.tensors", {"tensors": "<cut: 9 items>"}, 0, True)
+    [gap] = made.load().findings
+    assert (gap.code, gap.ranks) == ("incomplete", [0, 1])
+    assert gap.summary == "the record lacks 3 events that cannot be decoded."

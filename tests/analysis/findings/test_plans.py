@@ -1,0 +1,80 @@
+"""Findings about a plan, each beside the healthy job that looks most like it."""
+
+import pytest
+from launching import cli
+from made_up import WHERE, MadeUp, applied, batch, planned
+
+from distlog.events import measured
+
+PLAN = applied(a=0, b=0, c=1, d=1)
+
+
+def job_with(call):
+    return MadeUp().add(call, ranks=[0]).add(PLAN)
+
+
+def test_a_plan_that_is_as_the_planner_was_told_has_no_finding():
+    assert job_with(planned(PLAN)).add(batch(a=1, b=1, c=1, d=1), 0).load().findings == []
+
+
+def test_the_rank_with_another_plan_is_named():
+    made = MadeUp(3).add(PLAN, ranks=[0, 1]).add(applied(a=1, b=0, c=1, d=1), ranks=[2])
+    assert made.alarms() == [("plan_mismatch", [2])]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("A", [("unused_constraint", [])]), ("a", [])])
+def test_a_constraint_must_name_a_table(name, expected):
+    call = planned(PLAN, constraints={name: {"sharding_types": ["table_wise"]}})
+    assert job_with(call).alarms() == expected
+
+
+def test_planning_for_one_rank_of_two_is_a_topology_mismatch():
+    crowded = applied(a=0, b=0)
+    made = MadeUp().add(planned(crowded, world_size=1), ranks=[0]).add(crowded)
+    assert made.alarms() == [("topology_mismatch", [])]
+
+
+@pytest.mark.parametrize(("others", "expected"), [(1, [("pooling_mismatch", [0])]), (50, [])])
+def test_wrong_pooling_factors_matter_where_they_upset_the_balance(others, expected):
+    made = job_with(planned(PLAN)).add(batch(a=50, b=50, c=others, d=others), 0)
+    assert made.alarms() == expected
+
+
+def test_a_hand_built_plan_with_an_idle_rank_is_imbalanced():
+    assert MadeUp().add(applied(a=0, b=0)).add(batch(a=5, b=5), 0).alarms() == [("imbalance", [0])]
+
+
+def allocation(optimizer_bytes, itep_bytes=0):
+    sizes = {"weight_bytes": 64_000, "optimizer_bytes": optimizer_bytes, "itep_bytes": itep_bytes}
+    shards = [measured.AllocatedShard(table=name, offsets=[0, 0], **sizes) for name in "ab"]
+    return measured.Allocation(**WHERE, shards=shards)
+
+
+@pytest.mark.parametrize(
+    ("state", "expected"), [(64_000, [("memory_underestimated", [0])]), (0, [])]
+)
+def test_optimizer_state_that_the_planner_missed_matters_where_room_is_tight(state, expected):
+    made = job_with(planned(PLAN, capacity_bytes=200_000)).add(allocation(state), ranks=[0])
+    assert made.alarms() == expected
+
+
+@pytest.mark.parametrize(
+    ("why", "expected"), [({"sparse": ".to()"}, [("not_pipelined", [])]), ({}, [])]
+)
+def test_a_module_that_the_pipeline_cannot_overlap(why, expected):
+    event = measured.Pipelining(pipeline="P", pipelined=[], computed_by=why, untraced=[])
+    assert job_with(planned(PLAN)).add(batch(a=1, b=1, c=1, d=1), 0).add(event).alarms() == expected
+
+
+def test_diff_and_plan_mean_the_same_by_allocated():
+    """Weights in host memory are not on the device, and ITEP's buffers are."""
+    plan = applied(a=0, b=0)
+    plan.device = "cuda"
+    for table in plan.plan:
+        table.compute_kernel = "fused_uvm"
+    before, after = (
+        MadeUp().add(plan).add(allocation(0, itep_bytes), ranks=[0]).load().path
+        for itep_bytes in (1024, 2048)
+    )
+    assert "2.0 KiB -> 4.0 KiB" in cli("diff", before, after)
+    assert "4.0 KiB" in cli("plan", after)
