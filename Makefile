@@ -11,10 +11,13 @@ PIP := "$(BIN)/python" -m pip install --quiet
 READY := $(VENV)/.ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench compat env
+.PHONY: demo quick test lint bench compat env
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
+
+quick: $(READY)
+	"$(BIN)/pytest" -n 2 -m "not slow"
 
 test: lint
 	"$(BIN)/pytest" -n 2

@@ -8,7 +8,7 @@ from torchx import specs
 from torchx.components import dist
 
 _MOVE = (
-    "import fsspec, os, sys; store, path = fsspec.url_to_fs(sys.argv[2]);"
+    "import fsspec, os, sys; store, path = fsspec.core.url_to_fs(sys.argv[2]);"
     " store.put_file(sys.argv[1], path); os.remove(sys.argv[1])"
 )
 

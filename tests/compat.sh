@@ -1,42 +1,50 @@
 #!/usr/bin/env bash
-# `make compat`: the integration tests on other versions of the stack. Arguments pick rows by name.
-# It needs python3.10 and python3.13 on PATH for their rows, and about 20 GB of disk.
+# `make compat`: the integration tests on other versions of the stack. Arguments pick rows by name,
+# and SHORT=1 runs only the tests marked `every_torch`.
+# It needs python3.10 and python3.13 on PATH for their rows, and about 6 GB of disk for each row.
 set -u
 cd "$(dirname "$0")/.."
 
-#     name             python      torch   fbgemm  torchrec
-ROWS="torchrec-1.4.0   python3     2.13.0  1.8.0   1.4.0
-      torchrec-1.6.1   python3     2.13.0  1.8.0   1.6.1
-      torchrec-1.8.0   python3     2.13.0  1.8.0   1.8.0
-      torchrec-1.9.2   python3     2.13.0  1.8.0   1.9.2
-      no-torchrec      python3     2.13.0  1.8.0   none
-      torch-2.14.1     python3     2.14.1  1.9.0   1.9.2
-      python-3.10      python3.10  2.13.0  1.8.0   1.8.0
-      python-3.13      python3.13  2.13.0  1.8.0   1.8.0"
+# FBGEMM has no build for the newest torch, so TorchRec cannot run there.
+#     name         python      torch   fbgemm  torchrec
+ROWS="torch-2.5    python3     2.5.1   1.0.0   1.0.0
+      torch-2.6    python3     2.6.0   1.1.0   1.1.0
+      torch-2.8    python3     2.8.0   1.3.0   1.3.0
+      torch-2.11   python3     2.11.0  1.6.0   1.6.1
+      torch-2.13   python3.13  2.13.0  1.8.0   1.8.0
+      torch-2.14   python3     2.14.1  1.9.0   1.9.2
+      torch-2.16   python3     2.16.0  none    none
+      floors       python3.10  2.5.1   1.0.0   1.0.0"
 
-# What touches torch alone, and what touches TorchRec. The other tests read what these record.
-PLAIN=(tests/test_{api,gather,launchers,logs,nothing_lost,torch_features}.py)
-TORCHREC=(tests/test_{data_health,evaluation,evictions,failures,missing_targets,plan_checks}.py
-          tests/test_{planner_record,replan,sample_jobs,sharding_routes,steps,watching}.py)
+# Each dependency at the lowest version that pyproject.toml allows.
+floors() {
+    sed -n '/^dependencies = \[/,/^\]/s/^ *"\(.*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml
+}
+
+install() {
+    local pip=("$venv/bin/python" -m pip install --quiet --no-warn-conflicts)
+    "$python" -m venv "$venv" && "${pip[@]}" "torch==$torch" numpy tqdm || return
+    if [ "$torchrec" != none ]; then
+        # torchrec asks for the CUDA build of FBGEMM, whose files would overwrite the CPU build's.
+        "${pip[@]}" "torch==$torch" "fbgemm-gpu-cpu==$fbgemm" tensordict torchmetrics==1.0.3 \
+            pyre-extensions iopath && "${pip[@]}" --no-deps "torchrec==$torchrec" || return
+    fi
+    "${pip[@]}" -e ".[torchx,test]" "$@" || return
+    # Installing distlog must have left torch alone.
+    "$venv/bin/python" -c "import torch; assert torch.__version__.startswith('$torch')"
+}
 
 results=()
 while read -r name python torch fbgemm torchrec; do
     [ $# = 0 ] || [[ " $* " == *" $name "* ]] || continue
-    venv=.venv-$python-torch$torch  # rows that differ only in TorchRec share one
-    pip="$venv/bin/python -m pip --quiet"
-    if ! make env VENV="$venv" PYTHON="$python" TORCH="$torch" FBGEMM_VERSION="$fbgemm"; then
+    venv=$PWD/.venv-$name pins=()
+    # What touches torch or TorchRec. The other tests read what these record.
+    tests=(tests/{integrations,launchers,node,recording,replan,runtime,transport})
+    [ "$name" != floors ] || { mapfile -t pins < <(floors); tests=(); }
+    [ -z "${SHORT:-}" ] || tests+=(-m every_torch)
+    if ! install "${pins[@]}" </dev/null; then
         results+=("$name: did not install")
-        continue
-    fi
-    if [ "$torchrec" = none ]; then
-        change=(uninstall --yes torchrec) tests=("${PLAIN[@]}")
-    else
-        $pip install iopath  # torchrec.datasets needs it in older versions
-        change=(install --no-deps "torchrec==$torchrec") tests=("${TORCHREC[@]}")
-        [[ $name == torchrec-* ]] || tests+=("${PLAIN[@]}" tests/test_torchrun_failures.py)
-    fi
-    [[ $name != python-* ]] || tests+=(tests/test_sql.py)  # Python 3.10 gets an older DuckDB
-    if $pip "${change[@]}" && "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then
+    elif PATH=$venv/bin:$PATH "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then
         results+=("$name: passed")
     else
         results+=("$name: FAILED")
@@ -44,4 +52,4 @@ while read -r name python torch fbgemm torchrec; do
 done <<< "$ROWS"
 
 printf '%s\n' "${results[@]}"
-[[ "${results[*]}" != *FAILED* && "${results[*]}" != *"did not install"* ]]
+[[ ${#results[@]} != 0 && "${results[*]}" != *FAILED* && "${results[*]}" != *"did not install"* ]]

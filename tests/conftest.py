@@ -12,6 +12,9 @@ from distlog.analysis import findings
 importlib.import_module("torch.distributed.optim")
 if importlib.util.find_spec("torchrec"):
     importlib.import_module("torchrec.distributed")
+else:
+    collect_ignore = ["integrations/torchrec", "integrations/torch/test_watching.py", "replan"]
+    collect_ignore.append("recording/test_missing_targets.py")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 from click.testing import CliRunner
 
 import distlog
@@ -28,6 +29,8 @@ class Job:
     """A process with distlog on. Pass a variable as None to unset it."""
 
     def __init__(self, *command, **variables):
+        for part in command:
+            skip_unless_importable(str(part))
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         given = {**os.environ, **LOOPBACK, "PATH": path, "DISTLOG": "1", **variables}
         self._out, self._err = (Path(tempfile.mkstemp(".txt", dir=".")[1]) for _ in range(2))
@@ -99,6 +102,12 @@ def two_nodes(*arguments, rendezvous="static", ranks=1, variables=({}, {})):
     return jobs
 
 
+def skip_unless_importable(job):
+    """TorchRec has no build for the newest torch."""
+    if Path(job).parent == JOBS and "from torchrec" in Path(job).read_text():
+        pytest.importorskip("torchrec")
+
+
 def forked(job, *arguments, ranks=2, **options):
     """Runs a script on forked ranks, which is much quicker than torchrun."""
 
@@ -107,6 +116,7 @@ def forked(job, *arguments, ranks=2, **options):
         sys.path.insert(0, str(Path(job).parent))
         runpy.run_path(str(job), run_name="__main__")
 
+    skip_unless_importable(job)
     return distlog.testing.run_ranks(main, ranks, **options)
 
 

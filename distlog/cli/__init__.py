@@ -52,9 +52,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may not fit this terminal
     try:
-        sys.exit(distlog.main(standalone_mode=False))
-    except click.exceptions.NoArgsIsHelpError as error:
-        click.echo(error.format_message())
+        sys.exit(distlog.main(sys.argv[1:] or ["--help"], standalone_mode=False))
     except click.Abort:
         sys.exit(130)
     except (click.ClickException, RunError, OSError) as error:

@@ -4,6 +4,7 @@ Each function asks for the feature, not for a version number, and imports nothin
 """
 
 import datetime
+import functools
 import sys
 import time
 import types
@@ -60,11 +61,11 @@ def _own_code(value: Any) -> Iterator[types.CodeType]:
     if isinstance(value, types.CodeType):
         yield value
         inner = list(value.co_consts)
-    elif isinstance(value, types.FunctionType):
-        inner = [value.__code__, getattr(value, "__wrapped__", None)]
     elif isinstance(value, types.ModuleType | type):
         home = getattr(value, "__module__", value.__name__)
         inner = [item for item in vars(value).values() if getattr(item, "__module__", "") == home]
+    elif callable(value):
+        inner = [getattr(value, "__code__", None), getattr(value, "__wrapped__", None)]
     for item in inner:
         yield from _own_code(item)
 
@@ -80,6 +81,30 @@ def itep_collections(module: Any) -> list[Any]:
     """TorchRec 1.1 prunes only bags."""
     sequences = getattr(module, "ITEPEmbeddingCollection", None)
     return [module.ITEPEmbeddingBagCollection, *filter(None, [sequences])]
+
+
+def learning_rate(kernel: Any) -> float:
+    """Of a fused kernel, which keeps it on the host. FBGEMM 1.1 has no method for it."""
+    if hasattr(kernel, "get_learning_rate"):
+        return kernel.get_learning_rate()
+    return kernel.optimizer_args.learning_rate
+
+
+def store_on_socket(listen_fd: int, host: str, port: int, timeout: datetime.timedelta) -> Any:
+    """Hosts a TCPStore. In torch 2.6, only the server without libuv takes a bound socket."""
+    serve = functools.partial(
+        sys.modules["torch.distributed"].TCPStore,
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        timeout=timeout,
+        master_listen_fd=listen_fd,
+    )
+    try:
+        return serve()
+    except NotImplementedError:
+        return serve(use_libuv=False)
 
 
 def queues_of(store: Any) -> Any:

@@ -33,7 +33,7 @@ class Remote:
     """Names are relative to the URL, with `/` between their parts."""
 
     def __init__(self, url: str) -> None:
-        self._fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+        self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
         self._root: str = root.rstrip("/") or root
         # Object stores write a file whole or not at all, and take several calls at a time.
         self._is_object_store: bool = self._fs.async_impl

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from distlog.recording.torch_versions import queues_of
+from distlog.recording.torch_versions import queues_of, store_on_socket
 from distlog.store import layout, spool
 from distlog.store.layout import Writer
 from distlog.transport import wire
@@ -67,17 +67,9 @@ class Collector:
 
     def serve(self, listen_fd: int, host: str, port: int) -> None:
         """Hosts a TCPStore on a socket that is already bound, and never returns."""
-        from torch.distributed import DistStoreError, TCPStore
+        from torch.distributed import DistStoreError
 
-        store = TCPStore(
-            host,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            timeout=datetime.timedelta(hours=1),
-            master_listen_fd=listen_fd,
-        )
-        queues = queues_of(store)
+        queues = queues_of(store_on_socket(listen_fd, host, port, datetime.timedelta(hours=1)))
         while True:
             with contextlib.suppress(DistStoreError):  # an hour of silence
                 batch = wire.decode_batch(queues.queue_pop(wire.INBOX))

@@ -286,6 +286,12 @@ if __name__ == "__main__":
         fail()
     if not dist.is_initialized():
         dist.init_process_group("gloo")
+    if torch.__version__ < "2.8":  # gloo ignores a timeout that is set later
+        store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
+        size = dist.get_world_size()
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=store, rank=RANK, world_size=size, timeout=TIMEOUT)
     globals()[sys.argv[1]]()
     if dist.is_initialized():
         dist.destroy_process_group()

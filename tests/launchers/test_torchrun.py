@@ -42,6 +42,7 @@ def test_a_rank_that_is_stopped_before_its_python_is_up_leaves_no_gap():
     assert [(finding.code, finding.ranks) for finding in alarms(distlog.load())] == [("crash", [0])]
 
 
+@pytest.mark.every_torch
 def test_a_hang_is_told_while_it_lasts_and_outranks_the_signal_that_ends_it():
     job = torchrun(DDP, "stuck", DISTLOG_STALL_SECONDS=2)
     until(lambda: "at step 3: rank 1 stayed outside" in verdict(job))
@@ -75,7 +76,7 @@ def test_a_job_killed_with_its_launcher_keeps_its_lines_and_says_so():
 
 
 def test_ranks_with_different_plans_are_told_on_the_console():
-    job = torchrun(JOBS / "faults.py", "swapped_plans").wait()
+    job = torchrun(JOBS / "faults.py", "swapped_plans").wait(code=None)  # older TorchRec notices
     assert verdict(job).count("plan_mismatch: the ranks applied different plans") == 2
     first = distlog.load().findings[0]
     assert (first.code, first.tables) == ("plan_mismatch", ["t_item", "t_user"])

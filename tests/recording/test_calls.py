@@ -89,6 +89,7 @@ def test_with_distlog_off_the_calls_record_nothing():
     assert not os.listdir()
 
 
+@pytest.mark.every_torch
 def test_the_calls_break_no_compiled_graph():
     @distlog.span("inner")
     def inner(x):
@@ -107,6 +108,7 @@ def test_the_calls_break_no_compiled_graph():
     assert [event.data for event in run_ranks(job, 1).events("*side")] == [{"value": 1.0}]
 
 
+@pytest.mark.every_torch
 def test_a_log_call_at_a_graph_break_does_not_compile_the_recorder():
     def forward(x):
         print("between the graphs")

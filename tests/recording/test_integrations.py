@@ -112,6 +112,7 @@ def fault_of(wrapper):
     return None if returned == result else "lost the result"
 
 
+@pytest.mark.every_torch
 def test_every_wrapper_passes_new_arguments_on_and_returns_the_result():
     process = multiprocessing.get_context("fork").Process(target=try_every_wrapper)
     process.start()

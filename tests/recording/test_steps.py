@@ -5,9 +5,9 @@ import torch
 from launching import JOBS, cli_json, forked
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import TrainPipelineSparseDist
+from versions import FSDP2_ON_CPU, needs
 
 import distlog
 from distlog.testing import run_ranks
@@ -18,6 +18,8 @@ def steps_of(run):
 
 
 def fsdp2(model):
+    from torch.distributed.fsdp import fully_shard
+
     mesh = init_device_mesh("cpu", (2,))
     for part in (*model, model):
         fully_shard(part, mesh=mesh)
@@ -38,7 +40,8 @@ def train(wrap, calls_per_update=1, before=lambda index: None):
         distlog.event("mark")
 
 
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, fsdp2])
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, pytest.param(fsdp2, marks=FSDP2_ON_CPU)])
+@pytest.mark.every_torch
 def test_training_calls_of_the_root_model_are_steps(wrap):
     run = run_ranks(lambda: train(wrap, calls_per_update=2), 2)
     assert steps_of(run) == [None, 1, 3, 5]
@@ -59,7 +62,15 @@ def test_distlog_step_overrides_the_count():
     assert steps_of(run_ranks(job, 1)) == [None, 100, 110, 120]
 
 
-@pytest.mark.parametrize("name", ["TrainPipelineBase", "TrainPipelineSparseDist"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            "TrainPipelineBase", marks=needs("torchrec", "1.3", "training on the last batch")
+        ),
+        "TrainPipelineSparseDist",
+    ],
+)
 def test_a_pipeline_is_recorded_and_the_call_that_finds_no_data_is_no_step(name):
     run = forked(JOBS / "click_model.py", "--steps=5", f"--pipeline={name}")
     [event] = run.events("torchrec.pipeline")

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from launching import cli_json
@@ -15,6 +16,7 @@ import distlog
 def on_separate_hosts(job, size=2, off=()):
     def main(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         if rank not in off:
             distlog.init(dir=f"host{rank}")
         dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=rank, world_size=size)
@@ -44,6 +46,7 @@ def test_ranks_that_were_forked_by_hand_leave_a_merged_run():
     assert "[0-1]" in log.read_text()
 
 
+@pytest.mark.every_torch
 def test_rank_0_gets_the_merged_run_and_the_others_none():
     def job(rank):
         distlog.event("hello")

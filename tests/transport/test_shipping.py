@@ -102,6 +102,7 @@ def test_a_node_with_distlog_off_is_missing_and_harms_nobody(off):
     assert messages(distlog.load(), rank=1 - off) == lines(1 - off)
 
 
+@pytest.mark.every_torch
 def test_a_rank_stuck_on_another_node_is_blamed_before_it_has_stalled():
     jobs = two_nodes(DDP, "stuck", variables=[{**own, "TIMEOUT": 8} for own in APART])
     assert "rank 1 stayed outside the collective" in verdict(jobs[0].wait(code=1))
@@ -175,6 +176,7 @@ class Link:
                 end.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.every_torch
 def test_shipping_resumes_over_a_link_that_was_cut_and_past_a_malformed_batch():
     def job():
         from torch.distributed import TCPStore

@@ -11,6 +11,7 @@ from distlog.integrations.torchrec import describe
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
+from distlog.recording.torch_versions import learning_rate
 
 # Asking an SSD or key-value kernel for its weights flushes it and takes a snapshot.
 _FUSED, _DENSE = "SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen"
@@ -28,7 +29,7 @@ def learning_rates(sharded: Any) -> dict[str, float]:
     if INTEGRATION.is_disabled:
         return {}
     return {
-        table.name: float(f"{kernel.get_learning_rate():.6g}")  # kept on the host, in float32
+        table.name: float(f"{learning_rate(kernel):.6g}")  # it is a float32
         for tables, kernel, fused in _kernels(sharded)
         for table in (tables if fused else ())
     }

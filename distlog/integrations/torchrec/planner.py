@@ -7,7 +7,7 @@ from distlog.integrations.torchrec import estimates
 from distlog.integrations.torchrec.search import Search
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import arguments_of, wrap_family
+from distlog.recording.patching import after, arguments_of, wrap_family
 from distlog.recording.recorder import active
 
 
@@ -20,12 +20,13 @@ _running = _Running()
 
 
 def _attach(planners: Any) -> None:
-    from torchrec.distributed.planner.types import Partitioner, StorageReservation
+    from torchrec.distributed.planner.types import Enumerator, Partitioner, StorageReservation
     from torchrec.distributed.types import ShardingPlanner
 
     wrap_family(ShardingPlanner, "plan", _wrap_plan)
+    wrap_family(Enumerator, "enumerate", after(_note_options))
     wrap_family(Partitioner, "partition", _wrap_partition)
-    wrap_family(StorageReservation, "reserve", _wrap_reserve)
+    wrap_family(StorageReservation, "reserve", after(_note_room))
 
 
 def _wrap_plan(original: Any) -> Any:
@@ -68,14 +69,14 @@ def _wrap_partition(original: Any) -> Any:
     return partition
 
 
-def _wrap_reserve(original: Any) -> Any:
-    def reserve(*args: Any, **kwargs: Any) -> Any:
-        left = original(*args, **kwargs)
-        if _running.search:
-            _running.search.available = guarded(estimates.per_rank)(left) or []
-        return left
+def _note_options(options: Any, *args: Any, **kwargs: Any) -> None:
+    if _running.search:
+        _running.search.options = list(options)
 
-    return reserve
+
+def _note_room(left: Any, *args: Any, **kwargs: Any) -> None:
+    if _running.search:
+        _running.search.available = estimates.per_rank(left)
 
 
 @guarded

@@ -17,6 +17,7 @@ class Search:
         self.started = time.perf_counter()
         self.partitioner_calls = 0
         self.available: list[Storage] = []
+        self.options: list[Any] = []
         self.chosen: list[Any] = []
 
     def log(self, *args: Any, best_plan: Any = (), **kwargs: Any) -> None:
@@ -40,7 +41,7 @@ class Search:
         _add_inputs(call, held)
         _add_reservation(call, held.get("_storage_reservation"), self.available)
         _add_tables(call, model, sharders)
-        _add_options(call, held.get("_enumerator"), model)
+        _add_options(call, self.options)
         return call
 
 
@@ -89,11 +90,11 @@ def _add_tables(call: PlannerCall, model: Any, sharders: Any) -> None:
 
 
 @guarded
-def _add_options(call: PlannerCall, enumerator: Any, model: Any) -> None:
-    if getattr(enumerator, "_last_stored_module", model) is not model:
-        return  # it failed, and still holds an earlier search
+def _add_options(call: PlannerCall, enumerated: list[Any]) -> None:
+    if not enumerated:  # the enumerator failed
+        return
     options = collections.defaultdict(list)
-    for option in getattr(enumerator, "last_stored_search_space", None) or ():
+    for option in enumerated:
         options[option.path, option.name].append(estimates.option(option))
     for table in call.candidates:
         table.options = options[table.module, table.name]

@@ -172,6 +172,7 @@ def test_only_the_last_redraw_of_a_progress_bar_is_recorded():
     assert messages(run) == ["50 of 50"]
 
 
+@pytest.mark.every_torch
 def test_a_record_keeps_its_logger_site_extra_and_traceback():
     [event] = recorded("""
         try:

@@ -37,6 +37,7 @@ def short_timeout(monkeypatch):
         ("segfault", "killed", 1, ["SIGSEGV", "in string_at"]),
     ],
 )
+@pytest.mark.every_torch
 def test_a_torchrec_job_that_dies_names_its_rank_and_step(case, code, rank, words):
     [finding] = alarms(forked(JOBS / "faults.py", case, check=False))
     assert (finding.code, finding.ranks, finding.step) == (code, [rank], 3)
@@ -120,8 +121,9 @@ def test_a_thread_that_dies_without_harm_is_a_warning():
 
 
 @pytest.mark.parametrize("case", ["healthy", "handled"])
+@pytest.mark.every_torch
 def test_a_job_that_succeeds_has_no_finding(case):
-    assert cli_json("doctor", ddp(case, ranks=4).path) == {"findings": []}
+    assert cli_json("doctor", ddp(case, ranks=4).path)["findings"] == []
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,7 @@ def test_a_job_that_succeeds_has_no_finding(case):
         ("never_sends", "waiting in recv"),
     ],
 )
+@pytest.mark.every_torch
 def test_a_hang_blames_the_rank_that_the_others_wait_for(case, words, short_timeout):
     [finding] = cli_json("doctor", ddp(case).path, code=1)["findings"]
     assert (finding["code"], finding["ranks"]) == ("hang", [1])
@@ -140,6 +143,7 @@ def test_a_hang_blames_the_rank_that_the_others_wait_for(case, words, short_time
 
 
 @pytest.mark.parametrize("case", ["late_loader", "late_layer"])
+@pytest.mark.every_torch
 def test_a_ddp_straggler_is_found(case):
     [finding] = alarms(ddp(case, ranks=4))
     assert (finding.code, finding.severity, finding.ranks) == ("straggler", "warning", [1])

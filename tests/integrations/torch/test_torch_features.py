@@ -1,10 +1,12 @@
 """torch's own features run as they do without distlog."""
 
 from launching import JOBS, alarms, cli_json, torchrun
+from versions import FSDP2_ON_CPU
 
 import distlog
 
 
+@FSDP2_ON_CPU
 def test_fsdp2_compile_and_data_loader_workers_are_unharmed():
     on = torchrun(JOBS / "torch_features.py").wait().stdout.splitlines()
     off = torchrun(JOBS / "torch_features.py", DISTLOG=None).wait().stdout.splitlines()

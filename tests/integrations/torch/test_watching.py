@@ -5,7 +5,7 @@ import io
 import pickle
 import runpy
 import sys
-from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torchrec import KeyedTensor
 from torchrec.fx import symbolic_trace
 from torchrec.modules.regroup import KTRegroupAsDict
+from versions import needs
 
 import distlog
 from distlog.testing import run_ranks
@@ -173,6 +174,7 @@ def test_graphs_are_the_same_with_distlog_on_and_off():
     source = f"""
         import json, sys
         sys.path.insert(0, {str(JOBS.parent)!r})
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
         import distlog, test_watching as tests
         model = tests.Regrouping()
         distlog.watch(model)
@@ -191,10 +193,7 @@ def test_graphs_are_the_same_with_distlog_on_and_off():
         lambda model: pickle.loads(pickle.dumps(model)),
         pytest.param(
             lambda model: torch.jit.load(io.BytesIO(torch.jit.script(model).save_to_buffer())),
-            marks=pytest.mark.skipif(
-                metadata.version("torchrec").startswith(("1.4.", "1.5.", "1.6.")),
-                reason="this TorchRec cannot script KTRegroupAsDict, with or without distlog",
-            ),
+            marks=needs("torchrec", "1.7", "scripting KTRegroupAsDict"),
         ),
     ],
     ids=["deepcopy", "pickle", "torchscript"],

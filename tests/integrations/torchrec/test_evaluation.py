@@ -28,7 +28,8 @@ def start():
 
 def evaluate(faults, model, optimizer, batches):
     """With more ids than in training."""
-    data = (faults.make_batch(step, (9, 9, 9, 9)) for step in range(batches))
+    # One more, since older versions of TorchRec drop the last batch.
+    data = (faults.make_batch(step, (9, 9, 9, 9)) for step in range(batches + 1))
     pipeline = TrainPipelineBase(model.eval(), optimizer, CPU)
     for _ in range(batches):
         pipeline.progress(data)
@@ -67,7 +68,7 @@ def test_a_bad_id_is_named_at_the_step_that_trains_on_it(kind, first_step):
     def job():
         faults, model, optimizer = start()
         evaluate(faults, model, optimizer, 4)
-        batches = [faults.make_batch(step) for step in range(8)]
+        batches = [faults.make_batch(step) for step in range(9)]
         batches[5].sparse_features.values()[0] = faults.ROWS
         pipeline, data = kind(model, optimizer, CPU), iter(batches)
         for step in range(8):

@@ -15,12 +15,11 @@ from torchrec import (
     JaggedTensor,
     KeyedJaggedTensor,
 )
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import DistributedModelParallel, itep_embeddingbag
 from torchrec.distributed import sharding_plan as by_hand
-from torchrec.distributed.itep_embeddingbag import ITEPEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
-from torchrec.modules.itep_embedding_modules import ITEPEmbeddingCollection
+from torchrec.modules import itep_embedding_modules
 from torchrec.modules.itep_modules import GenericITEPModule
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import (
@@ -28,8 +27,8 @@ from torchrec.modules.mc_modules import (
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
-from torchrec.modules.pruning_logger import PruningLogger
 from torchrec.optim import RowWiseAdagrad
+from versions import needs
 
 import distlog
 from distlog.testing import install_itep_cpu_ops, run_ranks
@@ -56,12 +55,19 @@ def zch(size, **options):
     )
 
 
+PRUNED_SEQUENCES = needs("torchrec", "1.2", "ITEP for sequences")
+
+
 def pruned_sequences(steps, ids_at, reload_at=None):
     install_itep_cpu_ops()
     tables = EmbeddingCollection([EmbeddingConfig(10, 8, "t", feature_names=["f"])], device=META)
-    module = ITEPEmbeddingCollection(tables, GenericITEPModule({"t": 1000}, pruning_interval=1000))
+    module = itep_embedding_modules.ITEPEmbeddingCollection(
+        tables, GenericITEPModule({"t": 1000}, pruning_interval=1000)
+    )
     model = sharded(
-        module, ITEPEmbeddingCollectionSharder(), by_hand.table_wise(0, compute_kernel="fused")
+        module,
+        itep_embeddingbag.ITEPEmbeddingCollectionSharder(),
+        by_hand.table_wise(0, compute_kernel="fused"),
     )
     for step in range(steps):
         if step == reload_at:
@@ -81,6 +87,7 @@ def test_timeline_and_savings_of_the_sample(sharding, copies):
     assert max(map(len, cli("evictions", run.path).splitlines())) <= 100
 
 
+@PRUNED_SEQUENCES
 def test_sequence_collection_counts_ids_with_no_row():
     # Ids 500 to 503 have no row until the first pass gives them the rows of unseen ids.
     run = run_ranks(lambda: pruned_sequences(4, lambda step: torch.arange(500, 504)), 2)
@@ -91,6 +98,7 @@ def test_sequence_collection_counts_ids_with_no_row():
     assert before == [{"table": "t", "ids": 8, "unmapped": 8}]
 
 
+@PRUNED_SEQUENCES
 def test_a_reloaded_checkpoint_repeats_iterations_as_new_passes():
     run = run_ranks(lambda: pruned_sequences(13, lambda s: torch.arange(4) + 9 * s, reload_at=7), 2)
     passes = [(item.step, item.iteration) for item in run.evictions[0].passes]
@@ -116,6 +124,7 @@ def test_zch_evictions_are_the_ids_that_lost_their_slot():
     assert [finding.code for finding in alarms(run)] == ["eviction_churn"]
 
 
+@needs("torchrec", "1.3", "choosing a row-wise kernel by hand")
 def test_sharded_zch_adds_up_its_shards_and_takes_any_hash():
     def job():
         install_itep_cpu_ops()  # ZCH resets rows through the same CUDA-only operator
@@ -140,10 +149,12 @@ def test_sharded_zch_adds_up_its_shards_and_takes_any_hash():
 
 
 def test_a_users_pruning_logger_still_gets_its_events():
+    loggers = pytest.importorskip("torchrec.modules.pruning_logger")
+
     def job():
         seen = []
 
-        class Mine(PruningLogger):
+        class Mine(loggers.PruningLogger):
             @classmethod
             @contextlib.contextmanager
             def pruning_logger(cls, event, *args, **kwargs):

@@ -19,6 +19,7 @@ def plan_mlperf(*arguments):
     return runpy.run_path(MLPERF)["planner"]
 
 
+@pytest.mark.every_torch
 def test_estimates_options_and_partitioner_calls_are_the_planner_s_own():
     def job():
         partition = GreedyPerfPartitioner.partition
@@ -37,7 +38,7 @@ def test_estimates_options_and_partitioner_calls_are_the_planner_s_own():
             ]
             for option in planner._best_plan
         }
-        options = len(planner._enumerator.last_stored_search_space)
+        options = sum(len(own) for own in planner._proposers[0]._sharding_options_by_fqn.values())
         distlog.event("truth", shards=shards, calls=len(calls), options=options)
 
     run = run_ranks(job, 1)

@@ -56,6 +56,7 @@ def test_losses_and_console_are_the_same_with_distlog_on_and_off():
 
 
 @pytest.mark.parametrize("sharding", EVICTED)
+@pytest.mark.every_torch
 def test_evictions_are_counted_on_one_node(sharding):
     run = forked(JOBS / "pruned_model.py", f"--sharding={sharding}")
     evicted = {table["name"]: table["evicted_rows"] for table in cli_json("evictions")["tables"]}
@@ -64,6 +65,7 @@ def test_evictions_are_counted_on_one_node(sharding):
 
 
 @pytest.mark.parametrize("shardings", [["table_wise"], ["column_wise", "mixed"]], ids="+".join)
+@pytest.mark.every_torch
 def test_two_nodes_give_rank_0_the_plans_pipelines_and_evictions(shardings):
     jobs = [f"{JOBS / 'pruned_model.py'}|--sharding={sharding}" for sharding in shardings]
     jobs.append(JOBS / "click_model.py")

@@ -17,7 +17,6 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.shard import shard, shard_modules
-from torchrec.distributed.sharding.dynamic_sharding import output_sharding_plans_delta
 from torchrec.distributed.sharding_plan import (
     column_wise,
     construct_module_sharding_plan,
@@ -26,6 +25,7 @@ from torchrec.distributed.sharding_plan import (
     table_wise,
 )
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
+from versions import needs
 
 import distlog
 from distlog.testing import run_ranks
@@ -121,11 +121,13 @@ def test_a_hand_built_plan_has_its_shards_and_no_estimates(choice, expected):
 
 
 def test_a_reshard_is_a_second_plan():
+    dynamic = pytest.importorskip("torchrec.distributed.sharding.dynamic_sharding")
+
     def job():
         module = model()
         before = crossed(module)
         after = by_hand(module, table_wise(rank=0), table_wise(rank=1))
-        delta = output_sharding_plans_delta(before.plan, after.plan)
+        delta = dynamic.output_sharding_plans_delta(before.plan, after.plan)
         DistributedModelParallel(module, plan=before).reshard(delta, "sparse")
 
     first, second = run_ranks(job, 2).plans
@@ -147,6 +149,7 @@ def test_a_subgroup_s_plan_is_given_in_global_ranks():
     assert not alarms(run)
 
 
+@needs("torchrec", "1.3", "DMPCollection on CPU")
 def test_dmp_collection_s_replica_groups_make_one_plan():
     class BackOnCpu(DistributedModelParallel):
         def __init__(self, module, env, device, *rest):
