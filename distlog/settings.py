@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from distlog.interruptions import pass_on
+
 LEVELS = {
     "TRACE": 5,
     "DEBUG": 10,
@@ -132,6 +134,12 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+def unquoted(text: str) -> str:
+    """An env file, as Docker reads it, leaves the quotes around a value."""
+    match = re.fullmatch(r"""(["'])((?:(?!\1).)*)\1""", text.strip(), re.DOTALL)
+    return (match[2] if match else text).strip()
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown name."""
     near = difflib.get_close_matches(typed, known, n=1, cutoff=0.8)
@@ -150,10 +158,11 @@ def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[
     for name, text in given.items():
         if name not in parsers:
             problems.append(f"{name} is not a setting and is ignored{suggestion(name, parsers)}")
-        elif text.strip():
+        elif unquoted(text):
             try:
-                values[name.removeprefix(_PREFIX).lower()] = parsers[name](text.strip())
+                values[name.removeprefix(_PREFIX).lower()] = parsers[name](unquoted(text))
             except ValueError as error:
+                pass_on(error)
                 problems.append(f"{name}={text!r} is ignored: {error}.")
     # Scripts change directory, and the run must not move with them.
     values["dir"] = os.path.abspath(values.get("dir", Settings().dir))

@@ -104,7 +104,11 @@ def two_nodes(*arguments, rendezvous="static", ranks=1, variables=({}, {})):
 
 def skip_unless_importable(job):
     """TorchRec has no build for the newest torch."""
-    if Path(job).parent == JOBS and "from torchrec" in Path(job).read_text():
+    if (
+        Path(job).parent == JOBS
+        and Path(job).is_file()
+        and "from torchrec" in Path(job).read_text()
+    ):
         pytest.importorskip("torchrec")
 
 

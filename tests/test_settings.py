@@ -69,3 +69,24 @@ def test_a_url_is_no_directory(monkeypatch, tmp_path):
     chosen, [problem] = settings.read()
     assert "DISTLOG_UPLOAD" in problem
     assert chosen.dir == str(tmp_path / "distlog-runs")
+
+
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_quotes_from_an_env_file_are_not_part_of_a_value(quote):
+    plain = {
+        "DISTLOG": "1",
+        "DISTLOG_DIR": "my runs",
+        "DISTLOG_UPLOAD": "copy",
+        "DISTLOG_LEVEL": "info",
+    }
+    quoted = {name: f"{quote}{value}{quote}\r" for name, value in plain.items()}
+    job = script("import distlog; distlog.event('hello')")
+    assert "ignored" not in python(job, **quoted).wait().stderr
+    assert distlog.load("my runs").events("hello") and distlog.load("copy").events("hello")
+    assert python(job, DISTLOG=f"{quote}0{quote}").wait().stderr == ""
+
+
+def test_a_misspelt_exporter_is_named_before_the_job_begins():
+    job = script("import os, distlog; distlog.event('hello'); os._exit(0)")
+    stderr = python(job, DISTLOG_EXPORT="parquet,perfeto").wait().stderr
+    assert "'perfeto', which is none of" in stderr and "did you mean perfetto?" in stderr

@@ -1,18 +1,18 @@
 """Brings runs at a URL into the local cache. Only what is new is downloaded."""
 
 import collections
-import contextlib
 import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from distlog.events.urls import explain, public
+from distlog.interruptions import ignoring, pass_on
 from distlog.merge.merged import cache_dir
 from distlog.store import layout, progress
 from distlog.store.files import replace_file
 from distlog.store.layout import RunError
-from distlog.store.remote import MERGED, Remote, split_tail
+from distlog.store.remote import Remote, split_tail
 
 _SAFE_NAME = re.compile(r"\w[\w .+=@-]{0,200}")
 _SPOOL_FILE = re.compile(rf"{layout.SPOOLS}/{layout.FOLDER.pattern}/[\w.-]+", re.ASCII)
@@ -29,6 +29,7 @@ def fetch(url: str) -> Iterator[Path]:
                 source = posixpath.join(public(url), folder).rstrip("/")
                 yield _update(remote, folder, sizes, cache_dir(source) / name)
     except Exception as error:  # each kind of store has its own
+        pass_on(error)
         raise RunError(f"cannot read {public(url)}: {explain(error, url)}.") from None
     if not found:
         raise RunError(f"{public(url)} holds no distlog run.")
@@ -36,7 +37,7 @@ def fetch(url: str) -> Iterator[Path]:
 
 def _candidates(remote: Remote) -> list[tuple[str, str]]:
     names: list[str] = []
-    with contextlib.suppress(FileNotFoundError):
+    with ignoring(FileNotFoundError):
         names = list(filter(_SAFE_NAME.fullmatch, remote.names()))
     if layout.MANIFEST in names or layout.SPOOLS in names:
         own = posixpath.basename(remote.path(""))
@@ -59,7 +60,7 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
         for offset, name in sorted(parts[whole]):
             have = path.stat().st_size if path.exists() else 0
             if offset <= have < offset + sizes[name] or name.endswith(progress.SUFFIX):
-                with contextlib.suppress(FileNotFoundError):  # a running job has removed it
+                with ignoring(FileNotFoundError):  # a running job has removed it
                     head = path.read_bytes()[:offset] if offset else b""
                     replace_file(path, head + remote.read(posixpath.join(folder, name)))
                     grown.append(layout.is_segment_name(path.name))
@@ -67,6 +68,6 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
     run.mkdir(parents=True, exist_ok=True)
     remote.each(update_file, parts)
     if any(grown) or not (run / layout.EVENTS).exists():
-        for name in filter(sizes.__contains__, MERGED):
+        for name in filter(sizes.__contains__, layout.MERGED):
             remote.download(posixpath.join(folder, name), run / name)
     return run

@@ -1,14 +1,14 @@
 """Finds runs from what a user types."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from distlog import settings
 from distlog.events.urls import is_url
+from distlog.interruptions import ignoring, pass_on
 from distlog.merge.manifest import Manifest, read_manifest
-from distlog.store import layout
+from distlog.store import layout, staging
 from distlog.store.layout import RunError
 
 
@@ -18,6 +18,7 @@ def is_run(path: Path) -> bool:
 
 def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
     """Newest first. A run that cannot be opened comes with the reason."""
+    staging.recover(directory)
     if os.path.isfile(directory):
         raise RunError(f"{directory} is a file, not a directory of runs.")
     if not directory.is_dir():
@@ -28,7 +29,8 @@ def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
             manifest = read_manifest(path)
             found.append((manifest.created, path, manifest))
         except (RunError, OSError) as error:
-            with contextlib.suppress(OSError):
+            pass_on(error)
+            with ignoring(OSError):
                 found.append((path.stat().st_mtime, path, RunError(str(error))))
     return [item[1:] for item in sorted(found, key=lambda item: item[:2], reverse=True)]
 
@@ -43,6 +45,7 @@ def find_run(given: str | os.PathLike[str] | None) -> Path:
         return next(_fetch(url))
     home = default_directory()
     path = home if given is None else Path(os.path.expanduser(given))
+    staging.recover(path)
     if os.path.isfile(path) and is_run(path.parent):
         return path.parent
     if given is None or os.path.isdir(path):
@@ -68,7 +71,7 @@ def find_runs(given: str | None) -> list[Path]:
 
 
 def _url(given: str | os.PathLike[str] | None) -> str | None:
-    wanted = os.environ.get("DISTLOG_DIR") if given is None else given
+    wanted = settings.unquoted(os.environ.get("DISTLOG_DIR", "")) if given is None else given
     return str(wanted) if is_url(wanted) else None
 
 

@@ -1,8 +1,10 @@
 """A merged run as it stood when it was opened. Nothing that happens to its files changes it."""
 
+import contextlib
 import ctypes
 import os
 import socket
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +17,9 @@ from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
 from distlog.merge.database import connect, literal
 from distlog.merge.fold import OnProgress
-from distlog.merge.merged import ensure_merged
+from distlog.merge.merged import ensure_merged, merge_excerpt
 from distlog.merge.rows import Event, Rows, Typed
-from distlog.store import layout, progress
+from distlog.store import layout, memory_samples, progress, staging
 from distlog.store.layout import Writer
 
 P = TypeVar("P", bound=Payload)
@@ -38,17 +40,29 @@ os.register_at_fork(after_in_child=_keep_for_ever)
 
 class Record:
     def __init__(
-        self, path: Path, on_progress: OnProgress = lambda done: None, force: bool = False
+        self,
+        path: Path,
+        on_progress: OnProgress = lambda done: None,
+        force: bool = False,
+        is_excerpt: bool = False,
     ) -> None:
         self.path = path
-        self.manifest, parquet = ensure_merged(path, on_progress, force)
-        self.parquet = parquet
-        # Through a descriptor, since a later merge puts another file in its place.
-        fd = os.open(parquet, os.O_RDONLY)
+        with contextlib.ExitStack() as stack:
+            if is_excerpt:  # enough for a verdict, and quick at any size
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="distlog-"))
+                self.manifest, self.parquet = merge_excerpt(path, Path(scratch))
+            else:
+                self.manifest, self.parquet = ensure_merged(path, on_progress, force)
+            # Through a descriptor, since a later merge puts another file in its place.
+            fd = os.open(self.parquet, os.O_RDONLY)
         weakref.finalize(self, os.close, fd).atexit = False
         self.rows = Rows(connect(), Path(f"/dev/fd/{fd}"))
-        self.files = {name: str(f / name) for f in layout.folders(path) for name in os.listdir(f)}
+        self.files = {
+            n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
+        }
         self.states = progress.of_run(path)  # of the ranks that wrote to this directory
+        self.memory_samples = memory_samples.of_run(path)
+        self.unfinished_copies = staging.unfinished_copies(path)
         self.is_running = self._has_live_ranks()
         _open.add(self)
         self._derived: dict[Any, Any] = {}
@@ -81,7 +95,8 @@ class Record:
             return False
         last = self.manifest.attempts[-1]
         open_ranks = set(last.partial_ranks) - last.exit_codes.keys()
-        local = last.hosts.get(socket.gethostname(), [])
+        # A lock tells only on the rank's own host, and only on the file that the rank writes.
+        local = [] if self.unfinished_copies else last.hosts.get(socket.gethostname(), [])
         return any(
             self._is_alive(writer, is_local=writer.rank in local)
             for writer in self.states

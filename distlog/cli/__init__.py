@@ -25,6 +25,7 @@ _COMMANDS = (
     "report",
     "export",
     "merge",
+    "clean",
 )
 
 

@@ -1,8 +1,10 @@
 import click
 
 from distlog.analysis.failures import endings
-from distlog.analysis.findings import UNKNOWN, examine
+from distlog.analysis.findings import UNKNOWN, examine, quick_diagnosis
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
+from distlog.analysis.locate import find_run
+from distlog.analysis.wording import listing
 from distlog.cli import terminal
 
 
@@ -11,17 +13,20 @@ from distlog.cli import terminal
 @terminal.json_option
 def command(run: str | None, as_json: bool) -> int:
     """Say what went wrong, the root cause first. Exits with 1 if a finding is an error."""
-    record = terminal.open_record(run)
-    diagnosis = examine(record)
+    path = find_run(run)
+    if not (diagnosis := quick_diagnosis(path)):
+        record = terminal.open_record(path)
+        diagnosis = examine(record)
+        if not (diagnosis.findings or as_json):
+            terminal.say(f"No findings in {record.manifest.id} ({endings.status(record)}).")
     if as_json:
         terminal.print_json(diagnosis)
     else:
-        if not diagnosis.findings:
-            terminal.say(f"No findings in {record.manifest.id} ({endings.status(record)}).")
         _print_findings(diagnosis.findings)
-        for check in diagnosis.checked:
-            if check.outcome == UNKNOWN:
-                terminal.say(f"not checked: {check.code}, since {check.reason}.", dim=True)
+        unknown = [check for check in diagnosis.checked if check.outcome == UNKNOWN]
+        for reason in dict.fromkeys(check.reason for check in unknown):
+            codes = listing(check.code for check in unknown if check.reason == reason)
+            terminal.say(f"not checked: {codes}, since {reason}.", dim=True)
     return int(any(finding.severity == ERROR for finding in diagnosis.findings))
 
 

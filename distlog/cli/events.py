@@ -1,9 +1,9 @@
 import sys
 
 import click
-import msgspec
 
 from distlog.cli import terminal
+from distlog.merge.lines import printable_json
 
 
 @click.command("events")
@@ -24,5 +24,5 @@ def command(
     record = terminal.open_record(run)
     terminal.check_ranks(record, ranks)
     for event in record.events(kinds, ranks, steps, attempt):
-        sys.stdout.buffer.write(msgspec.json.encode(event) + b"\n")
+        sys.stdout.buffer.write(printable_json(event).encode() + b"\n")
     sys.stdout.flush()

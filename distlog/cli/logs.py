@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
-import msgspec
 
 from distlog.analysis.live_log import LiveLog
 from distlog.analysis.locate import find_run
 from distlog.cli import terminal
 from distlog.merge import levels
 from distlog.merge.database import literal
-from distlog.merge.lines import LOG_KINDS, Entry
+from distlog.merge.lines import LOG_KINDS, Entry, printable_json
 from distlog.settings import parse_level
 from distlog.store import layout, progress
 
@@ -66,8 +65,7 @@ def command(
         if entry.attempt > shown_attempt and not as_json:
             shown_attempt = entry.attempt
             sys.stdout.write(f"# attempt {shown_attempt}\n")
-        line = msgspec.json.encode(entry) + b"\n" if as_json else None
-        sys.stdout.write(line.decode() if line else entry.log_text())
+        sys.stdout.write(printable_json(entry) + "\n" if as_json else entry.log_text())
         if follow:
             sys.stdout.flush()
     sys.stdout.flush()

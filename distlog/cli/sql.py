@@ -1,6 +1,7 @@
 import csv
 import itertools
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from distlog.analysis.sql import Answer, ask
 from distlog.cli import terminal
 from distlog.merge.lines import printable
 
+_FORMULA = re.compile(r"\s*[-=+@\uff0b\uff0d\uff1d\uff20]|[\t\r]")  # also in full width
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _SHOWN = 1000
 _READABLE = 20  # where columns would be narrower than this, each row becomes a list
 
@@ -55,8 +58,15 @@ def _print_json(answer: Answer) -> None:
 def _print_csv(answer: Answer) -> None:
     shown = printable if sys.stdout.isatty() else str
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(answer.columns)
-    writer.writerows(["" if v is None else shown(_text(v)) for v in row] for row in answer.rows)
+    for row in itertools.chain([answer.columns], answer.rows):
+        writer.writerow(["" if value is None else shown(_csv_cell(value)) for value in row])
+
+
+def _csv_cell(value: Any) -> str:
+    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return _text(value)
 
 
 def _text(value: Any) -> str:

@@ -9,10 +9,12 @@ import os
 import re
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
+
+from distlog.interruptions import pass_on
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_LINE_BYTES = 15 << 20  # for built-in kinds: a plan of thousands of tables is one event
@@ -23,6 +25,45 @@ REDACTED = "<redacted>"
 SCALARS = frozenset({str, int, float, bool, type(None)})
 UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _ADDRESS_ONLY = object.__repr__
+# Fields of built-in events that hold distlog's or torch's words, never the job's. A password such
+# as "postgres" or "logging" may equal one, and redacting it would change what the event means.
+_OWN_WORDS = frozenset(
+    [
+        "after",
+        "attached",
+        "backend",
+        "compute_device",
+        "compute_kernel",
+        "device",
+        "disabled",
+        "dtype",
+        "dtypes",
+        "function",
+        "hook",
+        "integration",
+        "kept",
+        "launcher",
+        "level",
+        "limited_by",
+        "method",
+        "offered",
+        "origin",
+        "phase",
+        "phases_ms",
+        "remapped_by",
+        "route",
+        "segment_bytes",
+        "sharding_type",
+        "signal",
+        "source",
+        "terms_ms",
+        "versions",
+        "waiting",
+        "what",
+        "where",
+        "writer",
+    ]
+)
 
 
 class Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -57,7 +98,8 @@ def is_plain(payload: Payload) -> bool:
     """Whether `encode` keeps it as it is. Never wrongly true, and far quicker than a walk."""
     try:
         return not _find_non_finite(msgspec.msgpack.encode(payload))
-    except UNENCODABLE:
+    except UNENCODABLE as error:
+        pass_on(error)
         return False
 
 
@@ -65,13 +107,13 @@ def size_limit(data: Any) -> int:
     return MAX_LINE_BYTES if isinstance(data, Payload) and data.essential else MAX_EVENT_BYTES
 
 
-def encode_carefully(line: Line, secrets: Sequence[str] = ()) -> bytes:
+def encode_carefully(line: Line, redact: Callable[[str], str] = str) -> bytes:
     """Encodes whatever `line.data` holds, cutting it to the size limit."""
     data, limit = line.data, size_limit(line.data)
     line.kind = _text(line.kind)[:200]
     room = limit
     while True:
-        line.data = Flattener(room, secrets).fields(data)
+        line.data = Flattener(room, redact).fields(data)
         encoded = encode(line)
         if len(encoded) <= limit:
             return encoded
@@ -85,17 +127,21 @@ def _text(text: str) -> str:
 class Flattener:
     """Turns any value into plain JSON data, within `room` characters."""
 
-    def __init__(self, room: int = MAX_EVENT_BYTES, secrets: Sequence[str] = ()) -> None:
+    def __init__(
+        self, room: int = MAX_EVENT_BYTES, redact: Callable[[str], str] = str, reprs: bool = True
+    ) -> None:
+        """Without `reprs`, an object that only its own `__repr__` could describe is its type."""
         self._room = room - 1000
-        self._secrets = secrets
+        self._redact, self._reprs = redact, reprs
         self._path: list[int] = []
 
     def fields(self, data: Any) -> dict[str, Any]:
         """An event's own fields. Long ones go last, so that a cut spares the short ones."""
+        is_built_in = isinstance(data, Part)
         if isinstance(data, msgspec.Struct):
             data = _struct_fields(data)
         order = sorted(data, key=lambda key: sys.getsizeof(data[key], 0))
-        return self._mapping({key: data[key] for key in order}, keep=64)
+        return self._mapping({key: data[key] for key in order}, keep=64, is_built_in=is_built_in)
 
     def value(self, value: Any) -> Any:
         self._room -= 8
@@ -109,6 +155,7 @@ class Flattener:
         try:
             return self._convert(value)
         except Exception as error:
+            pass_on(error)
             return f"<{type(value).__name__}: reading it raised {type(error).__name__}>"
         finally:
             self._path.pop()
@@ -127,7 +174,7 @@ class Flattener:
                 return float(value)
             return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
         if issubclass(kind, msgspec.Struct):
-            return self._mapping(_struct_fields(value))
+            return self._mapping(_struct_fields(value), is_built_in=issubclass(kind, Part))
         if issubclass(kind, Mapping):
             return self._mapping(value)
         if issubclass(kind, list | tuple):
@@ -154,7 +201,8 @@ class Flattener:
         if issubclass(kind, datetime.date | datetime.time):
             return value.isoformat()
         # TorchRec's reprs read their tensors, which would sync a device or force a lazy output.
-        if kind.__repr__ is _ADDRESS_ONLY or kind.__module__.startswith("torchrec."):
+        is_unsafe = not self._reprs or kind.__module__.startswith("torchrec.")
+        if is_unsafe or kind.__repr__ is _ADDRESS_ONLY:
             return {"type": kind.__name__}
         return {"type": kind.__name__, "repr": self._string(repr(value))}
 
@@ -172,13 +220,19 @@ class Flattener:
         return described
 
     def _string(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, REDACTED)
+        text = self._redact(str.__str__(text))
         room = max(self._room, 200)
         if len(text) > room:
             text = f"{text[: room // 2]}<cut: {len(text) - room} characters>{text[-room // 2 :]}"
         self._room -= len(text)
         return _text(text)
+
+    def _own_words(self, value: Any) -> Any:
+        redact, self._redact = self._redact, str
+        try:
+            return self.value(value)
+        finally:
+            self._redact = redact
 
     def _sequence(self, values: Any) -> list[Any]:
         items = [self.value(v) for v in itertools.takewhile(lambda _: self._room > 0, values)]
@@ -186,12 +240,18 @@ class Flattener:
             items.append(f"<cut: {len(values) - len(items)} items>")
         return items
 
-    def _mapping(self, mapping: Mapping[Any, Any], keep: int = 0) -> dict[str, Any]:
+    def _mapping(
+        self, mapping: Mapping[Any, Any], keep: int = 0, is_built_in: bool = False
+    ) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in mapping.items():
             if self._room <= 0 and len(result) >= keep:
                 result["<cut>"] = f"{len(mapping) - len(result)} items"
                 break
+            if is_built_in:
+                self._room -= len(key) + 8
+                result[key] = self._own_words(value) if key in _OWN_WORDS else self.value(value)
+                continue
             flat = self.value(key)
             name = flat if isinstance(flat, str) else encode(flat).decode()
             while name in result or (type(key) is not str and name in mapping):

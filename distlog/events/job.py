@@ -272,6 +272,19 @@ class Unavailable(Payload, kw_only=True):
     integration: str | None = None
 
 
+class Interrupted(Payload, kw_only=True):
+    """Stands in for an event whose recording a signal handler cut short by raising."""
+
+    kind: ClassVar[str] = "job.interrupted"
+
+
+class Limit(Payload, kw_only=True):
+    """Something happened too often for each time to be recorded."""
+
+    kind: ClassVar[str] = "job.limit"
+    what: str
+
+
 class InternalError(Payload, kw_only=True):
     kind: ClassVar[str] = "job.error"
     where: str

@@ -1,9 +1,11 @@
 """Finds tokens and passwords in the environment and the command line."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from distlog.events.codec import REDACTED
 
@@ -33,8 +35,8 @@ def _is_secret(name: str) -> bool:
 
 def _is_path(value: str) -> bool:
     """Not just any leading slash: one base64 key in 64 has one."""
-    top = re.match(r"/[^/\0]+", value)
-    return bool(top and os.path.isdir(top[0]))
+    # By name alone, since a look at a network disk can take for ever.
+    return value.startswith("/") and value.split("/")[1] in os.listdir("/")
 
 
 def _embedded(text: str) -> Iterator[str]:
@@ -71,4 +73,41 @@ def find_secrets(environment: Mapping[str, str], command: Sequence[str]) -> list
             found.update([value, *value.splitlines()])  # printed lines are recorded one by one
         found.update(_embedded(value))
     usable = (s for s in found if len(s) >= MIN_SCRUBBED_LENGTH and not _is_path(s))
-    return sorted(usable, key=len, reverse=True)
+    forms = {form for s in usable for form in _as_printed(s) if len(form) >= MIN_SCRUBBED_LENGTH}
+    return sorted(forms, key=len, reverse=True)
+
+
+def _as_printed(secret: str) -> set[str]:
+    """A job decodes a password from its URL or encodes it for one, and prints it inside a dict."""
+    raw = os.fsencode(secret)
+    forms = {
+        secret,
+        unquote(secret),
+        unquote_plus(secret),
+        quote(raw),
+        quote(raw, ""),
+        quote_plus(raw),
+    }
+    for _ in range(2):  # a repr may stand inside another, or inside JSON
+        forms |= {escaped for form in forms for escaped in _escaped(form)}
+    return forms
+
+
+def _escaped(text: str) -> Iterator[str]:
+    yield repr(text)[1:-1]
+    yield repr(text + '"')[1:-2]  # in a longer text that has both kinds of quote
+    yield ascii(text)[1:-1]
+    yield repr(os.fsencode(text))[2:-1]
+    yield json.dumps(text)[1:-1]
+    yield json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+class Secrets:
+    def __init__(self, values: Sequence[str]) -> None:
+        """`values` has the longest first."""
+        self._values = values
+
+    def redact(self, text: str) -> str:
+        found = [secret for secret in self._values if secret in text]
+        # In one pass, or a secret could match within the mark that another has left.
+        return re.sub("|".join(map(re.escape, found)), REDACTED, text) if found else text

@@ -52,6 +52,12 @@ class Finiteness(Payload, kw_only=True):
     checked_before: int | None = None  # the step of the previous check
 
 
+class FrequentFiniteness(Finiteness, kw_only=True):
+    """A loss that comes and goes would fill the essential lane. Later changes take the other."""
+
+    essential: ClassVar[bool] = False
+
+
 class BadIds(Part, kw_only=True):
     table: str
     feature: str
@@ -64,6 +70,10 @@ class OutOfRange(Payload, kw_only=True):
     kind: ClassVar[str] = "torchrec.out_of_range"
     module: str
     features: list[BadIds]
+
+
+class FrequentOutOfRange(OutOfRange, kw_only=True):
+    essential: ClassVar[bool] = False
 
 
 class Features(Payload, kw_only=True):

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from importlib import metadata
+from typing import TYPE_CHECKING
 
-from distlog.analysis.run import Run
 from distlog.events.urls import explain, public
 from distlog.store.layout import RunError
 
-Exporter = Callable[[Run, str | None], object]
+if TYPE_CHECKING:  # a job checks the names as it starts, and must not load DuckDB for that
+    from distlog.analysis.run import Run
+
+Exporter = Callable[["Run", str | None], object]
 _GROUP = "distlog.exporters"
 _BUILT_IN = ("perfetto", "otlp", "parquet")
 
@@ -18,7 +21,7 @@ def exporters() -> dict[str, metadata.EntryPoint]:
     return {entry.name: entry for entry in [*metadata.entry_points(group=_GROUP), *ours]}
 
 
-def export(run: Run, name: str, target: str | None) -> str:
+def export(run: "Run", name: str, target: str | None) -> str:
     """Returns a sentence that says where the run went. Any failure is a RunError."""
     known = exporters()
     if name not in known:

@@ -1,19 +1,13 @@
 """Log lines to an OpenTelemetry receiver, as protobuf over HTTP."""
 
-import base64
-import contextlib
-import http.client
-import os
-import time
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 
 from distlog.analysis.run import Run
 from distlog.analysis.wording import count
-from distlog.events.urls import public
+from distlog.export import otlp_http
 from distlog.export.own_events import Row, own_rows
 from distlog.store.layout import RunError
 
@@ -24,10 +18,8 @@ try:
 except ImportError:
     raise RunError("it needs the otlp extra: pip install opentelemetry-proto") from None
 
-_PATH = "/v1/logs"
 _BATCH_BYTES = 1 << 20
-_TIMEOUT_SECONDS = 10
-_BUSY = (429, 502, 503, 504)
+_UNAVAILABLE_BATCHES = 3  # in a row, each after all its tries
 # Python's levels, and the numbers that OpenTelemetry gives them
 _SEVERITIES = ((50, 21), (40, 17), (30, 13), (20, 9), (10, 5), (1, 1))
 _FIELDS = {
@@ -45,30 +37,43 @@ _FIELDS = {
 
 
 def export(run: Run, target: str | None) -> str:
-    endpoint, sent = _endpoint(target), 0
+    """A batch that fails costs only itself, until the receiver seems to be gone for good."""
+    endpoint = otlp_http.endpoint(target)
     [about] = run.sql("SELECT id, name FROM runs")
     resource = _attributes({"service.name": about["name"], "distlog.run": about["id"]})
+    total, accepted, unavailable, has_given_up = 0, 0, 0, False
+    remarks = []
     for batch in _batches(run):
+        total += len(batch)
+        if has_given_up:
+            continue
         request = service.ExportLogsServiceRequest()
         logs = request.resource_logs.add()
         logs.resource.attributes.extend(resource)
         logs.scope_logs.add(log_records=batch).scope.name = "distlog"
-        _post(endpoint, request.SerializeToString())
-        sent += len(batch)
-    return f"{count(sent, 'log record')} to {endpoint.geturl()}"
+        outcome = otlp_http.post(endpoint, request.SerializeToString())
+        rejected, remark = (
+            (len(batch), outcome.problem) if outcome.problem else _rejected(outcome.answer)
+        )
+        accepted += max(len(batch) - rejected, 0)
+        remarks.append(remark)
+        unavailable = unavailable + 1 if outcome.is_unavailable else 0
+        has_given_up = outcome.wants_no_more or unavailable >= _UNAVAILABLE_BATCHES
+    said = "; ".join(list(dict.fromkeys(filter(None, remarks)))[:3])
+    if accepted < total:
+        raise RunError(f"only {accepted:,} of {count(total, 'log record')} were accepted: {said}")
+    return f"{count(total, 'log record')} to {endpoint.geturl()}" + (f" ({said})" if said else "")
 
 
-def _endpoint(target: str | None) -> SplitResult:
-    """There is no default: logs go only where the user says."""
-    exact = target or os.environ.get("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT")
-    given = exact or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    if not given:
-        raise RunError("name an endpoint, with -o URL or DISTLOG_EXPORT=otlp=URL")
-    url = urlsplit(given)
-    if url.scheme not in ("http", "https") or not url.hostname:
-        raise RunError(f"{public(given)} is not an http:// or https:// URL")
-    base = url.path.rstrip("/")
-    return url if exact and base else url._replace(path=base + _PATH)
+def _rejected(answer: bytes) -> tuple[int, str]:
+    """A partial success is never sent again. With nothing rejected, its message is a warning."""
+    partial = service.ExportLogsServiceResponse.FromString(answer).partial_success
+    if rejected := partial.rejected_log_records:
+        return (
+            rejected,
+            f"the receiver rejected {count(rejected, 'record')}: {partial.error_message}",
+        )
+    return 0, partial.error_message and f"the receiver warns: {partial.error_message}"
 
 
 def _batches(run: Run) -> Iterator[list[LogRecord]]:
@@ -104,39 +109,3 @@ def _attributes(values: dict[str, Any]) -> list[KeyValue]:
         return AnyValue(string_value=text)
 
     return [KeyValue(key=k, value=typed(value)) for k, value in values.items() if value is not None]
-
-
-def _headers(url: SplitResult) -> dict[str, str]:
-    headers = {"Content-Type": "application/x-protobuf"}
-    for variable in ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_LOGS_HEADERS"):
-        pairs = (pair.partition("=") for pair in os.environ.get(variable, "").split(","))
-        headers |= {name.strip(): unquote(value).strip() for name, _, value in pairs if value}
-    if url.username:
-        login = unquote(f"{url.username}:{url.password or ''}").encode()
-        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-    return headers
-
-
-def _post(url: SplitResult, body: bytes) -> None:
-    """Through http.client, which follows no redirect and no proxy to another host."""
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    path = url._replace(scheme="", netloc="", fragment="").geturl()
-    for pause in (0.5, 1, 2, None):
-        connection = kind(url.netloc.rpartition("@")[2], timeout=_TIMEOUT_SECONDS)
-        try:
-            with contextlib.closing(connection):
-                connection.request("POST", path, body, _headers(url))
-                response = connection.getresponse()
-                answer = response.read(1 << 20)
-        except OSError as error:
-            raise RunError(f"cannot reach {public(url.geturl())} ({error})") from None
-        if response.status not in _BUSY or pause is None:
-            break
-        time.sleep(pause)
-    if response.status // 100 != 2:
-        raise RunError(f"{public(url.geturl())} answered {response.status} {response.reason}")
-    if "protobuf" in response.getheader("Content-Type", ""):
-        outcome = service.ExportLogsServiceResponse.FromString(answer).partial_success
-        if outcome.rejected_log_records:
-            rejected = count(outcome.rejected_log_records, "record")
-            raise RunError(f"the receiver rejected {rejected}: {outcome.error_message}")

@@ -1,9 +1,13 @@
 """What agents agree on through torchrun's store. No call here waits for another agent."""
 
+import os
+import socket
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from distlog.interruptions import ignoring
 from distlog.launchers.naming import agree
 from distlog.store.layout import Identity
 
@@ -33,14 +37,22 @@ class AgentStore:
         agreed = int(self._store.compare_set(self._key(start), "", str(max(latest, previous) + 1)))
         self._attempt = max(agreed, latest)
         self._store.compare_set(self._key("latest"), str(latest), str(self._attempt))
+        network = _network()
+        if (
+            self._store.compare_set(self._key(f"network/{self._attempt}"), "", network)
+            != network.encode()
+        ):
+            self._store.set(self._key(f"several hosts/{self._attempt}"), "yes")
         self._store.add(self._key(f"nodes/{self._attempt}"), 1)
         return self._attempt
 
     def nodes_recording(self) -> int:
         return int(self._store.add(self._key(f"nodes/{self._attempt}"), 0))
 
-    def announce(self, address: tuple[str, int] | None) -> None:
+    def announce(self, address: tuple[str, int] | None, on_loopback: bool) -> None:
         if address:
+            if on_loopback:
+                self._store.set(self._key(f"loopback/{self._attempt}"), address[0])
             self._store.set(self._key(f"collector/{self._attempt}"), msgspec.json.encode(address))
 
     def collector(self) -> tuple[str, int] | None:
@@ -48,3 +60,17 @@ class AgentStore:
         if not self._store.check([key]):
             return None
         return msgspec.json.decode(self._store.get(key), type=tuple[str, int])
+
+    def collector_out_of_reach(self) -> str | None:
+        """The master address, if it has put the collector of several hosts on loopback."""
+        keys = [self._key(f"{name}/{self._attempt}") for name in ("loopback", "several hosts")]
+        return self._store.get(keys[0]).decode() if self._store.check(keys) else None
+
+
+def _network() -> str:
+    """The same for agents that share a loopback interface. Containers repeat host names."""
+    with ignoring(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
+            "/proc/self/ns/net"
+        )
+    return socket.gethostname()

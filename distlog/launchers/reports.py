@@ -1,6 +1,5 @@
 """What any launcher records about its ranks: torchrun's agent, `mp.spawn` or `run_ranks`."""
 
-import contextlib
 import os
 import platform
 import re
@@ -13,9 +12,11 @@ import msgspec
 from distlog.events.job import Exit, Start
 from distlog.events.secrets import redact_command
 from distlog.events.urls import public
+from distlog.interruptions import ignoring
 from distlog.recording.patching import OUR_FILES
 from distlog.recording.place import Place
-from distlog.store import layout, progress
+from distlog.store import layout, progress, unfinished
+from distlog.store.files import replace_file
 
 _PACKAGES = ("torch-distlog", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchx")
 # A list of what is recorded, since no list of what is secret could be complete.
@@ -49,12 +50,12 @@ def start_event(place: Place) -> Start:
 def tell_launcher(place: Place) -> None:
     """For a rank whose process group gave it another rank or run than its launcher did."""
     if place.scratch:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             Path(place.scratch, str(os.getpid())).write_bytes(msgspec.json.encode(place))
 
 
 def told_by_rank(launcher: Place, pid: int) -> Place | None:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         return msgspec.json.decode(Path(launcher.scratch or "", str(pid)).read_bytes(), type=Place)
     return None
 
@@ -63,6 +64,9 @@ def exit_event(place: Place, rank: int, code: int | None, stopped_by_launcher: b
     """Takes along what the rank left outside its spool, since only spools are shipped."""
     own = f"a{place.attempt}-r{rank}-"
     event = Exit(rank=rank, code=code, stopped_by_launcher=stopped_by_launcher)
+    with ignoring(OSError):
+        for name, content in unfinished.segments_for(place.spools, own + "*").items():
+            replace_file(place.spools / name, content)
     states = progress.read_states(place.spools, own + "*")
     if writer := progress.latest_by_rank(states, place.attempt).get(rank):
         event.state, event.writer = states[writer], writer.name

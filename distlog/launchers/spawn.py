@@ -3,7 +3,6 @@
 import atexit
 import shutil
 import sys
-import tempfile
 import weakref
 from typing import Any
 
@@ -18,7 +17,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, arguments_of, transparent, wrap
 from distlog.recording.place import RANK, Place
-from distlog.recording.recorder import active
+from distlog.recording.recorder import active, new_scratch
 
 LAUNCHER = Launcher("spawn", Abilities(sees_exit_codes=True))
 _launched: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
@@ -49,8 +48,8 @@ def _become_launcher(ranks: int) -> None:
     may_launch = before.is_own_launcher or _is_ours(before)
     if not may_launch or sys.modules["torch"].distributed.is_initialized():
         return  # a rank's helpers are its children, not ranks
-    scratch = tempfile.mkdtemp(prefix="distlog-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    if scratch := new_scratch():
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     here = replace(
         before,
         launcher=LAUNCHER.name,

@@ -4,12 +4,10 @@ All the names wrapped here are private. Without them, ranks still record and mee
 """
 
 import atexit
-import contextlib
 import os
 import shutil
 import socket
 import sys
-import tempfile
 import time
 from typing import Any
 
@@ -17,6 +15,7 @@ from msgspec.structs import replace
 
 from distlog.events.codec import Payload
 from distlog.events.job import Abilities, Node, Stopped
+from distlog.interruptions import ignoring, pass_on
 from distlog.launchers import naming, reports, setting_checks
 from distlog.launchers.agent_store import AgentStore
 from distlog.launchers.launcher import Launcher, number_from
@@ -27,8 +26,18 @@ from distlog.recording.integration import Integration
 from distlog.recording.notices import say, say_once
 from distlog.recording.patching import before, wrap
 from distlog.recording.place import Place
-from distlog.recording.recorder import dropped_by_ranks, open_spool, warn_unwritable
-from distlog.store import layout
+from distlog.recording.recorder import (
+    claim_staging,
+    dropped_by_ranks,
+    new_scratch,
+    open_spool,
+    warn_unwritable,
+)
+from distlog.shutdown.copying import Copying
+from distlog.shutdown.deadline import Deadline
+from distlog.store import layout, staging
+from distlog.store.descriptors import Descriptor
+from distlog.store.layout import Identity
 from distlog.store.spool import Spool
 
 _MEET_SECONDS = 15  # all agents leave the rendezvous together, so a peer shows up at once or never
@@ -128,6 +137,8 @@ class _Job:
         self._store: AgentStore | None = None
         self._meet_until = 0.0
         self._node = NodeHandle()
+        self._copying: Copying | None = None
+        self._staging_lock: Descriptor | None = None
         self._opening: list[Payload] = []
         self._running: dict[int, int] = {}  # global ranks by local rank, until they have exited
 
@@ -140,16 +151,8 @@ class _Job:
         command = [script or spec.get_entrypoint_name(), *map(str, spec.args)]
         if command[0] == "run_script_path":
             command = command[1:]
-        proposed = earlier.identity if earlier else naming.new_identity(self._settings, command)
-        base = earlier or Place(
-            settings=self._settings,
-            identity=store.run(proposed),
-            folder=layout.new_folder(),
-            launcher=LAUNCHER.name,
-            abilities=LAUNCHER.abilities,
-            role=place.LAUNCHER,
-            scratch=_scratch(),
-        )
+        proposed = naming.new_identity(self._settings, command)
+        base = earlier or self._first_place(store.run(proposed))
         self._place = here = replace(
             base,
             attempt=store.attempt(earlier.attempt if earlier else -1),
@@ -160,13 +163,31 @@ class _Job:
         try:
             layout.create_run(here.run, here.identity)
         except OSError as error:
+            pass_on(error)
             warn_unwritable(here, error)
         if earlier:
             self._spool.close()
         self._spool = open_spool(here)
         guard.sink = self._spool.emit
         if group.group_rank == 0 and group.group_world_size > 1:
-            store.announce(self._node.listen(group.master_addr, self._settings.port))
+            address = self._node.listen(group.master_addr, self._settings.port)
+            store.announce(address, on_loopback=self._node.listens_on_loopback)
+
+    def _first_place(self, identity: Identity) -> Place:
+        folder = layout.new_folder()
+        here = Place(
+            settings=self._settings,
+            identity=identity,
+            folder=folder,
+            launcher=LAUNCHER.name,
+            abilities=LAUNCHER.abilities,
+            role=place.LAUNCHER,
+            scratch=new_scratch(),
+            staging=staging.choose(self._settings.dir, folder),
+        )
+        self._staging_lock = claim_staging(here)
+        self._copying = guarded(Copying)(here)
+        return here
 
     @guarded
     def started(self, agent: Any, pids: dict[int, int]) -> None:
@@ -193,7 +214,7 @@ class _Job:
         assignment = self._node.assignment
         if assignment and self._store and time.monotonic() < self._meet_until:
             deadline, self._meet_until = self._meet_until, 0.0  # a store that fails is left alone
-            with contextlib.suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 if assignment.node == 0:
                     met = replace(assignment, peers=self._store.nodes_recording() - 1)
                     done = met.peers == self._store.nodes - 1
@@ -203,13 +224,26 @@ class _Job:
                 self._meet_until = 0.0 if done else deadline
                 if met != assignment:
                     self._node.send(met)
+                    self._check_reach(self._store)
         self._node.revive()
+        if self._copying:
+            self._copying.keep_alive()
+
+    def _check_reach(self, store: AgentStore) -> None:
+        if host := store.collector_out_of_reach():
+            say_once(
+                "loopback",
+                f"rank 0's node collects on a loopback address, which is what {host} means there,"
+                " and the other hosts cannot reach that.\nSet --master-addr, or with c10d"
+                " rendezvous --local-addr on each node, to an address that they can reach.\nUntil"
+                " then each node keeps its own record, and `distlog merge DIR...` joins them.",
+            )
 
     @guarded
     def before_close(self, context: Any, error: BaseException | None) -> set[int] | None:
         if not self._running:
             return None
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             for event in self._opening if self._spool.reopen_if_deleted() else ():
                 self._spool.emit(event)
         if signal := getattr(error, "sigval", None):
@@ -237,21 +271,29 @@ class _Job:
         if not self._place:
             return
         failed = not result or result.is_failed()
-        last_words = self._node.finish(failed)
+        deadline = Deadline.from_now(self._settings.exit_seconds)
+        verdict = self._node.begin_to_finish(failed, deadline)
+        if not failed:
+            say(verdict)
+            say(self._last_words(deadline))
+        elif verdict:  # torchrun's own report and then the verdict need not wait for the merge
+            atexit.register(lambda: say(guarded(self._last_words)(deadline) or ""))
+            atexit.register(say, verdict)
+        else:
+            atexit.register(say, self._last_words(deadline))  # below torchrun's own report
+
+    def _last_words(self, deadline: Deadline) -> str:
+        assert self._place
+        lines = self._node.finish(deadline).splitlines()
+        if self._copying:
+            lines += self._copying.finish(self._place, deadline)
+        if self._staging_lock:
+            self._staging_lock.close()
         if self._place.scratch:
             if dropped := dropped_by_ranks(self._place.scratch):
-                last_words = f"this node's ranks dropped {dropped:,} events.\n{last_words}"
+                lines.insert(0, f"this node's ranks dropped {dropped:,} events.")
             shutil.rmtree(self._place.scratch, ignore_errors=True)
-        if failed:
-            atexit.register(say, last_words)  # below torchrun's own report
-        else:
-            say(last_words)
-
-
-def _scratch() -> str | None:
-    with contextlib.suppress(OSError):
-        return tempfile.mkdtemp(prefix="distlog-")
-    return None
+        return "\n".join(lines)
 
 
 def _redirect(logs: Any, merged: bool) -> bool:

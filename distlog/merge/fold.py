@@ -8,7 +8,7 @@ import duckdb
 import psutil
 
 from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
-from distlog.merge import levels
+from distlog.merge import levels, small_segments
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import WriterRecord
@@ -27,6 +27,13 @@ def fold(
     large = LargeEvents(scratch)
     segments = [large.take_from(segment) for segment in segments]
     size = sum(segment.size for segment in segments)
+    writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
+    packed = scratch / "small.jsonl"
+    fields = {
+        w: f'"writer":{n},"attempt":{w.attempt},"rank":{_rank(w)}' for n, w in enumerate(writers)
+    }
+    small_segments.pack(list(filter(small_segments.is_small, segments)), fields, packed)
+    segments = [segment for segment in segments if not small_segments.is_small(segment)]
     report = on_progress if size > _SLOW_BYTES else lambda done: None
 
     def attempt(segments: list[Segment]) -> list[WriterRecord]:
@@ -34,7 +41,9 @@ def fold(
         while True:
             try:
                 with connect(memory_mb, scratch) as db:
-                    return _fold(db, segments, large, target, report)
+                    report(0.02)
+                    _load(db, segments, packed, writers)
+                    return _fold(db, writers, large, target, report)
             except duckdb.OutOfMemoryException:
                 # Hundreds of unequal, large events. More memory is better than no run.
                 if (memory_mb := 2 * memory_mb) > psutil.virtual_memory().available >> 20:
@@ -66,14 +75,9 @@ def _clean_copy(segment: Segment, scratch: Path) -> Segment:
 
 
 def _fold(
-    db: Connection, segments: list[Segment], large: LargeEvents, target: Path, report: OnProgress
+    db: Connection, writers: list[Writer], large: LargeEvents, target: Path, report: OnProgress
 ) -> list[WriterRecord]:
-    writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
     records = [WriterRecord(name=w.name, attempt=w.attempt, rank=w.rank) for w in writers]
-    index = {writer: number for number, writer in enumerate(writers)}
-    db.execute("SET preserve_insertion_order = false")
-    report(0.02)
-    _load(db, segments, [index[segment.writer] for segment in segments])
     counts = "SELECT writer, count(key), max(seq) FILTER (key IS NOT NULL), count(*) FROM lines"
     for writer, whole, last, lines in db.execute(f"{counts} GROUP BY 1").fetchall():
         records[writer].events, records[writer].damaged_lines = whole, lines - whole
@@ -90,21 +94,27 @@ def _read(paths: Iterable[str | Path], columns: str) -> str:
         maximum_object_size = {MAX_LINE_BYTES + 1000})"""
 
 
-def _load(db: Connection, segments: list[Segment], writers: list[int]) -> None:
+def _load(db: Connection, segments: list[Segment], packed: Path, writers: list[Writer]) -> None:
     """`key` is a hash of what folds, and null for a damaged line."""
     columns = "seq: 'BIGINT', us: 'BIGINT', step: 'BIGINT', kind: 'VARCHAR'"
-    rows = ", ".join(
-        f"({number}, {writer}, {s.writer.attempt}, {_rank(s.writer)})"
-        for number, (s, writer) in enumerate(zip(segments, writers, strict=True))
-    )
+    source = _read([packed], f"{columns}, writer: 'INTEGER', attempt: 'INTEGER', rank: 'INTEGER'")
+    if segments:
+        index = {writer: number for number, writer in enumerate(writers)}
+        files = ", ".join(
+            f"({number}, {index[s.writer]}, {s.writer.attempt}, {_rank(s.writer)})"
+            for number, s in enumerate(segments)
+        )
+        source = f"""(FROM {source} UNION ALL BY NAME
+            FROM (SELECT *, file_index AS file FROM {_read((s.path for s in segments), columns)})
+            JOIN (VALUES {files}) files(file, writer, attempt, rank) USING (file))"""
+    db.execute("SET preserve_insertion_order = false")
     db.execute(
         f"""CREATE TABLE lines AS
         SELECT writer, attempt, rank, seq, us, step, kind, data::VARCHAR AS data,
             CASE WHEN seq BETWEEN 0 AND {MAX_NUMBER} AND us BETWEEN 0 AND {MAX_NUMBER}
                 AND kind IS NOT NULL AND starts_with(data, '{{')
             THEN hash(attempt, rank < 0, step, kind, data) END AS key
-        FROM (SELECT *, file_index AS file FROM {_read((s.path for s in segments), columns)})
-        JOIN (VALUES {rows}) files(file, writer, attempt, rank) USING (file)"""
+        FROM {source}"""
     )
 
 

@@ -19,13 +19,20 @@ FOR_PEOPLE = "(kind IN {} OR NOT ({}))".format(
 )
 _NUMBER = re.compile(r"((?:(?<![\w.])-)?\d+(?:\.\d+)?(?:e[+-]?\d+)?)", re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BIDI = r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"
+_CONTROL = re.compile(rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029{_BIDI}]")
 _LISTED_VALUES = 4
 
 
 def printable(text: str) -> str:
     """Recorded text must not be able to steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+
+
+def printable_json(value: Any) -> str:
+    """JSON by itself escapes only the first 32 controls."""
+    text = msgspec.json.encode(value).decode()
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 class Entry(msgspec.Struct):

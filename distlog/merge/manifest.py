@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from distlog.events.job import NO_LAUNCHER, Abilities, abilities_of
+from distlog.interruptions import pass_on
 from distlog.store import layout
 from distlog.store.layout import Identity, RunError
 
@@ -63,6 +64,7 @@ def read_manifest(run: Path) -> Manifest:
             )
         return msgspec.json.decode(content, type=Manifest)
     except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        pass_on(error)
         found = list(layout.run_segments(run))
         if not found:
             raise RunError(f"{run} has no readable {layout.MANIFEST} and no spools.") from error

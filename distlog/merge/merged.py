@@ -9,44 +9,95 @@ import duckdb
 import msgspec
 
 from distlog.events.job import Exit
-from distlog.merge import attempts, job_log
+from distlog.interruptions import pass_on
+from distlog.merge import attempts, excerpt, job_log
 from distlog.merge.database import connect
 from distlog.merge.fold import OnProgress, fold
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
-from distlog.store import layout, progress
+from distlog.store import layout, progress, staging, unfinished
 from distlog.store.files import replace_file, replacing
 from distlog.store.layout import RunError, Segment
+
+_QUICK_BYTES = 24 << 20
+
+
+class _Spools:
+    """A run's segments as they stand, with the lines that dead ranks left unfinished."""
+
+    def __init__(self, run: Path) -> None:
+        self.segments = [segment for segment in layout.run_segments(run) if segment.size]
+        self._unfinished = {
+            name: content
+            for folder in layout.folders(run)
+            for name, content in unfinished.segments_for(folder).items()
+        }
+        self.sizes = {segment.name: segment.size for segment in self.segments}
+        listing = "".join(f"{segment.name} {segment.size}\n" for segment in self.segments)
+        listing += "".join(f"{name} {len(content)}\n" for name, content in self._unfinished.items())
+        self.fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:16]
+
+    def unfinished_lines(self, scratch: Path) -> list[Segment]:
+        (folder := scratch / "unfinished").mkdir()
+        for name, content in self._unfinished.items():
+            (folder / name).write_bytes(content)
+        return layout.segments(folder)
+
+
+def takes_long(run: Path) -> bool:
+    """Whether a reader would first have to wait a second or more for a merge."""
+    spools = _Spools(run)
+    if sum(spools.sizes.values()) < _QUICK_BYTES:
+        return False
+    return not any(_is_merged(folder, spools) for folder in (run, cache_dir(str(run.resolve()))))
+
+
+def _is_merged(folder: Path, spools: _Spools) -> bool:
+    return (
+        _is_parquet(folder / layout.EVENTS) and read_manifest(folder).spools == spools.fingerprint
+    )
+
+
+def merge_excerpt(run: Path, scratch: Path) -> tuple[Manifest, Path]:
+    """As `ensure_merged`, but with most of a long log left out, and nothing written to the run."""
+    manifest, spools, events = read_manifest(run), _Spools(run), scratch / layout.EVENTS
+    if not spools.segments:
+        raise RunError(f"{run} holds no events yet.")
+    segments = excerpt.of(spools.segments, scratch) + spools.unfinished_lines(scratch)
+    manifest.writers = fold(segments, events, scratch, lambda done: None)
+    with connect() as db:
+        attempts.describe(manifest, Rows(db, events), spools.sizes)
+    return manifest, events
 
 
 def ensure_merged(
     run: Path, on_progress: OnProgress = lambda done: None, force: bool = False
 ) -> tuple[Manifest, Path]:
     """The run's manifest and Parquet file, made afresh where they are missing or stale."""
-    manifest = read_manifest(run)
+    staging.recover(run)
+    manifest, spools = read_manifest(run), _Spools(run)
     remove_stale(run)
-    segments = [segment for segment in layout.run_segments(run) if segment.size]
-    listing = "".join(f"{segment.name} {segment.size}\n" for segment in segments)
-    fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:16]
-    if not segments:
+    if not spools.segments:
         if not _is_parquet(run / layout.EVENTS):
             raise RunError(f"{run} holds no events yet.")
         return manifest, run / layout.EVENTS
-    if manifest.spools == fingerprint and _is_parquet(run / layout.EVENTS) and not force:
+    if manifest.spools == spools.fingerprint and _is_parquet(run / layout.EVENTS) and not force:
         return manifest, run / layout.EVENTS
-    manifest.spools = fingerprint
+    manifest.spools = spools.fingerprint
     try:
-        return _merge(manifest, run, segments, run, on_progress)
-    except (OSError, duckdb.IOException):  # read-only, or full
+        return _merge(manifest, run, spools, run, on_progress)
+    except (OSError, duckdb.IOException) as error:  # read-only, or full
+        pass_on(error)
         cached = cache_dir(str(run.resolve()))
     remove_stale(cached)
-    if _is_parquet(cached / layout.EVENTS) and read_manifest(cached).spools == fingerprint:
+    if _is_merged(cached, spools):
         return read_manifest(cached), cached / layout.EVENTS
     try:
         cached.mkdir(parents=True, exist_ok=True)
-        return _merge(manifest, run, segments, cached, on_progress)
+        return _merge(manifest, run, spools, cached, on_progress)
     except (OSError, duckdb.IOException) as error:
+        pass_on(error)
         raise RunError(f"cannot write the merge to {run} or to {cached}: {error}") from error
 
 
@@ -60,22 +111,24 @@ def _is_parquet(path: Path) -> bool:
         with open(path, "rb") as file:
             file.seek(-4, os.SEEK_END)
             return file.read() == b"PAR1"
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return False
 
 
 def _merge(
-    manifest: Manifest, run: Path, segments: list[Segment], target: Path, on_progress: OnProgress
+    manifest: Manifest, run: Path, spools: _Spools, target: Path, on_progress: OnProgress
 ) -> tuple[Manifest, Path]:
     with scratch_in(target) as scratch, connect() as db:
         events = scratch / layout.EVENTS
+        segments = spools.segments + spools.unfinished_lines(scratch)
         manifest.writers = fold(segments, events, scratch, on_progress)
         rows = Rows(db, events)
         totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
         [(manifest.rows, manifest.last_time)] = db.execute(totals).fetchall()
         manifest.events = sum(writer.events for writer in manifest.writers)
         _count_dropped_tails(manifest, run, rows)
-        attempts.describe(manifest, rows, {segment.name: segment.size for segment in segments})
+        attempts.describe(manifest, rows, spools.sizes)
         replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
         events.replace(target / layout.EVENTS)
     # Last, since it vouches for the other two.

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from distlog.interruptions import ignoring
+
 _PREFIX, _LOCK = ".merge-", "lock"
 _UNLOCKED_SECONDS = 3600  # how long a folder with no lock may be in use
 
@@ -17,7 +19,7 @@ def scratch_in(run: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=run, ignore_cleanup_errors=True) as name:
         folder = Path(name)
         with open(folder / "locking", "wb") as lock:
-            with contextlib.suppress(OSError):  # not every file system has locks
+            with ignoring(OSError):  # not every file system has locks
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 Path(lock.name).rename(folder / _LOCK)
             yield folder
@@ -25,7 +27,7 @@ def scratch_in(run: Path) -> Iterator[Path]:
 
 def remove_stale(run: Path) -> None:
     for folder in run.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):  # it is locked, or has just gone
+        with ignoring(OSError):  # it is locked, or has just gone
             if (folder / _LOCK).exists():
                 with open(folder / _LOCK, "r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,19 +1,22 @@
 """The agent's handle on its node process. Nothing here blocks for longer than the exit deadline."""
 
-import contextlib
+import ipaddress
 import os
+import select
 import socket
 import subprocess
 
 import msgspec
 from msgspec.structs import replace
 
+from distlog.interruptions import ignoring, pass_on
 from distlog.recording.notices import say_once, unmerged_notice
 from distlog.recording.place import Place
 from distlog.shutdown.deadline import Deadline, seconds_until
 from distlog.shutdown.processes import own_command, own_environment
 
 _MAX_STARTS = 10
+END_OF_VERDICT, END_OF_LAST_WORDS = b"\0", b"\4"  # in what the node process says to the agent
 
 
 class Assignment(msgspec.Struct, kw_only=True):
@@ -37,6 +40,7 @@ class NodeHandle:
         self._process: subprocess.Popen[bytes] | None = None
         self._listener: socket.socket | None = None
         self._starts = 0
+        self._said = b""
         self._stdout: int | None = None
 
     def listen(self, host: str, port: int) -> tuple[str, int] | None:
@@ -45,6 +49,7 @@ class NodeHandle:
             try:
                 self._listener = _bind(host, port)
             except OSError as error:
+                pass_on(error)
                 say_once(
                     "listen",
                     f"cannot listen on {host}:{port} ({error.strerror}). Each node keeps its own"
@@ -53,6 +58,12 @@ class NodeHandle:
                 return None
             self._kill()  # one from an earlier attempt lacks the socket
         return host, self._listener.getsockname()[1]
+
+    @property
+    def listens_on_loopback(self) -> bool:
+        return bool(
+            self._listener and ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback
+        )
 
     def send(self, assignment: Assignment) -> None:
         if self._stdout is None and assignment.place.settings.console == "merged":
@@ -82,23 +93,27 @@ class NodeHandle:
 
     def _write(self) -> None:
         if self._process and self._process.stdin:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.write(self._process.stdin.fileno(), msgspec.json.encode(self.assignment) + b"\n")
 
-    def finish(self, failed: bool) -> str:
+    def begin_to_finish(self, failed: bool, deadline: Deadline) -> str:
+        """Returns the verdict if that comes ahead of a long merge. `finish` has to follow."""
+        if self.assignment:
+            self.send(replace(self.assignment, failed=failed, deadline=deadline))
+        self._read_until(END_OF_VERDICT, deadline)
+        verdict, _, self._said = self._said.rpartition(END_OF_VERDICT)
+        return verdict.decode(errors="replace")
+
+    def finish(self, deadline: Deadline) -> str:
         """Waits for the node process, and returns the lines that end the job's console."""
         if not self.assignment:
             return ""
-        deadline = Deadline.from_now(self.assignment.place.settings.exit_seconds)
-        self.send(replace(self.assignment, failed=failed, deadline=deadline))
         try:
-            if self._process:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    allowed = seconds_until(deadline.for_last_words)
-                    last_words = self._process.communicate(timeout=allowed)[0]
-                    if self._process.returncode == 0:
-                        return last_words.decode(errors="replace")
-            return unmerged_notice(self.assignment.place.run)
+            self._read_until(END_OF_LAST_WORDS, deadline)
+            last_words, is_whole, _ = self._said.partition(END_OF_LAST_WORDS)
+            if is_whole:
+                return last_words.decode(errors="replace")
+            return unmerged_notice(self.assignment.place.home)
         finally:
             self._kill()
             if self._listener:
@@ -106,10 +121,23 @@ class NodeHandle:
             if self._stdout is not None:
                 os.close(self._stdout)
 
+    def _read_until(self, mark: bytes, deadline: Deadline) -> None:
+        if not (self._process and self._process.stdout):
+            return
+        poll = select.poll()
+        poll.register(self._process.stdout, select.POLLIN)
+        while mark not in self._said and END_OF_LAST_WORDS not in self._said:
+            is_ready = poll.poll(seconds_until(deadline.for_last_words) * 1000)
+            if not (is_ready and (received := os.read(self._process.stdout.fileno(), 1 << 16))):
+                return
+            self._said += received
+
     def _kill(self) -> None:
         if self._process:
             self._process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+                pipe.close()
+            with ignoring(subprocess.TimeoutExpired):
                 self._process.wait(0.2)
         self._process = None
 
@@ -119,6 +147,6 @@ def _bind(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, _, _, _, address = min(found)  # IPv4 where there are both
     # Debian maps a host's own name to 127.0.1.1, though the other nodes know it by its real one.
-    if address[0] == "127.0.1.1" != host:
+    if address[0] == "127.0.1.1" and host != "127.0.1.1":
         address = ("", port)
     return socket.create_server(address, family=family, backlog=4096)

@@ -9,7 +9,7 @@ import msgspec
 from distlog.analysis.findings import hang, plan_mismatch
 from distlog.analysis.findings.finding import verdict
 from distlog.analysis.live_log import LiveLog
-from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall
+from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall, Start
 from distlog.events.sharding import Sharding
 from distlog.recording import notices
 from distlog.recording.place import Place
@@ -78,7 +78,9 @@ class LiveConsole:
                 notices.say(verdict([finding]))
 
     def _see(self, rank: int | None, line: StoredLine) -> None:
-        if line.kind == Sharding.kind and rank is not None:
+        if line.kind == Start.kind:  # an elastic job may have changed its size
+            self._world_size = msgspec.convert(line.data, Start).world_size
+        elif line.kind == Sharding.kind and rank is not None:
             self._plans.add([rank], msgspec.convert(line.data, Sharding, strict=False))
             self._new_plans = True
         elif line.kind == Failure.kind and rank is not None:

@@ -5,13 +5,39 @@ import contextlib
 import re
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from distlog.events.job import Memory, MemorySample
 
 _KEPT = 6
-CGROUPS = "/sys/fs/cgroup"
+CGROUPS, OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
+
+
+class _Files(NamedTuple):
+    limit: str
+    usage: str
+    kills: str
+    cache: str  # the line of memory.stat that, like the usage, includes the groups below
+
+
+_VERSION_1 = _Files(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", "total_inactive_file"
+)
+_VERSION_2 = _Files("memory.max", "memory.current", "memory.events", "inactive_file")
+
+
+class _Cgroup(NamedTuple):
+    folder: Path
+    files: _Files
+
+    @property
+    def limit(self) -> int:
+        """0 for none. Version 1 also tells of a limit on a group that a container cannot see."""
+        own = _field(self.folder / self.files.limit)
+        above = _field(self.folder / "memory.stat", "hierarchical_memory_limit")
+        return min(filter(None, (own, above)), default=0)
 
 
 class MemoryWatch:
@@ -49,26 +75,31 @@ class MemoryWatch:
                 )
             else:
                 del self._processes[rank]
-                kills = self._count_oom_kills() - self._oom_kills[0]
-                ended.append(Memory(rank=rank, samples=list(self._samples[rank]), oom_kills=kills))
+                ended.append(self._last_samples(rank, self._count_oom_kills()))
         return ended
+
+    def latest(self) -> list[Memory]:
+        """Of the ranks that are still alive."""
+        return [self._last_samples(rank, self._oom_kills[-1]) for rank in self._processes]
+
+    def _last_samples(self, rank: int, oom_kills: int) -> Memory:
+        recent_kills = oom_kills - self._oom_kills[0]
+        return Memory(rank=rank, samples=list(self._samples[rank]), oom_kills=recent_kills)
 
     def _headroom(self) -> tuple[int, int, str]:
         host = psutil.virtual_memory()
-        if self._cgroup:
-            limit, usage = self._cgroup
+        if cgroup := self._cgroup:
             # The kernel drops cached files before it kills anything.
-            cached = _field(limit.with_name("memory.stat"), "inactive_file")
-            left = _field(limit) - _field(usage) + cached
+            cached = _field(cgroup.folder / "memory.stat", cgroup.files.cache)
+            left = cgroup.limit - _field(cgroup.folder / cgroup.files.usage) + cached
             if left < host.available:
-                return _field(limit), left, "cgroup"
+                return cgroup.limit, max(left, 0), "cgroup"
         return host.total, host.available, "host"
 
     def _count_oom_kills(self) -> int:
         if not self._cgroup:
             return _field(Path("/proc/vmstat"), "oom_kill")
-        counters = ("memory.events", "memory.oom_control")
-        return sum(_field(self._cgroup[0].with_name(name), "oom_kill") for name in counters)
+        return _field(self._cgroup.folder / self._cgroup.files.kills, "oom_kill")
 
 
 def _text(path: Path) -> str:
@@ -83,17 +114,16 @@ def _field(path: Path, name: str = "") -> int:
     return int(match[1]) if match else 0
 
 
-def _limiting_cgroup() -> tuple[Path, Path] | None:
-    """The files with the limit and the usage of the tightest cgroup, version 2 or 1."""
+def _limiting_cgroup() -> _Cgroup | None:
+    """The tightest one that holds this process. In a container, that is the mounted one itself."""
     found = []
-    for line in _text(Path("/proc/self/cgroup")).splitlines():
+    for line in _text(Path(OWN_CGROUPS)).splitlines():
         _, controllers, name = line.split(":", 2)
-        files = {
-            "": ("memory.max", "memory.current"),
-            "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
-        }.get(controllers)
-        for group in (Path(name), *Path(name).parents) if files else ():
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        for group in (Path(name), *Path(name).parents):
             folder = Path(CGROUPS, controllers, str(group).lstrip("/"))
-            if files and 0 < _field(folder / files[0]) < psutil.virtual_memory().total:
-                found.append((folder / files[0], folder / files[1]))
-    return min(found, key=lambda pair: _field(pair[0]), default=None)
+            found.append(_Cgroup(folder, _VERSION_1 if controllers else _VERSION_2))
+    limiting = [group for group in found if 0 < group.limit < psutil.virtual_memory().total]
+    # Of equal limits the outermost, whose usage has that of all the others.
+    return min(reversed(limiting), key=lambda group: group.limit, default=None)

@@ -11,24 +11,22 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from distlog.events.job import Clock, End
-from distlog.node.handle import Assignment
+from distlog.node.handle import END_OF_LAST_WORDS, END_OF_VERDICT, Assignment
 from distlog.node.live_console import LiveConsole
-from distlog.node.memory import MemoryWatch
-from distlog.node.native_output import NativeOutput
+from distlog.node.watching import AttemptWatch
 from distlog.recording import guard, notices
 from distlog.recording.guard import guarded
-from distlog.recording.recorder import open_spool, warn_unwritable
-from distlog.recording.stalls import StallWatch
+from distlog.recording.recorder import warn_unwritable
 from distlog.shutdown import wrap_up
 from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
 from distlog.shutdown.processes import leave_signals_to_parent
 from distlog.shutdown.uploading import Uploading
-from distlog.store import progress
 from distlog.transport.collector import Collector
 from distlog.transport.shipper import Shipper
 
@@ -36,41 +34,10 @@ _TICK_SECONDS = 0.25
 _MAX_SHIPPERS = 200
 
 
-class _Attempt:
-    """Watches one attempt's workers."""
-
-    def __init__(self, assignment: Assignment) -> None:
-        self.place, self.ranks = assignment.place, list(assignment.pids)
-        self.spool = open_spool(assignment.place)
-        self._memory = MemoryWatch(assignment.pids)
-        self._stalls = StallWatch(
-            self.place.settings.stall_seconds, report_pauses=assignment.node > 0
-        )
-        self._outputs = [NativeOutput(self.place, *item) for item in assignment.outputs.items()]
-        self._sampled = 0.0
-
-    @guarded
-    def watch(self, ending: bool = False) -> None:
-        for output in self._outputs:
-            output.read(ending)
-        if not ending and time.monotonic() - self._sampled < 0.45:
-            return
-        self._sampled = time.monotonic()
-        with contextlib.suppress(OSError):
-            self.spool.reopen_if_deleted()
-        for last_samples in self._memory.sample(ending):
-            self.spool.emit(last_samples)
-        states = progress.read_states(self.place.spools, f"a{self.place.attempt}-*")
-        writers = progress.latest_by_rank(states, self.place.attempt)
-        alive = {rank: states[writer] for rank, writer in writers.items() if rank in self._memory}
-        for event in self._stalls.check(alive):
-            self.spool.emit(event)
-
-
 class _Node:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        self._attempt = _Attempt(assignment)
+        self._attempt = AttemptWatch(assignment)
         self._console = LiveConsole(assignment.place, assignment.stdout_fd)
         self._collector: Collector | None = None
         self._shipper: Shipper | None = None
@@ -82,7 +49,12 @@ class _Node:
     def take_on(self, assignment: Assignment) -> None:
         if assignment.place.attempt != self._attempt.place.attempt:
             self._attempt.watch(ending=True)
-            self._attempt = _Attempt(assignment)
+            self._attempt = AttemptWatch(assignment)
+            # An elastic job may have changed its size, and the ranks of this node.
+            if self._collector:
+                self._collector.world_size = assignment.place.world_size
+            if self._shipper:
+                self._shipper.measure_clock_again()
         self._assignment = assignment
 
     @guarded
@@ -115,16 +87,16 @@ class _Node:
     def _on_clock(self, offset_us: int) -> None:
         self._attempt.spool.emit(Clock(ranks=self._attempt.ranks, offset_us=offset_us))
 
-    def finish(self) -> str:
+    def finish(self, tell_early: Callable[[str], object]) -> str:
         assignment = self._assignment
         deadline = assignment.deadline or Deadline.from_now(assignment.place.settings.exit_seconds)
         self._uploading.hurry()
-        last_words = self._collect(deadline.for_other_nodes)
+        last_words = self._collect(deadline.for_other_nodes, tell_early)
         return deliver(
             last_words, assignment.place, assignment.node == 0, deadline, self._uploading
         )
 
-    def _collect(self, patience: float) -> str:
+    def _collect(self, patience: float, tell_early: Callable[[str], object]) -> str:
         assignment = self._assignment
         self._attempt.watch(ending=True)
         self._connect()
@@ -134,21 +106,19 @@ class _Node:
                 time.sleep(0.01)
             if shipper.delivered:
                 return self._own_verdict()
-        collector = self._collector
-        while (
-            collector and len(collector.finished) < assignment.peers and time.monotonic() < patience
-        ):
+        finished = self._collector.finished if self._collector else set()
+        while self._collector and len(finished) < assignment.peers and time.monotonic() < patience:
             time.sleep(0.01)
         if assignment.node == 0 or not assignment.collector:
             self._console.show_lines(ending=True)
         if assignment.node != 0:
             return self._own_verdict() + (
                 f"node {assignment.node} could not send all of its record to rank 0's node. It is"
-                f" in {assignment.place.run}.\n"
-                f"next: distlog merge RANK_0_DIR {assignment.place.run}"
+                f" in {assignment.place.home}.\n"
+                f"next: distlog merge RANK_0_DIR {assignment.place.home}"
             )
         self._attempt.spool.emit(End())
-        return wrap_up.last_words(assignment.place)
+        return wrap_up.last_words(assignment.place, tell_early)
 
     def _own_verdict(self) -> str:
         """Rank 0's node may wait in a collective for a long time yet."""
@@ -177,10 +147,15 @@ def main() -> None:
                 node.take_on(assignment)
         if node:
             node.tick()
-    last_words = guarded(node.finish)() if node else ""
-    if agent_alive:
-        with contextlib.suppress(OSError):
-            os.write(1, (last_words or "").encode(errors="replace"))
-    else:
-        notices.say(last_words or "")
+
+    def tell(text: str, mark: bytes = END_OF_VERDICT) -> None:
+        if agent_alive:
+            with contextlib.suppress(OSError), open(1, "wb", closefd=False) as agent:
+                agent.write(text.encode(errors="replace") + mark)
+        else:
+            notices.say(text)
+
+    last_words = guarded(node.finish)(tell) if node else ""
+    if last_words is not None:
+        tell(last_words, END_OF_LAST_WORDS)
     os._exit(last_words is None)  # the transport's threads never return

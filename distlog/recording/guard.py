@@ -1,18 +1,22 @@
 """An error inside distlog is recorded, reported once and survived."""
 
-import contextlib
 import functools
+import re
 import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from distlog.events.job import InternalError
+from distlog.interruptions import ignoring, pass_on
 from distlog.recording import recorder
 from distlog.recording.notices import say_once
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _reported: set[str] = set()
+_DEVICE_ERROR = re.compile(r"(CUDA|HIP)( driver)? error")
+# These are about the call that reports them, and leave the device usable.
+_OF_THE_CALL_ITSELF = re.compile(r"out of memory|invalid (argument|configuration)|no kernel image")
 
 
 def _record(error: InternalError) -> None:
@@ -39,13 +43,14 @@ def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
 
 
 def survive(error: Exception, where: str) -> None:
-    """Call this from an `except` block. It raises again what a signal handler raised."""
-    if _from_signal_handler(error):
+    """Call this from an `except` block. It raises again what is the job's own error."""
+    pass_on(error)
+    if is_device_fault(error):
         raise error
     if where in _reported:
         return
     _reported.add(where)
-    with contextlib.suppress(Exception):
+    with ignoring(Exception):
         summary = f"{type(error).__name__}: {error}"
         sink(InternalError(where=where, error=summary, traceback=traceback.format_exc()))
         place = recorder.current.place if recorder.current else None
@@ -53,16 +58,7 @@ def survive(error: Exception, where: str) -> None:
         say_once(where, text, place.scratch if place else None)
 
 
-def _from_signal_handler(error: Exception) -> bool:
-    """Timeouts and torchrun's shutdown are raised in whatever code is running, ours included.
-
-    Python calls a handler with the interrupted frame, so its frame holds its own caller.
-    """
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").startswith("distlog."):
-            continue
-        values = [*frame.f_locals.values()]
-        values += [item for value in values if type(value) is tuple for item in value]  # *args
-        if frame.f_back is not None and any(value is frame.f_back for value in values):
-            return True
-    return False
+def is_device_fault(error: BaseException) -> bool:
+    """A GPU reports a fault of the job's at whichever call comes next, which may be ours."""
+    text = str(error).partition("\n")[0] if isinstance(error, RuntimeError) else ""
+    return bool(_DEVICE_ERROR.match(text)) and not _OF_THE_CALL_ITSELF.search(text)

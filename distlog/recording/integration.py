@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 from distlog.events.job import Integrations, Unavailable
+from distlog.interruptions import pass_on
 from distlog.recording import recorder
 from distlog.recording.guard import guarded, survive
 from distlog.recording.place import CHILD
@@ -114,6 +115,7 @@ def _wait_for(modules: tuple[str, ...], attach: Callable[[Any], object], name: s
             attach(module)
             _status.add_attached(name)
         except (AttributeError, ImportError) as error:
+            pass_on(error)
             unavailable(name, error)
         except Exception as error:
             unavailable(name, error)

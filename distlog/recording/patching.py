@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded
 from distlog.recording.integration import unavailable
 
@@ -26,9 +27,13 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     try:
         original = getattr(owner, name)
     except AttributeError as error:
+        pass_on(error)
         unavailable(f"{owner.__name__}.{name}", error)
         return
-    replacement = functools.wraps(original)(transparent(wrapper(original)))
+    replacement = transparent(wrapper(original))
+    if inspect.isbuiltin(original):
+        replacement = Unbound(replacement, name)
+    functools.update_wrapper(replacement, original)
     if inspect.ismodule(owner):
         replacement.__module__ = owner.__name__  # where pickle will look for it
     setattr(owner, name, replacement)
@@ -68,6 +73,23 @@ def transparent(function: F) -> F:
     if function.__code__.co_filename != WRAPPER_FILE:
         function.__code__ = function.__code__.replace(co_filename=WRAPPER_FILE)
     return function
+
+
+class Unbound:
+    """Stands in for a builtin. As a class attribute, a Python function would be given `self`."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self._name = function, name
+
+    @transparent
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return repr(vars(self)["__wrapped__"])
 
 
 def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
@@ -116,7 +138,8 @@ def arguments_of(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[s
     """A call's arguments by name, defaults included. Empty if the call is going to fail."""
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        pass_on(error)
         return {}
     bound.apply_defaults()
     return dict(bound.arguments)

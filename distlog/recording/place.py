@@ -25,10 +25,17 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     rank: int | None = None
     world_size: int = 1
     scratch: str | None = None  # a temporary directory that the launcher's processes share
+    staging: str | None = None  # the local directory that stands in for DISTLOG_DIR
     redirected: bool = False  # torchrun sends the ranks' output to files
 
     @property
     def run(self) -> Path:
+        """Where to write. It is on a local disk if there is one."""
+        return Path(self.staging or self.settings.dir, self.identity.id)
+
+    @property
+    def home(self) -> Path:
+        """Where the user finds the run. Using it may mean waiting for a network disk."""
         return Path(self.settings.dir, self.identity.id)
 
     @property

@@ -1,9 +1,9 @@
 """The process's one recorder."""
 
 import collections
-import contextlib
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -13,11 +13,13 @@ from typing import Any
 from distlog.events.codec import Payload
 from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import find_secrets
+from distlog.interruptions import ignoring, pass_on
 from distlog.recording.notices import say, say_once
 from distlog.recording.place import RANK, Place
 from distlog.recording.steps import StepCounter
 from distlog.settings import Settings
-from distlog.store import layout, progress
+from distlog.store import disks, layout, progress, staging
+from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer
 from distlog.store.spool import Spool
 
@@ -85,6 +87,8 @@ class Recorder:
             if self.spool:  # a signal handler got here first
                 return self.spool
             self.place = place
+            if place.looks_after_folder:
+                claim_staging(place)
             spool = self.spool = open_spool(place, self._dropped)
             self._settle()
             spool.skip(self._overflow)
@@ -106,20 +110,19 @@ class Recorder:
         try:
             self.spool.move(place.spools, writer)
         except OSError as error:
+            pass_on(error)
             self._warn(error)
         self._settle()
         if before and before.spools != place.spools:
-            with contextlib.suppress(OSError):  # others may still record there
+            with ignoring(OSError):  # others may still record there
                 before.spools.rmdir()
-                before.spools.parent.rmdir()
-                (before.run / layout.MANIFEST).unlink()
-                before.run.rmdir()
+            layout.remove_if_empty(before.run)
         if before and before.role != RANK and place.role == RANK:
             for callback in self.on_open:
                 callback()
 
-    def recover_from_deletion(self) -> None:
-        with contextlib.suppress(OSError):
+    def recover_lost_files(self) -> None:
+        with ignoring(OSError):
             lost = self.spool.reopen_if_deleted() if self.spool else None
             if lost is not None and self.place:
                 say_once(
@@ -130,13 +133,16 @@ class Recorder:
                 )
                 self.progress = None
                 self._settle()
+            elif self.progress and not self.progress.is_open():  # the script has closed it
+                self.progress = None
+                self._settle()
 
     def report_dropped(self) -> None:
         """Under torchrun the agent adds up its ranks' counts, so that they make one line."""
         if not (self.spool and self.spool.dropped and self.place):
             return
         if self.place.abilities.runs_node_process and self.place.scratch:
-            with contextlib.suppress(OSError):  # a name needs no room on a full disk
+            with ignoring(OSError):  # a name needs no room on a full disk
                 Path(self.place.scratch, f"dropped-{os.getpid()}-{self.spool.dropped}").touch()
                 return
         say(f"rank {self.place.rank} dropped {self.spool.dropped} events.")
@@ -156,6 +162,7 @@ class Recorder:
                 self.steps.publish = self.progress.set_position
                 self.steps.beat()
         except OSError as error:
+            pass_on(error)
             self._warn(error)
 
     def _dropped(self, error: OSError, seq: int) -> None:
@@ -172,6 +179,21 @@ def warn_unwritable(place: Place, error: OSError) -> None:
     reason = error.strerror or error
     text = f"cannot write to {place.run} ({reason}). Training goes on; events are dropped."
     say_once("disk", text, place.scratch)
+
+
+def claim_staging(place: Place) -> Descriptor | None:
+    """Before anything is written there."""
+    if place.staging:
+        with ignoring(OSError):  # the spool reports a failing disk
+            return staging.claim(place.staging, place.settings.dir, place.folder)
+    return None
+
+
+def new_scratch() -> str | None:
+    for directory in disks.local_temporary_directories() or [None]:  # type: ignore[list-item]
+        with ignoring(OSError):
+            return tempfile.mkdtemp(prefix="distlog-", dir=directory)
+    return None
 
 
 def dropped_by_ranks(scratch: str) -> int:

@@ -31,6 +31,9 @@ class StepCounter:
         self.sampled = False
         self.checked = False  # this step's loss, which is one number, is looked at
         self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
+        self.at_next_step: Callable[[], object] | None = (
+            None  # for what only the job's thread may do
+        )
         self._report, self.every = report, every
         self._began = self._entered = self._window_began = 0.0
         self._window_steps = 0
@@ -40,7 +43,7 @@ class StepCounter:
     def begin(self, source: int, phase: int, number: int | None = None) -> bool:
         if source < self.source:
             return False
-        if self.source == BY_EVALUATION != source:  # that was only a check before the training
+        if self.source == BY_EVALUATION and source != BY_EVALUATION:  # only a check before training
             self.flush()
             self.number, self.count = None, 0
         now = perf_counter()
@@ -62,6 +65,9 @@ class StepCounter:
         self.beats += 1
         self._began = self._entered = now
         self.publish(number, phase, self.beats)
+        if task := self.at_next_step:
+            self.at_next_step = None
+            task()
         return True
 
     def is_due(self, count: int, number: int | None = None) -> bool:

@@ -1,5 +1,6 @@
 """Turns distlog on in this process."""
 
+import importlib
 import os
 from typing import Any
 
@@ -18,7 +19,8 @@ _overrides: dict[str, Any] = {}
 
 
 def activate_at_start() -> None:
-    if (switch := os.environ["DISTLOG"]).strip().lower() not in settings_module.ON:
+    switch = os.environ["DISTLOG"]
+    if settings_module.unquoted(switch).lower() not in settings_module.ON:
         say_once("switch", f"DISTLOG={switch!r} is neither 1 nor 0, so distlog stays off.")
         os.environ["DISTLOG"] = "0"  # one warning, not one for each child
         return
@@ -35,6 +37,8 @@ def activate(settings: Settings) -> None:
         return
     recorder.current = recorder.Recorder(settings, identity.locate, identity.belongs_to_job)
     recorder.current.on_open.append(_report_settings)
+    # Now, since an import that a signal handler starts again half-way fails.
+    importlib.import_module("distlog.recording.calls")
     # The lifecycle comes first: exit handlers run in reverse, and its one has to be the last.
     lifecycle.install()
     identity.install()
@@ -75,7 +79,9 @@ def init(**settings: Any) -> None:
     recorder.active().open()
     for key in sorted(settings.keys() - _CHANGEABLE):
         if where and getattr(chosen, key, None) != getattr(where.settings, key, None):
-            problems.append(f"init({key}=...) is ignored: this job already records to {where.run}.")
+            problems.append(
+                f"init({key}=...) is ignored: this job already records to {where.home}."
+            )
     opened = recorder.active().place
     for problem in problems if settings and opened and not opened.rank else ():
         say_once(problem, problem)

@@ -5,8 +5,9 @@ from typing import Any
 
 from distlog.analysis.run import Run
 from distlog.events.job import Gather
+from distlog.interruptions import pass_on
 from distlog.recording import recorder
-from distlog.recording.guard import guarded
+from distlog.recording.guard import guarded, is_device_fault
 from distlog.recording.notices import say_once
 from distlog.recording.place import Place
 from distlog.runtime import lifecycle
@@ -30,7 +31,7 @@ def gather(group: Any = None) -> Run | None:
         _exchange(dist, group or dist.group.WORLD, place)
         if dist.get_rank(group) != 0:
             return None
-    return Run(place.run) if place else None
+    return Run(place.home) if place else None
 
 
 @guarded
@@ -53,5 +54,9 @@ def _exchange(dist: Any, group: Any, place: Place | None) -> None:
         collector = Collector(place.run, place.settings.max_bytes, place.world_size)
     try:
         collective.exchange(group, outbox, place.folder if place else "", collector)
-    except (RuntimeError, OSError) as error:  # the job's own next collective will say more
+    except (RuntimeError, OSError, collective.NoMemory) as error:
+        pass_on(error)
+        # A lost peer shows in the job's own next collective. These would leave the peers waiting.
+        if collective.is_out_of_memory(error) or is_device_fault(error):
+            raise
         say_once("gather", f"gather() did not finish: {str(error).splitlines()[0][:300]}")

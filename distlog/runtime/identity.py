@@ -13,7 +13,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD, LAUNCHER, RANK, Place
 from distlog.recording.recorder import active
 from distlog.settings import Settings
-from distlog.store import layout
+from distlog.store import layout, staging
 
 _forked = False
 _agreed = False
@@ -53,11 +53,12 @@ def locate(settings: Settings) -> Place:
             replace(parent, role=CHILD) if rank is None else replace(parent, role=RANK, rank=rank)
         )
     launcher = _launcher_outside_distlog()
-    rank = launcher.find_rank() or 0
+    rank, folder = launcher.find_rank() or 0, layout.new_folder()
     return Place(
         settings=settings,
         identity=naming.new_identity(settings, ["python", *sys.argv]),
-        folder=layout.new_folder(),
+        folder=folder,
+        staging=staging.choose(settings.dir, folder),
         launcher=launcher.name,
         abilities=launcher.abilities,
         role=RANK,

@@ -21,6 +21,7 @@ def install() -> None:
     if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
         _after_fork()  # init() came after it
     active().on_open.append(_start)
+    active().on_tick.append(without_node.keep_alive)
     # This one runs before other threads are joined, and also in multiprocessing's forked children.
     threading._register_atexit(_finish)  # type: ignore[attr-defined]
     atexit.register(_exit)
@@ -56,7 +57,7 @@ def flush() -> None:
 @guarded
 def _finish() -> None:
     recorder = active()
-    recorder.recover_from_deletion()
+    recorder.recover_lost_files()
     flush()
     if recorder.spool and recorder.place and recorder.place.role == RANK:
         recorder.emit(Finish(phase=recorder.state().phase))

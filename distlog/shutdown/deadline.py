@@ -43,9 +43,9 @@ class Deadline(msgspec.Struct, frozen=True):
         return self.began + self.seconds * 0.85
 
     @property
-    def for_upload_after_last_words(self) -> float:
-        """With no node process, the merge has had all the time until then."""
-        return self.began + self.seconds * 0.95
+    def for_copies(self) -> float:
+        """Of what the merge has made, which may have had all the time until then."""
+        return self.began + self.seconds * 0.92
 
     @property
     def for_tracker(self) -> float:

@@ -29,7 +29,8 @@ def _export(request: Request) -> str:
 
     name, _, target = request.subject.partition("=")
     try:
-        return export(Run(request.place.run), name, target)
+        place = request.place
+        return export(Run(place.run), name, target).replace(str(place.run), str(place.home))
     except RunError as error:
         return str(error)
 

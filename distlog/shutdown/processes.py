@@ -1,14 +1,16 @@
-"""How distlog's own processes start: the node process, the merge, exports and the upload."""
+"""How distlog's own processes start: the node process, the merge, exports and copies."""
 
 import os
 import signal
 import sys
 
 
-def own_command(module: str) -> list[str]:
+def own_command(module: str, as_orphan: bool = False) -> list[str]:
     # With -m, a file of the user's in the working directory could shadow a library.
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     code = "import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.path.pop(0)); "
+    if as_orphan:
+        code += "import os; os.fork() and os._exit(0); "
     return [sys.executable, "-c", f"{code}from {module} import main; main()", package_root]
 
 

@@ -6,7 +6,6 @@ bytes still go up after the process that started it was killed.
 
 import os
 import queue
-import sys
 import threading
 import time
 from pathlib import Path
@@ -38,11 +37,15 @@ class _Uploader:
         place = self._place
         if place.abilities.names_the_run:
             return [place.run]
-        found = Path(place.settings.dir).glob(f"*/{layout.SPOOLS}/{place.folder}")
+        found = place.run.parent.glob(f"*/{layout.SPOOLS}/{place.folder}")
         return sorted(folder.parent.parent for folder in found)
 
     def address(self, run: Path) -> str:
-        return f"{public(self._url).rstrip('/')}/{run.name}" if self._url else str(run)
+        return (
+            f"{public(self._url).rstrip('/')}/{run.name}"
+            if self._url
+            else str(self._place.home.with_name(run.name))
+        )
 
     def send(self, last: bytes | None = None) -> None:
         try:
@@ -58,7 +61,7 @@ class _Uploader:
         for run in runs:
             if run not in self._uploads:
                 remote = Remote(self._url)
-                if remote.is_directory(run.parent):
+                if remote.is_directory(self._place.home.parent):
                     raise RunError("it is DISTLOG_DIR itself")
                 self._uploads[run] = Upload(remote, run, self._place.folder)
             upload = self._uploads[run]
@@ -88,16 +91,8 @@ class _Registration(threading.Thread):
             self.problem = f"cannot register the run with TorchX's tracker: {explain(error, '')}."
 
 
-def _listen(request: child_process.Request, commands: "queue.Queue[bytes]") -> None:
-    """Passes the parent's lines on, and sees to it that this process ends soon after the parent."""
-
-    def read() -> None:
-        for line in sys.stdin.buffer:
-            commands.put(line.strip())
-
-    # The end of input would not tell: the parent's forked children keep the pipe open.
-    threading.Thread(target=read, daemon=True).start()
-    while os.getppid() == request.parent:
+def _end_after_parent(request: child_process.Request, commands: "queue.Queue[bytes]") -> None:
+    while child_process.is_alive(request.parent):
         time.sleep(0.25)
     commands.put(FINISH)
     time.sleep(seconds_until(Deadline.from_now(request.place.settings.exit_seconds).end))
@@ -105,8 +100,8 @@ def _listen(request: child_process.Request, commands: "queue.Queue[bytes]") -> N
 
 
 def _work(request: child_process.Request) -> str:
-    commands: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(request, commands), daemon=True).start()
+    commands = child_process.commands_from_parent()
+    threading.Thread(target=_end_after_parent, args=(request, commands), daemon=True).start()
     uploader, registration = _Uploader(request.place), None
     began, failures, warned, last = time.monotonic(), 0, False, None
     while not last:

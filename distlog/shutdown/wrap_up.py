@@ -1,9 +1,12 @@
-"""Merges a run whose job has ended, and words the job's last console lines."""
+"""Words the last console lines of a job that has ended, and merges its run."""
 
 import contextlib
 import os
 import shlex
 import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from distlog.events.job import Finish, Gather
 from distlog.recording.guard import guarded
@@ -12,28 +15,30 @@ from distlog.recording.place import Place
 from distlog.shutdown import child_process
 from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
-from distlog.store import layout
+from distlog.store import layout, staging
 from distlog.store.reader import Follower
 
 
 def own_verdict(place: Place, ranks: list[int]) -> str:
     """What one node can tell from its own record: that it was stopped, or a rank of its failed."""
     from distlog.analysis.findings import failure
-    from distlog.analysis.findings.finding import verdict
+    from distlog.analysis.findings.finding import ERROR, verdict
     from distlog.analysis.record import Record
 
     with contextlib.suppress(OSError, layout.RunError):
-        for finding in failure.find(Record(place.run)):
+        for finding in failure.find(Record(place.run, is_excerpt=True)):
             was_stopped = finding.code == "killed" and not finding.ranks
-            is_own = was_stopped or (finding.code != "hang" and set(finding.ranks) & set(ranks))
-            if is_own and finding.attempt == place.attempt and finding.severity == "error":
+            is_own = finding.code != "hang" and set(finding.ranks) & set(ranks)
+            ended_the_job = finding.attempt == place.attempt and finding.severity == ERROR
+            if ended_the_job and (was_stopped or is_own):
                 return verdict([finding]) + "\n"
     return "this node cannot tell why the job failed; see the verdict on rank 0's node.\n"
 
 
-def last_words(place: Place) -> str:
-    from distlog.analysis.findings import diagnose
-    from distlog.analysis.findings.finding import verdict
+def last_words(place: Place, tell_early: Callable[[str], object]) -> str:
+    """Where the merge will take long, a failure's verdict goes to `tell_early` before it begins."""
+    from distlog.analysis.findings import diagnose, quick_diagnosis
+    from distlog.analysis.findings.finding import NOTE, verdict
     from distlog.analysis.record import Record
     from distlog.analysis.wording import count
 
@@ -42,39 +47,47 @@ def last_words(place: Place) -> str:
             return "nothing could be recorded."
         with contextlib.suppress(OSError):
             layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
+        if early := quick_diagnosis(place.run):
+            tell_early(verdict([f for f in early.findings if f.severity != NOTE]))
         record = Record(place.run)
     except (OSError, layout.RunError) as error:
-        return f"could not merge {place.run}: {error}"
-    findings = [finding for finding in diagnose(record) if finding.severity != "note"]
-    inside = place.run.is_relative_to(os.getcwd())
-    run = shlex.quote(os.path.relpath(place.run) if inside else str(place.run))
+        return f"could not merge {place.home}: {error}"
+    findings = [finding for finding in diagnose(record) if finding.severity != NOTE]
+    is_told = early and findings and findings[0].summary == early.findings[0].summary
+    inside = place.home.is_relative_to(os.getcwd())
+    run = shlex.quote(os.path.relpath(place.home) if inside else str(place.home))
     manifest = record.manifest
     ranks = len({w.rank for w in manifest.writers if w.rank is not None})
-    lines = [verdict(findings)] if findings else []
+    lines = [verdict(findings)] if findings and not is_told else []
     lines.append(f"{count(manifest.events, 'event')} of {count(ranks, 'rank')} are in {run}")
     lines.append(f"next: distlog {'doctor' if findings else 'show'} {run}")
     return "\n".join(lines)
 
 
-def _wait_for_peers(place: Place, deadline: Deadline) -> None:
+def _wait_for_peers(place: Place, deadline: Deadline, expected: int) -> None:
     """With no launcher, rank 0 gives the ranks that share its directory a moment to end."""
-    follower, running, finished = Follower(place.run, layout.ESSENTIAL), set(), set()
+    follower, seen, finished = Follower(place.run, layout.ESSENTIAL), set(), set()
     while time.monotonic() < deadline.for_other_ranks:
         for writer, line in follower.poll():
-            running.add(writer.rank)
+            seen.add(writer.rank)
             if line.kind in (Finish.kind, Gather.kind):
                 finished.add(writer.rank)
-        if running <= finished:
+        if seen <= finished and len(seen) >= expected:
             return
         time.sleep(0.05)
 
 
 def _wrap_up(request: child_process.Request) -> str:
-    place, deadline = request.place, request.deadline
+    place, deadline, expected = request.place, request.deadline, 0
     assert deadline
+    here = {segment.writer.rank for segment in layout.run_segments(place.run)} - {None}
+    if place.staging and len(here) < place.world_size:
+        # The others have staging directories of their own, and their copies are a moment late.
+        staging.recover(place.home)
+        place, expected = replace(place, staging=None), place.world_size
     if not place.abilities.sees_exit_codes:
-        _wait_for_peers(place, deadline)
-    words = guarded(last_words)(place) or unmerged_notice(place.run)
+        _wait_for_peers(place, deadline, expected)
+    words = guarded(last_words)(place, say) or unmerged_notice(place.home)
     say(deliver(words, place, True, deadline))
     return ""
 

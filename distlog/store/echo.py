@@ -6,6 +6,9 @@ The rank appends a checksum of each line that Python writes; the other lines are
 import os
 import zlib
 
+from distlog.interruptions import ignoring
+from distlog.store.descriptors import Descriptor
+
 CHECKSUM_BYTES = 4
 MAX_LINE_CHARACTERS = 1 << 16
 
@@ -30,8 +33,28 @@ class LineChecksums:
         return checksums
 
 
+class Writer:
+    """The rank's side. At worst a checksum is lost, and its line is recorded as native too."""
+
+    def __init__(self) -> None:
+        self._file: Descriptor | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._checksums = LineChecksums()
+
+    def feed(self, data: bytes, path: str | None) -> None:
+        if (checksums := self._checksums.feed(data)) and path:
+            with ignoring(OSError):
+                if not (self._file and self._file.is_ours()):
+                    self._file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
+                os.write(self._file.fd, b"".join(checksums))
+
+
 def last_redraw(text: str) -> str:
     """A progress bar redraws itself after each carriage return, and only the last one stays."""
+    if "\r" not in text:
+        return text
     shown = text.rstrip("\r")
     last = shown.rpartition("\r")[2]
     return last if shown == text else last + "\r"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from distlog.interruptions import ignoring, pass_on
 from distlog.store.files import replace_file
 
 FORMAT = 1
@@ -17,7 +18,9 @@ EVENTS = "events.parquet"
 JOB_LOG = "job.log"
 SPOOLS = "spools"
 EXPORTS = "exports"
+MERGED = (EVENTS, JOB_LOG, MANIFEST)  # the last vouches for the others
 ESSENTIAL, BULK = "essential", "bulk"
+FIRST_SEGMENT = "-000000.jsonl"  # the end of its name
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[\w.-]{1,60}", re.ASCII)
 FOLDER = re.compile(r"[0-9a-f]{8}")
@@ -76,15 +79,24 @@ def is_segment_name(name: str) -> bool:
     return bool(_SEGMENT.fullmatch(name))
 
 
+def is_trimmed(path: Path) -> bool:
+    """Whether the byte budget removed this file. If its whole run was deleted, it did not."""
+    match, writer = _SEGMENT.fullmatch(path.name), Writer.of(path.name)
+    if not (match and writer) or match[5] != BULK or path.exists():
+        return False
+    return path.with_name(writer.segment_name(ESSENTIAL, 0)).exists()
+
+
 def segments(folder: str | Path, containing: str = "") -> list[Segment]:
     """A folder's segments, each lane in order. Files may come and go meanwhile."""
     found = []
-    for name in _names(folder):
+    for name in names_in(folder):
         if containing in name and (match := _SEGMENT.fullmatch(name)):
             path, writer = os.path.join(folder, name), Writer.of(name)
             try:
                 stat = os.stat(path)
-            except OSError:
+            except OSError as error:
+                pass_on(error)
                 continue
             assert writer
             lane, number = match[5], int(match[6])
@@ -95,7 +107,7 @@ def segments(folder: str | Path, containing: str = "") -> list[Segment]:
 def folders(run: str | Path) -> list[Path]:
     """One folder for each launcher, or for each rank that had none."""
     spools = Path(run, SPOOLS)
-    return [spools / name for name in _names(spools) if FOLDER.fullmatch(name)]
+    return [spools / name for name in names_in(spools) if FOLDER.fullmatch(name)]
 
 
 def run_segments(run: str | Path, containing: str = "") -> Iterator[Segment]:
@@ -103,10 +115,11 @@ def run_segments(run: str | Path, containing: str = "") -> Iterator[Segment]:
         yield from segments(folder, containing)
 
 
-def _names(folder: str | Path) -> list[str]:
+def names_in(folder: str | Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError) as error:
+        pass_on(error)
         return []
 
 
@@ -140,3 +153,11 @@ def create_run(run: Path, identity: Identity) -> None:
 
 def essential_first(segments: list[Segment]) -> list[Segment]:
     return sorted(segments, key=lambda segment: segment.lane != ESSENTIAL)
+
+
+def remove_if_empty(run: Path) -> None:
+    """For a run that its only process has left. Others may still record there."""
+    with ignoring(OSError):
+        (run / SPOOLS).rmdir()
+        (run / MANIFEST).unlink()
+        run.rmdir()

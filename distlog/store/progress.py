@@ -1,6 +1,6 @@
 """A rank's progress record: a small file that is rewritten in place and outlives a kill."""
 
-import contextlib
+import ctypes
 import fcntl
 import functools
 import mmap
@@ -13,6 +13,9 @@ from pathlib import Path
 import msgspec
 
 from distlog.events.job import RankState, Snapshot
+from distlog.interruptions import ignoring, pass_on
+from distlog.store import disks
+from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer, folders
 
 SUFFIX = ".progress"
@@ -20,29 +23,34 @@ FAULT_SUFFIX = ".fault"
 PHASES = ("setup", "running", "forward", "backward", "optimizer", "between")
 SETUP, RUNNING, FORWARD, BACKWARD, OPTIMIZER, BETWEEN = range(len(PHASES))
 
-_SIZE = 16384
 _POSITION = struct.Struct("<qqq")  # step, phase, beats
 _DROPPED = struct.Struct("<q")
-_SNAPSHOT = struct.Struct("<II")  # length and CRC-32 of the JSON that follows
-_DROPPED_AT, _SNAPSHOT_AT = 24, 32
+_CHECKED = struct.Struct("<II")  # length and CRC-32 of the bytes that follow
+_DROPPED_AT, _SNAPSHOT_AT, _LINES_AT = 24, 32, 16384
+_LINE_ROOM = 8192  # for each of stdout and stderr
+_SIZE = _LINES_AT + 2 * _LINE_ROOM
+_CUT = b"<cut: its start>"
 
 
 class ProgressFile:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        with contextlib.suppress(OSError):  # not every file system has locks
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._file = Descriptor.open(path, os.O_RDWR)
+        with ignoring(OSError):  # not every file system has locks
+            fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # Real blocks: a store into a sparse map on a full disk is a SIGBUS.
-        if os.write(self._fd, bytes(_SIZE)) < _SIZE:
+        if os.write(self._file.fd, bytes(_SIZE)) < _SIZE:
             raise OSError(f"no room for {path.name}")
-        # So is a store into a map on a network or copy-on-write file system that has gone stale
-        # or full. Those have no device number, and get a system call instead.
+        self._map: mmap.mmap | None = None
         self.set_position: Callable[[int, int, int], None] = self._write_position
-        if os.major(os.fstat(self._fd).st_dev):
-            self.set_position = functools.partial(
-                _POSITION.pack_into, mmap.mmap(self._fd, _SIZE), 0
-            )
+        if disks.can_map(path):
+            self._map = mmap.mmap(self._file.fd, _SIZE)
+            # Freeing a map closes a descriptor of its own, whose number may be the job's by then.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._map))
+            self.set_position = functools.partial(_POSITION.pack_into, self._map, 0)
+
+    def is_open(self) -> bool:
+        return self._file.is_ours()
 
     def _write_position(self, step: int, phase: int, beats: int) -> None:
         self._write(_POSITION.pack(step, phase, beats), 0)
@@ -52,12 +60,44 @@ class ProgressFile:
 
     def set_snapshot(self, snapshot: Snapshot) -> None:
         body = msgspec.json.encode(snapshot)
-        if len(body) <= _SIZE - _SNAPSHOT_AT - _SNAPSHOT.size:
-            self._write(_SNAPSHOT.pack(len(body), zlib.crc32(body)) + body, _SNAPSHOT_AT)
+        if len(body) <= _LINES_AT - _SNAPSHOT_AT - _CHECKED.size:
+            # Never through the map, which would not renew the file's time. Readers go by that.
+            self._write_to_file(_CHECKED.pack(len(body), zlib.crc32(body)) + body, _SNAPSHOT_AT)
+
+    def set_unfinished_line(self, fd: int, text: str) -> None:
+        """What has been printed to descriptor 1 or 2 since its last newline."""
+        body = text.encode(errors="backslashreplace")
+        if len(body) > _LINE_ROOM - _CHECKED.size:
+            body = _CUT + body[len(_CUT) + _CHECKED.size - _LINE_ROOM :]
+        content = _CHECKED.pack(len(body), zlib.crc32(body)) + body
+        self._write(content, _LINES_AT + (fd - 1) * _LINE_ROOM)
 
     def _write(self, content: bytes, offset: int) -> None:
-        with contextlib.suppress(OSError):  # the spool reports a failing disk
-            os.pwrite(self._fd, content, offset)
+        if self._map:
+            self._map[offset : offset + len(content)] = content
+        else:
+            self._write_to_file(content, offset)
+
+    def _write_to_file(self, content: bytes, offset: int) -> None:
+        if self._file.is_ours():
+            with ignoring(OSError):  # the spool reports a failing disk
+                os.pwrite(self._file.fd, content, offset)
+
+
+def _checked(content: bytes, offset: int) -> bytes:
+    """Empty where a kill or a reader came in the middle of the write."""
+    length, crc = _CHECKED.unpack_from(content, offset)
+    body = content[offset + _CHECKED.size :][:length]
+    return body if zlib.crc32(body) == crc else b""
+
+
+def read_unfinished_lines(path: Path) -> dict[int, str]:
+    """By descriptor."""
+    with ignoring(OSError, struct.error):  # the first release had no room for them
+        content = path.read_bytes()
+        lines = {fd: _checked(content, _LINES_AT + (fd - 1) * _LINE_ROOM) for fd in (1, 2)}
+        return {fd: line.decode(errors="replace") for fd, line in lines.items() if line.strip()}
+    return {}
 
 
 def is_abandoned(path: Path) -> bool:
@@ -65,7 +105,8 @@ def is_abandoned(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return False
     return True
 
@@ -74,17 +115,16 @@ def read_state(path: Path) -> RankState | None:
     try:
         content = path.read_bytes()
         step, phase, beats = _POSITION.unpack_from(content)
-        length, crc = _SNAPSHOT.unpack_from(content, _SNAPSHOT_AT)
-        body = content[_SNAPSHOT_AT + _SNAPSHOT.size :][:length]
-        whole = length and zlib.crc32(body) == crc
+        body = _checked(content, _SNAPSHOT_AT)
         return RankState(
             step=None if phase == SETUP else step,
             phase=PHASES[phase],
             beats=beats,
             dropped_to_seq=_DROPPED.unpack_from(content, _DROPPED_AT)[0],
-            snapshot=msgspec.json.decode(body, type=Snapshot) if whole else None,
+            snapshot=msgspec.json.decode(body, type=Snapshot) if body else None,
         )
-    except (OSError, struct.error, IndexError, msgspec.DecodeError):
+    except (OSError, struct.error, IndexError, msgspec.DecodeError) as error:
+        pass_on(error)
         return None
 
 

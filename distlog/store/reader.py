@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
+from distlog.interruptions import pass_on
 from distlog.store import layout
 from distlog.store.layout import Writer
 
@@ -42,7 +43,8 @@ def is_intact(path: str | Path) -> bool:
                 block += file.readline(MAX_LINE_BYTES)
                 if len(_decoder.decode_lines(block)) != block.count(b"\n"):
                     return False
-    except (OSError, *_DAMAGE):
+    except (OSError, *_DAMAGE) as error:
+        pass_on(error)
         return False
     return True
 
@@ -53,7 +55,8 @@ def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:
         with open(path, "rb") as file:
             file.seek(offset)
             yield from iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
-    except FileNotFoundError:  # trimmed meanwhile
+    except FileNotFoundError as error:  # trimmed meanwhile
+        pass_on(error)
         return
 
 

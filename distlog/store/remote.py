@@ -1,6 +1,5 @@
 """A directory at an fsspec URL. docs/torchx.md describes what an upload puts there."""
 
-import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Iterable
@@ -10,11 +9,10 @@ from typing import TypeVar
 
 import fsspec
 
-from distlog.store import layout
+from distlog.interruptions import ignoring
 from distlog.store.files import hidden_name, replacing
 
 T = TypeVar("T")
-MERGED = (layout.EVENTS, layout.JOB_LOG, layout.MANIFEST)  # the last vouches for the others
 _TAIL = re.compile(r"(.+)\.from-(\d{1,12})")
 
 
@@ -82,7 +80,7 @@ class Remote:
         self._made.add(folder)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(Exception):  # a job may be allowed to write but not to delete
+        with ignoring(Exception):  # a job may be allowed to write but not to delete
             self._fs.rm_file(self.path(name))
 
     def each(self, action: Callable[[T], object], items: Iterable[T]) -> None:

@@ -3,9 +3,7 @@
 Nothing here blocks on a lock, so a signal handler or `__del__` may write in the middle of a write.
 """
 
-import contextlib
 import errno
-import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -24,20 +22,26 @@ from distlog.events.codec import (
     is_plain,
     size_limit,
 )
-from distlog.events.job import Log
+from distlog.events.job import Interrupted, Log, Steps
+from distlog.events.secrets import Secrets
+from distlog.interruptions import ignoring, pass_on
 from distlog.store import layout
+from distlog.store.descriptors import Descriptor
 from distlog.store.layout import BULK, ESSENTIAL, Writer
 
 _MAX_SEGMENT_BYTES = 16 << 20
 _ESSENTIAL_FLOOR_BYTES = 1 << 20
+_FAVOURED_BYTES = 4 << 20  # a verdict reads the whole essential lane, and has to be quick
 
 
 class _Lane:
-    __slots__ = ("fd", "name", "number", "room", "taken", "torn")
+    __slots__ = ("fd", "file", "name", "number", "position", "room", "taken", "torn")
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.file: Descriptor | None = None
         self.fd = self.number = -1
+        self.position = -1  # where the last write left the descriptor
         self.room = self.taken = 0  # `taken` includes the room that is left
         self.torn = False
 
@@ -58,10 +62,9 @@ class Spool:
         self.folder, self.writer = folder, writer
         self.share_bytes = share_bytes
         self.dropped = 0
-        self._secrets = secrets
+        self.secrets = Secrets(secrets)
         self._encoded_secrets = [encode(s.encode(errors="replace").decode())[1:-1] for s in secrets]
         self._on_drop = on_drop
-        self._next_seq = itertools.count().__next__
         self._last_seq = -1
         self._essential, self._bulk = _Lane(ESSENTIAL), _Lane(BULK)
         self._rotating = threading.RLock()
@@ -73,7 +76,8 @@ class Spool:
             has_room = lane.written < max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
         else:
             is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
-            has_room = is_error and lane.written < self.share_bytes // 16
+            is_favoured = is_error or type(payload) is Steps  # a verdict needs these too
+            has_room = is_favoured and lane.written < min(self.share_bytes // 16, _FAVOURED_BYTES)
         self.write(payload.kind, payload, step, is_plain(payload), lane if has_room else None, us)
 
     def write(
@@ -86,83 +90,108 @@ class Spool:
         us: int | None = None,
     ) -> None:
         """`plain` promises that `data` holds only what JSON has a form for, so no NaN."""
-        self._last_seq = seq = self._next_seq()
-        line = Line(seq, us or time_ns() // 1000, kind, data, step)
+        seq, text, lane = None, b"", lane or self._bulk
         try:
-            text = encode_lines((line,)) if plain else b""
-        except UNENCODABLE:
-            text = b""
-        for secret in self._encoded_secrets:
-            if text.partition(secret)[1]:  # quicker than `in`
+            # With no call in this line, neither a thread nor a signal handler can come between.
+            self._last_seq = seq = self._last_seq + 1
+            line = Line(seq, us or time_ns() // 1000, kind, data, step)
+            try:
+                text = encode_lines((line,)) if plain else b""
+            except UNENCODABLE as error:
+                pass_on(error)
                 text = b""
-        length = len(text)
-        if not length or (length > MAX_EVENT_BYTES and length > size_limit(data)):
-            text = encode_carefully(line, self._secrets) + b"\n"
-            length = len(text)
-        if lane is None:
-            lane = self._bulk
+            for secret in self._encoded_secrets:
+                if text.partition(secret)[1]:  # quicker than `in`
+                    text = b""
+            if not text or (len(text) > MAX_EVENT_BYTES and len(text) > size_limit(data)):
+                text = encode_carefully(line, self.secrets.redact) + b"\n"
+            self._append(lane, text, seq)
+        except BaseException:
+            if seq is not None:
+                self._fill_gap(lane, text, Line(seq, time_ns() // 1000, Interrupted.kind, {}, step))
+            raise
+
+    def _append(self, lane: _Lane, text: bytes, seq: int) -> None:
         try:
-            if lane.room <= 0:
-                self._make_room(lane)
+            # The position shows that the descriptor is still ours, for far less than an fstat.
+            try:
+                is_ready = lane.room > 0 and os.lseek(lane.fd, 0, os.SEEK_CUR) == lane.position
+            except OSError as error:
+                pass_on(error)
+                is_ready = False
+            if not is_ready:
+                self._make_ready(lane)
             size = os.write(lane.fd, text)
             lane.room -= size
-            if size < length:
+            lane.position += size
+            if size < len(text):
                 lane.torn, lane.room = True, 0
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
+            pass_on(error)
             self.dropped += 1
-            self._on_drop(error, line.seq)
+            self._on_drop(error, seq)
+
+    def _fill_gap(self, lane: _Lane, text: bytes, stand_in: Line) -> None:
+        """A signal handler raised during a write. An unused number would look like a loss."""
+        path = self.folder / self.writer.segment_name(lane.name, lane.number)
+        with ignoring(OSError), open(path, "rb") as segment:
+            segment.seek(max(os.fstat(segment.fileno()).st_size - len(text) - MAX_EVENT_BYTES, 0))
+            if text and text in segment.read():
+                return
+        self._append(lane, text or encode_lines((stand_in,)), stand_in.seq)
 
     def skip(self, count: int) -> None:
         """A gap in the sequence numbers states that events were lost."""
-        for _ in range(count):
-            self._next_seq()
+        self._last_seq += count
 
-    def _make_room(self, lane: _Lane) -> None:
-        # Another thread that is rotating leaves the old segment usable, unless there is none yet.
-        locked = self._rotating.acquire(timeout=1 if lane.fd < 0 else 0)
+    def _make_ready(self, lane: _Lane) -> None:
+        is_open = lane.file is not None and lane.file.is_ours()
+        # Another thread that is rotating leaves the old segment usable, if there is one.
+        locked = self._rotating.acquire(timeout=0 if is_open else 1)
         try:
-            if lane.torn:
+            is_open = lane.file is not None and lane.file.is_ours()
+            if is_open and lane.torn:
                 os.write(lane.fd, b"\n")
-                lane.torn = False
-            if lane.fd < 0 or (locked and lane.room <= 0):
+            lane.torn = False
+            if not is_open or (locked and lane.room <= 0):
                 self._rotate(lane)
+            lane.position = os.lseek(lane.fd, 0, os.SEEK_END)
         finally:
             if locked:
                 self._rotating.release()
 
     def _rotate(self, lane: _Lane) -> None:
         number = lane.number + 1
-        self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / self.writer.segment_name(lane.name, number)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        if lane.fd < 0:
-            lane.fd = fd
+        try:
+            file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
+        except FileNotFoundError as error:
+            pass_on(error)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
+        if lane.file and lane.file.is_ours():
+            lane.file.switch_to(file)
         else:
-            # The number stays valid for a thread that is about to write to it.
-            os.dup2(fd, lane.fd, inheritable=False)
-            os.close(fd)
+            lane.file, lane.fd = file, file.fd
         room = segment_bytes(self.share_bytes)
         lane.number, lane.taken, lane.room = number, lane.written + room, room
-        if lane is self._bulk:
+        # Not for a first segment: each short-lived process would list the files of all before it.
+        if lane is self._bulk and number > 0:
             trim(self.folder, self.writer.rank, self.share_bytes)
 
     def reopen_if_deleted(self) -> int | None:
         """Starts new segments for any that are gone; returns how many events there were so far."""
         lanes = (self._essential, self._bulk)
-        gone = [lane for lane in lanes if lane.fd >= 0 and not self._exists(lane)]
+        gone = [
+            lane for lane in lanes if lane.file and lane.file.is_ours() and _is_deleted(lane.fd)
+        ]
         if not gone:
             return None
         with self._rotating:
             for lane in gone:
                 self._rotate(lane)
         return self._last_seq + 1
-
-    def _exists(self, lane: _Lane) -> bool:
-        try:
-            return os.fstat(lane.fd).st_nlink > 0
-        except OSError:  # NFS: a stale handle
-            return False
 
     def move(self, folder: Path, writer: Writer) -> None:
         """Renames this writer's files, which stay open."""
@@ -173,9 +202,13 @@ class Spool:
 
     def close(self) -> None:
         for lane in (self._essential, self._bulk):
-            if lane.fd >= 0:
-                os.close(lane.fd)
-            lane.fd, lane.room = -1, 0
+            if lane.file:
+                lane.file.close()
+            lane.file, lane.fd, lane.room = None, -1, 0
+
+
+def _is_deleted(fd: int) -> bool:
+    return os.fstat(fd).st_nlink == 0
 
 
 def segment_bytes(share_bytes: int) -> int:
@@ -191,6 +224,6 @@ def trim(folder: Path, rank: int | None, share_bytes: int) -> None:
     by_age = sorted(bulk, key=lambda segment: (segment.modified, segment.number))
     for segment in by_age[1:-2]:
         if excess > 0 and segment.number < last[segment.writer]:
-            with contextlib.suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 os.unlink(segment.path)
             excess -= segment.size

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distlog.store import layout, progress
 from distlog.store.layout import Segment
-from distlog.store.remote import MERGED, Remote, split_tail, tail_name
+from distlog.store.remote import Remote, split_tail, tail_name
 
 _SMALL_BYTES = 256 << 10  # cheaper to send again than to keep a tail of
 _TAIL_SHARE = 0.25
@@ -39,7 +39,7 @@ class Upload:
         segments = layout.segments(self._folder)
         self._remote.each(self._send_new_bytes, layout.essential_first(segments))
         self._remote.each(self._send_changed, self._folder.glob(f"*{progress.SUFFIX}"))
-        self._remove_trimmed(segments)
+        self._remove_trimmed()
 
     def complete_own(self) -> None:
         """Leaves no tail, so that any tool can copy the run."""
@@ -52,7 +52,7 @@ class Upload:
 
     def send_merged(self) -> None:
         exports = filter(Path.is_file, (self._run / layout.EXPORTS).rglob("[!.]*"))
-        for path in [*(self._run / name for name in MERGED), *exports]:
+        for path in [*(self._run / name for name in layout.MERGED), *exports]:
             self._send_changed(path)
 
     def send_collected(self) -> None:
@@ -109,14 +109,10 @@ class Upload:
             self._remote.write(f"{self._run.name}/{name}", path)
             self._stamps[name] = stamp
 
-    def _remove_trimmed(self, segments: list[Segment]) -> None:
+    def _remove_trimmed(self) -> None:
         """The byte budget holds for the copy too. A deleted run, though, keeps its copy."""
-        here = {segment.name for segment in segments}
-        intact = {s.writer for s in segments if (s.lane, s.number) == (layout.ESSENTIAL, 0)}
         for name in list(self._sent):
-            base = os.path.basename(split_tail(name)[0])
-            is_bulk = layout.is_segment_name(base) and layout.BULK in base
-            if is_bulk and base not in here and layout.Writer.of(base) in intact:
+            if layout.is_trimmed(self._run / split_tail(name)[0]):
                 self._remove(name)
 
     def _remove(self, name: str) -> None:

@@ -3,18 +3,23 @@
 A new group would shift the names of the user's later groups, and silently cross their traffic.
 """
 
-import contextlib
+import re
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from distlog.interruptions import ignoring, pass_on
 from distlog.transport import wire
 from distlog.transport.collector import Collector
 from distlog.transport.outbox import Outbox
 
 _ROUND_BYTES = 128 << 20  # what rank 0 holds at once
 _MIN_BATCH_BYTES = 16 << 10
+
+
+class NoMemory(Exception):
+    """Every rank of the group raises it together, so none is left waiting."""
 
 
 def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collector | None) -> None:
@@ -24,29 +29,50 @@ def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collecto
     room = max(min(wire.MAX_BATCH_BYTES, _ROUND_BYTES // size), _MIN_BATCH_BYTES)
     # A rank that left early over its own disk would pair its peers' collectives with the job's.
     waiting = []  # fixed now, so that this ends
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         waiting = outbox.waiting() if outbox and not first else []
+    shared = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def largest(value: int) -> int:
+        dist.all_reduce(shared.fill_(value), dist.ReduceOp.MAX, group)
+        return int(shared)
+
     while True:
         chunks = []
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             chunks = outbox.take(waiting, room) if outbox else []
         message = wire.encode(wire.Batch("", folder, "", chunks)) if chunks else b""
-        longest = torch.tensor([len(message)], device=device)
-        dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-        if not (width := int(longest)):
+        if not (width := largest(len(message))):
             return
-        framed = bytearray(len(message).to_bytes(8, "little") + message.ljust(width, b"\0"))
-        mine = torch.frombuffer(framed, dtype=torch.uint8).to(device)
-        everyones = [torch.empty_like(mine) for _ in range(size)] if first else None
-        dist.gather(mine, everyones, dst=collecting, group=group)
-        stored = torch.tensor([int(_store(everyones or [], collector))], device=device)
-        dist.broadcast(stored, src=collecting, group=group)
-        if not int(stored):
+        buffers = _allocate(message, width, device, size if first else 0)
+        if largest(buffers is None) or buffers is None:  # all go on, or none
+            raise NoMemory("a rank had no memory left for it")
+        mine, *everyones = buffers
+        dist.gather(mine, everyones or None, dst=collecting, group=group)
+        if largest(first and not _store(everyones, collector)):
             if outbox:
                 outbox.confirm({segment.name: 0 for segment in waiting})
             return
         if outbox:
             outbox.confirm({chunk.name: chunk.offset + len(chunk.data) for chunk in chunks})
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said_so = re.search(r"out of memory|can't allocate memory", str(error))
+    return bool(said_so) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _allocate(message: bytes, width: int, device: Any, others: int) -> list[Any] | None:
+    """The message as a tensor, and room for `others` more. None where memory has run out."""
+    try:
+        framed = bytearray(len(message).to_bytes(8, "little") + message.ljust(width, b"\0"))
+        mine = torch.frombuffer(framed, dtype=torch.uint8).to(device)
+        return [mine, *(torch.empty_like(mine) for _ in range(others))]
+    except (RuntimeError, MemoryError) as error:
+        pass_on(error)
+        if not is_out_of_memory(error):
+            raise
+        return None
 
 
 def _device(group: Any) -> Any:

@@ -1,12 +1,12 @@
 """Writes batches into the run. Offsets make a repeated batch harmless."""
 
-import contextlib
 import datetime
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from distlog.interruptions import ignoring, pass_on
 from distlog.recording.torch_versions import queues_of, store_on_socket
 from distlog.store import layout, spool
 from distlog.store.layout import Writer
@@ -31,6 +31,7 @@ class Collector:
             try:
                 sizes[chunk.name] = self._write(folder, chunk)
             except OSError as error:
+                pass_on(error)
                 self.on_error(error)
         if batch.final:
             self.finished.add(batch.folder)
@@ -40,7 +41,8 @@ class Collector:
         path = os.path.join(folder, chunk.name)
         try:
             size = os.stat(path).st_size
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            pass_on(error)
             size = 0
         # In a shared directory the bytes are there already.
         new = chunk.data[size - chunk.offset :] if chunk.offset <= size else b""
@@ -53,7 +55,8 @@ class Collector:
             written = os.pwrite(fd, new, size)
         finally:
             os.close(fd)
-        if not size and (writer := Writer.of(chunk.name)):
+        is_first = chunk.name.endswith(layout.FIRST_SEGMENT)
+        if not size and not is_first and (writer := Writer.of(chunk.name)):
             spool.trim(folder, writer.rank, self._max_bytes // self.world_size)
         return size + written
 
@@ -71,7 +74,7 @@ class Collector:
 
         queues = queues_of(store_on_socket(listen_fd, host, port, datetime.timedelta(hours=1)))
         while True:
-            with contextlib.suppress(DistStoreError):  # an hour of silence
+            with ignoring(DistStoreError):  # an hour of silence
                 batch = wire.decode_batch(queues.queue_pop(wire.INBOX))
                 sizes = self.accept(batch) if batch and batch.run == self._run.name else None
                 if batch and sizes is not None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from distlog.interruptions import pass_on
 from distlog.store import layout
 from distlog.transport.wire import MAX_BATCH_BYTES, MAX_CHUNKS, Chunk
 
@@ -30,7 +31,8 @@ class Outbox:
                 with open(segment.path, "rb") as file:
                     file.seek(offset)
                     data = file.read(min(wanted, room))
-            except FileNotFoundError:  # trimmed meanwhile
+            except FileNotFoundError as error:  # trimmed meanwhile
+                pass_on(error)
                 continue
             room -= len(data)
             if len(data) < wanted:  # whole lines where possible: the rest may never follow

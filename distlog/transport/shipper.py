@@ -42,6 +42,9 @@ class Shipper(threading.Thread):
         since = self._calling_since
         return since is not None and time.monotonic() - since > 2 * _TIMEOUT_SECONDS
 
+    def measure_clock_again(self) -> None:
+        self._quickest = 1 << 62
+
     def run(self) -> None:
         from torch.distributed import TCPStore
 

@@ -177,7 +177,7 @@ def test_damaged_runs_are_named_and_skipped(team):
     ("query", "cause"),
     [
         ("SELEC 1", "syntax error"),
-        ("FROM log", "The views are runs, events"),
+        ("FROM log", "The views are runs, workers, events"),
         ("SELECT mesage FROM logs", "message"),
         ("SELECT message::INTEGER FROM logs", "convert"),
         (" ; ", "empty"),

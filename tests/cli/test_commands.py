@@ -13,6 +13,8 @@ from launching import BIN, Job, cli, cli_json, python
 import distlog
 from distlog.testing import run_ranks
 
+pytestmark = pytest.mark.slow
+
 READERS = ("runs", "show", "logs", "events", "evictions", "merge")
 
 

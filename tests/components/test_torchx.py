@@ -19,6 +19,8 @@ from torchx.tracker.backend.fsspec import FsspecTracker
 import distlog
 from distlog import settings
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "components" / "__init__.py"
 COMPONENTS = runpy.run_path(str(FILE))
@@ -93,7 +95,7 @@ def test_every_option_has_help(name):
 def test_every_option_of_ours_is_a_setting_that_distlog_accepts(monkeypatch):
     values = {"dir": "d", "level": "info", "console": "merged", "stall_seconds": "5m"}
     values |= {"watch": "a,b", "watch_every": "5", "export": "perfetto,parquet", "upload": "/u"}
-    values |= {"max_bytes": "1GiB", "exit_seconds": "9"}
+    values |= {"max_bytes": "1GiB", "exit_seconds": "9", "disable": "logs,torchrec.zch"}
     options = inspect.signature(COMPONENTS["ddp"]).parameters
     assert options.keys() - inspect.signature(dist.ddp).parameters.keys() == values.keys()
     wanted = settings.read(values)

@@ -34,6 +34,8 @@ from distlog import settings
 from distlog.analysis.sql import VIEWS
 from distlog.store.layout import RunError
 
+pytestmark = pytest.mark.slow
+
 DOCS = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
 
 

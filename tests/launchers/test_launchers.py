@@ -10,6 +10,8 @@ from launching import BIN, Job, cli_json, free_port, messages, python, script, t
 
 import distlog
 
+pytestmark = pytest.mark.slow
+
 HELLO = "print('hello')"
 JOIN = """
     import torch.distributed as dist

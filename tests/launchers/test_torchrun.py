@@ -19,7 +19,7 @@ from launching import (
 
 import distlog
 
-pytestmark = pytest.mark.usefixtures("no_job_outlives_its_test")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
 
 
 def test_the_console_ends_with_the_error_that_a_slow_clean_up_hid():

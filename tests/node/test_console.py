@@ -15,7 +15,7 @@ from launching import (
 
 import distlog
 
-pytestmark = pytest.mark.usefixtures("no_job_outlives_its_test")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
 
 TALKATIVE = """
     import logging, os, sys, time, traceback

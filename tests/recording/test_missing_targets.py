@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torchrec
 from launching import JOBS, alarms, cli_json, torchrun
 
 import distlog
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_renamed_method_and_a_moved_module_are_reported_and_the_rest_is_recorded():

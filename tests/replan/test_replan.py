@@ -24,6 +24,8 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import distlog
 from distlog.store.layout import RunError
 
+pytestmark = pytest.mark.slow
+
 MLPERF = JOBS / "mlperf_plan.py"
 
 

@@ -21,6 +21,8 @@ from distlog.events.training import Eviction, ShardEviction
 from distlog.recording import recorder
 from distlog.testing import run_ranks
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</script><b id=x>b</b><!--<img src=x>&lt;{{7*7}}"
 
 

@@ -12,6 +12,8 @@ from launching import cli_json
 
 import distlog
 
+pytestmark = pytest.mark.slow
+
 
 def on_separate_hosts(job, size=2, off=()):
     def main(rank):

@@ -30,6 +30,8 @@ from distlog.store.remote import Remote
 from distlog.store.spool import Spool
 from distlog.store.upload import Upload
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "hunter22"
 PATIENT = {"DISTLOG_EXIT_SECONDS": 60}
 WAITING = """

@@ -36,7 +36,7 @@ from distlog.store.reader import Follower
 from distlog.transport.collector import Collector
 from distlog.transport.shipper import Shipper
 
-pytestmark = pytest.mark.usefixtures("no_job_outlives_its_test")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
 
 
 def test_a_restart_on_two_nodes_is_one_run_with_two_attempts():

@@ -137,6 +137,8 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
         ending = of(exited.data.rank)
         ending.exit, ending.exit_time = exited.data, exited.time + ending.clock_offset
         ending.state = exited.data.state or ending.state
+    for rank, ending in ranks.items():
+        ending.memory = record.memory_samples.get((number, rank))
     for memory in record.typed(Memory, number):
         of(memory.data.rank).memory = memory.data
     for finish in record.typed(Finish, number):

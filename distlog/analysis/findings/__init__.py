@@ -3,17 +3,21 @@
 import functools
 import importlib
 import pkgutil
+from pathlib import Path
 
 import msgspec
 
-from distlog.analysis.findings.check import Check
-from distlog.analysis.findings.finding import SEVERITIES, WARNING, Finding
+from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
+from distlog.interruptions import pass_on
+from distlog.merge.merged import takes_long
 from distlog.store.layout import RunError
 
 FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
+_NOT_MERGED = "the long log is not merged yet; `distlog merge` does that"
 
 
 class Checked(msgspec.Struct):
@@ -38,10 +42,24 @@ def diagnose(record: Record) -> list[Finding]:
     return record.derived(examine).findings
 
 
-def examine(record: Record) -> Diagnosis:
+def quick_diagnosis(run: Path) -> Diagnosis | None:
+    """Why a job failed, without waiting for its long log to be merged.
+
+    None where the merge is quick or done, and where no error shows without it.
+    """
+    if not takes_long(run):
+        return None
+    diagnosis = examine(Record(run, is_excerpt=True), last_stage=Stage.FAILURE)
+    return diagnosis if any(finding.severity == ERROR for finding in diagnosis.findings) else None
+
+
+def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
     findings: list[Finding] = []
     checked: list[Checked] = []
     for check in all_checks():
+        if check.stage > last_stage:
+            checked += [Checked(code, UNKNOWN, _NOT_MERGED) for code in check.codes]
+            continue
         failure = ""
         try:
             for finding in check.find(record):
@@ -50,6 +68,7 @@ def examine(record: Record) -> Diagnosis:
         except RunError:  # the run itself cannot be read
             raise
         except Exception as error:  # odd or damaged data must not cost the other findings
+            pass_on(error)
             failure = f"the check failed with {type(error).__name__}: {error}"
             findings.append(_not_checked(check, failure))
         for code, needs in check.codes.items():

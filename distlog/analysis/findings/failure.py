@@ -16,11 +16,7 @@ def find(record: Record) -> Iterator[Finding]:
     outcomes = record.derived(endings.by_attempt)
     recovered = endings.status(record) in ("succeeded", "running")
     for outcome in outcomes:
-        number = outcome.attempt.number
         for finding in _of_attempt(record, outcome):
-            finding.attempt = number
-            if len(outcomes) > 1:
-                finding.summary = f"In attempt {number}, {finding.summary}"
             if recovered and outcome is not outcomes[-1] and finding.severity == ERROR:
                 finding.severity = WARNING
                 attempt = outcome.attempt
@@ -28,7 +24,7 @@ def find(record: Record) -> Iterator[Finding]:
                     attempt.launcher if attempt.launcher_abilities.restarts_ranks else "The script"
                 )
                 finding.evidence.append(f"{who} restarted the job, and it went on.")
-            yield finding
+            yield finding.of_attempt(outcome.attempt.number, len(outcomes))
 
 
 def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:

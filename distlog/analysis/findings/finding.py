@@ -23,6 +23,10 @@ class Finding(msgspec.Struct, kw_only=True):
     evidence: list[str] = []
     advice: str = ""
 
+    def of_attempt(self, number: int, attempts: int) -> "Finding":
+        summary = f"In attempt {number}, {self.summary}" if attempts > 1 else self.summary
+        return msgspec.structs.replace(self, attempt=number, summary=summary)
+
 
 def wrap(text: str, indent: str = "", width: int = _WIDTH) -> str:
     """Wraps prose. Text of several lines is a stack or code, and stays as it is."""

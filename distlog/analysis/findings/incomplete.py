@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.wording import count, listing
-from distlog.events.job import InternalError, Unavailable
+from distlog.analysis.wording import at_step, count, listing
+from distlog.events.job import InternalError, Limit, Unavailable
 from distlog.events.ranks import name_ranks
 
 
 def find(record: Record) -> Iterator[Finding]:
     gaps = [*_absent_ranks(record), *_lost_events(record), *_unreadable_events(record)]
+    if gaps and not record.is_running:
+        gaps[:0] = _not_yet_copied(record)
     if gaps:
         yield Finding(
             code="incomplete",
@@ -21,6 +23,17 @@ def find(record: Record) -> Iterator[Finding]:
             summary=f"the record lacks {listing([what for _, what, _, _ in gaps], most=3)}.",
             evidence=list(dict.fromkeys(why for _, _, why, _ in gaps)),
             advice=" ".join(dict.fromkeys(advice for *_, advice in gaps)),
+        )
+    for what in dict.fromkeys(event.data.what for event in record.typed(Limit)):
+        first = next(event for event in record.typed(Limit) if event.data.what == what)
+        yield Finding(
+            code="incomplete",
+            severity=NOTE,
+            ranks=first.ranks,
+            step=first.step,
+            attempt=first.attempt,
+            summary=f"{what} were too many to record, and stop {at_step(first.step)}.",
+            advice="Mend the first ones, and the later ones will show.",
         )
     failed = {event.data.where: event.data.error for event in record.typed(InternalError)}
     absent = {event.data.hook: event.data.reason for event in record.typed(Unavailable)}
@@ -57,6 +70,16 @@ def _absent_ranks(record: Record) -> Iterator[_Gap]:
             if record.is_running and attempt is attempts[-1]:
                 why, advice = "The job is still running.", "Look again when it has ended."
             yield partial, f"the end of {name_ranks(partial)}{suffix}", why, advice
+
+
+def _not_yet_copied(record: Record) -> Iterator[_Gap]:
+    if notes := record.unfinished_copies:
+        hosts = listing(dict.fromkeys(note.host for note in notes))
+        why = (
+            "The job ended before all that it had written to a local disk was copied here. On"
+            f" {notes[0].host} the rest is in {notes[0].staging}, unless that was emptied."
+        )
+        yield [], f"what {hosts} had not yet copied", why, f"Run `distlog merge` on {hosts}."
 
 
 def _lost_events(record: Record) -> Iterator[_Gap]:

@@ -132,13 +132,15 @@ def with_launcher(outcome: Outcome) -> Iterator[Finding]:
     gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
     was_watched = outcome.attempt.launcher_abilities.runs_node_process
     if gone and was_watched and not outcome.attempt.exit_codes:
+        memory, is_short = max(map(_memory, gone), key=lambda told: bool(told[1]))
+        reason = ", for lack of memory" if is_short else ""
         yield Finding(
             code="killed",
             severity=ERROR,
             step=gone[0].step,
             summary=f"the record of {who(gone)} stops {at_step(gone[0].step)}, and so does the"
-            " launcher's: the job was most likely killed as a whole.",
-            evidence=[*_memory(gone[0])[0], "A copy of a run that is still going looks the same."],
+            f" launcher's: the job was most likely killed as a whole{reason}.",
+            evidence=[*memory, "A copy of a run that is still going looks the same."],
             advice="Look for a memory limit, a time limit or a lost host in the scheduler's log.",
         )
 

@@ -20,13 +20,15 @@ def _is_bad(event: _Event) -> bool:
 
 
 def find(record: Record) -> Iterator[Finding]:
-    for attempt in record.manifest.attempts:
+    attempts, told = record.manifest.attempts, set()
+    for attempt in reversed(attempts):  # the latest made the model that the user has
         events = sorted(record.typed(Finiteness, attempt.number), key=lambda event: event.step or 0)
-        if events:
-            finding = _in_loss(record, events) if any(map(_is_bad, events)) else _in_inputs(events)
-            finding.attempt = attempt.number
-            yield finding
-            return
+        if not events:
+            continue
+        finding = _in_loss(record, events) if any(map(_is_bad, events)) else _in_inputs(events)
+        if finding.summary not in told:
+            told.add(finding.summary)
+            yield finding.of_attempt(attempt.number, len(attempts))
 
 
 def _in_inputs(events: list[_Event]) -> Finding:

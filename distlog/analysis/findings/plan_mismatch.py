@@ -92,7 +92,7 @@ def _words(view: bytes | None) -> str:
 
 
 def find(record: Record) -> Iterator[Finding]:
-    for attempt in record.manifest.attempts:
+    for attempt in reversed(record.manifest.attempts):
         comparison = Comparison()
         for event in record.typed(Sharding, attempt.number):
             comparison.add(event.ranks, event.data)

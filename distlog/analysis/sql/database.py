@@ -9,6 +9,7 @@ from pathlib import Path
 from distlog.analysis.record import Record
 from distlog.analysis.sql.views import VIEWS, View
 from distlog.events.codec import MAX_LINE_BYTES
+from distlog.interruptions import pass_on
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.rows import source_of
 
@@ -37,6 +38,7 @@ def open_views(
                     record.rows.source if record is run else source_of(record.parquet)
                 )
             except Exception as error:  # damage shows as any error, and must cost only its run
+                pass_on(error)
                 if not on_damaged:
                     raise
                 on_damaged(run.path if isinstance(run, Record) else run, error)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from distlog.analysis.tensors.summaries import TensorSummary
+from distlog.interruptions import pass_on
 from distlog.store.layout import RunError
 
 _NUMPY_TYPES = {"F": "f", "I": "i", "U": "u"}
@@ -103,7 +104,8 @@ def _load(path: str | None) -> Any:
 
     try:
         [(_, stored)] = safetensors.deserialize(Path(path or "").read_bytes())
-    except (OSError, safetensors.SafetensorError):
+    except (OSError, safetensors.SafetensorError) as error:
+        pass_on(error)
         return None
     kind, data = stored["dtype"].replace("BOOL", "U8"), stored["data"]
     if kind == "BF16":  # the upper half of a float32

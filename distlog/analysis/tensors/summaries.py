@@ -1,8 +1,8 @@
 """Watched tensors and regroupings."""
 
-import contextlib
 import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
 from distlog.events.tensors import KeepLimit, Regroup, Tensors, Watching
+from distlog.interruptions import ignoring
 from distlog.store.layout import RunError
 
 
@@ -46,10 +47,10 @@ class TensorSummary(msgspec.Struct, kw_only=True):
                 f"{self.label} was not kept at step {self.step}: set DISTLOG_WATCH_KEEP to a size,"
                 " and on several nodes join their directories with `distlog merge`."
             )
-        from safetensors import safe_open
+        from safetensors.torch import load
 
-        with safe_open(self.kept, framework="pt") as file:
-            return file.get_tensor("tensor")
+        # Not through a memory map, which on a network disk can end in SIGBUS.
+        return load(Path(self.kept).read_bytes())["tensor"]
 
 
 class Regrouping(msgspec.Struct, kw_only=True):
@@ -98,7 +99,7 @@ def _in_rank_order(
             FROM {record.rows.source} WHERE kind = 'torch.tensors' AND step BETWEEN {low} AND {high}
         ) WHERE {wanted} ORDER BY attempt, step, rank, seq"""
     for attempt, step, rank, data in record.rows.fetch(query):
-        with contextlib.suppress(msgspec.DecodeError):  # `incomplete` counts it
+        with ignoring(msgspec.DecodeError):  # `incomplete` counts it
             yield attempt, step, rank, msgspec.json.decode(data, type=Tensors)
 
 

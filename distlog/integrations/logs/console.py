@@ -1,25 +1,27 @@
 """Records printed lines by patching `write` on the streams, which keep their type and identity."""
 
 import builtins
-import contextlib
 import functools
 import io
 import os
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
 from distlog.events.codec import MAX_EVENT_BYTES
 from distlog.events.job import TRACEBACK, Log
 from distlog.integrations.logs import origins
+from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Nesting, transparent, wrap
+from distlog.recording.patching import Nesting, Unbound, transparent, wrap
 from distlog.recording.recorder import active
 from distlog.settings import LEVELS
 from distlog.store import echo
 
+_LOOK_SECONDS = 1
 _printing_traceback = Nesting()
 
 
@@ -37,77 +39,101 @@ def _split(text: str) -> tuple[list[str], str]:
 
 
 class _Tap:
+    """What one of stdout and stderr prints, through whichever stream."""
+
     def __init__(self, source: str, fd: int) -> None:
         self._source, self._fd = source, fd
+        self._echo = echo.Writer()
         self.reset()
 
     def reset(self) -> None:
         self._unfinished: dict[int, str] = {}  # by thread: print() writes its newline apart
-        self._checksums = echo.LineChecksums()
-        self._echo_fd: int | None = None
+        self._saved = ""
+        self._echo.reset()
 
     def attach(self, stream: Any) -> None:
         if not isinstance(stream, io.TextIOWrapper) or "write" in vars(stream):
             return
-        original = stream.write
-
-        def write(text: str, /) -> int:
-            self._see(text, stream)
-            return original(text)
-
-        vars(stream)["write"] = write
+        vars(stream)["write"] = _TappedStream(self, stream).write
         # Whoever reopens the console asks the old stream for one of these first.
         for owner, name in ((stream, "fileno"), (stream, "detach"), (stream.buffer, "seekable")):
             if hasattr(owner, "__dict__") and name not in vars(owner):
-                vars(owner)[name] = _announcing(getattr(owner, name))
+                vars(owner)[name] = _Announcing(getattr(owner, name)).call
 
     @guarded
-    def _see(self, text: str, stream: Any) -> None:
-        if not isinstance(text, str):  # click probes streams with b""
+    def see(self, text: str) -> None:
+        if origins.is_replay(sys._getframe(2)):
             return
-        if not origins.is_replay(sys._getframe(2)):
-            thread = threading.get_ident()
-            pending = self._unfinished.pop(thread, "") + text
-            lines, rest = _split(pending)
-            if TRACEBACK in rest and len(rest) <= MAX_EVENT_BYTES:
-                self._unfinished[thread] = rest
-            elif len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
-                lines.append(rest)
-            elif rest:
-                self._unfinished[thread] = rest
-            self._record(lines)
-        self._echo(text, stream.encoding)
+        thread = threading.get_ident()
+        rest = self._unfinished.pop(thread, "") + text
+        lines: list[str] = []
+        if "\n" in rest:
+            lines, rest = _split(rest)
+        if TRACEBACK in rest and len(rest) <= MAX_EVENT_BYTES:
+            self._unfinished[thread] = rest
+        elif len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
+            lines.append(rest)
+        elif rest:
+            self._unfinished[thread] = rest
+        self._record(lines)
 
     def _record(self, lines: list[str]) -> None:
+        """Also saves what is still unfinished, which would otherwise die with the rank."""
+        recorder = active()
+        if recorder.settings.level > LEVELS["INFO"]:
+            return
         for line in lines:
             shown = line if TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
-            if shown.strip() and active().settings.level <= LEVELS["INFO"]:
-                active().observe(Log(level="INFO", message=shown, source=self._source))
+            if shown.strip():
+                recorder.observe(Log(level="INFO", message=shown, source=self._source))
+        rest = "\n".join(self._unfinished.values()).rstrip("\r")
+        if recorder.progress and recorder.spool and rest != self._saved:
+            self._saved = rest
+            recorder.progress.set_unfinished_line(self._fd, recorder.spool.secrets.redact(rest))
 
-    def _echo(self, text: str, encoding: str) -> None:
-        place = active().place
-        if place and not place.redirected:
-            return
+    @guarded
+    def echo(self, text: str, encoding: str) -> None:
         # Also with no place yet: a child gets its own only at the end of its first line.
-        checksums = self._checksums.feed(text.encode(encoding, "backslashreplace"))
-        if place and place.scratch:
-            with contextlib.suppress(OSError):  # at worst, the line is recorded as native too
-                if self._echo_fd is None:
-                    path = echo.path_of(place.scratch, place.attempt, place.rank, self._fd)
-                    self._echo_fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-                if checksums:
-                    os.write(self._echo_fd, b"".join(checksums))
+        place, path = active().place, None
+        if place and place.scratch and place.redirected:
+            path = echo.path_of(place.scratch, place.attempt, place.rank, self._fd)
+        self._echo.feed(text.encode(encoding, "backslashreplace"), path)
 
     @guarded
     def end_traceback(self) -> None:
         if TRACEBACK in self._unfinished.get(threading.get_ident(), ""):
             self._record([self._unfinished.pop(threading.get_ident()).rstrip("\n")])
 
+    @guarded
     def flush(self) -> None:
         unfinished, self._unfinished = self._unfinished, {}
         if unfinished:
             self._record(list(unfinished.values()))
-            self._echo("\n", "ascii")
+            self.echo("\n", "ascii")
+
+
+class _TappedStream:
+    """Its `write` is a bound method, as the stream's own is, and so binds to no other class."""
+
+    def __init__(self, tap: _Tap, stream: Any) -> None:
+        self._tap, self._recorder = tap, active()
+        self._write, self._stream = stream.write, stream
+
+    def write(self, text: str, /) -> int:
+        if not isinstance(text, str):  # click probes streams with b""
+            return self._write(text)
+        place = self._recorder.place
+        is_console = place and not place.redirected
+        if is_console and text[-1:] == "\n":
+            # The newline goes first. Another rank's line could come between it and its text.
+            try:
+                return self._write(text)
+            finally:
+                self._tap.see(text)
+        self._tap.see(text)
+        if not is_console:  # before the line, which the node process may read at once
+            self._tap.echo(text, self._stream.encoding)
+        return self._write(text)
 
 
 _stdout, _stderr = _Tap("stdout", 1), _Tap("stderr", 2)
@@ -118,10 +144,15 @@ def _attach(sys: Any) -> None:
         stream = getattr(sys, name)
         # Before init(), a script may have put a tee of its own in front of the real stream.
         tap.attach(stream if isinstance(stream, io.TextIOWrapper) else getattr(sys, f"__{name}__"))
-        active().on_finish.append(guarded(tap.flush))
         os.register_at_fork(after_in_child=tap.reset)
+    active().on_finish.append(flush)
     active().on_tick.append(_print.restore)
     wrap(traceback, "print_exception", _in_one_piece)
+
+
+def flush() -> None:
+    _stdout.flush()
+    _stderr.flush()
 
 
 def _in_one_piece(original: Any) -> Any:
@@ -138,14 +169,15 @@ def _in_one_piece(original: Any) -> Any:
     return print_exception
 
 
-def _announcing(method: Any) -> Any:
-    def announce(*args: Any, **kwargs: Any) -> Any:
+class _Announcing:
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe().f_back
         if caller and {"stdout", "stderr"}.intersection(caller.f_code.co_names):
             _print.look_first()
-        return method(*args, **kwargs)
-
-    return announce
+        return self._method(*args, **kwargs)
 
 
 class _Print:
@@ -154,8 +186,10 @@ class _Print:
     def __init__(self) -> None:
         self._original: Any = None
         self._replacement: Any = None
+        self._looks_until = 0.0
 
     def look_first(self) -> None:
+        self._looks_until = time.monotonic() + _LOOK_SECONDS
         if self._replacement:
             return
         self._original = original = builtins.print
@@ -164,12 +198,15 @@ class _Print:
             _follow_rewrapped_streams()
             return original(*args, **kwargs)
 
-        self._replacement = builtins.print = functools.wraps(original)(transparent(look_and_print))
+        self._replacement = builtins.print = functools.update_wrapper(
+            Unbound(transparent(look_and_print), "print"), original, updated=()
+        )
 
     def restore(self) -> None:
         """At each of the watchdog's ticks, which also finds a stream that nobody announced."""
+        is_over = time.monotonic() > self._looks_until
         _follow_rewrapped_streams()
-        if builtins.print is self._replacement:  # else the script has put its own in front
+        if is_over and builtins.print is self._replacement:  # else the script's own is in front
             builtins.print, self._replacement = self._original, None
 
 
@@ -180,7 +217,7 @@ _print = _Print()
 def _follow_rewrapped_streams() -> None:
     """Scripts reopen the console to change its encoding or buffering."""
     for tap, stream, fd in ((_stdout, sys.stdout, 1), (_stderr, sys.stderr, 2)):
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             if type(stream) is io.TextIOWrapper and io.TextIOWrapper.fileno(stream) == fd:
                 tap.attach(stream)
 

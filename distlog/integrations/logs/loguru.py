@@ -1,15 +1,15 @@
 """Records loguru's records through a handler that the script cannot see or remove."""
 
-import contextlib
+import copy
 import math
 import re
 import sys
-import traceback
+import types
 from typing import Any
 
-from distlog.events.codec import Flattener
 from distlog.events.job import Log
-from distlog.integrations.logs import origins
+from distlog.integrations.logs import inert, origins
+from distlog.interruptions import ignoring
 from distlog.recording import recorder
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -64,7 +64,7 @@ def _wrap_log(original: Any) -> Any:
     def log(*args: Any, **kwargs: Any) -> Any:
         if (harmless := _harmless_call(*args)) is None:
             return original(*(_one_frame_deeper(*args) or args), **kwargs)
-        with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):  # bad format
+        with ignoring(LookupError, AttributeError, TypeError, ValueError):  # bad format
             return original(*(_one_frame_deeper(*harmless) or args), **kwargs)
         return None
 
@@ -87,12 +87,17 @@ def _harmless_call(
     """The arguments with nothing in them that could run or sync, unless a sink wants the line."""
     if not _is_ours_alone(logger._core, level):
         return None
-    exception, depth, record, lazy, *others = options
+    exception, depth, record, lazy, colors, raw, capture, patchers, *others = options
     message, args, kwargs, *more = rest
-    args = [_unread(argument, lazy) for argument in args]
-    kwargs = {name: _unread(argument, lazy) for name, argument in kwargs.items()}
-    options = (exception, depth, record, False, *others)
-    return logger, level, from_decorator, options, _unread(message, False), args, kwargs, *more
+    args = [inert.LAZY if lazy else inert.stand_in(argument) for argument in args]
+    kwargs = {name: inert.LAZY if lazy else inert.stand_in(given) for name, given in kwargs.items()}
+    # Patchers are the script's code too, but for that of `distlog.logger`.
+    patchers = [p for p in patchers if getattr(p, "__module__", None) == "distlog.recording.logger"]
+    if logger._core.patcher:
+        logger = copy.copy(logger)
+        logger._core = types.SimpleNamespace(**vars(logger._core) | {"patcher": None})
+    options = (exception, depth, record, False, colors, raw, capture, patchers, *others)
+    return logger, level, from_decorator, options, inert.stand_in(message), args, kwargs, *more
 
 
 def _is_ours_alone(core: Any, level: Any) -> bool:
@@ -101,24 +106,6 @@ def _is_ours_alone(core: Any, level: Any) -> bool:
     return number >= core.min_level and not any(
         sink.levelno <= number for key, sink in core.handlers.items() if key != _HANDLER_ID
     )
-
-
-class _Described(str):
-    def __format__(self, spec: str) -> str:
-        return self
-
-
-def _unread(value: Any, lazy: bool) -> Any:
-    """Formatting a tensor would sync its device, and a lazy argument may do anything."""
-    if lazy:
-        return _Described("<lazy>")
-    kind = type(value)
-    if kind not in (list, tuple, dict) and not any(
-        base.__module__.startswith("torch") for base in kind.__mro__
-    ):
-        return value
-    flat = Flattener().value(value)
-    return flat if kind is dict or type(flat) is not dict else _Described(flat)
 
 
 def _add_handler(result: object, logger: Any, *args: Any, **kwargs: Any) -> None:
@@ -135,7 +122,7 @@ def _record(record: dict[str, Any]) -> None:
         return
     # distlog.logger adds these two, and they would keep equal lines of different ranks apart.
     position = {"rank": current.place and current.place.rank, "step": current.steps.number}
-    extra = Flattener().fields(record["extra"])
+    extra = inert.extra_fields(record["extra"])
     extra = {k: v for k, v in extra.items() if k not in position or position[k] != v}
     error = record["exception"] and record["exception"].value
     current.observe(
@@ -146,7 +133,7 @@ def _record(record: dict[str, Any]) -> None:
             source="loguru",
             logger=record["name"],
             site=f"{record['file'].name}:{record['line']}",
-            traceback="".join(traceback.format_exception(error)) if error else None,
+            traceback=inert.traceback_text(error) if error else None,
             extra=extra or None,
         )
     )

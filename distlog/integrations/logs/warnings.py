@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from distlog.events.job import Log
-from distlog.integrations.logs import origins
+from distlog.integrations.logs import inert, origins
 from distlog.recording.integration import Integration
 from distlog.recording.patching import before, wrap
 from distlog.recording.recorder import active
@@ -28,11 +28,17 @@ def _record(msg: warnings.WarningMessage, *args: Any, **kwargs: Any) -> None:
         active().observe(
             Log(
                 level="WARNING",
-                message=f"{msg.category.__name__}: {msg.message}",
+                message=f"{msg.category.__name__}: {_text(msg.message)}",
                 source="warnings",
                 site=f"{os.path.basename(msg.filename)}:{msg.lineno}",
             )
         )
+
+
+def _text(warning: Warning | str) -> str:
+    if isinstance(warning, str) or inert.is_built_in(warning):
+        return str(warning)
+    return ", ".join(map(str, inert.stand_in(warning.args)))
 
 
 def stop_collecting() -> None:

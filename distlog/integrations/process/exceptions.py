@@ -43,7 +43,7 @@ def record(error: BaseException | None, origin: str, thread: str | None = None) 
             return
         _last_uncaught = id(error)
     recorder = active()
-    recorder.recover_from_deletion()
+    recorder.recover_lost_files()
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [f for f in report.stack if not f.filename.startswith(OUR_FILES)]
     failure = Failure(

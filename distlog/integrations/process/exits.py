@@ -9,6 +9,7 @@ import threading
 from typing import Any
 
 from distlog.events.job import ExitCall
+from distlog.integrations.logs import console
 from distlog.integrations.process import exceptions, stacks
 from distlog.recording.integration import Integration
 from distlog.recording.patching import before, wrap
@@ -27,6 +28,7 @@ def _before_sys_exit(status: object = None, *args: Any, **kwargs: Any) -> None:
 
 
 def _before_os_exit(status: object = None, *args: Any, **kwargs: Any) -> None:
+    console.flush()
     _record("os._exit", status)
 
 

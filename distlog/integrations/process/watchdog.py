@@ -1,10 +1,10 @@
 """A rank's one thread. It mostly sleeps, and notes where the main thread is."""
 
+import _thread
 import atexit
 import os
 import resource
 import signal
-import sys
 import threading
 import time
 
@@ -12,6 +12,8 @@ from distlog.events.job import Collectives, Snapshot, Stall
 from distlog.integrations.process import stacks
 from distlog.integrations.process.waits import WaitSampler
 from distlog.integrations.torch import collectives
+from distlog.integrations.torch.gpu_memory import GpuMemory
+from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.notices import say
@@ -41,13 +43,14 @@ def start() -> None:
     place = active().place
     if not _running and place and place.role == RANK:
         _running = _Watchdog()
-        _running.start()
+        # Unknown to `threading`, since scripts join every thread that it lists.
+        _thread.start_new_thread(_running.run, ())
 
 
 def stop() -> None:
     if _running:
         _running.stopping.set()
-        _running.join(2)
+        _running.stopped.wait(2)
 
 
 @guarded
@@ -61,10 +64,10 @@ def _forget() -> None:
     _running = None
 
 
-class _Watchdog(threading.Thread):
+class _Watchdog:
     def __init__(self) -> None:
-        super().__init__(name="distlog", daemon=True)
-        self.stopping = threading.Event()
+        self.stopping, self.stopped = threading.Event(), threading.Event()
+        self._gpu_memory = GpuMemory()
         self.waits = WaitSampler()
         self._collectives = collectives.Watch()
         self._stalls = StallWatch(active().settings.stall_seconds)
@@ -78,9 +81,11 @@ class _Watchdog(threading.Thread):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
         spread = 0.0
         while True:
-            self._look()
+            with ignoring(RuntimeError):  # a GPU fault, which the job will meet itself
+                self._look()
             spread = (spread + _GOLDEN) % 1
             if self.stopping.wait(self._interval() * (0.5 + spread)):
+                self.stopped.set()
                 return
 
     def _interval(self) -> float:
@@ -136,9 +141,9 @@ class _Watchdog(threading.Thread):
             waiting=waiting,
             peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         )
-        _add_cuda_memory(snapshot)
+        self._gpu_memory.add_to(snapshot)
         recorder.snapshot = snapshot
-        recorder.recover_from_deletion()
+        recorder.recover_lost_files()
         if recorder.progress:
             recorder.progress.set_snapshot(snapshot)
         place = recorder.place
@@ -155,17 +160,6 @@ class _Watchdog(threading.Thread):
                     f"rank {rank} has made no progress for {event.idle_seconds:.0f} s, at"
                     f" {snapshot.stack[-1]}. `distlog doctor` compares the ranks."
                 )
-
-
-@guarded
-def _add_cuda_memory(snapshot: Snapshot) -> None:
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and getattr(cuda, "_initialized", False):
-        # The allocator's own counters, of every device: this thread has no current device, and
-        # asking for one would create a context on device 0.
-        stats = [cuda.memory_stats_as_nested_dict(i) for i in range(cuda.device_count())]
-        snapshot.cuda_allocated_bytes = sum(s["allocated_bytes"]["all"]["current"] for s in stats)
-        snapshot.cuda_reserved_bytes = sum(s["reserved_bytes"]["all"]["current"] for s in stats)
 
 
 INTEGRATION = Integration("process.watchdog", {"threading": _attach})

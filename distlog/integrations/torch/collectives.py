@@ -4,7 +4,6 @@ The counts are the Flight Recorder's. Older versions of torch have none or leave
 each group's sequence number says how many have begun, though not how many have ended.
 """
 
-import contextlib
 import linecache
 import os
 import re
@@ -17,6 +16,7 @@ from typing import Any
 import msgspec
 
 from distlog.events.job import Collectives
+from distlog.interruptions import ignoring, pass_on
 from distlog.recording.integration import Integration
 from distlog.recording.torch_versions import flight_recorder_dump
 
@@ -79,7 +79,7 @@ def _sequence_numbers() -> Collectives | None:
     begun = []
     if _backends:
         for group in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map):
-            with contextlib.suppress(RuntimeError):  # a backend that does not count
+            with ignoring(RuntimeError):  # a backend that does not count
                 begun.append(group._get_sequence_number_for_group())
     return Collectives(enqueued=sum(begun), completed=sum(begun)) if any(begun) else None
 
@@ -118,7 +118,8 @@ def _main_thread_sleeps() -> bool:
     """Tells a backward pass that waits for its peers from one that computes."""
     try:
         status = Path(f"/proc/self/task/{threading.main_thread().native_id}/stat").read_bytes()
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return True
     return status.rpartition(b") ")[2].startswith(b"S")
 

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from distlog.events.tensors import Finiteness
+from distlog.events.tensors import Finiteness, FrequentFiniteness
 from distlog.integrations.torch import readback
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.integration import Integration
@@ -12,7 +12,7 @@ from distlog.recording.recorder import active
 from distlog.recording.steps import StepCounter
 
 _SMALL_OUTPUT = 1 << 14
-_MAX_EVENTS = 50
+_ESSENTIAL_EVENTS = 50
 
 
 class _History:
@@ -27,11 +27,10 @@ class _History:
     def note(self, step: int, inputs: list[str], loss: float | None) -> None:
         finite = self.finite if loss is None else math.isfinite(loss)
         changed = finite != self.finite or not self.inputs.issuperset(inputs)
-        if changed and self.events < _MAX_EVENTS:
+        if changed:
             self.events += 1
-            active().observe(
-                Finiteness(inputs=inputs, loss=loss, checked_before=self.checked), step
-            )
+            kind = Finiteness if self.events <= _ESSENTIAL_EVENTS else FrequentFiniteness
+            active().observe(kind(inputs=inputs, loss=loss, checked_before=self.checked), step)
         self.checked, self.finite = step, finite
         self.inputs.update(inputs)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
@@ -59,7 +60,8 @@ def _flush() -> None:
     while _pending and time.monotonic() < deadline:
         try:
             drain()
-        except RuntimeError:  # the job's own CUDA error
+        except RuntimeError as error:  # the job's own CUDA error
+            pass_on(error)
             _pending.clear()
         time.sleep(0.001)
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,14 @@ from distlog.store.progress import BACKWARD, FORWARD
 
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
 wrapping = Nesting()
-_calling = Nesting()
+
+
+class _Calling(threading.local):
+    # Not a depth, which would stay too high if a signal handler raised between two of our lines.
+    root = 0  # the id of the root whose call this thread is in
+
+
+_calling = _Calling()
 _roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to the user's model
 _counted = 0  # the id of the one root whose calls are steps
 
@@ -64,7 +72,7 @@ def adopt_wrapper(root: Any, wrapper: str) -> None:
 
 def adopt_in_its_call(root: Any, wrapper: str) -> None:
     """For a root that shows itself only in its first call, which is then counted too."""
-    if root not in _roots and not _calling.depth:
+    if root not in _roots and not _calling.root:
         adopt(root, root, wrapper)
         if not INTEGRATION.is_disabled and (finish := _before_call(root, (), {})):
             finish(None)
@@ -75,7 +83,7 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
     steps, check = active().steps, None
     if steps.pipeline is not None and not steps.checked:  # its own hook has done all there is
         return None
-    if _calling.depth or module_calls.is_tracing():
+    if _calling.root not in (0, id(root)) or module_calls.is_tracing():
         return None
     readback.drain()
     if root.training and sys.modules["torch"].is_grad_enabled():
@@ -87,12 +95,12 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
             check = finiteness.Check(steps, args, kwargs)
     else:
         steps.beat()
-    _calling.depth += 1
+    _calling.root = id(root)
     return functools.partial(_after_call, check=check) if check else _after_call
 
 
 def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
-    _calling.depth -= 1
+    _calling.root = 0
     steps = active().steps
     if output is not module_calls.FAILED and steps.phase == FORWARD:
         steps.enter(BACKWARD)

@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
+from distlog.events.job import Limit
 from distlog.events.sharding import UNBOUNDED_ROWS, Sharding, TableConfig
-from distlog.events.tensors import BadIds, Features, OutOfRange
+from distlog.events.tensors import BadIds, Features, FrequentOutOfRange, OutOfRange
 from distlog.integrations.torch import readback
 from distlog.integrations.torchrec import describe
 from distlog.recording.recorder import active
@@ -51,11 +52,13 @@ class IdChecks:
             dtypes={name: describe.value(dtype) for name, dtype in named if dtype},
         )
         active().observe(event, step)
+        if self._layouts > _MAX_EVENTS:
+            active().observe(Limit(what="changes of a sharded module's keys or dtypes"), step)
 
     def check_range(self, features: Any, ends: Any, step: int | None) -> None:
         """FBGEMM reads row 0 in place of a bad id, and names no table."""
         ids, keys = features.values(), list(features.keys())
-        if self._reports >= _MAX_EVENTS or not ids.numel() or ids.is_floating_point():
+        if not ids.numel() or ids.is_floating_point():
             return
         limits = [_limit(self._tables[key]) if key in self._tables else -1 for key in keys]
         if ids.is_cpu and _all_within(ids, ends, limits):
@@ -69,7 +72,8 @@ class IdChecks:
             ]
             if bad:
                 self._reports += 1
-                active().observe(OutOfRange(module=self._event.module, features=bad), step)
+                kind = OutOfRange if self._reports <= _MAX_EVENTS else FrequentOutOfRange
+                active().observe(kind(module=self._event.module, features=bad), step)
 
         readback.later(_count_bad(ids, ends, limits), record)
 

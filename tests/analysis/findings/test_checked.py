@@ -32,7 +32,9 @@ def test_what_a_disabled_integration_would_have_shown_is_unknown_and_no_alarm():
     assert run.findings == []
     unknown = [code for code, outcome in outcomes(run, code=0).items() if outcome == "unknown"]
     assert unknown == ["zch_overflow", "eviction_churn"]
-    assert "not checked: zch_overflow, since torchrec.zch is disabled." in cli("doctor", run.path)
+    assert "not checked: zch_overflow and eviction_churn, since torchrec.zch is" in cli(
+        "doctor", run.path
+    )
 
 
 def test_events_that_cannot_be_decoded_are_counted():

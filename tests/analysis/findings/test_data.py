@@ -5,7 +5,7 @@ import math
 import pytest
 from made_up import WHERE, MadeUp, applied
 
-from distlog.events import tensors, training
+from distlog.events import job, tensors, training
 
 
 def test_a_nan_names_the_rank_whose_input_held_it():
@@ -46,3 +46,21 @@ def test_a_managed_table_that_is_too_small(evicted, unmapped, code):
         made.add(training.Eviction(method="zch", iteration=step, shards=[shard]), step)
         made.add(training.Remapping(method="zch", iteration=step, tables=seen), step)
     assert made.alarms() == ([(code, [])] if code else [])
+
+
+def test_a_nan_after_a_restart_is_not_hidden_by_the_earlier_attempt():
+    made = MadeUp().add(tensors.Finiteness(inputs=["mask"], loss=0.5), 0).ends().restart()
+    made.add(tensors.Finiteness(inputs=["x"], loss=math.nan, checked_before=4), 5, [1])
+    first = made.load().findings[0]
+    assert (first.code, first.severity, first.attempt, first.ranks) == (
+        "non_finite",
+        "error",
+        1,
+        [1],
+    )
+
+
+def test_a_limit_that_was_reached_is_said():
+    [note] = MadeUp().add(job.Limit(what="changes of keys"), 31).load().findings
+    assert (note.code, note.severity) == ("incomplete", "note")
+    assert note.summary == "changes of keys were too many to record, and stop at step 31."

@@ -3,7 +3,9 @@
 import pytest
 from made_up import MadeUp, at
 
+import distlog
 from distlog.events import job, sharding
+from distlog.store import memory_samples, progress
 
 LOST, TIMED_OUT = "gloo: Connection closed by peer", "gloo: Timed out waiting for recv"
 
@@ -74,3 +76,18 @@ def test_the_planners_error_is_no_plan_and_not_a_crash():
     error = sharding.PlannerFailure(type="PlannerError", message="nothing fits")
     made = MadeUp().add(sharding.PlannerCall(planner="P", duration_ms=1, error=error), ranks=[0])
     assert made.raises(0, "nothing fits", type="PlannerError").alarms() == [("no_plan", [0])]
+
+
+@pytest.mark.parametrize(("available", "for_memory"), [(1, True), (50, False)])
+def test_a_container_that_was_killed_whole_leaves_its_memory_samples(available, for_memory):
+    made = MadeUp(1)
+    writer = made.spool(0).writer
+    record = progress.ProgressFile(made.folder / f"{writer.name}.progress")
+    record.set_position(3, progress.FORWARD, 4)
+    sample = job.MemorySample(
+        us=0, rss_bytes=40, limit_bytes=100, available_bytes=available, limited_by="cgroup"
+    )
+    memory_samples.write(made.folder, writer, [job.Memory(rank=0, samples=[sample], oom_kills=0)])
+    cause = distlog.load(made.path).findings[0]
+    assert (cause.code, cause.step) == ("killed", 3) and "cgroup" in cause.evidence[0]
+    assert ("for lack of memory" in cause.summary) == for_memory

@@ -7,6 +7,8 @@ from launching import messages, python, script
 
 import distlog
 
+pytestmark = pytest.mark.slow
+
 PROLOGUE = """
 import contextlib, copy, io, logging, logging.config, logging.handlers, os, queue, sys, warnings
 import distlog
@@ -42,6 +44,14 @@ SET_UPS = {
         listener = logging.handlers.QueueListener(records, logging.StreamHandler())
         listener.start()
         atexit.register(listener.stop)
+    """,
+    "QueueListener that goes through a logger": """
+        import atexit, threading
+        records = queue.Queue()
+        log.addHandler(logging.handlers.QueueHandler(records))
+        def listen():
+            logging.getLogger("listener").handle(records.get())
+        threading.Thread(target=listen).start()
     """,
     "captureWarnings": "logging.basicConfig(); logging.captureWarnings(True)",
     "rich": """
@@ -87,6 +97,7 @@ SET_UPS = {
     """,
     "stdout rewrapped": "sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')",
     "stdout detached": "sys.stdout = io.TextIOWrapper(sys.stdout.detach(), line_buffering=True)",
+    "stdout opened": "sys.stdout = open(sys.stdout.fileno(), 'w', buffering=1, closefd=False)",
     "stdout reopened": "sys.stdout = os.fdopen(sys.stdout.fileno(), 'w', buffering=1)",
 }
 
@@ -151,9 +162,70 @@ def test_a_line_that_the_script_would_not_format_reads_no_tensor_and_calls_nothi
         logger.info("attribute {0.real}", 3 + 4j)
     """)
     first, second, *rest = messages(run)
-    assert first.startswith("logging {'type': 'OnDevice'") and first.endswith(" of 7 in ['a']")
-    assert second.startswith("loguru {'type': 'OnDevice'") and second.endswith(" of 7 and 0.5")
+    assert (first, second) == ("logging <OnDevice> of 7 in ['a']", "loguru <OnDevice> of 7 and 0.5")
     assert rest == ["lazy <lazy>", "attribute 3.0"]
+
+
+COUNTED = """
+calls = []
+class Meter:
+    def __str__(self):
+        calls.append("str")
+        return f"call {len(calls)}"
+    __repr__ = __str__
+    def __format__(self, spec):
+        return str(self)
+class Failure(Exception):
+    __str__ = Meter.__str__
+def lazy():
+    calls.append("lazy")
+    return 1
+def log_in_every_way():
+    log.warning("%s and %.1f", Meter(), 0.5)
+    log.warning(Meter())
+    log.warning("%(a)s", {"a": [Meter()]}, extra={"meter": Meter()})
+    log.error("failed", exc_info=Failure("disk"))
+    patched = logger.patch(lambda record: lazy())
+    patched.bind(meter=Meter()).warning("{} and {m:>9}", Meter(), m=Meter())
+    logger.opt(lazy=True).warning("{}", lazy)
+    logger.opt(exception=Failure("disk")).warning(Meter())
+    os.write(1, repr(calls).encode())
+"""
+HANDLERS = {
+    "none that formats": "log.addHandler(logging.NullHandler()); logger.remove()",
+    "one each": "logging.basicConfig()",
+    "two": "logging.basicConfig(); log.addHandler(logging.StreamHandler())",
+    "filtered out": """
+        logging.basicConfig()
+        logging.root.handlers[0].addFilter(lambda record: False)
+        logger.configure(handlers=[], patcher=lambda record: lazy())
+    """,
+    "another library's handle": """
+        handle = logging.Logger.handle
+        logging.Logger.handle = lambda self, record: handle(self, record)
+        logging.basicConfig()
+        if os.environ.get("LATE"):
+            distlog.init()
+    """,
+}
+
+
+@pytest.mark.parametrize("handlers", HANDLERS)
+def test_the_scripts_code_runs_as_often_as_without_distlog(handlers):
+    job = script(PROLOGUE + COUNTED + textwrap.dedent(HANDLERS[handlers]) + "\nlog_in_every_way()")
+    on = python(job, DISTLOG=None, LATE=1) if "another" in handlers else python(job)
+    assert on.wait().stdout == python(job, DISTLOG=None).wait().stdout
+    lines = messages(distlog.load())
+    if handlers in ("none that formats", "filtered out"):
+        by_type = ["<Meter> and 0.5", "<Meter>", "[<Meter>]", "failed", "<Meter> and <Meter>"]
+        assert lines == [*by_type, "<lazy>", "<Meter>"]
+    else:
+        assert len(lines) == 7 and lines[0] == "call 1 and 0.5"
+
+
+@pytest.mark.parametrize("name", ["rewrapped", "detached", "opened", "reopened"])
+def test_the_first_line_of_a_reopened_console_is_recorded(name):
+    assert messages(recorded(f"{SET_UPS[f'stdout {name}']}\nprint('first')")) == ["first"]
 
 
 def test_lines_that_overflow_before_the_run_opens_are_counted():

@@ -15,6 +15,8 @@ from torch import nn
 import distlog
 from distlog.testing import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def ddp(case, *arguments, ranks=3, **options):
     return forked(JOBS / "ddp_faults.py", case, *arguments, ranks=ranks, check=False, **options)

@@ -1,9 +1,12 @@
 """torch's own features run as they do without distlog."""
 
+import pytest
 from launching import JOBS, alarms, cli_json, torchrun
 from versions import FSDP2_ON_CPU
 
 import distlog
+
+pytestmark = pytest.mark.slow
 
 
 @FSDP2_ON_CPU

@@ -22,6 +22,8 @@ from versions import needs
 import distlog
 from distlog.testing import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 class Regrouping(nn.Module):
     def __init__(self):

@@ -1,5 +1,7 @@
 """non_finite, id_out_of_range and feature_order."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +15,8 @@ from torchrec.distributed import DistributedModelParallel
 
 from distlog.integrations.torchrec import id_checks
 from distlog.testing import run_ranks
+
+pytestmark = pytest.mark.slow
 
 FAULTS = JOBS / "faults.py"
 
@@ -100,3 +104,14 @@ def test_keys_that_differ_between_ranks():
 
     finding = next(f for f in run_ranks(job, 3).findings if f.code == "feature_order")
     assert (finding.severity, finding.ranks) == ("warning", [2])
+
+
+def test_a_lasting_nan_is_found_after_a_hundred_that_passed():
+    def job():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        for step in range(230):
+            is_bad = step % 2 if step < 200 else step >= 220
+            model(torch.tensor([math.inf if is_bad else 1.0]))
+
+    [finding] = alarms(run_ranks(job, 1, watch_every=1))
+    assert (finding.code, finding.severity, finding.step) == ("non_finite", "error", 220)

@@ -11,8 +11,11 @@ from torchrec import (
 )
 from torchrec.distributed import sharding_plan as by_hand
 from torchrec.distributed.planner import ParameterConstraints
+from versions import needs
 
 from distlog.testing import run_ranks
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,7 @@ def test_lookups_follow_each_sharding_type():
     }
 
 
+@needs("torchrec", "1.3", "this plan on CPU")
 def test_sequence_tables_are_measured_like_bags():
     def job():
         model = Model(sequence=True)

@@ -11,6 +11,8 @@ from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 import distlog
 from distlog.testing import run_ranks
 
+pytestmark = pytest.mark.slow
+
 MLPERF = str(JOBS / "mlperf_plan.py")
 
 

@@ -8,6 +8,8 @@ from launching import EXAMPLES, JOBS, cli_json, forked, messages, script, torchr
 
 import distlog
 
+pytestmark = pytest.mark.slow
+
 EVICTED = {"column_wise": (301, 623), "mixed": (301, 625), "table_wise": (301, 623)}
 
 # One launch serves several jobs, since importing TorchRec takes longer than they do.

@@ -1,12 +1,12 @@
 """Keeps watched tensors as safetensors files, up to the rank's share of DISTLOG_WATCH_KEEP."""
 
-import contextlib
 import itertools
 import sys
 from typing import Any
 
 from distlog.events.tensors import KeepLimit
 from distlog.integrations.torch import readback
+from distlog.interruptions import ignoring
 from distlog.recording.recorder import active
 
 _FILE_OVERHEAD_BYTES = 128
@@ -32,7 +32,7 @@ def keep(tensor: Any) -> str | None:
     def write(copy: Any) -> None:
         from safetensors.torch import save
 
-        with contextlib.suppress(OSError):  # the spool reports a failing disk
+        with ignoring(OSError):  # the spool reports a failing disk
             path.write_bytes(save({"tensor": copy}))
 
     contiguous = sys.modules["torch"].contiguous_format

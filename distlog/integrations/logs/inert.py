@@ -1,0 +1,106 @@
+"""Describes a log line's values without running the job's code or reading its device.
+
+An object's `__str__` may reset a meter, and formatting a GPU tensor waits for the GPU.
+"""
+
+import sys
+import traceback
+import types
+from typing import Any
+
+from distlog.events.codec import SCALARS, Flattener
+from distlog.events.job import TRACEBACK
+
+_CONTAINERS = (list, tuple, set, frozenset)
+_VALUE_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid")
+_VALUES = {"builtins": ("bytes", "complex", "range"), "torch": ("Size", "device", "dtype")}
+_MAX_DEPTH, _MAX_CHAIN = 8, 10
+
+
+class _Described(str):
+    """Takes any format, attribute or index that was meant for the value."""
+
+    def __format__(self, spec: str) -> str:
+        return self
+
+    def __repr__(self) -> str:
+        return self
+
+    def __getattr__(self, name: str) -> "_Described":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __getitem__(self, key: object) -> "_Described":
+        return self
+
+
+LAZY = _Described("<lazy>")
+
+
+def is_built_in(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind in SCALARS:
+        return True
+    if depth >= _MAX_DEPTH:
+        return False
+    if kind in _CONTAINERS or kind is dict:
+        items = value.items() if kind is dict else value
+        return all(is_built_in(item, depth + 1) for item in items)
+    if issubclass(kind, BaseException):
+        return _has_library_str(kind) and is_built_in(value.args, depth + 1)
+    package = str(kind.__module__).partition(".")[0]
+    if package == "numpy":
+        return issubclass(kind, sys.modules["numpy"].generic)
+    return package in _VALUE_MODULES or kind.__name__ in _VALUES.get(package, ())
+
+
+def _has_library_str(kind: type) -> bool:
+    method = kind.__str__
+    if isinstance(method, types.WrapperDescriptorType):
+        return True
+    return str(method.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+def stand_in(value: Any, depth: int = 0) -> Any:
+    """The value with each object in it that is not built in given by its type."""
+    kind = type(value)
+    if is_built_in(value, depth):
+        return value
+    if kind in (list, tuple) and depth < _MAX_DEPTH:
+        return kind(stand_in(item, depth + 1) for item in value)
+    if kind is dict and depth < _MAX_DEPTH:
+        return {stand_in(k, depth + 1): stand_in(v, depth + 1) for k, v in value.items()}
+    if issubclass(kind, str):
+        return str.__str__(value)
+    is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
+    if is_tensor and value.is_cpu and not value.ndim:
+        return value.item()
+    return _Described(f"<{kind.__name__}>")
+
+
+def extra_fields(extra: dict[str, Any]) -> dict[str, Any]:
+    return Flattener(reprs=False).fields(extra)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < _MAX_CHAIN:
+        chain.insert(0, error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return chain
+
+
+def is_built_in_error(error: BaseException | None) -> bool:
+    return all(map(is_built_in, _chain(error)))
+
+
+def traceback_text(error: BaseException) -> str:
+    if is_built_in_error(error):
+        return "".join(traceback.format_exception(error))
+    parts = []
+    for link in _chain(error):
+        text = str(link) if is_built_in(link) else ", ".join(map(str, stand_in(link.args)))
+        frames = "".join(traceback.format_tb(link.__traceback__))
+        parts.append(f"{TRACEBACK}\n{frames}{type(link).__name__}: {text}\n")
+    return "\n".join(parts)

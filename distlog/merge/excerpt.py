@@ -1,0 +1,36 @@
+"""What a verdict needs of a run, however long its log: the essential lane, and each rank's end."""
+
+import collections
+from pathlib import Path
+
+from distlog.interruptions import ignoring
+from distlog.store.layout import BULK, Segment
+
+_ALL_ENDS_BYTES = 4 << 20
+_LONGEST_END_BYTES, _SHORTEST_END_BYTES = 256 << 10, 4 << 10
+
+
+def of(segments: list[Segment], scratch: Path) -> list[Segment]:
+    chosen = [segment for segment in segments if segment.lane != BULK]
+    by_rank = collections.defaultdict(list)
+    for segment in segments:
+        if segment.lane == BULK:
+            by_rank[segment.writer.attempt, segment.writer.rank].append(segment)
+    share = _ALL_ENDS_BYTES // max(len(by_rank), 1)
+    for own in by_rank.values():
+        room = max(min(share, _LONGEST_END_BYTES), _SHORTEST_END_BYTES)
+        for segment in sorted(own, key=lambda s: (s.modified, s.number), reverse=True):
+            if room <= 0:
+                break
+            with ignoring(FileNotFoundError):  # trimmed meanwhile
+                chosen.append(segment if segment.size <= room else _end_of(segment, room, scratch))
+            room -= max(segment.size, _SHORTEST_END_BYTES)
+    return chosen
+
+
+def _end_of(segment: Segment, size: int, scratch: Path) -> Segment:
+    with open(segment.path, "rb") as file:
+        file.seek(segment.size - size)
+        lines = file.read(size).partition(b"\n")[2]
+    (copy := scratch / f"end-of-{segment.name}").write_bytes(lines)
+    return segment._replace(path=str(copy), size=len(lines))

@@ -1,0 +1,43 @@
+"""Watches one attempt's workers from outside: their output, memory and progress."""
+
+import contextlib
+import time
+
+from distlog.node.handle import Assignment
+from distlog.node.memory import MemoryWatch
+from distlog.node.native_output import NativeOutput
+from distlog.recording.guard import guarded
+from distlog.recording.recorder import open_spool
+from distlog.recording.stalls import StallWatch
+from distlog.store import memory_samples, progress
+
+
+class AttemptWatch:
+    def __init__(self, assignment: Assignment) -> None:
+        self.place, self.ranks = assignment.place, list(assignment.pids)
+        self.spool = open_spool(assignment.place)
+        self._memory = MemoryWatch(assignment.pids)
+        self._stalls = StallWatch(
+            self.place.settings.stall_seconds, report_pauses=assignment.node > 0
+        )
+        self._outputs = [NativeOutput(self.place, *item) for item in assignment.outputs.items()]
+        self._sampled = 0.0
+
+    @guarded
+    def watch(self, ending: bool = False) -> None:
+        for output in self._outputs:
+            output.read(ending)
+        if not ending and time.monotonic() - self._sampled < 0.45:
+            return
+        self._sampled = time.monotonic()
+        with contextlib.suppress(OSError):
+            self.spool.reopen_if_deleted()
+        for last_samples in self._memory.sample(ending):
+            self.spool.emit(last_samples)
+        with contextlib.suppress(OSError):  # the spool reports a failing disk
+            memory_samples.write(self.place.spools, self.spool.writer, self._memory.latest())
+        states = progress.read_states(self.place.spools, f"a{self.place.attempt}-*")
+        writers = progress.latest_by_rank(states, self.place.attempt)
+        alive = {rank: states[writer] for rank, writer in writers.items() if rank in self._memory}
+        for event in self._stalls.check(alive):
+            self.spool.emit(event)

@@ -1,0 +1,36 @@
+"""The last memory samples of a node's living ranks, in a file that is replaced at each sample.
+
+Kubernetes kills a whole container at its limit, so the node process may get no chance to record
+them.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from distlog.events.job import Memory
+from distlog.interruptions import ignoring
+from distlog.store.files import replace_file
+from distlog.store.layout import Writer, folders
+
+SUFFIX = ".memory"
+
+
+def write(folder: Path, writer: Writer, latest: list[Memory]) -> None:
+    replace_file(folder / (writer.name + SUFFIX), msgspec.json.encode(latest))
+
+
+def of_run(run: Path) -> dict[tuple[int, int], Memory]:
+    """By attempt and rank. A node process that took over from a dead one has the later samples."""
+    ordered = sorted(_all(run), key=lambda item: item[1].samples[-1].us)
+    return {(attempt, memory.rank): memory for attempt, memory in ordered}
+
+
+def _all(run: Path) -> Iterator[tuple[int, Memory]]:
+    for path in (path for folder in folders(run) for path in folder.glob(f"*{SUFFIX}")):
+        latest = []
+        with ignoring(OSError, msgspec.DecodeError):
+            latest = msgspec.json.decode(path.read_bytes(), type=list[Memory])
+        if writer := Writer.of(path.name):
+            yield from ((writer.attempt, memory) for memory in latest if memory.samples)

@@ -1,0 +1,29 @@
+"""Turns the line that a rank was printing when it died into an event like any other."""
+
+from pathlib import Path
+
+from distlog.events.codec import Line, encode_lines
+from distlog.events.job import Log
+from distlog.store import progress
+from distlog.store.layout import ESSENTIAL, Writer
+
+_SOURCES = {1: "stdout", 2: "stderr"}
+_FILE_TIME_LAG_US = 20_000
+
+
+def segments_for(folder: Path, pattern: str = "*") -> dict[str, bytes]:
+    """The names and contents of the segments that these ranks' progress records still call for."""
+    found = {}
+    for path in sorted(folder.glob(pattern + progress.SUFFIX)):
+        writer, lines = Writer.of(path.name), progress.read_unfinished_lines(path)
+        if not (writer and lines and (state := progress.read_state(path))):
+            continue
+        # A writer of its own, named alike by whoever does this.
+        name = writer._replace(token=f"{int(writer.token, 16) ^ 1:06x}").segment_name(ESSENTIAL, 0)
+        if not (folder / name).exists():
+            us = max(own.stat().st_mtime_ns for own in folder.glob(f"{writer.name}.*")) // 1000
+            us += _FILE_TIME_LAG_US  # so that it comes after the rank's whole lines
+            logs = (Log(level="INFO", message=t, source=_SOURCES[fd]) for fd, t in lines.items())
+            events = [Line(seq, us, Log.kind, log, state.step) for seq, log in enumerate(logs)]
+            found[name] = encode_lines(events)
+    return found

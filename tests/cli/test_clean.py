@@ -1,0 +1,110 @@
+"""`distlog clean`."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+import pytest
+from launching import cli, cli_json
+
+import distlog
+from distlog.events.job import End
+from distlog.store import layout, progress
+from distlog.store.spool import Spool
+
+DAY = 86400
+
+
+def make(name, days_old, kilobytes=10, has_ended=True):
+    identity = layout.Identity.new(name)
+    identity.created -= days_old * DAY
+    run = Path("runs", identity.id).absolute()
+    layout.create_run(run, identity)
+    spool = Spool(run / "spools/0123abcd", layout.Writer.new(0, 0), 1 << 30)
+    spool.write("n", {"text": "x" * 1000 * kilobytes}, None, True)
+    if has_ended:
+        spool.emit(End())
+    for path in spool.folder.iterdir():
+        os.utime(path, (identity.created, identity.created))
+    return spool
+
+
+def listed(*options):
+    return [Path(run["path"]).name[16:-5] for run in cli_json("clean", *options)["runs"]]
+
+
+def left():
+    return sorted(name[16:-5] for name in os.listdir("runs"))
+
+
+@pytest.fixture
+def three_runs():
+    for name, days_old in (("new", 0), ("middle", 3), ("old", 30)):
+        make(name, days_old)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--keep", 1], ["middle", "old"]),
+        (["--keep", 3], []),
+        (["--older-than", "7d"], ["old"]),
+        (["--older-than", "2 Days"], ["middle", "old"]),
+        (["--max-size", "25KB"], ["old"]),
+        (["--keep", 2, "--older-than", "1h"], ["middle", "old"]),
+    ],
+)
+def test_it_lists_what_is_beyond_a_limit_and_removes_it_only_when_told(
+    three_runs, options, expected
+):
+    assert listed(*options) == expected
+    assert len(left()) == 3
+    cli("clean", *options, "--yes")
+    assert left() == sorted({"new", "middle", "old"} - set(expected))
+
+
+def test_a_job_that_may_be_running_stays():
+    make("just_wrote", 0, has_ended=False)
+    make("killed_long_ago", 9, has_ended=False)
+    frozen = make("frozen", 9, has_ended=False)
+    progress.ProgressFile(record := frozen.folder / f"{frozen.writer.name}.progress")
+    os.utime(record, (0, 0))
+    assert "2 runs whose job may still be running" in cli("clean", "--keep", 0, "--yes")
+    assert left() == ["frozen", "just_wrote"]
+
+
+def test_what_is_not_a_run_stays():
+    outside = make("outside", 9).folder.parents[1].rename("elsewhere")
+    Path("runs", "20200101-000000-link-0000").symlink_to(outside.absolute())
+    Path("runs/checkpoints/spools").mkdir(parents=True)
+    Path("runs/site").mkdir()
+    Path("runs/site/manifest.json").write_text('{"name": "my app"}')
+    make("copied", 9).folder.parents[1].rename("runs/results")
+    Path("runs/results/manifest.json").unlink()
+    newer = make("newer", 9).folder.parents[1] / "manifest.json"
+    newer.write_text(json.dumps({"format": 99}))
+    before = sorted(Path().rglob("*"))
+    cli("clean", "--keep", 0, "--yes")
+    assert sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "name a limit"),
+        (["--older-than", "7"], "not an age"),
+        (["--older-than", "3M"], "not an age"),
+        (["--max-size", "50"], "needs a unit"),
+        (["s3://bucket/runs", "--keep", 1], "not a URL"),
+    ],
+)
+def test_an_unclear_limit_is_refused(three_runs, options, cause):
+    with pytest.raises(click.UsageError, match=cause):
+        cli("clean", *options, "--yes")
+    assert len(left()) == 3
+
+
+def test_a_run_is_not_taken_for_a_directory_of_runs():
+    with pytest.raises(distlog.RunError, match="is a run"):
+        cli("clean", make("one", 9).folder.parents[1], "--keep", 0, "--yes")
