@@ -1,5 +1,6 @@
 """Finds tokens and passwords in the environment and the command line."""
 
+import functools
 import itertools
 import json
 import os
@@ -66,8 +67,13 @@ def redact_command(command: Sequence[str]) -> list[str]:
 
 def find_secrets(environment: Mapping[str, str], command: Sequence[str]) -> list[str]:
     """The values to take out of every event, longest first."""
+    return list(_find_secrets(tuple(environment.items()), tuple(command)))
+
+
+@functools.lru_cache(1)  # a forked child would otherwise spend most of its first line on this
+def _find_secrets(environment: tuple[tuple[str, str], ...], command: tuple[str, ...]) -> list[str]:
     found = {secret for _, secret in _in_command(command)}
-    for name, value in environment.items():
+    for name, value in environment:
         # SORT_KEY=user_id is none.
         if _is_secret(name) or (name.upper().endswith("_KEY") and len(value) >= _MIN_KEY_LENGTH):
             found.update([value, *value.splitlines()])  # printed lines are recorded one by one
@@ -108,6 +114,8 @@ class Secrets:
         self._values = values
 
     def redact(self, text: str) -> str:
+        if not self._values:
+            return text
         found = [secret for secret in self._values if secret in text]
         # In one pass, or a secret could match within the mark that another has left.
         return re.sub("|".join(map(re.escape, found)), REDACTED, text) if found else text

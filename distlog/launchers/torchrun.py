@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from distlog.events.codec import Payload
-from distlog.events.job import Abilities, Node, Stopped
+from distlog.events.job import Abilities, Integrations, Node, Stopped
 from distlog.interruptions import ignoring, pass_on
 from distlog.launchers import naming, reports, setting_checks
 from distlog.launchers.agent_store import AgentStore
@@ -198,6 +198,7 @@ class _Job:
         node, nodes = group.group_rank, group.group_world_size
         self._opening = [
             reports.start_event(self._place),
+            Integrations(attached=[INTEGRATION.name]),
             Node(node=node, nodes=nodes, host=socket.gethostname(), ranks=list(ranks.values())),
         ]
         for event in self._opening:

@@ -73,3 +73,7 @@ def inherited() -> Place | None:
 
 def withdraw() -> None:
     os.environ.pop(_VARIABLE, None)
+
+
+def environment_of_job() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != _VARIABLE}

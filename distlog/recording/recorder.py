@@ -14,6 +14,7 @@ from distlog.events.codec import Payload
 from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import find_secrets
 from distlog.interruptions import ignoring, pass_on
+from distlog.recording import place as places
 from distlog.recording.notices import say, say_once
 from distlog.recording.place import RANK, Place
 from distlog.recording.steps import StepCounter
@@ -205,7 +206,7 @@ def open_spool(place: Place, on_drop: Callable[[OSError, int], None] | None = No
         place.spools,
         Writer.new(place.attempt, place.rank),
         place.share_bytes,
-        find_secrets(os.environ, [*sys.orig_argv, *getattr(sys, "argv", [])]),
+        find_secrets(places.environment_of_job(), [*sys.orig_argv, *getattr(sys, "argv", [])]),
         on_drop or (lambda error, seq: warn_unwritable(place, error)),
     )
 

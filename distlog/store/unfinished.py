@@ -23,7 +23,10 @@ def segments_for(folder: Path, pattern: str = "*") -> dict[str, bytes]:
         if not (folder / name).exists():
             us = max(own.stat().st_mtime_ns for own in folder.glob(f"{writer.name}.*")) // 1000
             us += _FILE_TIME_LAG_US  # so that it comes after the rank's whole lines
-            logs = (Log(level="INFO", message=t, source=_SOURCES[fd]) for fd, t in lines.items())
+            logs = (
+                Log(level="INFO", message=t.rstrip("\r"), source=_SOURCES[fd])
+                for fd, t in lines.items()
+            )
             events = [Line(seq, us, Log.kind, log, state.step) for seq, log in enumerate(logs)]
             found[name] = encode_lines(events)
     return found

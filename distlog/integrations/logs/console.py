@@ -21,6 +21,7 @@ from distlog.recording.recorder import active
 from distlog.settings import LEVELS
 from distlog.store import echo
 
+_INFO = LEVELS["INFO"]  # what a printed line counts as
 _LOOK_SECONDS = 1
 _printing_traceback = Nesting()
 
@@ -62,32 +63,48 @@ class _Tap:
 
     @guarded
     def see(self, text: str) -> None:
-        if origins.is_replay(sys._getframe(2)):
-            return
+        # Between print()'s arguments do the least: another rank's line could get in there.
         thread = threading.get_ident()
+        so_far = self._unfinished.get(thread, "")
+        if text == " " and so_far:
+            self._unfinished[thread] = so_far + text
+            return
+        is_next_argument = so_far[-1:] == " " and "\n" not in text and "\r" not in so_far
+        if not is_next_argument and origins.is_replay(sys._getframe(2)):
+            return
         rest = self._unfinished.pop(thread, "") + text
-        lines: list[str] = []
-        if "\n" in rest:
-            lines, rest = _split(rest)
-        if TRACEBACK in rest and len(rest) <= MAX_EVENT_BYTES:
+        if "\n" in text or "\r" in rest or len(rest) > echo.MAX_LINE_CHARACTERS:
+            rest = self._record_whole_lines(rest)
+        if rest:
             self._unfinished[thread] = rest
-        elif len(rest := echo.last_redraw(rest)) > echo.MAX_LINE_CHARACTERS:
-            lines.append(rest)
-        elif rest:
-            self._unfinished[thread] = rest
+        self._save_unfinished()
+
+    def _record_whole_lines(self, text: str) -> str:
+        """Returns the rest."""
+        lines, rest = _split(text)
+        if TRACEBACK not in rest or len(rest) > MAX_EVENT_BYTES:
+            rest = echo.last_redraw(rest)
+            if len(rest) > echo.MAX_LINE_CHARACTERS:
+                lines, rest = [*lines, rest], ""
         self._record(lines)
+        return rest
 
     def _record(self, lines: list[str]) -> None:
-        """Also saves what is still unfinished, which would otherwise die with the rank."""
         recorder = active()
-        if recorder.settings.level > LEVELS["INFO"]:
-            return
-        for line in lines:
+        for line in lines if recorder.settings.level <= _INFO else ():
             shown = line if TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
             if shown.strip():
                 recorder.observe(Log(level="INFO", message=shown, source=self._source))
-        rest = "\n".join(self._unfinished.values()).rstrip("\r")
-        if recorder.progress and recorder.spool and rest != self._saved:
+
+    def _save_unfinished(self) -> None:
+        """It would otherwise die with the rank."""
+        recorder, rest = active(), "\n".join(self._unfinished.values())
+        if (
+            rest != self._saved
+            and recorder.progress
+            and recorder.spool
+            and recorder.settings.level <= _INFO
+        ):
             self._saved = rest
             recorder.progress.set_unfinished_line(self._fd, recorder.spool.secrets.redact(rest))
 
@@ -103,12 +120,14 @@ class _Tap:
     def end_traceback(self) -> None:
         if TRACEBACK in self._unfinished.get(threading.get_ident(), ""):
             self._record([self._unfinished.pop(threading.get_ident()).rstrip("\n")])
+            self._save_unfinished()
 
     @guarded
     def flush(self) -> None:
         unfinished, self._unfinished = self._unfinished, {}
         if unfinished:
             self._record(list(unfinished.values()))
+            self._save_unfinished()
             self.echo("\n", "ascii")
 
 
