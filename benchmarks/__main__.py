@@ -14,6 +14,7 @@ ALL = (
     "tensors",
     "job",
     "merging",
+    "writers",
     "shipping",
     "gathering",
     "reporting",
