@@ -10,6 +10,7 @@ from distlog.analysis.locate import is_run, runs_in
 from distlog.events.job import End
 from distlog.interruptions import ignoring
 from distlog.merge.manifest import Manifest
+from distlog.merge.merged import is_merged
 from distlog.store import layout, progress, staging
 from distlog.store.layout import RunError
 from distlog.store.reader import Follower
@@ -77,13 +78,15 @@ def _files(folder: Path) -> list[os.stat_result]:
 
 def _age(path: Path, manifest: Manifest) -> float:
     """Since its last event, so that a long job is not old on the day it ends."""
+    if manifest.last_time and is_merged(path):
+        return time.time() - manifest.last_time
     written = (segment.modified for segment in layout.run_segments(path))
-    return time.time() - (manifest.last_time or max(written, default=manifest.created))
+    return time.time() - max(written, default=manifest.last_time or manifest.created)
 
 
 def _may_be_running(path: Path, quiet_seconds: float) -> bool:
     records = (p for folder in layout.folders(path) for p in folder.glob(f"*{progress.SUFFIX}"))
-    if not all(map(progress.is_abandoned, records)):
+    if any(map(progress.is_locked, records)):
         return True
     if staging.unfinished_copies(path):
         return quiet_seconds < _QUIET_SECONDS_WHILE_COPYING

@@ -24,6 +24,7 @@ MAX_ARRAY_VALUES = 256
 REDACTED = "<redacted>"
 SCALARS = frozenset({str, int, float, bool, type(None)})
 UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
+_CONTAINERS = (dict, list, tuple, set, frozenset)
 _ADDRESS_ONLY = object.__repr__
 # Fields of built-in events that hold distlog's or torch's words, never the job's. A password such
 # as "postgres" or "logging" may equal one, and redacting it would change what the event means.
@@ -128,11 +129,14 @@ class Flattener:
     """Turns any value into plain JSON data, within `room` characters."""
 
     def __init__(
-        self, room: int = MAX_EVENT_BYTES, redact: Callable[[str], str] = str, reprs: bool = True
+        self,
+        room: int = MAX_EVENT_BYTES,
+        redact: Callable[[str], str] = str,
+        is_inert: bool = False,
     ) -> None:
-        """Without `reprs`, an object that only its own `__repr__` could describe is its type."""
+        """An inert one runs none of the job's code, and gives such objects by their type."""
         self._room = room - 1000
-        self._redact, self._reprs = redact, reprs
+        self._redact, self._is_inert = redact, is_inert
         self._path: list[int] = []
 
     def fields(self, data: Any) -> dict[str, Any]:
@@ -175,12 +179,25 @@ class Flattener:
             return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
         if issubclass(kind, msgspec.Struct):
             return self._mapping(_struct_fields(value), is_built_in=issubclass(kind, Part))
+        if self._is_inert and kind not in _CONTAINERS:
+            return self._inert(value, kind)
         if issubclass(kind, Mapping):
             return self._mapping(value)
         if issubclass(kind, list | tuple):
             return self._sequence(value)
         if issubclass(kind, set | frozenset):
             return sorted(self._sequence(value), key=encode)
+        return self._object(value, kind)
+
+    def _inert(self, value: Any, kind: Any) -> Any:
+        """A subclass may bring methods of its own, so those of its built-in base are used."""
+        if issubclass(kind, dict):
+            return self._mapping(dict(dict.items(value)))
+        for base in (list, tuple):
+            if issubclass(kind, base):
+                return self._sequence(list(base.__iter__(value)))
+        if issubclass(kind, os.PathLike) and not kind.__module__.startswith("pathlib"):
+            return {"type": kind.__name__}
         return self._object(value, kind)
 
     def _object(self, value: Any, kind: Any) -> Any:
@@ -201,7 +218,7 @@ class Flattener:
         if issubclass(kind, datetime.date | datetime.time):
             return value.isoformat()
         # TorchRec's reprs read their tensors, which would sync a device or force a lazy output.
-        is_unsafe = not self._reprs or kind.__module__.startswith("torchrec.")
+        is_unsafe = self._is_inert or kind.__module__.startswith("torchrec.")
         if is_unsafe or kind.__repr__ is _ADDRESS_ONLY:
             return {"type": kind.__name__}
         return {"type": kind.__name__, "repr": self._string(repr(value))}

@@ -35,7 +35,7 @@ from distlog.recording.recorder import (
 )
 from distlog.shutdown.copying import Copying
 from distlog.shutdown.deadline import Deadline
-from distlog.store import layout, staging
+from distlog.store import layout
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Identity
 from distlog.store.spool import Spool
@@ -174,17 +174,15 @@ class _Job:
             store.announce(address, on_loopback=self._node.listens_on_loopback)
 
     def _first_place(self, identity: Identity) -> Place:
-        folder = layout.new_folder()
         here = Place(
             settings=self._settings,
             identity=identity,
-            folder=folder,
+            folder=layout.new_folder(),
             launcher=LAUNCHER.name,
             abilities=LAUNCHER.abilities,
             role=place.LAUNCHER,
             scratch=new_scratch(),
-            staging=staging.choose(self._settings.dir, folder),
-        )
+        ).staged()
         self._staging_lock = claim_staging(here)
         self._copying = guarded(Copying)(here)
         return here

@@ -50,10 +50,16 @@ def takes_long(run: Path) -> bool:
     spools = _Spools(run)
     if sum(spools.sizes.values()) < _QUICK_BYTES:
         return False
-    return not any(_is_merged(folder, spools) for folder in (run, cache_dir(str(run.resolve()))))
+    return not any(
+        _holds_merge_of(folder, spools) for folder in (run, cache_dir(str(run.resolve())))
+    )
 
 
-def _is_merged(folder: Path, spools: _Spools) -> bool:
+def is_merged(run: Path) -> bool:
+    return _holds_merge_of(run, _Spools(run))
+
+
+def _holds_merge_of(folder: Path, spools: _Spools) -> bool:
     return (
         _is_parquet(folder / layout.EVENTS) and read_manifest(folder).spools == spools.fingerprint
     )
@@ -91,7 +97,7 @@ def ensure_merged(
         pass_on(error)
         cached = cache_dir(str(run.resolve()))
     remove_stale(cached)
-    if _is_merged(cached, spools):
+    if _holds_merge_of(cached, spools):
         return read_manifest(cached), cached / layout.EVENTS
     try:
         cached.mkdir(parents=True, exist_ok=True)

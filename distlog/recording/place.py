@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from distlog.events.job import Abilities
 from distlog.settings import Settings
-from distlog.store import layout
+from distlog.store import layout, staging
 from distlog.store.layout import Identity
 
 _VARIABLE = "_DISTLOG_PLACE"
@@ -61,6 +62,13 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     def speaks_for_job(self) -> bool:
         """Where there is no node process to do so."""
         return self.looks_after_folder and self.rank in (None, 0)
+
+    def staged(self) -> "Place":
+        """With a staging directory if DISTLOG_DIR calls for one, and a budget that fits there."""
+        if not (directory := staging.choose(self.settings.dir, self.folder)):
+            return self
+        budget = min(self.settings.max_bytes, staging.room_bytes(directory))
+        return replace(self, staging=directory, settings=replace(self.settings, max_bytes=budget))
 
     def publish(self) -> None:
         os.environ[_VARIABLE] = msgspec.json.encode(self).decode()

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from distlog.events.codec import Payload
 from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import find_secrets
@@ -121,6 +123,13 @@ class Recorder:
         if before and before.role != RANK and place.role == RANK:
             for callback in self.on_open:
                 callback()
+
+    def leave_staging(self) -> None:
+        """For what is still recorded afterwards, as by an exit handler that runs after ours."""
+        if self.place and self.spool:
+            self.place = replace(self.place, staging=None)
+            self.spool.close()
+            self.spool.folder = self.place.spools
 
     def recover_lost_files(self) -> None:
         with ignoring(OSError):

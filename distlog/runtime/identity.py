@@ -13,7 +13,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD, LAUNCHER, RANK, Place
 from distlog.recording.recorder import active
 from distlog.settings import Settings
-from distlog.store import layout, staging
+from distlog.store import layout
 
 _forked = False
 _agreed = False
@@ -53,19 +53,18 @@ def locate(settings: Settings) -> Place:
             replace(parent, role=CHILD) if rank is None else replace(parent, role=RANK, rank=rank)
         )
     launcher = _launcher_outside_distlog()
-    rank, folder = launcher.find_rank() or 0, layout.new_folder()
+    rank = launcher.find_rank() or 0
     return Place(
         settings=settings,
         identity=naming.new_identity(settings, ["python", *sys.argv]),
-        folder=folder,
-        staging=staging.choose(settings.dir, folder),
+        folder=layout.new_folder(),
         launcher=launcher.name,
         abilities=launcher.abilities,
         role=RANK,
         attempt=number_from("TORCHELASTIC_RESTART_COUNT") or 0,
         rank=rank,
         world_size=max(number_from("WORLD_SIZE") or 1, rank + 1),
-    )
+    ).staged()
 
 
 def _launcher_outside_distlog() -> Launcher:

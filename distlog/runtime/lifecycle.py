@@ -76,3 +76,5 @@ def _exit() -> None:
         if place.speaks_for_job:
             active().emit(End())
         without_node.finish(place)
+        if place.staging and not place.run.is_dir():  # all is copied, and the disk answers
+            active().leave_staging()

@@ -42,15 +42,17 @@ def _copy(request: child_process.Request) -> str:
         return ""
     # With the launcher killed, the node process may yet record how the job ended.
     quiet_until = Deadline.from_now(place.settings.exit_seconds).end
-    is_told = False
-    while not is_told and time.monotonic() < quiet_until:
+    while True:
         changed = False
         with contextlib.suppress(OSError):  # the next round tries again
             changed = copy.update()
         if changed or _job_is_alive(request):
-            quiet_until = Deadline.from_now(place.settings.exit_seconds).end + _INTERVAL_SECONDS
+            quiet_until = Deadline.from_now(place.settings.exit_seconds).end
+        elif time.monotonic() > quiet_until:
+            break
         with contextlib.suppress(queue.Empty):
-            is_told = bool(commands.get(timeout=_INTERVAL_SECONDS))
+            commands.get(timeout=_INTERVAL_SECONDS)  # the only one is to finish
+            break
     try:
         copy.finish()
     except OSError as error:

@@ -39,10 +39,12 @@ class Mirror:
             for path in [*(self.source / name for name in layout.MERGED), *exports]:
                 self._copy_if_changed(path)
 
-    def remove_trimmed(self) -> None:
-        """The byte budget holds for the copy too."""
+    def remove_outdated(self) -> None:
+        """The byte budget holds for the copy too, and a process renames its files with its rank."""
+        newest_name = {_without_rank(path): path for path in self._copied}
         for path in list(self._copied):
-            if layout.is_trimmed(path):
+            is_renamed = newest_name[_without_rank(path)] != path and not path.exists()
+            if is_renamed or layout.is_trimmed(path):
                 self._copy_of(path).unlink(missing_ok=True)
                 del self._copied[path]
 
@@ -66,6 +68,10 @@ class Mirror:
                     shutil.copyfile(path, partial)
             self._copied[path] = status.st_size, status.st_mtime_ns
         return True
+
+
+def _without_rank(path: Path) -> tuple[Path, str]:
+    return path.parent, path.name.partition("-p")[2] or path.name
 
 
 def _write_into(copy: Path, path: Path, only_the_end: bool) -> None:

@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import struct
+import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -24,10 +25,11 @@ PHASES = ("setup", "running", "forward", "backward", "optimizer", "between")
 SETUP, RUNNING, FORWARD, BACKWARD, OPTIMIZER, BETWEEN = range(len(PHASES))
 
 _POSITION = struct.Struct("<qqq")  # step, phase, beats
-_DROPPED = struct.Struct("<q")
+_DROPPED = _TIME = struct.Struct("<q")
 _CHECKED = struct.Struct("<II")  # length and CRC-32 of the bytes that follow
 _DROPPED_AT, _SNAPSHOT_AT, _LINES_AT = 24, 32, 16384
 _LINE_ROOM = 8192  # for each of stdout and stderr
+_LINE_BYTES = _LINE_ROOM - _CHECKED.size - _TIME.size
 _SIZE = _LINES_AT + 2 * _LINE_ROOM
 _CUT = b"<cut: its start>"
 
@@ -66,9 +68,10 @@ class ProgressFile:
 
     def set_unfinished_line(self, fd: int, text: str) -> None:
         """What has been printed to descriptor 1 or 2 since its last newline."""
-        body = text.encode(errors="backslashreplace")
-        if len(body) > _LINE_ROOM - _CHECKED.size:
-            body = _CUT + body[len(_CUT) + _CHECKED.size - _LINE_ROOM :]
+        line = text.encode(errors="backslashreplace")
+        if len(line) > _LINE_BYTES:
+            line = _CUT + line[len(_CUT) - _LINE_BYTES :]
+        body = _TIME.pack(time.time_ns() // 1000) + line if line else b""
         content = _CHECKED.pack(len(body), zlib.crc32(body)) + body
         self._write(content, _LINES_AT + (fd - 1) * _LINE_ROOM)
 
@@ -91,24 +94,32 @@ def _checked(content: bytes, offset: int) -> bytes:
     return body if zlib.crc32(body) == crc else b""
 
 
-def read_unfinished_lines(path: Path) -> dict[int, str]:
-    """By descriptor."""
+def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
+    """By descriptor: when it was last added to, in microseconds, and its text."""
     with ignoring(OSError, struct.error):  # the first release had no room for them
         content = path.read_bytes()
-        lines = {fd: _checked(content, _LINES_AT + (fd - 1) * _LINE_ROOM) for fd in (1, 2)}
-        return {fd: line.decode(errors="replace") for fd, line in lines.items() if line.strip()}
+        bodies = {fd: _checked(content, _LINES_AT + (fd - 1) * _LINE_ROOM) for fd in (1, 2)}
+        return {
+            fd: (_TIME.unpack_from(body)[0], body[_TIME.size :].decode(errors="replace"))
+            for fd, body in bodies.items()
+            if body[_TIME.size :].strip()
+        }
     return {}
 
 
-def is_abandoned(path: Path) -> bool:
-    """Whether its rank is gone. Only the rank's own host can rely on the answer."""
+def is_locked(path: Path) -> bool | None:
+    """Whether its rank is alive, or None with no locks. Only the rank's own host can rely on it."""
     try:
         with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         pass_on(error)
-        return False
-    return True
+        return True if isinstance(error, BlockingIOError) else None
+    return False
+
+
+def is_abandoned(path: Path) -> bool:
+    return is_locked(path) is False
 
 
 def read_state(path: Path) -> RankState | None:

@@ -21,6 +21,7 @@ from distlog.store.files import replace_file
 from distlog.store.mirror import Mirror
 
 _PREFIX, _NOTE = "distlog-staging-", "staging.json"
+_LEAST_ROOM_BYTES = 100 << 20
 
 
 class Note(msgspec.Struct):
@@ -31,9 +32,17 @@ class Note(msgspec.Struct):
 
 
 def choose(home: str, folder: str) -> str | None:
-    """None where `home` is local, or where no disk is known to be."""
-    candidates = [] if disks.is_local(home) else disks.local_temporary_directories()
-    return os.path.join(candidates[0], _PREFIX + folder) if candidates else None
+    """None where `home` is local, or where no local disk has room."""
+    for directory in [] if disks.is_local(home) else disks.local_temporary_directories():
+        staging = os.path.join(directory, _PREFIX + folder)
+        if room_bytes(staging) >= _LEAST_ROOM_BYTES:
+            return staging
+    return None
+
+
+def room_bytes(staging: str) -> int:
+    """Half of what is free. The job needs that disk too, and a full /dev/shm would crash it."""
+    return shutil.disk_usage(os.path.dirname(staging)).free // 2
 
 
 def claim(staging: str, home: str, folder: str) -> Descriptor:
@@ -104,7 +113,7 @@ class Copy:
             theirs = {note.folder for note in unfinished_copies(mirror.target)}
             folders = [f for f in folders if f == self._note.folder or f not in theirs]
         grown = [folder for folder in folders if mirror.copy_spools(folder)]
-        mirror.remove_trimmed()
+        mirror.remove_outdated()
         return bool(grown)
 
     def _withdraw(self, run: Path) -> None:

@@ -8,7 +8,6 @@ from distlog.store import progress
 from distlog.store.layout import ESSENTIAL, Writer
 
 _SOURCES = {1: "stdout", 2: "stderr"}
-_FILE_TIME_LAG_US = 20_000
 
 
 def segments_for(folder: Path, pattern: str = "*") -> dict[str, bytes]:
@@ -21,12 +20,9 @@ def segments_for(folder: Path, pattern: str = "*") -> dict[str, bytes]:
         # A writer of its own, named alike by whoever does this.
         name = writer._replace(token=f"{int(writer.token, 16) ^ 1:06x}").segment_name(ESSENTIAL, 0)
         if not (folder / name).exists():
-            us = max(own.stat().st_mtime_ns for own in folder.glob(f"{writer.name}.*")) // 1000
-            us += _FILE_TIME_LAG_US  # so that it comes after the rank's whole lines
-            logs = (
-                Log(level="INFO", message=t.rstrip("\r"), source=_SOURCES[fd])
-                for fd, t in lines.items()
-            )
-            events = [Line(seq, us, Log.kind, log, state.step) for seq, log in enumerate(logs)]
+            events = []
+            for seq, (fd, (us, text)) in enumerate(lines.items()):
+                log = Log(level="INFO", message=text.rstrip("\r"), source=_SOURCES[fd])
+                events.append(Line(seq, us, Log.kind, log, state.step))
             found[name] = encode_lines(events)
     return found

@@ -1,8 +1,11 @@
 """`distlog clean`."""
 
+import errno
+import fcntl
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
@@ -108,3 +111,20 @@ def test_an_unclear_limit_is_refused(three_runs, options, cause):
 def test_a_run_is_not_taken_for_a_directory_of_runs():
     with pytest.raises(distlog.RunError, match="is a run"):
         cli("clean", make("one", 9).folder.parents[1], "--keep", 0, "--yes")
+
+
+def test_a_long_job_is_as_old_as_its_last_event_though_it_was_merged_early():
+    spool = make("long", 9)
+    manifest = spool.folder.parents[1] / "manifest.json"
+    cli("merge")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"last_time": 1}))
+    assert listed("--older-than", "7d") == ["long"]
+    spool.emit(End())
+    assert listed("--older-than", "7d") == []
+
+
+def test_a_disk_with_no_locks_is_cleaned_too(monkeypatch):
+    spool = make("ended", 9)
+    (spool.folder / f"{spool.writer.name}.progress").touch()
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    assert listed("--keep", 0) == ["ended"]

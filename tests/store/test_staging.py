@@ -4,7 +4,9 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from launching import (
     cli,
     cli_json,
     free_port,
+    has_ended,
     messages,
     python,
     script,
@@ -23,6 +26,8 @@ from launching import (
 )
 
 import distlog
+from distlog import settings
+from distlog.runtime import identity
 from distlog.store import disks
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
@@ -175,3 +180,36 @@ def test_gather_and_spawn_give_the_run_in_its_own_directory(mount):
     job = python(script(source), DISTLOG_EXIT_SECONDS=60).wait()
     assert job.stdout.splitlines()[-1] == f"{mount.path}/runs [0, 1]"
     assert cli_json("show", mount.disk / "runs")["exit_codes"] == {"0": 0, "1": 0} and not staged()
+
+
+def test_a_copier_that_was_suspended_takes_nothing_from_a_living_job(mount):
+    job = torchrun(COUNTING, DISTLOG_EXIT_SECONDS=1)
+    halfway()
+    children = psutil.Process(job.process.pid).children()
+    [copier] = [child for child in children if "copier" in " ".join(child.cmdline())]
+    until(lambda: has_arrived(mount.disk, "line 99 of rank 1"))
+    copier.suspend()
+    time.sleep(2.5)
+    copier.resume()
+    time.sleep(1)
+    assert staged() and not has_ended(copier.pid)
+    Path("go").touch()
+    assert "deleted" not in verdict(job.wait())
+
+
+def test_an_exit_handler_that_runs_after_ours_is_recorded(mount):
+    source = (
+        "import atexit, distlog\natexit.register(print, 'late')\ndistlog.init()\nprint('early')"
+    )
+    python(script(source), DISTLOG=None, DISTLOG_EXIT_SECONDS=60).wait()
+    assert messages(distlog.load()) == ["early", "late"] and not staged()
+
+
+def test_a_small_local_disk_bounds_the_budget_and_a_tiny_one_is_not_used(mount, monkeypatch):
+    for free, is_used in ((1 << 30, True), (64 << 20, False)):
+        monkeypatch.setattr(
+            shutil, "disk_usage", lambda path, free=free: SimpleNamespace(free=free)
+        )
+        place = identity.locate(settings.read()[0])
+        assert bool(place.staging) == is_used
+        assert place.settings.max_bytes == (free // 2 if is_used else 10 << 30)

@@ -91,8 +91,8 @@ def _lost_events(record: Record) -> Iterator[_Gap]:
         (
             dropped,
             "dropped event",
-            "A rank outgrew its share of DISTLOG_MAX_BYTES, the disk was full, files went, or a"
-            " process logged over 10,000 lines before it joined the job.",
+            "A rank outgrew its share of DISTLOG_MAX_BYTES or of the local disk, the disk was full,"
+            " files went, or a process logged over 10,000 lines before it joined the job.",
             "Log less, raise DISTLOG_MAX_BYTES, or free the disk.",
         ),
         (

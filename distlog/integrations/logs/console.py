@@ -194,7 +194,7 @@ class _Announcing:
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe().f_back
-        if caller and {"stdout", "stderr"}.intersection(caller.f_code.co_names):
+        if caller and {"open", "fdopen", "TextIOWrapper"}.intersection(caller.f_code.co_names):
             _print.look_first()
         return self._method(*args, **kwargs)
 

@@ -14,7 +14,7 @@ from distlog.events.job import TRACEBACK
 _CONTAINERS = (list, tuple, set, frozenset)
 _VALUE_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid")
 _VALUES = {"builtins": ("bytes", "complex", "range"), "torch": ("Size", "device", "dtype")}
-_MAX_DEPTH, _MAX_CHAIN = 8, 10
+_MAX_DEPTH, _MAX_ITEMS, _MAX_CHAIN = 8, 10_000, 10
 
 
 class _Described(str):
@@ -46,7 +46,7 @@ def is_built_in(value: Any, depth: int = 0) -> bool:
         return False
     if kind in _CONTAINERS or kind is dict:
         items = value.items() if kind is dict else value
-        return all(is_built_in(item, depth + 1) for item in items)
+        return len(value) <= _MAX_ITEMS and all(is_built_in(item, depth + 1) for item in items)
     if issubclass(kind, BaseException):
         return _has_library_str(kind) and is_built_in(value.args, depth + 1)
     package = str(kind.__module__).partition(".")[0]
@@ -62,15 +62,17 @@ def _has_library_str(kind: type) -> bool:
     return str(method.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
-def stand_in(value: Any, depth: int = 0) -> Any:
+def stand_in(value: Any, inside: tuple[int, ...] = ()) -> Any:
     """The value with each object in it that is not built in given by its type."""
     kind = type(value)
-    if is_built_in(value, depth):
+    if is_built_in(value, len(inside)):
         return value
-    if kind in (list, tuple) and depth < _MAX_DEPTH:
-        return kind(stand_in(item, depth + 1) for item in value)
-    if kind is dict and depth < _MAX_DEPTH:
-        return {stand_in(k, depth + 1): stand_in(v, depth + 1) for k, v in value.items()}
+    is_within_bounds = id(value) not in inside and len(inside) < _MAX_DEPTH
+    if kind in (list, tuple, dict) and is_within_bounds and len(value) <= _MAX_ITEMS:
+        inside = (*inside, id(value))
+        if kind is dict:
+            return {stand_in(key, inside): stand_in(item, inside) for key, item in value.items()}
+        return kind(stand_in(item, inside) for item in value)
     if issubclass(kind, str):
         return str.__str__(value)
     is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
@@ -80,7 +82,7 @@ def stand_in(value: Any, depth: int = 0) -> Any:
 
 
 def extra_fields(extra: dict[str, Any]) -> dict[str, Any]:
-    return Flattener(reprs=False).fields(extra)
+    return Flattener(is_inert=True).fields(extra)
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
