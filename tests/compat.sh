@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # `make compat`: the integration tests on other versions of the stack. Arguments pick rows by name,
-# and SHORT=1 runs only the tests marked `every_torch`.
+# and WHOLE=1 runs all of those tests, not only the ones marked `every_torch`.
 # It needs python3.10 and python3.13 on PATH for their rows, and about 6 GB of disk for each row.
 set -u
 cd "$(dirname "$0")/.."
@@ -14,7 +14,7 @@ ROWS="torch-2.5    python3     2.5.1   1.0.0   1.0.0
       torch-2.13   python3.13  2.13.0  1.8.0   1.8.0
       torch-2.14   python3     2.14.1  1.9.0   1.9.2
       torch-2.16   python3     2.16.0  none    none
-      floors       python3.10  2.5.1   1.0.0   1.0.0"
+      floors       python3.10  2.6.0   1.1.0   1.1.0"
 
 # Each dependency at the lowest version that pyproject.toml allows.
 floors() {
@@ -38,10 +38,14 @@ results=()
 while read -r name python torch fbgemm torchrec; do
     [ $# = 0 ] || [[ " $* " == *" $name "* ]] || continue
     venv=$PWD/.venv-$name pins=()
-    # What touches torch or TorchRec. The other tests read what these record.
+    # What touches torch or TorchRec. The other tests read what these record, with the other
+    # dependencies, and so run at the floors.
     tests=(tests/{integrations,launchers,node,recording,replan,runtime,transport})
-    [ "$name" != floors ] || { mapfile -t pins < <(floors); tests=(); }
-    [ -z "${SHORT:-}" ] || tests+=(-m every_torch)
+    [ -n "${WHOLE:-}" ] || tests+=(-m every_torch)
+    if [ "$name" = floors ]; then
+        mapfile -t pins < <(floors)
+        tests=(tests/{analysis,cli,export,merge,report,store} tests/integrations/logs)
+    fi
     if ! install "${pins[@]}" </dev/null; then
         results+=("$name: did not install")
     elif PATH=$venv/bin:$PATH "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then

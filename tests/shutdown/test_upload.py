@@ -149,7 +149,14 @@ def test_the_last_events_of_a_killed_process_still_go_up(bucket):
 def test_a_store_that_hangs_costs_only_the_upload():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"ftp://me:{PASSWORD}@127.0.0.1:{silent.getsockname()[1]}/runs"
-        source = "import distlog, psutil; distlog.init(); print(psutil.Process().children()[0].pid)"
+        source = """
+            import os, distlog, psutil
+            distlog.init()
+            for process in psutil.process_iter(["cmdline", "cwd"]):
+                is_here = process.info["cwd"] == os.getcwd()
+                if is_here and "shutdown.uploader" in " ".join(process.info["cmdline"]):
+                    print(process.pid)
+        """
         job = python(script(source), DISTLOG_UPLOAD=url, DISTLOG_EXIT_SECONDS=3).wait()
     assert "/runs did not finish" in job.stderr and PASSWORD not in job.stderr
     assert messages(distlog.load()) == [job.stdout.strip()]

@@ -50,7 +50,7 @@ class Comparison:
                     ranks
                 )
         for event, ranks in everything:
-            lists = listed[event.call, event.group].items() if event.modules else ()
+            lists = listed[event.call, event.group].items() if event.module in event.modules else ()
             without = {r for modules, own in lists if event.module not in modules for r in own}
             for placement in event.plan if without else ():
                 yield placement.name, {msgspec.json.encode(placement): ranks, None: without}

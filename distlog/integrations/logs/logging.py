@@ -132,8 +132,7 @@ def _is_passed_on(record: logging.LogRecord, pid: int) -> bool:
 
 def _is_muted(logger: logging.Logger) -> bool:
     """torch and TorchRec feed Meta's Scuba through such loggers, with str() of whole models."""
-    has_no_output = all(type(handler) is logging.NullHandler for handler in logger.handlers)
-    return logger.name in _DATA_CHANNELS or (has_no_output and "-NullHandler" in logger.name)
+    return logger.name in _DATA_CHANNELS or "-NullHandler" in logger.name
 
 
 def _is_inert(record: logging.LogRecord) -> bool:

@@ -24,7 +24,7 @@ class _Route(threading.local):
 
     name: str | None = None
     number = 0
-    modules: tuple[str, ...] = ()
+    modules: tuple[tuple[str, int], ...] = ()  # of its plan: each path, and the id of its part
 
 
 _route = _Route()
@@ -38,7 +38,8 @@ def _routed(name: str, plan: Any) -> Iterator[bool]:
     if outermost:
         _route.name, _route.number = name, next(_calls)
     if outermost or not _route.modules:  # a subclass may make the plan, or hide it in **kwargs
-        _route.modules = tuple(sorted(getattr(plan, "plan", None) or ()))
+        parts = getattr(plan, "plan", None) or {}
+        _route.modules = tuple(sorted((path, id(parts[path])) for path in parts))
     try:
         with root_model.wrapping:
             yield outermost
@@ -119,7 +120,9 @@ def _record(arguments: dict[str, Any]) -> Sharding | None:
     if len(arguments) < 4:
         return None
     sharder, module, plan, env, *_ = arguments.values()
-    path = arguments.get("module_fqn") or ""
+    # Not every sharder is told its module's path, but it is given that module's part of the plan.
+    in_plan = (path for path, part in _route.modules if part == id(plan))
+    path = arguments.get("module_fqn") or next(in_plan, "")
     tables = describe.tables(module, path, sharder)
     event = Sharding(
         call=_route.number,
@@ -131,7 +134,7 @@ def _record(arguments: dict[str, Any]) -> Sharding | None:
         sharder=describe.component(sharder),
         tables=tables,
         plan=_placements(plan, path, tables, len(_group_ranks(env))),
-        modules=list(_route.modules),
+        modules=[path for path, _ in _route.modules],
     )
     active().emit(event)
     return event

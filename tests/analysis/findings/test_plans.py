@@ -78,3 +78,9 @@ def test_diff_and_plan_mean_the_same_by_allocated():
     )
     assert "2.0 KiB -> 4.0 KiB" in cli("diff", before, after)
     assert "4.0 KiB" in cli("plan", after)
+
+
+def test_a_module_whose_path_the_sharder_was_not_told_is_no_mismatch():
+    plan = applied(a=0, b=1)
+    plan.module, plan.modules = "", ["sparse"]
+    assert MadeUp().add(plan).alarms() == []

@@ -15,7 +15,6 @@ from torchrec import (
 )
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.shard import shard, shard_modules
 from torchrec.distributed.sharding_plan import (
     column_wise,
