@@ -13,7 +13,7 @@ from torchrec import (
     EmbeddingCollection,
     EmbeddingConfig,
 )
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import DistributedModelParallel, model_parallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.shard import shard, shard_modules
 from torchrec.distributed.sharding_plan import (
@@ -154,7 +154,7 @@ def test_dmp_collection_s_replica_groups_make_one_plan():
         def __init__(self, module, env, device, *rest):
             super().__init__(module, env, CPU, *rest)
 
-    class Collection(DMPCollection, BackOnCpu):
+    class Collection(model_parallel.DMPCollection, BackOnCpu):
         """DMPCollection asserts a GPU in its first line, and needs none to shard."""
 
         def _create_process_groups(self, *args, **kwargs):
