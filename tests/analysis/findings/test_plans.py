@@ -82,5 +82,7 @@ def test_diff_and_plan_mean_the_same_by_allocated():
 
 def test_a_module_whose_path_the_sharder_was_not_told_is_no_mismatch():
     plan = applied(a=0, b=1)
-    plan.module, plan.modules = "", ["sparse"]
+    plan.modules = ["sparse"]
+    for part in (plan, *plan.tables, *plan.plan):
+        part.module = ""
     assert MadeUp().add(plan).alarms() == []
