@@ -13,3 +13,4 @@ def needs(package, lowest, what):
 
 
 FSDP2_ON_CPU = needs("torch", "2.8", "fully_shard on CPU")
+ROW_WISE_ITEP = needs("torchrec", "1.2", "ITEP on a row-wise table")

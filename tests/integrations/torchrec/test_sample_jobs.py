@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from launching import EXAMPLES, JOBS, cli_json, forked, messages, script, torchrun, two_nodes
+from versions import ROW_WISE_ITEP
 
 import distlog
 
@@ -57,7 +58,9 @@ def test_losses_and_console_are_the_same_with_distlog_on_and_off():
     assert set(on.stdout.splitlines()) <= set(messages(run))
 
 
-@pytest.mark.parametrize("sharding", EVICTED)
+@pytest.mark.parametrize(
+    "sharding", ["table_wise", "column_wise", pytest.param("mixed", marks=ROW_WISE_ITEP)]
+)
 @pytest.mark.every_torch
 def test_evictions_are_counted_on_one_node(sharding):
     run = forked(JOBS / "pruned_model.py", f"--sharding={sharding}")
@@ -66,7 +69,11 @@ def test_evictions_are_counted_on_one_node(sharding):
     assert {event.data["pruning_interval"] for event in run.events("torchrec.itep")} == {20}
 
 
-@pytest.mark.parametrize("shardings", [["table_wise"], ["column_wise", "mixed"]], ids="+".join)
+@pytest.mark.parametrize(
+    "shardings",
+    [["table_wise"], pytest.param(["column_wise", "mixed"], marks=ROW_WISE_ITEP)],
+    ids="+".join,
+)
 @pytest.mark.every_torch
 def test_two_nodes_give_rank_0_the_plans_pipelines_and_evictions(shardings):
     jobs = [f"{JOBS / 'pruned_model.py'}|--sharding={sharding}" for sharding in shardings]
