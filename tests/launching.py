@@ -1,6 +1,7 @@
 """Starts real jobs for the tests, and reads their runs as a user would."""
 
 import contextlib
+import datetime
 import json
 import os
 import runpy
@@ -12,8 +13,10 @@ import textwrap
 import time
 from pathlib import Path
 
+import nccl_like
 import psutil
 import pytest
+import torch.distributed as dist
 from click.testing import CliRunner
 
 import distlog
@@ -122,6 +125,27 @@ def forked(job, *arguments, ranks=2, **options):
 
     skip_unless_importable(job)
     return distlog.testing.run_ranks(main, ranks, **options)
+
+
+def on_backend(backend, function, ranks=3, timeout=4, **options):
+    """Runs `function(rank)` in a default group, of gloo or nccl_like, that times out soon."""
+
+    def main(rank, size):
+        store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
+        dist.barrier()
+        dist.destroy_process_group()
+        if backend == nccl_like.NAME:
+            nccl_like.install()
+        limit = datetime.timedelta(seconds=timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        function(rank)
+        dist.destroy_process_group()
+
+    return distlog.testing.run_ranks(main, ranks, check=False, **options)
+
+
+def told(finding):
+    return "\n".join([finding.summary, *finding.evidence])
 
 
 def until(condition, timeout=90):

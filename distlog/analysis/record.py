@@ -60,7 +60,7 @@ class Record:
         self.files = {
             n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
         }
-        self.states = progress.of_run(path)  # of the ranks that wrote to this directory
+        self.states = progress.of_run(path, with_ledger=True)  # of the ranks that wrote here
         self.memory_samples = memory_samples.of_run(path)
         self.unfinished_copies = staging.unfinished_copies(path)
         self.is_running = self._has_live_ranks()

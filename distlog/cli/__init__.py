@@ -14,6 +14,7 @@ _COMMANDS = (
     "runs",
     "show",
     "doctor",
+    "collectives",
     "logs",
     "events",
     "plan",
@@ -26,6 +27,7 @@ _COMMANDS = (
     "export",
     "merge",
     "clean",
+    "check",
 )
 
 

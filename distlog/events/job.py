@@ -1,6 +1,6 @@
 """Events that any job has: log lines, lifecycle, steps and failures."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from distlog.events.codec import Part, Payload
 
@@ -121,10 +121,32 @@ class Snapshot(Part, kw_only=True):
     paused_seconds: float = 0.0
     stack: list[str] = []
     collectives: Collectives | None = None
+    positions: dict[str, int] = {}  # how many calls the rank has issued, by its group's number
     waiting: bool = False
     peak_rss_bytes: int = 0
     cuda_allocated_bytes: int | None = None
     cuda_reserved_bytes: int | None = None
+
+
+class LedgerEntry(NamedTuple):
+    site: int
+    position: int  # in its group, from 1
+    calls: int  # more than 1 for a run of calls that C++ issued
+    step: int  # -1 before the first
+    us: int
+    state: int
+    values: int  # what all ranks must agree on, or -1
+    received: int  # values, in an all-to-all with split sizes; else -1
+    shape: list[int]
+
+
+class Ledger(Part, kw_only=True):
+    """A rank's latest collectives, sends and receives, oldest first."""
+
+    entries: list[LedgerEntry] = []
+    inside: LedgerEntry | None = None  # the C++ code that it is in, which may issue more
+    is_whole: bool = True  # no entry has been overwritten
+    pattern_events: int = 0
 
 
 class RankState(Part, kw_only=True):
@@ -135,6 +157,7 @@ class RankState(Part, kw_only=True):
     beats: int = 0
     dropped_to_seq: int = 0
     snapshot: Snapshot | None = None
+    ledger: Ledger | None = None  # only at a stall and at the end
 
     @property
     def current_step(self) -> int | None:
@@ -227,6 +250,7 @@ class Exit(Payload, kw_only=True):
     state: RankState | None = None
     writer: str | None = None  # whose state that is
     fault_stack: list[str] = []
+    abort_message: str | None = None  # what native code printed before a SIGABRT
     segment_bytes: dict[str, int] = {}
 
 
@@ -236,6 +260,20 @@ class Stopped(Payload, kw_only=True):
     kind: ClassVar[str] = "job.stopped"
     signal: str
     first_rank: int  # of its node
+
+
+class LaunchFailure(Payload, kw_only=True):
+    """The launcher gave up before it had started a rank."""
+
+    kind: ClassVar[str] = "job.launch_failure"
+    type: str
+    message: str
+    traceback: str
+    host: str
+    nodes: int  # that it needed
+    ranks_per_node: int
+    node: int | None = None  # its own number, if that is fixed
+    arrived: list[str] = []  # the hosts that it saw at the rendezvous, one for each node
 
 
 class End(Payload, kw_only=True):

@@ -1,38 +1,28 @@
 """What any launcher records about its ranks: torchrun's agent, `mp.spawn` or `run_ranks`."""
 
 import os
-import platform
 import re
+import signal
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import msgspec
 
 from distlog.events.job import Exit, Start
 from distlog.events.secrets import redact_command
-from distlog.events.urls import public
+from distlog.integrations.process import setup
 from distlog.interruptions import ignoring
+from distlog.launchers import aborts
 from distlog.recording.patching import OUR_FILES
 from distlog.recording.place import Place
 from distlog.store import layout, progress, unfinished
 from distlog.store.files import replace_file
 
-_PACKAGES = ("torch-distlog", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchx")
-# A list of what is recorded, since no list of what is secret could be complete.
-_VARIABLES = ("DISTLOG_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_VISIBLE_", "OMP_NUM_")
 _FAULT_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _NEWEST_SEGMENTS = 8
 
 
 def start_event(place: Place) -> Start:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        for found in metadata.distributions(name=package):
-            versions.setdefault(package, found.version)
-    chosen = [
-        f"{name}={public(text)}" for name, text in os.environ.items() if name.startswith(_VARIABLES)
-    ]
     command = sys.orig_argv
     if len(command) > 1 and os.path.basename(command[1]) == "torchrun":
         command = command[1:]
@@ -42,8 +32,8 @@ def start_event(place: Place) -> Start:
         command=redact_command([os.path.basename(command[0]), *command[1:]]),
         cwd=os.getcwd(),
         world_size=place.world_size,
-        versions=versions,
-        environment=dict(pair.split("=", 1) for pair in redact_command(chosen)),
+        versions=setup.versions(),
+        environment=setup.environment(),
     )
 
 
@@ -67,7 +57,7 @@ def exit_event(place: Place, rank: int, code: int | None, stopped_by_launcher: b
     with ignoring(OSError):
         for name, content in unfinished.segments_for(place.spools, own + "*").items():
             replace_file(place.spools / name, content)
-    states = progress.read_states(place.spools, own + "*")
+    states = progress.read_states(place.spools, own + "*", with_ledger=True)
     if writer := progress.latest_by_rank(states, place.attempt).get(rank):
         event.state, event.writer = states[writer], writer.name
         fault = place.spools / (writer.name + progress.FAULT_SUFFIX)
@@ -79,6 +69,8 @@ def exit_event(place: Place, rank: int, code: int | None, stopped_by_launcher: b
                 for file, line, name in reversed(frames)
                 if not file.startswith(OUR_FILES)
             ]
+    if code == -signal.SIGABRT:
+        event.abort_message = aborts.message_on_console(rank)
     newest = sorted(layout.segments(place.spools, own), key=lambda segment: segment.modified)
     last = {(segment.writer, segment.lane): segment for segment in newest[-_NEWEST_SEGMENTS:]}
     event.segment_bytes = {segment.name: segment.size for segment in last.values()}

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from distlog.events.codec import Payload
 from distlog.events.job import Abilities, Integrations, Node, Stopped
 from distlog.interruptions import ignoring, pass_on
-from distlog.launchers import naming, reports, setting_checks
+from distlog.launchers import aborts, naming, reports, setting_checks
 from distlog.launchers.agent_store import AgentStore
 from distlog.launchers.launcher import Launcher, number_from
 from distlog.node.handle import Assignment, NodeHandle
@@ -42,6 +42,7 @@ from distlog.store.spool import Spool
 
 _MEET_SECONDS = 15  # all agents leave the rendezvous together, so a peer shows up at once or never
 _job: "_Job | None" = None
+runs_opened = 0
 
 
 def _find_rank() -> int | None:
@@ -160,6 +161,7 @@ class _Job:
             redirected=_redirect(agent._logs_specs, self._settings.console == "merged"),
         )
         here.publish()
+        aborts.begin_attempt()
         try:
             layout.create_run(here.run, here.identity)
         except OSError as error:
@@ -174,6 +176,8 @@ class _Job:
             store.announce(address, on_loopback=self._node.listens_on_loopback)
 
     def _first_place(self, identity: Identity) -> Place:
+        global runs_opened
+        runs_opened += 1
         here = Place(
             settings=self._settings,
             identity=identity,

@@ -3,7 +3,16 @@
 import collections
 from typing import Any
 
-from distlog.events.job import Exit, Finish, Gather, Node, Process, ProcessGroup, Start
+from distlog.events.job import (
+    Exit,
+    Finish,
+    Gather,
+    LaunchFailure,
+    Node,
+    Process,
+    ProcessGroup,
+    Start,
+)
 from distlog.events.ranks import MAX_RANK
 from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
@@ -12,7 +21,9 @@ from distlog.merge.rows import Rows, Typed
 def describe(manifest: Manifest, rows: Rows, sizes: dict[str, int]) -> None:
     """Fills in the manifest's attempts, command and versions. `sizes` is by segment name."""
     by_attempt: dict[int, list[Typed[Any]]] = {writer.attempt: [] for writer in manifest.writers}
-    for event in rows.typed(Start, Node, Process, ProcessGroup, Exit, Finish, Gather):
+    for event in rows.typed(
+        Start, Node, Process, ProcessGroup, Exit, Finish, Gather, LaunchFailure
+    ):
         by_attempt[event.attempt].append(event)
         if isinstance(event.data, Start) and not manifest.command:
             manifest.command, manifest.versions = event.data.command, event.data.versions
@@ -28,7 +39,7 @@ def _attempt(
     present = {w.rank for w in manifest.writers if w.attempt == number and w.rank is not None}
     attempt.world_size = max(present, default=0) + 1
     hosts: dict[str, set[int]] = collections.defaultdict(set)
-    finished, whole, never_started = set(), set(), set()
+    finished, whole, never_started = set[int](), set[int](), set[int]()
     for event in events:
         match event.data:
             case Start(launcher=launcher, abilities=abilities, world_size=size):
@@ -41,6 +52,8 @@ def _attempt(
                 hosts[host].update(ranks)
             case Process(host=host):
                 hosts[host].update(event.ranks)
+            case LaunchFailure():
+                never_started.update(range(min(attempt.world_size, MAX_RANK)))
             case Finish() | Gather():
                 finished.update(event.ranks)
             case Exit(rank=rank, code=code, segment_bytes=written, stopped_by_launcher=stopped):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from distlog.analysis.findings import hang, plan_mismatch
-from distlog.analysis.findings.finding import verdict
+from distlog.analysis.collectives import ledgers, reading
+from distlog.analysis.findings import collective_mismatch, hang, plan_mismatch
+from distlog.analysis.findings.finding import Finding, verdict
 from distlog.analysis.live_log import LiveLog
 from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall, Start
 from distlog.events.sharding import Sharding
@@ -18,6 +19,7 @@ from distlog.store.reader import Follower, StoredLine
 
 _POLL_SECONDS = 0.7
 _SETTLE_SECONDS = 1.0  # for the other ranks' side of the story to arrive
+_LEDGER_KINDS = {kind.kind: kind for kind in ledgers.KINDS}
 
 
 class LiveConsole:
@@ -38,6 +40,7 @@ class LiveConsole:
         self._attempt = attempt
         self._plans = plan_mismatch.Comparison()
         self._stalls: dict[int, Stall] = {}
+        self._facts = ledgers.new_facts()
         self._raised: dict[int, Failure] = {}
         self._stalled_at: float | None = None  # of the latest stall that is still to be told
         self._told_blame: list[int] | None = None
@@ -68,14 +71,23 @@ class LiveConsole:
             self._told_plans = True
             notices.say(verdict([finding]))
         self._new_plans = False
-        if self._stalls and self._stalled_at and now - self._stalled_at > _SETTLE_SECONDS:
+        # Ranks stall one after another, and the last one may change the picture.
+        everyone = len(self._stalls) == self._world_size
+        patience = _SETTLE_SECONDS if everyone else _SETTLE_SECONDS * 3
+        if self._stalls and self._stalled_at and now - self._stalled_at > patience:
             self._stalled_at = None
-            finding = hang.while_stalled(self._stalls, self._world_size, self._raised)
-            # Ranks stall one after another, and the last one may change the picture.
-            everyone = len(self._stalls) == self._world_size
+            finding = self._why_stalled()
             if self._told_blame is None or (everyone and finding.ranks != self._told_blame):
                 self._told_blame = finding.ranks
                 notices.say(verdict([finding]))
+
+    def _why_stalled(self) -> Finding:
+        states = {rank: stall.state for rank, stall in self._stalls.items()}
+        known = ledgers.Ledgers(self._facts, states)
+        difference = None if self._raised else reading.first_difference(known, True, set())
+        if difference and not difference.ran_out:
+            return collective_mismatch.finding_of(difference)
+        return hang.while_stalled(self._stalls, self._world_size, self._raised, known, difference)
 
     def _see(self, rank: int | None, line: StoredLine) -> None:
         if line.kind == Start.kind:  # an elastic job may have changed its size
@@ -83,6 +95,8 @@ class LiveConsole:
         elif line.kind == Sharding.kind and rank is not None:
             self._plans.add([rank], msgspec.convert(line.data, Sharding, strict=False))
             self._new_plans = True
+        elif line.kind in _LEDGER_KINDS and rank is not None:
+            self._facts[rank].add(msgspec.convert(line.data, _LEDGER_KINDS[line.kind]), line.step)
         elif line.kind == Failure.kind and rank is not None:
             self._raised[rank] = msgspec.convert(line.data, Failure)
         elif line.kind == Stall.kind:

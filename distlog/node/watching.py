@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from distlog.events.job import Stall
 from distlog.node.handle import Assignment
 from distlog.node.memory import MemoryWatch
 from distlog.node.native_output import NativeOutput
@@ -40,4 +41,7 @@ class AttemptWatch:
         writers = progress.latest_by_rank(states, self.place.attempt)
         alive = {rank: states[writer] for rank, writer in writers.items() if rank in self._memory}
         for event in self._stalls.check(alive):
+            if isinstance(event, Stall):
+                path = self.place.spools / (writers[event.rank].name + progress.SUFFIX)
+                event.state = progress.read_state(path, with_ledger=True) or event.state
             self.spool.emit(event)

@@ -31,7 +31,7 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         unavailable(f"{owner.__name__}.{name}", error)
         return
     replacement = transparent(wrapper(original))
-    if inspect.isbuiltin(original):
+    if inspect.isbuiltin(original) and inspect.ismodule(owner):
         replacement = Unbound(replacement, name)
     functools.update_wrapper(replacement, original)
     if inspect.ismodule(owner):
@@ -97,7 +97,8 @@ def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
     seen: set[int] = set()
 
     def wrap_own(cls: type) -> None:
-        if inspect.isfunction(vars(cls).get(name)):
+        own = vars(cls).get(name)
+        if inspect.isfunction(own) or type(own).__name__ == "instancemethod":  # pybind11's
             wrap(cls, name, wrapper)
 
     def wrap_tree(cls: type) -> None:

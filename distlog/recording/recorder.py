@@ -24,6 +24,7 @@ from distlog.settings import Settings
 from distlog.store import disks, layout, progress, staging
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer
+from distlog.store.ring import Ring
 from distlog.store.spool import Spool
 
 _MAX_PENDING = 10_000
@@ -45,6 +46,7 @@ class Recorder:
         self.on_finish: list[Callable[[], None]] = []
         self.on_group_made: list[Callable[[Any], None]] = []  # given torch's distributed_c10d
         self.on_group_destroyed: list[Callable[[], None]] = []
+        self.on_failure: list[Callable[[BaseException], None]] = []
         self._locate, self._belongs_to_job = locate, belongs_to_job
         self.spool: Spool | None = None
         self.reset()
@@ -57,6 +59,7 @@ class Recorder:
         self.place: Place | None = None
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None
+        self.ring = Ring()
         self.steps = StepCounter(self.observe, self.settings.watch_every)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
@@ -171,6 +174,7 @@ class Recorder:
                 self.progress = progress.ProgressFile(path)
                 self.steps.publish = self.progress.set_position
                 self.steps.beat()
+                self.ring.move_to(self.progress.ring_buffer)
         except OSError as error:
             pass_on(error)
             self._warn(error)

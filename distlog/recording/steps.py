@@ -31,9 +31,9 @@ class StepCounter:
         self.sampled = False
         self.checked = False  # this step's loss, which is one number, is looked at
         self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
-        self.at_next_step: Callable[[], object] | None = (
-            None  # for what only the job's thread may do
-        )
+        # For what only the job's thread may do.
+        self.at_next_step: Callable[[], object] | None = None
+        self.before_step: list[Callable[[], object]] = []
         self._report, self.every = report, every
         self._began = self._entered = self._window_began = 0.0
         self._window_steps = 0
@@ -43,6 +43,8 @@ class StepCounter:
     def begin(self, source: int, phase: int, number: int | None = None) -> bool:
         if source < self.source:
             return False
+        for callback in self.before_step:
+            callback()
         if self.source == BY_EVALUATION and source != BY_EVALUATION:  # only a check before training
             self.flush()
             self.number, self.count = None, 0

@@ -15,7 +15,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.events.ranks import name_ranks
 from distlog.merge.lines import printable
-from distlog.report import comparison, evictions, log, overview, plan, ranks, tensors
+from distlog.report import collectives, comparison, evictions, log, overview, plan, ranks, tensors
 from distlog.report.blocks import Chart, to_json
 
 _SCRIPTS = ("elements.js", "charts.js", "tables.js", "log.js", "page.js")
@@ -25,6 +25,7 @@ def render(record: Record, against: Record | None = None) -> bytes:
     summary, sourced = summarise(record), current_plan(record)
     candidates = [
         overview.section(record, summary),
+        collectives.section(record),
         comparison.section(against, record) if against else None,
         plan.section(record, sourced) if sourced else None,
         ranks.section(record, sourced.plan if sourced else None),

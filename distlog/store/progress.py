@@ -15,7 +15,7 @@ import msgspec
 
 from distlog.events.job import RankState, Snapshot
 from distlog.interruptions import ignoring, pass_on
-from distlog.store import disks
+from distlog.store import disks, ring
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer, folders
 
@@ -30,7 +30,8 @@ _CHECKED = struct.Struct("<II")  # length and CRC-32 of the bytes that follow
 _DROPPED_AT, _SNAPSHOT_AT, _LINES_AT = 24, 32, 16384
 _LINE_ROOM = 8192  # for each of stdout and stderr
 _LINE_BYTES = _LINE_ROOM - _CHECKED.size - _TIME.size
-_SIZE = _LINES_AT + 2 * _LINE_ROOM
+_RING_AT = _LINES_AT + 2 * _LINE_ROOM
+_SIZE = _RING_AT + ring.SIZE
 _CUT = b"<cut: its start>"
 
 
@@ -45,11 +46,13 @@ class ProgressFile:
             raise OSError(f"no room for {path.name}")
         self._map: mmap.mmap | None = None
         self.set_position: Callable[[int, int, int], None] = self._write_position
+        self.ring_buffer = memoryview(bytearray(ring.SIZE))
         if disks.can_map(path):
             self._map = mmap.mmap(self._file.fd, _SIZE)
             # Freeing a map closes a descriptor of its own, whose number may be the job's by then.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._map))
             self.set_position = functools.partial(_POSITION.pack_into, self._map, 0)
+            self.ring_buffer = memoryview(self._map)[_RING_AT:]
 
     def is_open(self) -> bool:
         return self._file.is_ours()
@@ -61,6 +64,8 @@ class ProgressFile:
         self._write(_DROPPED.pack(to_seq), _DROPPED_AT)
 
     def set_snapshot(self, snapshot: Snapshot) -> None:
+        if not self._map:
+            self._write_to_file(bytes(self.ring_buffer), _RING_AT)
         body = msgspec.json.encode(snapshot)
         if len(body) <= _LINES_AT - _SNAPSHOT_AT - _CHECKED.size:
             # Never through the map, which would not renew the file's time. Readers go by that.
@@ -122,9 +127,10 @@ def is_abandoned(path: Path) -> bool:
     return is_locked(path) is False
 
 
-def read_state(path: Path) -> RankState | None:
+def read_state(path: Path, with_ledger: bool = False) -> RankState | None:
     try:
-        content = path.read_bytes()
+        with open(path, "rb") as file:
+            content = file.read(_SIZE if with_ledger else _LINES_AT)
         step, phase, beats = _POSITION.unpack_from(content)
         body = _checked(content, _SNAPSHOT_AT)
         return RankState(
@@ -133,19 +139,24 @@ def read_state(path: Path) -> RankState | None:
             beats=beats,
             dropped_to_seq=_DROPPED.unpack_from(content, _DROPPED_AT)[0],
             snapshot=msgspec.json.decode(body, type=Snapshot) if body else None,
+            ledger=ring.read(content[_RING_AT:]),
         )
     except (OSError, struct.error, IndexError, msgspec.DecodeError) as error:
         pass_on(error)
         return None
 
 
-def read_states(folder: Path, pattern: str = "*") -> dict[Writer, RankState]:
-    pairs = ((Writer.of(path.name), read_state(path)) for path in folder.glob(pattern + SUFFIX))
+def read_states(
+    folder: Path, pattern: str = "*", with_ledger: bool = False
+) -> dict[Writer, RankState]:
+    paths = folder.glob(pattern + SUFFIX)
+    pairs = ((Writer.of(path.name), read_state(path, with_ledger)) for path in paths)
     return {writer: state for writer, state in pairs if writer and state}
 
 
-def of_run(run: Path) -> dict[Writer, RankState]:
-    return {w: state for folder in folders(run) for w, state in read_states(folder).items()}
+def of_run(run: Path, with_ledger: bool = False) -> dict[Writer, RankState]:
+    found = (read_states(folder, with_ledger=with_ledger) for folder in folders(run))
+    return {writer: state for states in found for writer, state in states.items()}
 
 
 def latest_by_rank(states: dict[Writer, RankState], attempt: int) -> dict[int, Writer]:

@@ -24,7 +24,7 @@ from distlog.analysis.run import Run
 from distlog.events.job import End, Stopped
 from distlog.integrations.logs import warnings
 from distlog.integrations.process import exceptions
-from distlog.launchers import naming, reports, setting_checks, spawn
+from distlog.launchers import aborts, naming, reports, setting_checks, spawn
 from distlog.recording import recorder
 from distlog.recording.place import LAUNCHER, RANK, Place
 from distlog.runtime import activation
@@ -90,6 +90,7 @@ def _launch(fn: Callable[..., object], place: Place, timeout: float) -> list[int
     ]
     with contextlib.closing(recorder.open_spool(place)) as spool:
         spool.emit(reports.start_event(place))
+        aborts.begin_attempt()
         running = dict(enumerate(ranks))
         try:
             for process in ranks:

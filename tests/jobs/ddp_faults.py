@@ -233,10 +233,6 @@ def uneven_data():
     dist.barrier()
 
 
-def extra_collective():
-    train(at_fault(dist.barrier))
-
-
 def pause():
     """Rank 1 writes a checkpoint until the file `go` appears."""
 
@@ -286,7 +282,7 @@ if __name__ == "__main__":
         fail()
     if not dist.is_initialized():
         dist.init_process_group("gloo")
-    if torch.__version__ < "2.8":  # gloo ignores a timeout that is set later
+    if torch.__version__ < "2.11":  # gloo ignores a timeout that is set later
         store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
         size = dist.get_world_size()
         dist.barrier()

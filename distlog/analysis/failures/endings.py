@@ -9,11 +9,13 @@ from distlog.analysis.clocks import clock_offsets
 from distlog.analysis.failures import exceptions
 from distlog.analysis.record import Record
 from distlog.analysis.wording import signal_name
+from distlog.events.collectives import Group, only_enqueues
 from distlog.events.job import (
     Exit,
     ExitCall,
     Failure,
     Finish,
+    LaunchFailure,
     Memory,
     Node,
     Pause,
@@ -29,6 +31,8 @@ from distlog.merge.rows import Typed
 from distlog.store import progress
 
 _STOP_SIGNALS = (-1, -2, -3, -15)
+_LEAST_TIMEOUT_SECONDS = 10  # assumed, where the groups' own are not on record
+_OF_THE_TIMEOUT = 0.5  # a host may go on for a while after the call that times out
 _SIGNAL_SLACK_SECONDS = 0.5  # a scheduler may signal the ranks just before their launcher
 
 
@@ -47,6 +51,8 @@ class Ending:
     exit_call: ExitCall | None = None
     launcher_signalled: bool = False
     backend: str | None = None
+    timeout_seconds: float | None = None  # the shortest of its groups that have a watchdog
+    abort_message: str | None = None
     memory: Memory | None = None
     clock_offset: float = 0.0
 
@@ -63,11 +69,17 @@ class Ending:
     def trouble(self) -> str | None:
         if self.failure:
             return exceptions.peer_trouble(self.failure.data)
-        # NCCL's watchdog ends a timed-out rank with abort(), past Python.
+        # NCCL's watchdog ends a rank with abort(), past Python, and not only for a timeout.
+        if self.code != -6 or self.backend in (None, "gloo"):
+            return None
+        if self.abort_message:
+            return exceptions.trouble_in(self.abort_message)
         seen = self.state and self.state.snapshot
-        had_waited = seen and seen.waiting and seen.paused_seconds >= 5
-        has_watchdog = self.backend not in (None, "gloo")
-        return "timeout" if self.code == -6 and had_waited and has_watchdog else None
+        limit = (self.timeout_seconds or _LEAST_TIMEOUT_SECONDS) * _OF_THE_TIMEOUT
+        has_waited = (
+            seen and (seen.waiting or self.timeout_seconds) and seen.paused_seconds >= limit
+        )
+        return "timeout" if has_waited else None
 
     @property
     def interrupted(self) -> bool:
@@ -91,10 +103,11 @@ class Outcome:
     ranks: dict[int, Ending]
     stop_signal: str | None = None  # the job as a whole was stopped from outside
     stop_time: float | None = None
+    launch_failure: LaunchFailure | None = None
 
     @property
     def failed(self) -> bool:
-        return any(ending.failed for ending in self.ranks.values())
+        return bool(self.launch_failure) or any(ending.failed for ending in self.ranks.values())
 
     def before_stop(self, ending: Ending, time: float | None) -> bool:
         if self.stop_time is None or time is None:
@@ -147,10 +160,18 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
     for group in record.typed(ProcessGroup, number):
         for rank in group.ranks:
             of(rank).backend = group.data.backend
+    for made in record.typed(Group, number):
+        limit = made.data.timeout_seconds
+        for ending in map(of, made.ranks) if limit and only_enqueues(made.data.backend) else ():
+            ending.backend = made.data.backend  # also where the default group is gloo's
+            ending.timeout_seconds = min(filter(None, (limit, ending.timeout_seconds)))
+    _add_abort_messages(record, number, ranks)
     for call in record.typed(ExitCall, number):
         for rank in call.ranks:
             of(rank).exit_call = call.data
     outcome = Outcome(attempt, ranks)
+    for failure in record.typed(LaunchFailure, number):
+        outcome.launch_failure = failure.data
     resumed = {(e.data.rank, e.data.after): e.time for e in record.typed(Resumed, number)}
     for stall in record.typed(Stall, number):
         ending = of(stall.data.rank)
@@ -164,6 +185,17 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
     _add_failures(record, outcome, resumed)
     _find_stop(record, outcome)
     return outcome
+
+
+def _add_abort_messages(record: Record, attempt: int, ranks: dict[int, Ending]) -> None:
+    """From the launcher's own console, or from what torchrun has teed."""
+    aborted = {rank: ending for rank, ending in ranks.items() if ending.code == -6}
+    for ending in aborted.values():
+        ending.abort_message = ending.exit.abort_message if ending.exit else None
+    where = "contains(data, 'what():')"
+    for event in record.events(["log"], aborted, attempt=attempt, where=where) if aborted else ():
+        for rank in aborted.keys() & event.ranks:
+            aborted[rank].abort_message = event.data["message"].partition("what():")[2].strip()
 
 
 def _add_failures(record: Record, outcome: Outcome, resumed: dict[tuple[int, str], float]) -> None:

@@ -8,7 +8,10 @@ from distlog.analysis.record import Record
 from distlog.events.job import TRACEBACK, Failure, RankState
 from distlog.merge.rows import Typed
 
-_FROM_C10D = re.compile(r"gloo|nccl|c10d|TCPStore|\bDist\w*Error|ProcessGroup|monitoredBar", re.I)
+_FROM_C10D = re.compile(
+    r"gloo|nccl|c10d|TCPStore|\bDist\w*Error|ProcessGroup|monitoredBar|^RuntimeError: Wait timeout",
+    re.I,
+)
 _TIMEOUT = re.compile(r"timed out|timeout", re.I)
 _LOST = re.compile(
     r"closed by peer|reset by peer|connection (was likely )?(closed|refused|reset)|broken pipe"
@@ -16,12 +19,13 @@ _LOST = re.compile(
     r"|connectFullMesh|pair closure|unexpected EOF",
     re.I,
 )
+_OF_THE_ARGUMENTS = ("TypeError", "ValueError")  # these may list a `timeout` parameter
 _RAISED = re.compile(r"^(?:\w+\.)*(\w+)(?:: (.*))?$", re.MULTILINE)
 _CLEAN_UP_COLLECTIVES = 5
 
 
-def _trouble(error: str) -> str | None:
-    if not _FROM_C10D.search(error):
+def trouble_in(error: str) -> str | None:
+    if not _FROM_C10D.search(error) or error.startswith(_OF_THE_ARGUMENTS):
         return None
     return "timeout" if _TIMEOUT.search(error) else "lost" if _LOST.search(error) else None
 
@@ -32,7 +36,7 @@ def _text(failure: Failure) -> str:
 
 def peer_trouble(failure: Failure) -> str | None:
     """'timeout' or 'lost' for an error that another rank caused. The first of a chain decides."""
-    return _trouble(failure.causes[-1] if failure.causes else _text(failure))
+    return trouble_in(failure.causes[-1] if failure.causes else _text(failure))
 
 
 def headline(failure: Failure) -> str:
@@ -41,7 +45,7 @@ def headline(failure: Failure) -> str:
     if "worker process" in lines[0] and lines[0].startswith("Caught "):
         raised = _RAISED.search(failure.message.rpartition(TRACEBACK)[2])
         return f"{(raised[0] if raised else lines[-1])[:300]} (in a DataLoader worker)"
-    if failure.causes and _trouble(_text(failure)):  # only the clean-up lost its peer
+    if failure.causes and trouble_in(_text(failure)):  # only the clean-up lost its peer
         return failure.causes[-1].partition("\n")[0][:300]
     return f"{failure.type}: {lines[0][:300]}".removesuffix(": ")
 

@@ -26,6 +26,13 @@ def stack_text(title: str, stack: list[str]) -> str:
     return "\n  ".join([title, *frames])
 
 
+def own_line(stack: list[str]) -> str | None:
+    """The innermost frame of the user's own code, as 'save (train.py:12)'."""
+    own = [frame for frame in stack if not _LIBRARY.search(frame)]
+    place, _, function = own[-1].rpartition(" in ") if own else ("", "", "")
+    return f"{function} ({place.rpartition('/')[2]})" if own else None
+
+
 def brief(text: str) -> str:
     """A stack, a traceback or any long text in a few lines, for the job's console."""
     lines = [line for line in text.splitlines() if line.strip(" ^~.")]

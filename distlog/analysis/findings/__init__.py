@@ -55,10 +55,10 @@ def quick_diagnosis(run: Path) -> Diagnosis | None:
 
 def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
     findings: list[Finding] = []
-    checked: list[Checked] = []
+    checked: dict[str, Checked] = {}  # two checks may look for one code
     for check in all_checks():
         if check.stage > last_stage:
-            checked += [Checked(code, UNKNOWN, _NOT_MERGED) for code in check.codes]
+            checked |= {code: Checked(code, UNKNOWN, _NOT_MERGED) for code in check.codes}
             continue
         failure = ""
         try:
@@ -73,13 +73,13 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             findings.append(_not_checked(check, failure))
         for code, needs in check.codes.items():
             if any(finding.code == code for finding in findings):
-                checked.append(Checked(code, FOUND))
+                checked[code] = Checked(code, FOUND)
             elif reason := failure or _lacking(record, needs):
-                checked.append(Checked(code, UNKNOWN, reason))
+                checked[code] = Checked(code, UNKNOWN, reason)
             else:
-                checked.append(Checked(code, CLEAR))
+                checked[code] = Checked(code, CLEAR)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
-    return Diagnosis(findings, checked)
+    return Diagnosis(findings, list(checked.values()))
 
 
 def _lacking(record: Record, needs: tuple[str, ...]) -> str:

@@ -12,6 +12,7 @@ class Stage(enum.IntEnum):
     """Among findings of one severity, causes stand before their effects."""
 
     SET_UP = enum.auto()  # the ranks were not given the same job
+    DISAGREEMENT = enum.auto()  # they did not make the same calls
     FAILURE = enum.auto()
     BAD_DATA = enum.auto()
     MODEL_QUALITY = enum.auto()

@@ -11,6 +11,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
 from distlog.events.job import Failure
 from distlog.events.ranks import name_ranks
+from distlog.events.setup import UnusedParameters
 from distlog.merge.rows import Typed
 
 Timed = tuple[float, Finding]
@@ -52,7 +53,7 @@ def _finding(endings: list[Ending], failure: Failure, severity: str, where: str 
     )
 
 
-def exceptions(outcome: Outcome) -> Iterator[Timed]:
+def exceptions(record: Record, outcome: Outcome) -> Iterator[Timed]:
     own = [
         (ending, ending.failure)
         for ending in outcome.ranks.values()
@@ -68,7 +69,22 @@ def exceptions(outcome: Outcome) -> Iterator[Timed]:
                 )
             elif event.data.origin != "uncaught":
                 finding.evidence.append("The script caught the error, and then exited.")
+            _name_unused_parameters(finding, record, outcome)
             yield event.time, finding
+
+
+def _name_unused_parameters(finding: Finding, record: Record, outcome: Outcome) -> None:
+    events = record.typed(UnusedParameters, outcome.attempt.number)
+    own = [event.data.names for event in events if set(event.ranks) & set(finding.ranks)]
+    if own and own[-1] and "did not receive grad" in finding.evidence[0]:
+        finding.summary = (
+            f"{finding.summary.partition(': ')[0]}: DDP got no gradient for {listing(own[-1])} in"
+            " the step before."
+        )
+        finding.evidence.append(f"With no gradient: {listing(own[-1], most=40)}.")
+        finding.advice = (
+            "Use these in the loss, remove or freeze them, or give DDP find_unused_parameters=True."
+        )
 
 
 def in_threads(outcome: Outcome) -> Iterator[Finding]:

@@ -2,41 +2,68 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.collectives import reading
 from distlog.analysis.failures import endings
 from distlog.analysis.failures.endings import Outcome
-from distlog.analysis.findings import crash, hang, killed, no_plan
+from distlog.analysis.findings import (
+    crash,
+    feature_types,
+    hang,
+    killed,
+    launch,
+    model_mismatch,
+    no_plan,
+)
 from distlog.analysis.findings.check import Check, Stage
-from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
+from distlog.analysis.findings.finding import ERROR, NOTE, Finding
+from distlog.analysis.findings.restarts import in_its_attempt
 from distlog.analysis.record import Record
 from distlog.events.job import DEAD_THREAD_STEPS
 from distlog.events.ranks import name_ranks
 
 
 def find(record: Record) -> Iterator[Finding]:
-    outcomes = record.derived(endings.by_attempt)
-    recovered = endings.status(record) in ("succeeded", "running")
-    for outcome in outcomes:
+    for outcome in record.derived(endings.by_attempt):
+        at_fault = _found_by_comparing(record, outcome.attempt.number)
         for finding in _of_attempt(record, outcome):
-            if recovered and outcome is not outcomes[-1] and finding.severity == ERROR:
-                finding.severity = WARNING
-                attempt = outcome.attempt
-                who = (
-                    attempt.launcher if attempt.launcher_abilities.restarts_ranks else "The script"
-                )
-                finding.evidence.append(f"{who} restarted the job, and it went on.")
-            yield finding.of_attempt(outcome.attempt.number, len(outcomes))
+            if at_fault is not None and finding.severity == ERROR:
+                _make_an_effect(finding, at_fault)
+            yield in_its_attempt(finding, record, outcome.attempt.number)
+
+
+def _found_by_comparing(record: Record, attempt: int) -> list[int] | None:
+    """The ranks of a finding that stands before the failure, and is its cause."""
+    for by_attempt in (model_mismatch.by_attempt, feature_types.by_attempt):
+        if finding := record.derived(by_attempt).get(attempt):
+            return finding.ranks
+    difference = record.derived(reading.differences).get(attempt)
+    return difference.ranks if difference else None
+
+
+def _make_an_effect(finding: Finding, at_fault: list[int]) -> None:
+    """The rank that aborts, raises or waits is often only the one that noticed."""
+    if finding.code == "hang":
+        finding.ranks = at_fault
+    elif finding.ranks:
+        finding.ranks = [rank for rank in finding.ranks if rank in at_fault]
+        finding.advice = "Mend the finding above first, since this most likely follows from it."
 
 
 def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
+    if outcome.launch_failure:
+        yield launch.finding(outcome.launch_failure)
+        return
     # By step first: it holds where the hosts' clocks do not agree.
     timed = [
-        *crash.exceptions(outcome),
+        *crash.exceptions(record, outcome),
         *crash.exits(record, outcome),
         *killed.ranks(record, outcome),
     ]
     timed.sort(key=lambda pair: (-1 if pair[1].step is None else pair[1].step, pair[0]))
     causes = [no_plan.instead_of(record, outcome, finding) for _, finding in timed]
     hung = None if causes else hang.at_the_end(record, outcome)
+    if not hung and (ran_out := hang.out_of_data(record, outcome)):
+        causes.insert(0, ran_out)  # before the abort that it ended in
     threads = list(crash.in_threads(outcome))
     for thread in threads:
         steps_later = (causes[0].step or 0) - (thread.step or 0) if causes else 0

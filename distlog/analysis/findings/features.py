@@ -1,8 +1,9 @@
-"""feature_order: a batch's keys or dtypes differ from the first batch's, or between ranks."""
+"""feature_order: a batch's keys or dtypes differ from the first batch's, or its keys by rank."""
 
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings import feature_types
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding
 from distlog.analysis.record import Record
@@ -21,11 +22,11 @@ def find(record: Record) -> Iterator[Finding]:
         (event.attempt, event.data.call, event.data.module): event.data.tables
         for event in (record.typed(Sharding) if by_module else ())
     }
-    found = []
+    found, retyped = [], record.derived(feature_types.by_attempt)
     for key, events in by_module.items():
         owners = {feature: t.name for t in tables.get(key, ()) for feature in t.features}
         for finding in (_from_first(events, owners), _between_ranks(events, owners)):
-            if finding:
+            if finding and (finding.tables or key[0] not in retyped):
                 finding.attempt = key[0]
                 found.append(finding)
     # Modules mostly share one batch, and so one mistake.
@@ -88,27 +89,22 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
     layouts: dict[str, tuple[Features, list[int]]] = {}
     for event in sorted(events, key=lambda event: event.ranks):
         if event.data.first:
-            key = repr((event.data.keys, event.data.dtypes))
+            key = repr(event.data.keys)
             layouts.setdefault(key, (event.data, []))[1].extend(event.ranks)
     if len(layouts) < 2:
         return None
     (usual, most), *others = sorted(layouts.values(), key=lambda layout: -len(layout[1]))
     odd, ranks = others[0][0], sorted(rank for _, own in others for rank in own)
-    retyped = any(layout.dtypes != usual.dtypes for layout, _ in others)
     return Finding(
         code="feature_order",
-        severity=ERROR if retyped else WARNING,
+        severity=WARNING,
         ranks=ranks,
         tables=[owners[key] for key in _moved(usual, odd, owners)],
         step=min((event.step or 0 for event in events if event.data.first), default=None),
         summary=f"the first batch of {name_ranks(ranks)} differs from that of {name_ranks(most)}:"
         f" {_difference(usual, odd)}.",
-        evidence=[
-            "The ranks exchange these tensors as bytes, so they misread each other's."
-            if retyped
-            else "TorchRec sorts out each rank's order, but code that goes by position does not."
-        ],
-        advice="Build the keys from a list, not a set, and use the same dtypes on every rank.",
+        evidence=["TorchRec sorts out each rank's order, but code that goes by position does not."],
+        advice="Build the keys from a list, not a set.",
     )
 
 

@@ -4,11 +4,12 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.failures.endings import Ending, Outcome
-from distlog.analysis.failures.stack_text import stack_text
+from distlog.analysis.failures.stack_text import own_line, stack_text
 from distlog.analysis.findings.crash import Timed, last_lines, who
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, signal_name, size
+from distlog.events.ranks import name_ranks
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _NEARLY_FULL = 0.9
@@ -31,26 +32,15 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
         has_no_stack = first.exit and not first.exit.fault_stack
         if name == "SIGABRT" or (name in _FAULTS and has_no_stack):
             finding.evidence[1:1] = last_lines(record, outcome, first.rank)
-        if name == "SIGABRT" and has_no_stack and first.backend == "gloo":  # in a native thread
-            _suspect_mismatch(finding, outcome)
+        if first.abort_message:
+            finding.summary = f"{finding.summary.removesuffix('.')}: {first.abort_message[:300]}"
+            finding.advice = "Native code gave up with that message, so start there."
+        elif name == "SIGABRT" and has_no_stack:
+            finding.advice = (
+                "A native thread aborted, and said why on stderr. distlog records that where stderr"
+                " is a file, or under torchrun --tee 3."
+            )
         yield first.exit_time or 0, finding
-
-
-def _suspect_mismatch(finding: Finding, outcome: Outcome) -> None:
-    peers = {
-        tuple(ending.failure.data.stack): ending
-        for ending in outcome.ranks.values()
-        if ending.failure and ending.trouble
-    }
-    finding.evidence[:0] = [
-        stack_text(f"Meanwhile rank {peer.rank} was {at_step(peer.step)}, in:", list(stack))
-        for stack, peer in list(peers.items())[:2]
-    ]
-    finding.advice = (
-        "A native thread aborted. gloo does so when ranks call different collectives or pass"
-        " different sizes, as when one runs out of batches; the fault may then be a peer's. The"
-        " reason is on stderr, which torchrun --tee 3 adds to the record."
-    )
 
 
 def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
@@ -116,7 +106,7 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
     target = "the job as a whole"
     if 0 < len(signalled) < len(outcome.ranks):
         target = f"the launcher of {who(signalled)}"
-    return Finding(
+    finding = Finding(
         code="killed",
         severity=severity,
         step=step,
@@ -124,6 +114,25 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
         " rank is to blame for that.",
         evidence=[f"The signal went to {target}, not to one rank.", *stacks],
         advice="If it was not you, look for a time limit or a preemption in the scheduler's log.",
+    )
+    _add_grace_period(finding, outcome)
+    return finding
+
+
+def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
+    """A rank that handles the signal gets SIGKILL if it takes too long."""
+    cut = [e for e in outcome.ranks.values() if e.code == -9 and e.stopped_by_launcher]
+    if not (cut and cut[0].exit_time and outcome.stop_time):
+        return
+    seen = cut[0].state.snapshot if cut[0].state else None
+    inside = f", in {line}" if seen and (line := own_line(seen.stack)) else ""
+    finding.summary += (
+        f" The launcher's grace period of about {cut[0].exit_time - outcome.stop_time:.0f} s then"
+        f" ran out, and it killed {name_ranks(ending.rank for ending in cut)}{inside}."
+    )
+    finding.advice = (
+        "What a signal handler was saving there is unfinished. Make it quicker, or give it longer"
+        " with torchrun --shutdown-timeout and the scheduler's own grace period."
     )
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.findings.sides import minority
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.events.ranks import name_ranks
@@ -59,11 +60,7 @@ class Comparison:
         differences = dict(self._differences())
         if not differences:
             return None
-        blamed: set[int] = set()
-        for views in differences.values():
-            most, *others = sorted(views.values(), key=len, reverse=True)
-            # With no majority, the record cannot say whose plan was meant.
-            blamed.update(*others, most if len(most) == len(others[0]) else ())
+        blamed = {rank for views in differences.values() for rank in minority(views.values())}
         evidence = [
             f"{name}: "
             + "; ".join(f"{_words(view)} on {name_ranks(r)}" for view, r in views.items())

@@ -44,6 +44,8 @@ def record(error: BaseException | None, origin: str, thread: str | None = None) 
         _last_uncaught = id(error)
     recorder = active()
     recorder.recover_lost_files()
+    for callback in recorder.on_failure:
+        guarded(callback)(error)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [f for f in report.stack if not f.filename.startswith(OUR_FILES)]
     failure = Failure(

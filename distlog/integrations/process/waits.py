@@ -1,20 +1,17 @@
 """Samples whether the rank is waiting in a collective. A straggler is the rank that never is.
 
-Unlike a comparison of timestamps, this needs no clock shared between hosts.
+The samples say at which line it is instead, and see waits that the ledger cannot time.
 """
 
 import collections
-import os
-import sysconfig
 from types import FrameType
 
 from distlog.events.job import Waits
-from distlog.recording.patching import OUR_FILES
+from distlog.integrations.process import stacks
 from distlog.recording.recorder import active
 
 _SAMPLES_PER_STEP = 6  # so that one long checkpoint counts like any other step
 _SAMPLES_PER_EVENT = 200
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *OUR_FILES)
 
 
 class WaitSampler:
@@ -36,7 +33,7 @@ class WaitSampler:
         self.total += 1
         window.samples += 1
         window.waiting += waiting
-        if not waiting and (site := _user_site(frame)):
+        if not waiting and (site := stacks.own_line(frame)):
             window.busy_at[site] = window.busy_at.get(site, 0) + 1
         if window.samples >= _SAMPLES_PER_EVENT:
             self.flush()
@@ -46,12 +43,3 @@ class WaitSampler:
         if window.samples:
             window.busy_at = dict(collections.Counter(window.busy_at).most_common(5))
             active().observe(window)
-
-
-def _user_site(frame: FrameType | None) -> str | None:
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    if not frame:
-        return None
-    code = frame.f_code
-    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"

@@ -131,13 +131,14 @@ class _Watchdog:
         recorder = active()
         if counts and waiting:
             if paused > _NAME_AFTER_SECONDS and not self._named:
-                self._last_name, self._named = collectives.last_name(), True
+                self._last_name, self._named = collectives.look_up_entries(), True
             counts.last = self._last_name
         snapshot = Snapshot(
             us=time.time_ns() // 1000,
             paused_seconds=round(paused, 1),
             stack=stack,
             collectives=counts,
+            positions=collectives.positions(),
             waiting=waiting,
             peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         )

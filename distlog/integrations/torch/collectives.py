@@ -15,13 +15,22 @@ from typing import Any
 
 import msgspec
 
+from distlog.events.collectives import FlightEntries, FlightEntry
 from distlog.events.job import Collectives
+from distlog.integrations.process import stacks
+from distlog.integrations.torch.ledger import book
 from distlog.interruptions import ignoring, pass_on
 from distlog.recording.integration import Integration
+from distlog.recording.recorder import active
 from distlog.recording.torch_versions import flight_recorder_dump
 
 _WAITS_IN = re.compile(r"/(torch/(distributed|autograd|nn/parallel|_ops)|torchrec/distributed)")
 _BLOCKING = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+# Where a host that only enqueues waits for its device.
+_SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|to)\(|\b(float|int|bool|print)\(|\bif ")
+_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
+_DTYPES |= {"Int": "int32", "Short": "int16", "Byte": "uint8", "Char": "int8"}
+_MAX_ENTRIES = 16
 _backends: set[str] = set()
 # A child forked during a dump would inherit the Flight Recorder's lock, held for ever.
 _dumping = threading.RLock()
@@ -69,10 +78,35 @@ def _recorded_counts() -> Collectives | None:
     )
 
 
-def last_name() -> str | None:
-    """Takes about 70 ms. Not for NCCL: listing its entries queries CUDA events."""
-    entries = _dump("gloo", entries=True).get("entries") if _backends == {"gloo"} else None
-    return entries[-1]["profiling_name"].removeprefix("gloo:") if entries else None
+def look_up_entries() -> str | None:
+    """Records what the ledger lacks of the latest calls, and returns the name of the last one.
+
+    It takes about 70 ms. Not for NCCL: listing its entries queries CUDA events.
+    """
+    groups = [s for s in book.current.groups.all() if not s.enqueues] if book.current else []
+    issued = [series.issued() for series in groups]
+    entries = _dump("gloo", entries=True).get("entries", []) if "gloo" in _backends else []
+    for series, position in zip(groups, issued, strict=True):
+        own = [entry for entry in entries if entry["process_group"][0] == series.event.name]
+        unseen = min(position - series.position, _MAX_ENTRIES, len(own))
+        if unseen > 0 and series.issued() == position:
+            numbered = enumerate(own[-unseen:], start=position - unseen + 1)
+            found = [_entry(number, entry) for number, entry in numbered]
+            active().observe(FlightEntries(group=series.event.number, entries=found))
+    return _entry(0, entries[-1]).op if entries and _backends == {"gloo"} else None
+
+
+def _entry(position: int, entry: dict[str, Any]) -> FlightEntry:
+    return FlightEntry(
+        position=position,
+        op=entry["profiling_name"].removeprefix("gloo:"),
+        sizes=entry["input_sizes"][:1],
+        dtypes=[_DTYPES.get(name, name.lower()) for name in entry["input_dtypes"][:1]],
+    )
+
+
+def positions() -> dict[str, int]:
+    return book.current.groups.positions() if book.current else {}
 
 
 def _sequence_numbers() -> Collectives | None:
@@ -99,19 +133,29 @@ class Watch:
         # The counts know neither of the rendezvous nor of gloo's send and recv.
         if frame.f_code.co_filename.endswith(_BLOCKING):
             return True
+        if not self._recorded and _uses_device():
+            lines = _line(frame) + _line(stacks.own_frame(frame) or frame)
+            return _could_wait_at(frame) or bool(_SYNCS.search(lines))
         if not self._recorded:
             return _could_wait_at(frame) and _main_thread_sleeps()
         if self._recorded.completed >= self._recorded.enqueued:
             return False
-        if "nccl" in _backends and sys.modules["torch"].cuda.is_initialized():
+        if _uses_device():
             return True  # the host blocks at whichever line syncs next
         # Gloo's threads finish out of order, so `completed` can stay behind with nothing in flight.
         return _could_wait_at(frame)
 
 
+def _uses_device() -> bool:
+    return "nccl" in _backends and sys.modules["torch"].cuda.is_initialized()
+
+
 def _could_wait_at(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return bool(_WAITS_IN.search(file)) or "wait(" in linecache.getline(file, frame.f_lineno or 0)
+    return bool(_WAITS_IN.search(frame.f_code.co_filename)) or "wait(" in _line(frame)
+
+
+def _line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
 def _main_thread_sleeps() -> bool:

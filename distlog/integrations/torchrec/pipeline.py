@@ -3,11 +3,12 @@
 import sys
 from typing import Any
 
+from distlog.events.collectives import DataEnd
 from distlog.events.training import Pipeline
 from distlog.integrations.torchrec import describe, phases, pipelining
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Nesting, arguments_of, wrap_family
+from distlog.recording.patching import Nesting, after, arguments_of, wrap_family
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
@@ -18,6 +19,12 @@ _building = Nesting()
 def _attach(module: Any) -> None:
     wrap_family(module.TrainPipeline, "__init__", _wrap_init)
     wrap_family(module.TrainPipeline, "progress", _wrap_progress)
+    wrap_family(module.TrainPipeline, "_next_batch", after(_note_end_of_data))
+
+
+def _note_end_of_data(batch: object, *args: Any, **kwargs: Any) -> None:
+    if batch is None:
+        active().observe(DataEnd())
 
 
 def _wrap_init(original: Any) -> Any:

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from launching import JOBS, alarms, cli, cli_json, forked
+from launching import JOBS, alarms, cli, cli_json, forked, told
 from torch import nn
 
 import distlog
@@ -20,10 +20,6 @@ pytestmark = pytest.mark.slow
 
 def ddp(case, *arguments, ranks=3, **options):
     return forked(JOBS / "ddp_faults.py", case, *arguments, ranks=ranks, check=False, **options)
-
-
-def told(finding):
-    return "\n".join([finding.summary, *finding.evidence])
 
 
 @pytest.fixture
@@ -109,13 +105,6 @@ def test_an_abort_inside_a_gloo_collective_is_a_kill_and_no_timeout():
     assert (first.code, first.ranks) == ("killed", [1])
 
 
-def test_collectives_of_different_sizes_are_suspected_when_gloo_aborts():
-    run = run_ranks(lambda rank: dist.all_reduce(torch.ones(10 + 1000 * rank)), 2, check=False)
-    [finding] = alarms(run)
-    assert "SIGABRT" in finding.summary
-    assert "different sizes" in finding.advice
-
-
 def test_a_thread_that_dies_without_harm_is_a_warning():
     run = ddp("harmless_thread")
     assert [(f.code, f.severity) for f in alarms(run)] == [("crash", "warning")]
@@ -133,7 +122,6 @@ def test_a_job_that_succeeds_has_no_finding(case):
     [
         ("stuck", "in wait_for_a_lock"),
         ("sigstop", "stopped responding"),
-        ("extra_collective", "in barrier"),
         ("never_sends", "waiting in recv"),
     ],
 )

@@ -1,0 +1,1 @@
+"""The ranks' ledgers of collectives, laid side by side."""

@@ -1,0 +1,163 @@
+"""Finds the first position of a group at which its ranks made different calls."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from distlog.analysis.collectives.ledgers import Call, GroupCalls, Ledgers
+from distlog.events.collectives import UNKNOWN_OP
+
+# How gloo's Flight Recorder may name a call that Python knows by the first name.
+_ALSO_KNOWN_AS = {"reduce_scatter": "all_reduce", "monitored_barrier": "barrier"}
+_READ_AHEAD_STEPS = 3  # of a TorchRec pipeline
+
+
+class Side(NamedTuple):
+    ranks: list[int]
+    call: Call  # of the first of them
+
+
+class Clash(NamedTuple):
+    group: GroupCalls
+    position: int
+    sides: list[Side]  # the largest first
+    is_certain: bool  # whatever the job went on to do
+
+    @property
+    def time(self) -> float:
+        """From when there were two sides."""
+        calls = self.group.at(self.position)
+        firsts = sorted(min(calls[rank].time for rank in side.ranks) for side in self.sides)
+        return firsts[min(1, len(firsts) - 1)]
+
+
+def first_clash(group: GroupCalls, only_certain: bool) -> Clash | None:
+    if group.is_creation or len(group.calls) < 2:
+        return None
+    counted_well = _is_counted_well(group)
+    for position in sorted(set().union(*group.calls.values())):
+        calls = group.at(position)
+        if len(calls) > 1 and (clash := _clash(group, position, calls)):
+            clash = clash._replace(is_certain=clash.is_certain and counted_well)
+            if clash.is_certain or not only_certain:
+                return clash
+    return None
+
+
+def _is_counted_well(group: GroupCalls) -> bool:
+    """Threads that share a group, and sends from C++, can put a call at a wrong position."""
+    has_threads = any(call.made.in_thread for own in group.calls.values() for call in own.values())
+    return len(set(group.issued.values())) == 1 and not has_threads
+
+
+def _clash(group: GroupCalls, position: int, calls: dict[int, Call]) -> Clash | None:
+    if group.is_pair:
+        return _of_pair(group, position, calls)
+    named = {rank: call for rank, call in calls.items() if call.op != UNKNOWN_OP}
+    sign = _signer(list(named.values()))
+    sides = _sides({rank: (sign(call), call) for rank, call in named.items()})
+    if len(sides) > 1:
+        is_certain = not any(s.call.is_inferred or s.call.op == "all_to_all" for s in sides)
+        return Clash(group, position, sides, is_certain)
+    if len(calls) == len(group.ranks) and _is_lopsided(list(calls.values())):
+        sizes = {rank: ((call.values, call.received), call) for rank, call in calls.items()}
+        return Clash(group, position, _sides(sizes), is_certain=False)
+    return None
+
+
+def _signer(calls: list[Call]) -> Callable[[Call], object]:
+    """Gives what is equal for calls that fit each other, as far as that is known of all."""
+    if any(call.made.issuer for call in calls):
+        # DDP's sizes are not known, but no call of the user's is meant to meet one of DDP's.
+        return lambda call: (call.op, bool(call.is_inferred or call.made.joined))
+    if any(call.is_inferred for call in calls):
+        return lambda call: _ALSO_KNOWN_AS.get(call.op, call.op)
+    if any(call.received >= 0 for call in calls):  # split sizes differ by rank, and may be empty
+        usual = next((call.made.dtype for call in calls if call.values), None)
+        return lambda call: (call.op, call.made.dtype if call.values else usual)
+    return lambda call: (call.op, call.made.dtype, call.values, call.made.root)
+
+
+def _sides(signed: Mapping[int, tuple[object, Call]]) -> list[Side]:
+    alike = collections.defaultdict(list)
+    for rank, (signature, _) in sorted(signed.items()):
+        alike[signature].append(rank)
+    return [Side(r, signed[r[0]][1]) for r in sorted(alike.values(), key=len, reverse=True)]
+
+
+def _is_lopsided(calls: list[Call]) -> bool:
+    """In an all-to-all with split sizes, the ranks together must expect what they send."""
+    if any(call.op != "all_to_all" or call.is_inferred for call in calls):
+        return False
+    expected = sum(call.values if call.received < 0 else call.received for call in calls)
+    return expected != sum(call.values for call in calls)
+
+
+def _of_pair(group: GroupCalls, position: int, calls: dict[int, Call]) -> Clash | None:
+    sizes = {rank: (call.values, call) for rank, call in calls.items() if call.values >= 0}
+    sides = _sides(sizes)
+    return Clash(group, position, sides, is_certain=False) if len(sides) > 1 else None
+
+
+def at_fault(clash: Clash) -> tuple[list[int], str]:
+    """The ranks, and why they and not the others. With no reason, they are those of all sides."""
+    most, *others = clash.sides
+    if others and len(most.ranks) > len(others[0].ranks):
+        return sorted(rank for side in others for rank in side.ranks), "minority"
+    usual = [side for side in clash.sides if _has_made_before(clash.group, side)]
+    if len(usual) == 1:
+        odd = [side for side in clash.sides if side is not usual[0]]
+        return sorted(rank for side in odd for rank in side.ranks), "pattern"
+    return sorted(rank for side in clash.sides for rank in side.ranks), ""
+
+
+def _has_made_before(group: GroupCalls, side: Side) -> bool:
+    """Whether this call has followed the one before it in the rank's own past."""
+    own, position = group.calls[side.ranks[0]], side.call.position
+
+    def shape(at: int) -> object:
+        call = own.get(at)
+        return call and (call.made.number, call.values, call.received)
+
+    def line(at: int) -> object:
+        return at in own and own[at].made.number
+
+    before = line(position - 1)
+    return any(
+        at < position and shape(at) == shape(position) and line(at - 1) == before for at in own
+    )
+
+
+def ran_out(clash: Clash, ledgers: Ledgers) -> list[int]:
+    """The ranks that have run out of data, if that is why the calls differ."""
+    done = [side for side in clash.sides if _has_no_data(side, ledgers)]
+    training = [side for side in clash.sides if side not in done]
+    if not done or not training:
+        return []
+    if all(_has_left_the_loop(side, ledgers) for side in done):
+        furthest = max(_step(side.call) for side in done)
+        if any(_step(side.call) < furthest for side in training):
+            return []
+    return sorted(rank for side in done for rank in side.ranks)
+
+
+def _has_no_data(side: Side, ledgers: Ledgers) -> bool:
+    ended = ledgers.facts[side.ranks[0]].data_ended_at
+    has_just_ended = ended is not None and abs(_step(side.call) - ended) <= _READ_AHEAD_STEPS
+    return has_just_ended or _has_left_the_loop(side, ledgers)
+
+
+def _has_left_the_loop(side: Side, ledgers: Ledgers) -> bool:
+    loops = ledgers.facts[side.ranks[0]].loops
+    if not loops or not side.call.made.stack:
+        return False
+    lines = (frame.rpartition(" in ")[0].rpartition(":") for frame in side.call.made.stack)
+    return not any(
+        file == loop.file and line.isdigit() and loop.first_line <= int(line) <= loop.last_line
+        for file, _, line in lines
+        for loop in loops
+    )
+
+
+def _step(call: Call) -> int:
+    return -1 if call.step is None else call.step

@@ -1,0 +1,32 @@
+"""A call in words."""
+
+from distlog.analysis.collectives.ledgers import Call
+from distlog.events.collectives import UNKNOWN_OP
+
+_C10D = "torch.distributed.distributed_c10d"
+
+
+def what(call: Call) -> str:
+    """Such as 'all_gather of float32 [7]'."""
+    text = "a collective from C++" if call.op == UNKNOWN_OP else call.op
+    if call.sizes and call.dtypes:
+        text += f" of {call.dtypes[0]} {call.sizes[0]}"
+    if call.made.root is not None:
+        text += f" with root {call.made.root}"
+    return text
+
+
+def through(call: Call) -> str:
+    """What made the call for the user, unless the user's line makes it by its own name."""
+    module, _, function = (call.made.via or "").rpartition(".")
+    if call.made.issuer or not function:
+        return call.made.issuer or ""
+    if module != _C10D:
+        return f"{function} of {'.'.join(module.split('.')[:3])}"
+    return "" if function == call.op else function
+
+
+def whole(call: Call) -> str:
+    """Such as 'all_gather of int64 [1] (gather_object, train.py:12 in main)'."""
+    where = ", ".join(filter(None, (through(call), call.made.site)))
+    return f"{what(call)} ({where})" if where else what(call)

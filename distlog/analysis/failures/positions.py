@@ -1,0 +1,100 @@
+"""Where each rank stood when its job stalled or failed."""
+
+import re
+from typing import NamedTuple
+
+from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.stack_text import stack_text
+from distlog.analysis.wording import at_step
+from distlog.events.job import RankState, Snapshot, Stall
+from distlog.events.ranks import name_ranks
+
+SILENT_SECONDS = 5
+_C10D_CALL = re.compile(r"torch/distributed/(?:distributed_c10d|rendezvous)\.py:\d+ in (\w+)")
+
+
+class Position(NamedTuple):
+    step: int | None
+    begun: int | None
+    waiting: bool
+    responsive: bool
+    enqueued: int
+    collective: str | None
+    stack: tuple[str, ...]
+    paused: float
+
+
+def _position(state: RankState | None, responsive: bool = True) -> Position:
+    state = state or RankState()
+    seen = state.snapshot or Snapshot()
+    counts = seen.collectives
+    return Position(
+        step=state.current_step,
+        begun=state.step,
+        waiting=seen.waiting,
+        responsive=responsive,
+        enqueued=counts.enqueued if counts else 0,
+        collective=counts.last if counts else None,
+        stack=tuple(seen.stack),
+        paused=seen.paused_seconds,
+    )
+
+
+def of_stall(stall: Stall) -> Position:
+    return _position(stall.state, stall.responsive)._replace(paused=stall.idle_seconds)
+
+
+def at_the_end(outcome: Outcome) -> dict[int, Position]:
+    return {rank: _final(ending) for rank, ending in outcome.ranks.items() if _was_seen(ending)}
+
+
+def _was_seen(ending: Ending) -> bool:
+    """A step alone, as with the watchdog disabled, does not show whether the rank was waiting."""
+    has_stack = ending.state and ending.state.snapshot
+    return any((has_stack, ending.failure, ending.stall, ending.pause, ending.finished))
+
+
+def _final(ending: Ending) -> Position:
+    stall = ending.stall or ending.pause
+    if ending.failure and ending.trouble:
+        position = _position(ending.failure.data.state)
+        if ending.trouble == "timeout" or position.waiting:
+            return position._replace(waiting=True, stack=tuple(ending.failure.data.stack))
+        return position
+    if ending.failure and ending.interrupted:  # Ctrl-C: Python then goes on to its end
+        at = _position(ending.failure.data.state)
+        return at._replace(stack=tuple(ending.failure.data.stack))
+    seen = ending.state.snapshot if ending.state else None
+    if stall and (ending.finished or not seen):  # a signal has ended its wait since
+        return of_stall(stall)
+    silence = (ending.exit_time or 0) - ending.clock_offset - seen.us / 1e6 if seen else 0
+    position = _position(ending.state, ending.finished or silence < SILENT_SECONDS)
+    if stall and not stall.responsive:
+        position = position._replace(responsive=False, paused=stall.idle_seconds)
+    if ending.finished:
+        return position._replace(waiting=False, stack=("(the end of the script)",))
+    if ending.exit and ending.exit.fault_stack:
+        position = position._replace(stack=tuple(ending.exit.fault_stack))
+    # It was stopped while it printed the error that ended its wait.
+    is_reporting = any(frame.endswith("excepthook") for frame in position.stack)
+    # NCCL also aborts the peers of a rank that has timed out, and says so in other words.
+    has_timed_out = "Watchdog caught" in (ending.abort_message or "")
+    return position._replace(waiting=True) if is_reporting or has_timed_out else position
+
+
+def describe(ranks: list[int], position: Position) -> str:
+    doing = f"waiting in {position.collective or 'a collective'}"
+    if position.stack and _C10D_CALL.search(position.stack[-1]):
+        outermost = _C10D_CALL.findall("\n".join(position.stack))[0]
+        doing = f"waiting in {outermost}"  # the Flight Recorder does not know all of these
+    if not position.waiting:
+        doing = "in no collective"
+    doing += f" ({position.enqueued} begun so far)"
+    if not position.responsive:
+        doing = f"not responding; up to a second before that, it was {doing}"
+    where = (
+        at_step(position.step)
+        if position.step == position.begun
+        else f"after step {position.begun}"
+    )
+    return stack_text(f"{name_ranks(ranks)}, {where}, {doing}:", list(position.stack))

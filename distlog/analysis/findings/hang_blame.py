@@ -1,0 +1,152 @@
+"""Whom the ranks of a hung job wait for: by the ledger, and by their stacks only without one.
+
+On NCCL a host blocks wherever it next needs its device, so its stack never makes a rank the cause.
+"""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distlog.analysis.collectives import describing, waits
+from distlog.analysis.collectives.ledgers import Ledgers
+from distlog.analysis.collectives.reading import Difference
+from distlog.analysis.collectives.waits import Wait
+from distlog.analysis.failures.endings import Outcome
+from distlog.analysis.failures.positions import Position
+from distlog.analysis.findings.collective_mismatch import sides_in_words
+from distlog.events.ranks import name_ranks
+
+_SHOWN_WAITS = 4
+_JOINED = re.compile(r"(\d+)/(\d+) clients joined")
+_FROZEN = "The process is stopped, swapped out, or in native code that holds the GIL."
+_LOOK = (
+    "See what that stack waits for. If it is evaluation or a checkpoint, raise the process group's"
+    " timeout and DISTLOG_STALL_SECONDS."
+)
+_SAME_CALLS = "Give every rank the same number of batches and the same collectives."
+_DEVICES = "Check each host's GPUs (`dmesg` shows Xid errors) and the network between the hosts."
+
+
+class Blame(NamedTuple):
+    ranks: list[int]
+    what: str  # that they did, or with no ranks what is known
+    advice: str
+    evidence: Sequence[str] = ()
+
+
+def find(
+    positions: dict[int, Position],
+    unseen: list[int],
+    ledgers: Ledgers,
+    difference: Difference | None,
+    too_late: dict[int, float],
+) -> Blame:
+    if difference:
+        return of_difference(difference)
+    # The record of a rank that was not seen standing still may be out of date.
+    found = [w for w in waits.open_waits(ledgers, too_late) if positions.keys() >= set(w.missing)]
+    if found:
+        return _of_waits(found, positions, unseen, ledgers)._replace(evidence=_in_words(found))
+    if silent := [rank for rank, position in positions.items() if not position.responsive]:
+        return Blame(silent, "stopped responding", _FROZEN)
+    if ledgers.enqueues and not unseen and any(p.waiting for p in positions.values()):
+        return Blame([], "all ranks have issued the same calls, and one does not finish", _DEVICES)
+    return _of_stacks(positions, unseen, may_blame=not ledgers.enqueues)
+
+
+def of_difference(difference: Difference) -> Blame:
+    clash = difference.clash
+    if difference.ran_out and clash:
+        what = "ran out of data first, while the others trained on"
+        advice = "Give every rank the same number of batches, or train under DDP's `join()`."
+        return Blame(difference.ran_out, what, advice, [sides_in_words(clash)])
+    return Blame(difference.ranks, "made other calls than the rest", "Mend the mismatch above.")
+
+
+def of_rendezvous(
+    outcome: Outcome, positions: dict[int, Position], unseen: list[int]
+) -> Blame | None:
+    """Ranks with no record at all are named only if the store missed as many."""
+    for ending in outcome.ranks.values():
+        joined = _JOINED.search(ending.failure.data.message) if ending.failure else None
+        if joined and int(joined[2]) - int(joined[1]) == len(unseen) > 0:
+            advice = "See that they were started, with the same address, port and world size."
+            return Blame(unseen, "never reached the rendezvous", advice)
+    return None
+
+
+def _of_waits(
+    found: list[Wait], positions: dict[int, Position], unseen: list[int], ledgers: Ledgers
+) -> Blame:
+    if not (blamed := waits.holding_up(found)):
+        at_work = [rank for rank, position in positions.items() if not position.waiting]
+        blamed = waits.in_a_circle(found, at_work)
+        if not set(blamed) <= set(at_work):
+            advice = "Make groups, and call them, in one order on all ranks, also non-members."
+            if all(wait.group.is_pair for wait in found):
+                advice = "Let one side send first and the other receive, or use batch_isend_irecv."
+            return Blame(
+                blamed, "waited for ranks that were waiting in turn, which is a deadlock", advice
+            )
+    if ledgers.enqueues and all(positions[rank].waiting for rank in blamed):
+        what = f"{name_ranks(blamed)} is behind only since it waits for an earlier call to finish"
+        return Blame([], what, _DEVICES)
+    if unseen and all(positions[rank].waiting for rank in blamed):
+        return _of_unseen(positions, unseen)
+    if ledgers.enqueues:
+        blamed = [rank for rank in blamed if not positions[rank].waiting]
+    if not any(positions[rank].responsive for rank in blamed):
+        return Blame(blamed, "stopped responding", _FROZEN)
+    own = [wait for wait in found if set(wait.missing) & set(blamed)]
+    if all(wait.group.is_creation and wait.group.event.name == "0" for wait in own):
+        return Blame(blamed, "never reached the rendezvous in init_process_group", _LOOK)
+    if all(positions[rank].waiting for rank in blamed):
+        return Blame(blamed, "waits elsewhere, and has not issued the others' call", _SAME_CALLS)
+    return Blame(blamed, "stayed outside the collective that the others wait in", _LOOK)
+
+
+def _in_words(found: list[Wait]) -> list[str]:
+    lines = []
+    for wait in sorted(found, key=lambda wait: -len(wait.waiting))[:_SHOWN_WAITS]:
+        call = describing.whole(wait.call) if wait.call else "a call"
+        place = wait.group.title
+        if not wait.group.is_creation:
+            place = f"position {wait.position:,} of {place}"
+        lines.append(
+            f"For {place}, {name_ranks(wait.waiting)} issued {call}; {name_ranks(wait.missing)} did"
+            " not."
+        )
+    return [" ".join(lines)]
+
+
+def _of_unseen(positions: dict[int, Position], unseen: list[int]) -> Blame:
+    advice = "They may be working still, or gone, or their record may be on another node."
+    return Blame([], f"{name_ranks(positions)} stood waiting, but not {name_ranks(unseen)}", advice)
+
+
+def _of_stacks(positions: dict[int, Position], unseen: list[int], may_blame: bool) -> Blame:
+    outside = [rank for rank, p in positions.items() if not p.waiting]
+    if len(outside) == len(positions):
+        advice = "If this is loading, evaluation or a checkpoint, raise DISTLOG_STALL_SECONDS."
+        return Blame([], "no rank is waiting in a collective", advice)
+    if outside and may_blame:
+        return Blame(outside, "stayed outside the collective that the others wait in", _LOOK)
+    steps = {rank: -1 if p.begun is None else p.begun for rank, p in positions.items()}
+    for values in (steps, {rank: p.enqueued for rank, p in positions.items()}) if may_blame else ():
+        furthest = max(values.values())
+        if behind := [rank for rank, value in values.items() if value < furthest]:
+            what = f"fell behind, in another collective than {name_ranks(values.keys() - behind)}"
+            return Blame(behind, what, _SAME_CALLS)
+    if unseen:
+        return _of_unseen(positions, unseen)
+    places = collections.Counter(p.stack for p in positions.values()).most_common()
+    advice = "Make all ranks take one branch."
+    if len(places) > 1 and places[0][1] > len(positions) / 2:
+        odd = [rank for rank, p in positions.items() if p.stack != places[0][0]]
+        return Blame(odd, "called another collective than the rest", advice)
+    if len(places) > 1:
+        return Blame([], "the ranks wait in different collectives", advice)
+    return Blame(
+        [], "all ranks wait in the same collective", "Check the network between the hosts."
+    )

@@ -1,0 +1,19 @@
+"""What a restart changes about a finding."""
+
+from msgspec.structs import replace
+
+from distlog.analysis.failures import endings
+from distlog.analysis.findings.finding import ERROR, WARNING, Finding
+from distlog.analysis.record import Record
+
+
+def in_its_attempt(finding: Finding, record: Record, number: int) -> Finding:
+    """An error that the job got over is a warning."""
+    attempts = {attempt.number: attempt for attempt in record.manifest.attempts}
+    has_recovered = endings.status(record) in ("succeeded", "running") and number != max(attempts)
+    if has_recovered and finding.severity == ERROR:
+        attempt = attempts[number]
+        who = attempt.launcher if attempt.launcher_abilities.restarts_ranks else "The script"
+        evidence = [*finding.evidence, f"{who} restarted the job, and it went on."]
+        finding = replace(finding, severity=WARNING, evidence=evidence)
+    return finding.of_attempt(number, len(attempts))

@@ -1,0 +1,1 @@
+"""`distlog check`: real jobs on the user's own machine, and whether distlog got them right."""

@@ -1,0 +1,169 @@
+"""Writes a rank's calls into its ring. `enter` runs for every collective of the job."""
+
+import ctypes
+import os
+import sys
+from time import time_ns
+from typing import Any
+
+from distlog.events.codec import Payload
+from distlog.events.collectives import UNKNOWN_OP, Loop
+from distlog.integrations.torch.ledger import loops
+from distlog.integrations.torch.ledger.groups import Groups, Series
+from distlog.integrations.torch.ledger.patterns import PatternLog
+from distlog.integrations.torch.ledger.sites import Sites
+from distlog.integrations.torch.ledger.timing import WaitTimer
+from distlog.recording.guard import guarded
+from distlog.recording.place import CHILD
+from distlog.recording.recorder import active
+from distlog.recording.steps import is_sampled
+from distlog.store.ring import (
+    CALLING,
+    INSIDE_AT,
+    MAX_DIMENSIONS,
+    PACKERS,
+    RETURNED,
+    SLOT_BYTES,
+    SLOTS,
+    STATE_AT,
+)
+
+_NO_SHAPE = ()
+
+
+class Book:
+    def __init__(self) -> None:
+        recorder = active()
+        self.ring, self._steps = recorder.ring, recorder.steps
+        self.groups, self.sites = Groups(_emit), Sites(_emit)
+        self.patterns, self.timer = PatternLog(self.ring, _emit), WaitTimer(_emit)
+        # By the id of a call's handle: its series, and where its state is.
+        self.handles: dict[int, tuple[Series, int]] = {}
+        self._loop: Loop | None = None
+        self._steps.before_step.append(self._end_step)
+
+    def series_of(self, group: Any) -> list[Series]:
+        found = self.groups.by_id.get(id(group))
+        return self.groups.find(group) if found is None else found
+
+    def enter(
+        self,
+        series: Series,
+        site: int,
+        shape: Any = _NO_SHAPE,
+        values: int = -1,
+        received: int = -1,
+    ) -> int:
+        """Notes a call that is about to be made. Returns where its state is."""
+        if sequence := series.sequence:
+            issued = sequence() - series.offset
+            if issued > series.position:
+                self.catch_up(series)
+            series.position = issued
+        series.position += 1
+        self.patterns.sites.append(site)
+        if len(shape) > MAX_DIMENSIONS:
+            shape = (shape.numel(),)
+        return self._write(site, 1, series.position, CALLING, shape, values, received)
+
+    def catch_up(self, series: Series, state: int = RETURNED) -> None:
+        """Notes the calls that C++ has issued since the last one that is known."""
+        issued = series.issued()
+        if issued > series.position:
+            first, calls, series.position = series.position + 1, issued - series.position, issued
+            site = series.issuer
+            if site is None:
+                if series.unknown_site is None:
+                    series.unknown_site = self.sites.with_no_line(series, UNKNOWN_OP)
+                site = series.unknown_site
+            self.patterns.sites += [site] * min(calls, 1 << 15)
+            self._write(site, calls, first, state, _NO_SHAPE, -1, -1)
+
+    def enter_native_code(self, series: Series, site: int, least_calls: int) -> None:
+        """An abort may come before Python runs again, so this is noted beforehand."""
+        self.catch_up(series)
+        series.issuer, step = site, self._steps.number
+        fields = (series.position + 1, -1 if step is None else step, time_ns() // 1000, -1, -1, 1)
+        PACKERS[0](self.ring.buffer, INSIDE_AT, CALLING, 0, site, least_calls, *fields)
+
+    def leave_native_code(self, series: Series, has_returned: bool) -> None:
+        try:
+            self.catch_up(series, RETURNED if has_returned else CALLING)
+        finally:
+            series.issuer = None
+        if has_returned:
+            self.ring.leave_native_code()
+
+    def _write(
+        self, site: int, calls: int, position: int, state: int, shape: Any, values: int, got: int
+    ) -> int:
+        ring, step, size = self.ring, self._steps.number, len(shape)
+        ring.written = serial = ring.next_serial()
+        at = serial % SLOTS * SLOT_BYTES
+        step = -1 if step is None else step
+        PACKERS[size](
+            ring.buffer, at, *shape,
+            state, size, site, calls, position, step, time_ns() // 1000, values, got, serial,
+        )  # fmt: skip
+        if not at:  # once in each round of the ring
+            self._forget_old_handles()
+            self.patterns.limit()
+        return at + STATE_AT
+
+    def _forget_old_handles(self) -> None:
+        """Of calls that were never waited for."""
+        if len(self.handles) > SLOTS // 2:
+            self.handles = dict(list(self.handles.items())[-SLOTS // 2 :])
+
+    @guarded
+    def _end_step(self) -> None:
+        steps = self._steps
+        for series in self.groups.all():
+            self.catch_up(series)
+        self.patterns.end_step(steps.number)
+        self.timer.end_step(steps.number, steps.count)
+        if is_sampled(steps.count) and (loop := loops.around(sys._getframe())) != self._loop:
+            self._loop = loop
+            if loop:
+                _emit(loop)
+
+    def finish(self) -> None:
+        for series in self.groups.all():
+            self.catch_up(series)
+        self.patterns.flush()
+        self.timer.flush()
+
+
+def _emit(payload: Payload) -> None:
+    """A child's groups, such as that of a checkpoint's own process, are not the rank's."""
+    recorder = active()
+    if not recorder.place or recorder.place.role != CHILD:
+        recorder.observe(payload)
+
+
+current: Book | None = None
+
+
+def opened() -> Book:
+    """From this process's first group on."""
+    global current
+    current = current or Book()
+    return current
+
+
+def install() -> None:
+    active().on_finish.append(_finish)
+    os.register_at_fork(after_in_child=_abandon)
+
+
+@guarded
+def _finish() -> None:
+    if current:
+        current.finish()
+
+
+def _abandon() -> None:
+    """Freeing its CUDA events would abort a forked child."""
+    global current
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(current))
+    current = None

@@ -1,0 +1,231 @@
+"""Enters the collectives, sends and receives that Python makes into the ledger.
+
+The methods of ProcessGroup are wrapped, and not the functions of torch.distributed: Dynamo knows
+those by identity, scripts import them by name, and TorchRec goes past them.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from distlog.integrations.torch.ledger import book as books
+from distlog.integrations.torch.ledger import operations
+from distlog.integrations.torch.ledger.book import Book
+from distlog.integrations.torch.ledger.groups import Series
+from distlog.integrations.torch.ledger.operations import Operation
+from distlog.interruptions import pass_on
+from distlog.recording.guard import guarded, survive
+from distlog.recording.integration import Integration
+from distlog.recording.patching import (
+    Wrapper,
+    after,
+    arguments_of,
+    before,
+    transparent,
+    wrap,
+    wrap_family,
+)
+from distlog.recording.recorder import active
+from distlog.recording.torch_versions import never_compile
+from distlog.store.ring import ISSUED, RETURNED, WAITING
+
+Entered = tuple[Series, int]  # and where the call's state is
+Enter = Callable[[Book, Any, tuple[Any, ...]], Entered | None]
+_TRANSFERS = ("send", "recv", "recv_anysource")
+
+
+def _attach(c10d: Any) -> None:
+    books.install()
+    wrappers = {
+        name: _recording(functools.partial(_enter_collective, operation))
+        for name, operation in operations.BY_METHOD.items()
+    }
+    for name in _TRANSFERS:
+        wrappers[name] = _uncounted(_recording(functools.partial(_enter_transfer, name)))
+    monitored = functools.partial(_enter_collective, operations.MONITORED_BARRIER)
+    wrappers["monitored_barrier"] = _uncounted(_recording(monitored))
+    wrappers["_start_coalescing"], wrappers["_end_coalescing"] = (
+        before(_hold),
+        after(_release_after),
+    )
+    for name, wrapper in wrappers.items():
+        if hasattr(c10d.ProcessGroup, name):
+            _wrap_virtual(c10d.ProcessGroup, name, wrapper)
+    _wrap_virtual(c10d.Work, "wait", _wrap_wait)
+    wrap(c10d, "_new_process_group_helper", _wrap_creation)
+    if c10d.is_initialized():
+        books.opened()
+
+
+def _wrap_virtual(cls: type, name: str, wrapper: Wrapper) -> None:
+    """Also where a backend that is written in Python overrides the method."""
+
+    def named(original: Any) -> Any:
+        # pybind11 takes a wrapper for an override, and calls it again for ever, unless the calling
+        # frame has the method's name.
+        method = transparent(wrapper(original))
+        method.__code__ = method.__code__.replace(co_name=name)
+        return never_compile(method)
+
+    wrap_family(cls, name, named)
+
+
+def _recording(enter: Enter) -> Wrapper:
+    def wrapper(original: Any) -> Any:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            book, entered = books.current, None
+            try:
+                if book is not None:
+                    entered = enter(book, self, (*args, *kwargs.values()) if kwargs else args)
+            except Exception as error:
+                survive(error, "recording a collective")
+            if book is None or entered is None:
+                return original(self, *args, **kwargs)
+            started = _start_timing(book, entered[0]) if book.timer.is_on else None
+            work = original(self, *args, **kwargs)
+            if work is None:
+                book.ring.buffer[entered[1]] = RETURNED
+                if started:
+                    _stop_timing(book, started)
+            else:
+                book.ring.buffer[entered[1]] = ISSUED
+                book.handles[id(work)] = entered
+            return work
+
+        return call
+
+    return wrapper
+
+
+def _wrap_wait(original: Any) -> Any:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        book = books.current
+        if book is None or not (entered := book.handles.pop(id(self), None)):
+            return original(self, *args, **kwargs)
+        book.ring.buffer[entered[1]] = WAITING
+        started = _start_timing(book, entered[0]) if book.timer.is_on else None
+        result = original(self, *args, **kwargs)
+        book.ring.buffer[entered[1]] = RETURNED
+        if started:
+            _stop_timing(book, started)
+        return result
+
+    return wait
+
+
+_start_timing = guarded(lambda book, series: book.timer.start(series))
+_stop_timing = guarded(lambda book, started: book.timer.stop(started))
+
+
+def _enter_collective(
+    operation: Operation, book: Book, group: Any, args: tuple[Any, ...]
+) -> Entered | None:
+    if not (own := book.series_of(group)):
+        return None
+    name, measure, root_at = operation
+    try:
+        tensor, values, received = measure(args)
+        root = None if root_at is None else getattr(args[root_at], "rootRank", args[root_at])
+        shape = () if tensor is None else tensor.shape
+    except (AttributeError, IndexError, RuntimeError) as error:  # torch will say what is wrong
+        pass_on(error)
+        tensor, values, received, root, shape = None, -1, -1, None, ()
+    series = own[0] if len(own) == 1 else _of_device(own, operation, tensor, args)
+    site = book.sites.number(series, name, tensor, root if type(root) is int else None)
+    return series, book.enter(series, site, shape, values, received)
+
+
+def _of_device(own: list[Series], op: Operation | None, tensor: Any, args: Any) -> Series:
+    """In a group with one backend for the host and one for the device."""
+    if op is not operations.BARRIER:
+        return own[0] if tensor is None or tensor.is_cpu else own[-1]
+    device = getattr(args[0], "device", None) if args else None
+    return own[0] if device is not None and device.type == "cpu" else own[-1]
+
+
+def _enter_transfer(name: str, book: Book, group: Any, args: tuple[Any, ...]) -> Entered | None:
+    own, tensor = book.series_of(group), operations.first(args[0]) if args else None
+    if not own or not isinstance(tensor, sys.modules["torch"].Tensor):
+        return None
+    series = _of_device(own, None, tensor, args)
+    me, peer = series.ranks[group.rank()], None
+    if name != "recv_anysource":
+        if len(args) < 2 or args[1] not in range(len(series.ranks)):  # torch will say so
+            return None
+        peer = series.ranks[args[1]]
+    sender, receiver = (me, peer) if name == "send" and peer is not None else (peer, me)
+    pair = book.groups.pair(series, sender, receiver)
+    site = book.sites.number(pair, name[:4], tensor, None)
+    is_tagged = len(args) > 2 and args[2]  # gloo then matches by tag, and not by order
+    size_bytes = -1 if is_tagged else tensor.numel() * tensor.element_size()
+    return pair, book.enter(pair, site, tensor.shape, size_bytes)
+
+
+def _uncounted(recording: Wrapper) -> Wrapper:
+    """For calls that move a backend's sequence number by other amounts on other ranks."""
+
+    def wrapper(original: Any) -> Any:
+        recorded = transparent(recording(original))
+        hold, release = guarded(_hold), guarded(_release_after)
+
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            hold(self)
+            try:
+                return recorded(self, *args, **kwargs)
+            finally:
+                release(None, self)
+
+        return call
+
+    return wrapper
+
+
+def _hold(group: Any, *args: Any, **kwargs: Any) -> None:
+    if book := books.current:
+        for series in book.series_of(group):
+            book.catch_up(series)
+            series.hold()
+
+
+def _release_after(result: object, group: Any, *args: Any, **kwargs: Any) -> None:
+    if book := books.current:
+        for series in book.series_of(group):
+            series.release()
+
+
+def _wrap_creation(original: Any) -> Any:
+    """Ranks wait for each other here on gloo, and on NCCL if the group is given a device."""
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        finish = _enter_creation(arguments_of(original, args, kwargs))
+        result = original(*args, **kwargs)
+        if finish:
+            finish(result)
+        return result
+
+    return create
+
+
+@guarded
+def _enter_creation(arguments: dict[str, Any]) -> Callable[[Any], None] | None:
+    listed = list(arguments["global_ranks_in_group"])
+    if listed and sys.modules["torch.distributed"].get_rank() not in listed:
+        return None
+    book, name = books.opened(), str(arguments["group_name"])
+    ranks, timeout = listed or list(range(arguments["group_size"])), arguments.get("timeout")
+    active().steps.beat()  # the pause of a slow start is over, if there was one
+    creation = book.groups.creation(name, ranks)
+    op = "new_group" if listed else "init_process_group"
+    state_at = book.enter(creation, book.sites.number(creation, op, None, None))
+
+    def finish(result: Any) -> None:
+        book.ring.buffer[state_at] = RETURNED
+        active().steps.beat()
+        if id(result[0]) not in book.groups.by_id:
+            book.groups.add(result[0], name, ranks, timeout and timeout.total_seconds())
+
+    return guarded(finish)
+
+
+INTEGRATION = Integration("torch.ledger.calls", {"torch.distributed.distributed_c10d": _attach})

@@ -1,0 +1,142 @@
+"""Numbers a rank's groups, and keeps its position in each."""
+
+import collections
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from distlog.events.collectives import ANY_SENDER, COLLECTIVES, CREATION, PAIR, Group, only_enqueues
+from distlog.events.ranks import format_ranks
+from distlog.interruptions import ignoring
+
+_SHOWN_POSITIONS = 300  # the snapshot has limited room
+
+
+class Series:
+    """The rank's side of a `Group`. It holds no process group, which must be free to end."""
+
+    def __init__(self, event: Group, ranks: list[int]) -> None:
+        self.event, self.ranks = event, ranks
+        self.position = 0
+        self.enqueues = only_enqueues(event.backend)
+        self.device: Any = None
+        self.issuer: int | None = None  # the site that is given the calls that C++ issues now
+        self.unknown_site: int | None = None
+        self.pairs: dict[tuple[int | None, int], Series] = {}
+        # The backend's own count, which includes what C++ issues. None while it cannot be used.
+        self.sequence: Callable[[], int] | None = None
+        self.offset = 0
+        self._held: list[Callable[[], int] | None] = []
+
+    def issued(self) -> int:
+        sequence = self.sequence
+        return sequence() - self.offset if sequence else self.position
+
+    def hold(self) -> None:
+        """Before calls that the backend counts differently on each rank, such as gloo's sends."""
+        self._held.append(self.sequence)
+        self.sequence = None
+
+    def release(self) -> None:
+        if self._held and (sequence := self._held.pop()):
+            self.offset = sequence() - self.position
+            self.sequence = sequence
+
+
+class Groups:
+    def __init__(self, emit: Callable[[Group], None]) -> None:
+        # By the process group's id: its only series, or those for host and for device tensors.
+        self.by_id: dict[int, list[Series]] = {}
+        self._emit = emit
+        self._count = 0
+        self._generations = collections.Counter[tuple[str, str, str, str]]()
+
+    def all(self) -> list[Series]:
+        return [series for own in list(self.by_id.values()) for series in own]
+
+    def positions(self) -> dict[str, int]:
+        groups = self.all()
+        pairs = [pair for series in groups for pair in list(series.pairs.values())]
+        return {str(s.event.number): s.issued() for s in (groups + pairs)[:_SHOWN_POSITIONS]}
+
+    def creation(self, name: str, ranks: list[int]) -> Series:
+        return self._first_of(name, ranks, "", CREATION, None)
+
+    def add(
+        self, group: Any, name: str, ranks: list[int], timeout_seconds: float | None = None
+    ) -> list[Series]:
+        own = []
+        for backend, sequence in _backends(group).items():
+            series = self._first_of(name, ranks, backend, COLLECTIVES, timeout_seconds)
+            with ignoring(RuntimeError):  # a backend that does not count
+                sequence()
+                series.sequence = sequence
+            own.append(series)
+        self._keep(group, own)
+        return own
+
+    def find(self, group: Any) -> list[Series]:
+        """For one that was made before distlog was on, or by splitting another."""
+        ranks = sys.modules["torch.distributed.distributed_c10d"]._world.pg_group_ranks.get(group)
+        if ranks:
+            return self.add(group, str(group.group_name), list(ranks))
+        self._keep(group, [])  # torch does not know who is in it
+        return []
+
+    def pair(self, series: Series, sender: int | None, receiver: int) -> Series:
+        if not (found := series.pairs.get((sender, receiver))):
+            ranks = [receiver] if sender is None else [sender, receiver]
+            holds = ANY_SENDER if sender is None else PAIR
+            event = replace(series.event, holds=holds, sender=sender, ranks=format_ranks(ranks))
+            found = series.pairs[sender, receiver] = self._numbered(event, ranks)
+        return found
+
+    def _keep(self, group: Any, own: list[Series]) -> None:
+        self.by_id[id(group)] = own
+        weakref.finalize(group, self.by_id.pop, id(group), None).atexit = False
+
+    def _first_of(
+        self, name: str, ranks: list[int], backend: str, holds: str, timeout_seconds: float | None
+    ) -> Series:
+        key = name, format_ranks(ranks), backend, holds
+        self._generations[key] += 1
+        event = Group(
+            number=0,
+            name=name,
+            ranks=key[1],
+            backend=backend,
+            holds=holds,
+            generation=self._generations[key] - 1,
+            timeout_seconds=timeout_seconds,
+        )
+        return self._numbered(event, ranks)
+
+    def _numbered(self, event: Group, ranks: list[int]) -> Series:
+        event.number, self._count = self._count, self._count + 1
+        self._emit(event)
+        return Series(event, ranks)
+
+
+def _backends(group: Any) -> dict[str, Callable[[], int]]:
+    """By name, the one for host tensors first, each with what reads its sequence number."""
+    held = weakref.ref(group)
+    devices = sorted(group._device_types, key=lambda device: device.type != "cpu")
+    names = {group._get_backend(device).name().lower(): device for device in devices}
+
+    def of_group() -> int:
+        alive = held()
+        return alive._get_sequence_number_for_group() if alive else 0
+
+    def of_backend(device: Any) -> Callable[[], int]:
+        def read() -> int:
+            alive = held()
+            return alive._get_backend(device)._get_sequence_number_for_group() if alive else 0
+
+        return read
+
+    if len(names) > 1:
+        return {name: of_backend(device) for name, device in names.items()}
+    return {next(iter(names), None) or str(group.name()).lower(): of_group}

@@ -1,0 +1,62 @@
+"""Records the steps at which a rank's calls differ from those of the step before.
+
+Changes wait for their batch only while the ring still holds their steps, so none is lost.
+"""
+
+import collections
+from collections.abc import Callable
+
+from distlog.events.collectives import UNKNOWN_PATTERN, FrequentPatterns, Patterns
+from distlog.store import ring
+
+_PROMPT_EVENTS, _ESSENTIAL_EVENTS = 20, 200
+_MAX_PATTERNS, _MAX_CALLS, _MAX_BATCH = 500, 20_000, 1000
+
+
+class PatternLog:
+    def __init__(self, own_ring: ring.Ring, emit: Callable[[Patterns], None]) -> None:
+        self.sites: list[int] = []  # of this step's calls
+        self._ring, self._emit = own_ring, emit
+        self._previous: list[int] | None = None
+        self._numbers: dict[tuple[tuple[int, int], ...], int] = {}
+        self._changes: list[tuple[int, int]] = []
+        self._new: dict[str, list[tuple[int, int]]] = {}
+        self._events = self._due_at = 0
+        self._is_cut = False
+
+    def limit(self) -> None:
+        """For a job with no steps, whose one pattern would grow for ever."""
+        if len(self.sites) > _MAX_CALLS:
+            self.sites, self._is_cut = [], True
+
+    def end_step(self, step: int | None) -> None:
+        sites, self.sites = self.sites, []
+        if step is not None and (sites != self._previous or self._is_cut):
+            if not self._changes:
+                self._due_at = self._ring.written + ring.SLOTS // 4
+            self._changes.append((step, UNKNOWN_PATTERN if self._is_cut else self._number(sites)))
+            self._previous = None if self._is_cut else sites
+        self._is_cut = False
+        if self._changes and self._is_due(len(sites)):
+            self.flush()
+
+    def _is_due(self, calls_per_step: int) -> bool:
+        is_pressing = self._ring.written + calls_per_step >= self._due_at
+        is_cheap = self._events < _PROMPT_EVENTS
+        return is_pressing or is_cheap or len(self._changes) >= _MAX_BATCH
+
+    def flush(self) -> None:
+        if self._changes:
+            is_essential = self._new or self._events < _ESSENTIAL_EVENTS
+            kind = Patterns if is_essential else FrequentPatterns
+            event = kind(serial=self._events, changes=self._changes, new=self._new)
+            self._changes, self._new, self._events = [], {}, self._events + 1
+            self._ring.set_pattern_events(self._events)
+            self._emit(event)
+
+    def _number(self, sites: list[int]) -> int:
+        counts = tuple(collections.Counter(sites).items())
+        if counts not in self._numbers and len(self._numbers) < _MAX_PATTERNS:
+            self._new[str(len(self._numbers))] = list(counts)
+            self._numbers[counts] = len(self._numbers)
+        return self._numbers.get(counts, UNKNOWN_PATTERN)

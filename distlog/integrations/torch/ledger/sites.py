@@ -1,0 +1,110 @@
+"""Numbers the places from which calls are made, and describes each one once."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from distlog.events.collectives import CallSite
+from distlog.integrations.process import stacks
+from distlog.integrations.process.stacks import OWN, PLUMBING, owner_of
+from distlog.integrations.torch import module_calls
+from distlog.integrations.torch.ledger.groups import Series
+
+_MAX_KNOWN = 4096
+_GLUE = ("_", "<", "wrapper", "wrapped", "inner", "decorate")  # how decorators' functions begin
+_JOIN = "torch/distributed/algorithms/join.py"
+
+
+class Sites:
+    def __init__(self, emit: Callable[[CallSite], None]) -> None:
+        self._emit = emit
+        self._known: dict[tuple[object, ...], int] = {}
+        self._codes: list[object] = []  # alive, so that their ids stay theirs
+        self._count = 0
+
+    def number(
+        self, series: Series, op: str, tensor: Any, root: int | None, issuer: str | None = None
+    ) -> int:
+        """Runs for every call, and so looks no further up than the caller of the user's line."""
+        start: FrameType | None = sys._getframe(2)
+        if threading.get_ident() != _main_thread() and module_calls.in_backward():
+            start = stacks.main_frame()  # a GPU's backward pass has a thread with no user's code
+        key: tuple[object, ...] = (series, op, tensor is None or tensor.dtype, root, issuer)
+        frame, has_own = start, False
+        while frame is not None:
+            owner = owner_of[frame.f_code.co_filename]
+            if owner is not PLUMBING:
+                key += (id(frame.f_code), frame.f_lasti)
+                if has_own:
+                    break
+                has_own = owner is OWN
+            frame = frame.f_back
+        found = self._known.get(key)
+        if found is None:
+            found = self._describe(start, series, op, tensor, root, issuer)
+            self._known[key] = found
+        return found
+
+    def with_no_line(self, series: Series, op: str) -> int:
+        return self._add(CallSite(number=0, group=series.event.number, op=op))
+
+    def _describe(
+        self,
+        start: FrameType | None,
+        series: Series,
+        op: str,
+        tensor: Any,
+        root: int | None,
+        issuer: str | None,
+    ) -> int:
+        if len(self._known) >= _MAX_KNOWN:
+            self._known, self._codes = {}, []
+        frames, frame = [], start
+        while frame:
+            frames.append(frame)
+            frame = frame.f_back
+        self._codes += [frame.f_code for frame in frames]
+        if tensor is not None:
+            series.device = tensor.device
+        site = CallSite(
+            number=0,
+            group=series.event.number,
+            op=op,
+            dtype=None if tensor is None else str(tensor.dtype).removeprefix("torch."),
+            root=root if root is None or not 0 <= root < len(series.ranks) else series.ranks[root],
+            issuer=issuer,
+            site=stacks.own_line(start),
+            via=_called_function(frames),
+            stack=stacks.without_plumbing(start),
+            in_handler=sys.exc_info()[1] is not None,
+            in_thread=threading.get_ident() != _main_thread(),
+            joined=any(_is_joining(frame) for frame in frames),
+        )
+        return self._add(site)
+
+    def _add(self, site: CallSite) -> int:
+        site.number, self._count = self._count, self._count + 1
+        self._emit(site)
+        return site.number
+
+
+def _main_thread() -> int | None:
+    return threading.main_thread().ident
+
+
+def _is_joining(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.endswith(_JOIN) and frame.f_code.co_name == "__exit__"
+
+
+def _called_function(frames: list[FrameType]) -> str | None:
+    """The public library function that the user's line called. `frames` go outward."""
+    found = None
+    for frame in frames:
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if owner_of[frame.f_code.co_filename] is OWN:
+            break
+        if not name.startswith(_GLUE) and not str(module).startswith("distlog."):
+            found = f"{module}.{name}"
+    return found

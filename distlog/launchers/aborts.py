@@ -1,0 +1,38 @@
+"""Why native code aborted a rank. It says so only on stderr, which the launcher shares."""
+
+import os
+import re
+import stat
+
+from distlog.interruptions import ignoring
+
+_TAIL_BYTES = 1 << 16
+# C++'s last words for an uncaught exception. NCCL's name their rank, as "[PG ID 0 ... Rank 3]".
+_REASON = re.compile(r"^\s*what\(\):\s*(.+)", re.MULTILINE)
+_RANK = re.compile(r"\bRank (\d+)\]")
+_attempt_began_at = 0
+
+
+def begin_attempt() -> None:
+    """What the console holds so far is about other ranks."""
+    global _attempt_began_at
+    with ignoring(OSError):
+        _attempt_began_at = os.fstat(2).st_size
+
+
+def message_on_console(rank: int) -> str | None:
+    """Where stderr is a file, as under a scheduler. A terminal or a pipe cannot be read back."""
+    with ignoring(OSError):
+        status = os.fstat(2)
+        if stat.S_ISREG(status.st_mode):
+            with open("/proc/self/fd/2", "rb") as console:
+                console.seek(max(status.st_size - _TAIL_BYTES, _attempt_began_at))
+                return reason_in(console.read(_TAIL_BYTES).decode(errors="replace"), rank)
+    return None
+
+
+def reason_in(console: str, rank: int) -> str | None:
+    """The last one that names this rank, or else the last of all."""
+    reasons = _REASON.findall(console)
+    own = [reason for reason in reasons if str(rank) in _RANK.findall(reason)]
+    return (own or reasons)[-1][:2000] if reasons else None

@@ -1,0 +1,95 @@
+"""Leaves a run where torchrun gives up before it has started a rank, as at the rendezvous."""
+
+import atexit
+import socket
+import traceback
+from typing import Any
+
+from msgspec.structs import replace
+
+from distlog.events.job import End, LaunchFailure
+from distlog.launchers import naming, reports, setting_checks, torchrun
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.patching import OUR_FILES, after, arguments_of, wrap
+from distlog.recording.place import LAUNCHER, Place
+from distlog.recording.recorder import claim_staging, open_spool
+from distlog.shutdown import without_node
+from distlog.store import layout
+
+_arrived: dict[object, str] = {}  # the host of each node that was seen at a c10d rendezvous
+
+
+def _attach_launcher(module: Any) -> None:
+    wrap(module, "launch_agent", _wrap_launch)
+
+
+def _attach_rendezvous(module: Any) -> None:
+    # A node takes itself off the list when it gives up, so the last list is not the longest.
+    wrap(module._BackendRendezvousStateHolder, "sync", after(_note_arrivals))
+
+
+def _note_arrivals(result: object, holder: Any, *args: Any, **kwargs: Any) -> None:
+    _arrived.update({node: node.addr for node in holder.state.participants})
+
+
+def _wrap_launch(original: Any) -> Any:
+    def launch_agent(*args: Any, **kwargs: Any) -> Any:
+        runs_before = torchrun.runs_opened
+        _arrived.clear()
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if torchrun.runs_opened == runs_before and not torchrun.INTEGRATION.is_disabled:
+                _record(error, arguments_of(original, args, kwargs))
+            raise
+
+    return launch_agent
+
+
+@guarded
+def _record(error: Exception, arguments: dict[str, Any]) -> None:
+    config, settings = arguments["config"], setting_checks.read()[0]
+    command = [str(arguments["entrypoint"]), *map(str, arguments["args"])]
+    place = Place(
+        settings=settings,
+        identity=naming.new_identity(settings, command),
+        folder=layout.new_folder(),
+        launcher=torchrun.LAUNCHER.name,
+        abilities=replace(torchrun.LAUNCHER.abilities, runs_node_process=False),
+        role=LAUNCHER,
+        world_size=config.min_nodes * config.nproc_per_node,
+    ).staged()
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
+    cause = error.__cause__
+    failure = LaunchFailure(
+        type=type(error).__name__,
+        message=f"{error} It began with {type(cause).__name__}: {cause}" if cause else str(error),
+        traceback="".join(report.format()),
+        host=socket.gethostname(),
+        nodes=config.min_nodes,
+        ranks_per_node=config.nproc_per_node,
+        node=config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None,
+        arrived=sorted(_arrived.values()),
+    )
+    lock = claim_staging(place)
+    spool = open_spool(place)
+    for event in (reports.start_event(place), failure, End()):
+        spool.emit(event)
+    without_node.start(place)
+    atexit.register(_finish, place, lock)  # below torchrun's own report
+
+
+@guarded
+def _finish(place: Place, staging_lock: object) -> None:
+    without_node.finish(place)
+
+
+INTEGRATION = Integration(
+    "launchers.torchrun_start",
+    {
+        "torch.distributed.launcher.api": _attach_launcher,
+        "torch.distributed.elastic.rendezvous.dynamic_rendezvous": _attach_rendezvous,
+    },
+)

@@ -1,0 +1,61 @@
+"""The part of a progress record that holds the ledger: a ring of fixed slots."""
+
+import itertools
+import struct
+
+from distlog.events.job import Ledger, LedgerEntry
+
+SLOTS, MAX_DIMENSIONS = 256, 5
+# An entry's state. One that raised stays where it was.
+CALLING, ISSUED, WAITING, RETURNED = range(4)
+
+# The shape comes first. The serial number is written last, so a torn slot has none.
+_FIELDS = "BBxxIIqqqqqq"  # state, dimensions, site, calls, position, step, us, values, received
+PACKERS = [
+    struct.Struct(f"<{n}q{8 * (MAX_DIMENSIONS - n)}x{_FIELDS}").pack_into
+    for n in range(MAX_DIMENSIONS + 1)
+]
+_SLOT, _COUNT = struct.Struct(f"<{MAX_DIMENSIONS}q{_FIELDS}"), struct.Struct("<q")
+SLOT_BYTES, STATE_AT = _SLOT.size, 8 * MAX_DIMENSIONS
+INSIDE_AT = SLOTS * SLOT_BYTES
+_PATTERN_EVENTS_AT = INSIDE_AT + SLOT_BYTES
+SIZE = _PATTERN_EVENTS_AT + _COUNT.size
+_EMPTY_SLOT = bytes(SLOT_BYTES)
+
+
+class Ring:
+    """It is in plain memory until the rank has a progress record."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(SIZE))
+        self.next_serial = itertools.count(1).__next__  # no lock is needed between threads
+        self.written = 0
+
+    def move_to(self, buffer: memoryview) -> None:
+        buffer[:] = self.buffer
+        self.buffer = buffer
+
+    def leave_native_code(self) -> None:
+        self.buffer[INSIDE_AT:_PATTERN_EVENTS_AT] = _EMPTY_SLOT
+
+    def set_pattern_events(self, count: int) -> None:
+        _COUNT.pack_into(self.buffer, _PATTERN_EVENTS_AT, count)
+
+
+def read(content: bytes) -> Ledger | None:
+    if len(content) < SIZE:  # the first release had none
+        return None
+    *slots, inside = _SLOT.iter_unpack(content[:_PATTERN_EVENTS_AT])
+    used = sorted((slot for slot in slots if slot[-1]), key=lambda slot: slot[-1])
+    return Ledger(
+        entries=[_entry(slot) for slot in used],
+        inside=_entry(inside) if inside[-1] else None,
+        is_whole=not used or used[0][-1] == 1,
+        pattern_events=_COUNT.unpack_from(content, _PATTERN_EVENTS_AT)[0],
+    )
+
+
+def _entry(slot: tuple[int, ...]) -> LedgerEntry:
+    state, dimensions, site, calls, position, step, us, values, received, _ = slot[MAX_DIMENSIONS:]
+    shape = list(slot[: min(dimensions, MAX_DIMENSIONS)])
+    return LedgerEntry(site, position, calls, step, us, state, values, received, shape)

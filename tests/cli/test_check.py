@@ -1,0 +1,28 @@
+"""`distlog check` on this machine, which has no GPU for the tests."""
+
+from pathlib import Path
+
+import pytest
+from launching import cli, cli_json
+
+from distlog.check import trials
+
+
+@pytest.mark.slow
+def test_every_check_passes_or_is_skipped_and_nothing_is_left(monkeypatch):
+    monkeypatch.setenv("DISTLOG_DISABLE", "*")  # the user's settings are not the check's
+    outcomes = {check["name"]: check["outcome"] for check in cli_json("check")["checks"]}
+    on_gloo = ["healthy", "crash", "hang", "mismatch", "gather"]
+    assert outcomes == {
+        **dict.fromkeys([*on_gloo, "disk"], "passed"),
+        **{f"{name} on NCCL": "skipped" for name in on_gloo},
+    }
+    assert list(Path().iterdir()) == []
+
+
+def test_a_directory_that_cannot_be_written_fails_the_check(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("DISTLOG_DIR", "file/runs")
+    monkeypatch.setattr(trials, "_TRIALS", {})
+    monkeypatch.setattr(trials, "_count_gpus", lambda: 0)
+    assert "cannot write to" in cli("check", code=1)

@@ -1,0 +1,46 @@
+"""A small DDP training loop, with places for a test to put its fault."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+STEPS, FAULT_STEP = 20, 5
+
+
+class Net(nn.Module):
+    def __init__(self, norm=False):
+        super().__init__()
+        torch.manual_seed(0)
+        middle = nn.BatchNorm1d(16) if norm else nn.Identity()
+        self.body = nn.Sequential(nn.Linear(8, 16), middle, nn.ReLU())
+        self.head = nn.Linear(16, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x)).squeeze(1)
+
+
+def samples(count, seed):
+    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(seed))
+    return x, x.sum(1)
+
+
+def batches(steps=STEPS):
+    return (samples(16, step * 100 + dist.get_rank()) for step in range(steps))
+
+
+def train(model=None, data=None, after_step=lambda step: None, skip=lambda step: False, lr=0.01):
+    model = DDP(Net()) if model is None else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    for step, (x, y) in enumerate(batches() if data is None else data):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(x), y)
+        if skip(step):
+            continue
+        loss.backward()
+        optimizer.step()
+        after_step(step)
+
+
+def once(rank, action=lambda: True, step=FAULT_STEP):
+    return lambda now: action() if (dist.get_rank(), now) == (rank, step) else None
