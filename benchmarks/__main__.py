@@ -9,6 +9,7 @@ from pathlib import Path
 
 ALL = (
     "events",
+    "collectives",
     "steps",
     "plans",
     "tensors",

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import statistics
+import sys
 import threading
 import time
 
@@ -28,6 +29,7 @@ def count_distlog():
     """Times each place at which a step enters distlog."""
     import distlog
     from distlog.integrations.torch import module_calls, optimizers
+    from distlog.integrations.torch.ledger import calls, native
     from distlog.integrations.torchrec import inputs, phases, pipelining
     from distlog.recording.steps import StepCounter
 
@@ -39,6 +41,8 @@ def count_distlog():
         (inputs, "_see_batch", "_see_served"),
         (phases, "_start", "_finish"),
         (phases._Clock, "switch"),
+        (calls, "_enter_collective"),
+        (native, "_enter_backward", "_leave"),
         (pipelining, "record_once"),
     ):
         for name in names:
@@ -48,8 +52,9 @@ def count_distlog():
 
 
 def watchdog_seconds():
-    [thread] = [thread for thread in threading.enumerate() if thread.name == "distlog"]
-    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    """It is the one other thread that runs Python."""
+    [thread] = sys._current_frames().keys() - {threading.get_ident()}
+    return time.clock_gettime(time.pthread_getcpuclockid(thread))
 
 
 def train(recorded, turn):
