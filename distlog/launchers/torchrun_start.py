@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from distlog.events.job import End, LaunchFailure
 from distlog.launchers import naming, reports, setting_checks, torchrun
+from distlog.recording import place as places
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import OUR_FILES, after, arguments_of, wrap
-from distlog.recording.place import LAUNCHER, Place
+from distlog.recording.place import Place
 from distlog.recording.recorder import claim_staging, open_spool
 from distlog.shutdown import without_node
 from distlog.store import layout
@@ -57,7 +58,7 @@ def _record(error: Exception, arguments: dict[str, Any]) -> None:
         folder=layout.new_folder(),
         launcher=torchrun.LAUNCHER.name,
         abilities=replace(torchrun.LAUNCHER.abilities, runs_node_process=False),
-        role=LAUNCHER,
+        role=places.LAUNCHER,
         world_size=config.min_nodes * config.nproc_per_node,
     ).staged()
     report = traceback.TracebackException.from_exception(error)
