@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from agents import verdict
-from launching import BIN, Job, alarms, free_port, script, told, torchrun, two_nodes
+from launching import BIN, Job, alarms, cli_json, free_port, script, told, torchrun, two_nodes
 
 import distlog
 
@@ -53,7 +53,7 @@ def test_a_port_that_is_taken_is_the_verdict():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = alone("--master-addr=127.0.0.1", f"--master-port={taken.getsockname()[1]}")
     assert "address already in use" in verdict(job).lower()
-    assert distlog.load().status == "failed"
+    assert cli_json("show")["status"] == "failed"
 
 
 def test_a_stale_module_and_another_setting_are_named():
