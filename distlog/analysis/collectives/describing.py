@@ -10,7 +10,7 @@ def what(call: Call) -> str:
     """Such as 'all_gather of float32 [7]'."""
     text = "a collective from C++" if call.op == UNKNOWN_OP else call.op
     if call.sizes and call.dtypes:
-        text += f" of {call.dtypes[0]} {call.sizes[0]}"
+        text += f" of {call.dtypes[0]} {call.sizes[0] or 'scalar'}"
     if call.made.root is not None:
         text += f" with root {call.made.root}"
     return text
@@ -21,6 +21,8 @@ def through(call: Call) -> str:
     module, _, function = (call.made.via or "").rpartition(".")
     if call.made.issuer or not function:
         return call.made.issuer or ""
+    if (module, function) == ("torch._tensor", "backward"):
+        return "the backward pass"
     if module != _C10D:
         return f"{function} of {'.'.join(module.split('.')[:3])}"
     return "" if function == call.op else function

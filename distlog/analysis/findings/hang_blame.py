@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distlog.analysis.collectives import describing, waits
+from distlog.analysis.collectives import describing, habits, waits
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.collectives.reading import Difference
 from distlog.analysis.collectives.waits import Wait
@@ -47,7 +47,8 @@ def find(
     # The record of a rank that was not seen standing still may be out of date.
     found = [w for w in waits.open_waits(ledgers, too_late) if positions.keys() >= set(w.missing)]
     if found:
-        return _of_waits(found, positions, unseen, ledgers)._replace(evidence=_in_words(found))
+        blame = _of_waits(found, positions, unseen, ledgers)
+        return blame._replace(evidence=[*blame.evidence, _in_words(found, blame.ranks)])
     if silent := [rank for rank, position in positions.items() if not position.responsive]:
         return Blame(silent, "stopped responding", _FROZEN)
     if ledgers.enqueues and not unseen and any(p.waiting for p in positions.values()):
@@ -83,12 +84,7 @@ def _of_waits(
         at_work = [rank for rank, position in positions.items() if not position.waiting]
         blamed = waits.in_a_circle(found, at_work)
         if not set(blamed) <= set(at_work):
-            advice = "Make groups, and call them, in one order on all ranks, also non-members."
-            if all(wait.group.is_pair for wait in found):
-                advice = "Let one side send first and the other receive, or use batch_isend_irecv."
-            return Blame(
-                blamed, "waited for ranks that were waiting in turn, which is a deadlock", advice
-            )
+            return _of_deadlock(found, blamed, ledgers)
     if ledgers.enqueues and all(positions[rank].waiting for rank in blamed):
         what = f"{name_ranks(blamed)} is behind only since it waits for an earlier call to finish"
         return Blame([], what, _DEVICES)
@@ -106,9 +102,28 @@ def _of_waits(
     return Blame(blamed, "stayed outside the collective that the others wait in", _LOOK)
 
 
-def _in_words(found: list[Wait]) -> list[str]:
+def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blame:
+    departed = {rank: own for rank in circle if (own := habits.departure(ledgers, rank))}
+    if departed and len(departed) <= len(circle) / 2:
+        rank, (usual, instead) = next(iter(departed.items()))
+        evidence = (
+            f"Rank {rank} went on to {instead.op} ({instead.site}), where in earlier steps it had"
+            f" called {usual.op} ({usual.site})."
+        )
+        what = "left the usual order of calls, and the ranks are in a deadlock"
+        return Blame(sorted(departed), what, "See what made it take another branch.", [evidence])
+    advice = "Make groups, and call them, in one order on all ranks, also non-members."
+    if all(wait.group.is_pair for wait in found):
+        advice = "Let one side send first and the other receive, or use batch_isend_irecv."
+    return Blame(circle, "waited for ranks that were waiting in turn, which is a deadlock", advice)
+
+
+def _in_words(found: list[Wait], blamed: list[int]) -> str:
+    def relevance(wait: Wait) -> tuple[bool, int]:
+        return bool(set(wait.missing) & set(blamed)), len(wait.waiting)
+
     lines = []
-    for wait in sorted(found, key=lambda wait: -len(wait.waiting))[:_SHOWN_WAITS]:
+    for wait in sorted(found, key=relevance, reverse=True)[:_SHOWN_WAITS]:
         call = describing.whole(wait.call) if wait.call else "a call"
         place = wait.group.title
         if not wait.group.is_creation:
@@ -117,7 +132,7 @@ def _in_words(found: list[Wait]) -> list[str]:
             f"For {place}, {name_ranks(wait.waiting)} issued {call}; {name_ranks(wait.missing)} did"
             " not."
         )
-    return [" ".join(lines)]
+    return " ".join(lines)
 
 
 def _of_unseen(positions: dict[int, Position], unseen: list[int]) -> Blame:

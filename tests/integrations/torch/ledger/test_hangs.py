@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ddp_job import DDP, Net, batches, once, train
 from launching import alarms, cli_json, on_backend, told
 
+import distlog
 from distlog.testing import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -211,3 +212,34 @@ def test_a_straggler_is_found_in_steps_of_seconds():
 
     [finding] = alarms(run_ranks(lambda: train(None, batches(9), after_step), 2))
     assert (finding.code, finding.ranks) == ("straggler", [1])
+
+
+def test_of_a_deadlocked_pipeline_the_stage_that_left_out_a_send_is_named():
+    def job(rank):
+        tensor = torch.ones(2)
+        for step in range(8):
+            distlog.step(step)
+            if rank > 0:
+                dist.recv(tensor, rank - 1)
+            if rank < 3:
+                dist.send(tensor, rank + 1)
+                dist.recv(tensor, rank + 1)
+            if rank > 0 and (rank, step) != (2, 4):
+                dist.send(tensor, rank - 1)
+
+    first = cause(on_backend("gloo", job, ranks=4))
+    assert (first.code, first.ranks) == ("hang", [2])
+    assert "went on to recv" in told(first) and "had called send" in told(first)
+
+
+def test_of_a_deadlock_across_groups_the_rank_that_forgot_its_group_is_named():
+    def job(rank):
+        row = [dist.new_group(ranks, timeout=SOON) for ranks in ([0, 1], [2, 3])][rank // 2]
+        column = [dist.new_group(ranks, timeout=SOON) for ranks in ([0, 2], [1, 3])][rank % 2]
+        for step in range(8):
+            distlog.step(step)
+            dist.all_reduce(torch.ones(1), group=None if (rank, step) == (2, 4) else row)
+            dist.all_reduce(torch.ones(2), group=column)
+
+    first = cause(on_backend("gloo", job, ranks=4))
+    assert (first.code, first.ranks) == ("hang", [2])
