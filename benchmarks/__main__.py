@@ -12,6 +12,7 @@ ALL = (
     "collectives",
     "steps",
     "plans",
+    "advice",
     "tensors",
     "job",
     "merging",

@@ -1,4 +1,4 @@
-"""Default recording in each step of a 26-table model."""
+"""Default recording in each step of a 26-table model, and what DISTLOG_IDS adds."""
 
 import ctypes
 import multiprocessing
@@ -51,6 +51,16 @@ def count_distlog():
     return watch
 
 
+def count_ids():
+    import distlog
+    from distlog.integrations.torchrec import ids
+
+    watch = Stopwatch()
+    watch.around(ids.Profiler, "add")
+    distlog.init(ids="1")
+    return watch
+
+
 def watchdog_seconds():
     """It is the one other thread that runs Python."""
     [thread] = sys._current_frames().keys() - {threading.get_ident()}
@@ -58,7 +68,7 @@ def watchdog_seconds():
 
 
 def train(recorded, turn):
-    watch = count_distlog() if recorded else None
+    watch = recorded and recorded()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.manual_seed(0)
     tables = [EmbeddingBagConfig(20_000, 32, key, feature_names=[key]) for key in KEYS]
@@ -87,7 +97,7 @@ def main():
     # By chance one job would return its memory at each step and the other not, which costs 15%.
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-    pipes, processes, blocks = {}, {}, {True: [], False: []}
+    pipes, processes, blocks = {}, {}, {count_distlog: [], None: [], count_ids: []}
     for recorded in blocks:
         pipes[recorded], theirs = multiprocessing.Pipe()
         process = multiprocessing.get_context("fork").Process(
@@ -96,9 +106,9 @@ def main():
         process.start()
         processes[recorded] = psutil.Process(process.pid)
         processes[recorded].cpu_affinity(psutil.Process().cpu_affinity()[:1])  # cores differ
-    # The two jobs take turns, and the one that waits is stopped, its watchdog included.
+    # The jobs take turns, and those that wait are stopped, their watchdogs included.
     for turn in range(STEPS // BLOCK):
-        for recorded, pipe in sorted(pipes.items(), reverse=turn % 2):
+        for recorded, pipe in list(pipes.items())[:: 1 if turn % 2 else -1]:
             processes[recorded].resume()
             pipe.send(True)
             blocks[recorded].append(pipe.recv())
@@ -106,19 +116,25 @@ def main():
     for recorded, pipe in pipes.items():
         processes[recorded].resume()
         pipe.send(False)
-    hooks, thread = (total / STEPS * 1e6 for total in pipes[True].recv())
-    step_us = statistics.median(blocks[False]) * 1e6
+    hooks, thread = (total / STEPS * 1e6 for total in pipes[count_distlog].recv())
+    step_us = statistics.median(blocks[None]) * 1e6
     detail = f"{hooks:.1f} in hooks, {thread:.1f} in the watchdog thread"
     report("us a step, counted", hooks + thread, at_most=50, detail=detail)
     share = (hooks + thread) / step_us * 100
     report("% of the step, counted", share, at_most=0.5, detail=f"step {step_us / 1000:.1f} ms")
-    paired = [(on / off - 1) * 100 for on, off in zip(*blocks.values(), strict=True)]
+    paired = [
+        (on / off - 1) * 100 for on, off in zip(blocks[count_distlog], blocks[None], strict=True)
+    ]
     noise = 1.25 * statistics.stdev(paired[1:]) / len(paired) ** 0.5  # of a median
     report(
         "% of the step, paired runs",
         statistics.median(paired),
         at_most=0.5,
         detail=f"+- {noise:.1f}",
+    )
+    ids_us = pipes[count_ids].recv()[0] / STEPS * 1e6
+    report(
+        "DISTLOG_IDS, % of the step", ids_us / step_us * 100, at_most=3, detail=f"{ids_us:.0f} us"
     )
 
 

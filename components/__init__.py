@@ -42,6 +42,8 @@ def ddp(
     max_bytes: Optional[str] = None,
     exit_seconds: Optional[str] = None,
     disable: Optional[str] = None,
+    constraints: Optional[str] = None,
+    ids: Optional[str] = None,
 ) -> specs.AppDef:
     """dist.ddp with distlog on. The image must have torch-distlog installed.
 
@@ -74,6 +76,8 @@ def ddp(
         max_bytes: the size limit of a run, such as 2GiB (DISTLOG_MAX_BYTES)
         exit_seconds: the longest that distlog may delay the exit (DISTLOG_EXIT_SECONDS)
         disable: integrations to leave out, such as torchrec.zch,logs.* (DISTLOG_DISABLE)
+        constraints: a file from `distlog replan --save`, for the planner (DISTLOG_CONSTRAINTS)
+        ids: 1 to profile every table's ids, or patterns of tables (DISTLOG_IDS)
     """
     settings = {
         "NAME": name.rpartition("/")[2],
@@ -88,10 +92,17 @@ def ddp(
         "MAX_BYTES": max_bytes,
         "EXIT_SECONDS": exit_seconds,
         "DISABLE": disable,
+        "CONSTRAINTS": constraints,
+        "IDS": ids,
     }
     chosen = {f"DISTLOG_{key}": value for key, value in settings.items() if value}
     variables = {"DISTLOG": "1", **(env or {}), **chosen}
-    for key in variables.keys() & {"DISTLOG_WATCH", "DISTLOG_EXPORT", "DISTLOG_DISABLE"}:
+    for key in variables.keys() & {
+        "DISTLOG_WATCH",
+        "DISTLOG_EXPORT",
+        "DISTLOG_DISABLE",
+        "DISTLOG_IDS",
+    }:
         variables[key] = variables[key].replace(",", "+")  # Slurm splits variables at commas
     return dist.ddp(
         *script_args,

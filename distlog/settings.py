@@ -20,6 +20,7 @@ LEVELS = {
     "CRITICAL": 50,
 }
 ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
 _PREFIX = "DISTLOG_"
 
 
@@ -38,6 +39,8 @@ class Settings(msgspec.Struct, frozen=True):
     watch_every: int = 0
     watch_keep: int = 0
     disable: tuple[str, ...] = ()
+    constraints: str = ""
+    ids: tuple[str, ...] = ()  # patterns of tables
 
 
 def parse_bytes(text: str) -> int:
@@ -112,8 +115,14 @@ def _directory(text: str) -> str:
     return os.path.expanduser(text)
 
 
-def _upload(text: str) -> str:
+def _path_or_url(text: str) -> str:
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def _tables(text: str) -> tuple[str, ...]:
+    if text.lower() in _OFF:
+        return ()
+    return ("*",) if text.lower() in ON else parse_list(text)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
@@ -123,7 +132,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "console": _console,
     "stall_seconds": _seconds,
     "export": _exports,
-    "upload": _upload,
+    "upload": _path_or_url,
     "max_bytes": _budget,
     "exit_seconds": _seconds,
     "port": _port,
@@ -131,6 +140,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "watch_every": _interval,
     "watch_keep": _kept_bytes,
     "disable": lambda text: parse_list(text.lower()),
+    "constraints": _path_or_url,
+    "ids": _tables,
 }
 
 

@@ -20,6 +20,7 @@ _COMMANDS = (
     "plan",
     "diff",
     "replan",
+    "ids",
     "evictions",
     "tensors",
     "sql",

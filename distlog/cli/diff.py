@@ -35,3 +35,6 @@ def command(a: str, b: str, everything: bool, as_json: bool) -> None:
     if found.tables or any(change.before != change.after for change in found.ranks):
         terminal.heading("Per rank, from A to B")
         print_ranks(found.ranks, before.plan, after.plan, everything)
+    if found.gain:
+        terminal.heading(f"B was given {found.gain.file}")
+        terminal.fields(found.gain.facts())

@@ -46,6 +46,7 @@ def command(run: str | None, name: str | None, everything: bool, as_json: bool) 
     terminal.say(
         '"no own row" is the share of looked-up ids that went to a shared or overflow row.'
     )
+    _print_shards(tables, None if everything else _SHOWN_PASSES)
     timelines = [table for table in tables if table.passes]
     for table in timelines[: None if everything else _SHOWN_TIMELINES]:
         _print_timeline(table, whole=everything or name is not None)
@@ -55,6 +56,19 @@ def command(run: str | None, name: str | None, everything: bool, as_json: bool) 
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
+
+
+def _print_shards(tables: list[TableEvictions], most: int | None) -> None:
+    split = [table for table in tables if table.method != "itep" and len(table.shards) > 1]
+    shards = [(table.name, shard) for table in split for shard in table.shards]
+    if not shards:
+        return
+    terminal.heading("ZCH's shards, each of which fills by itself")
+    rows = [
+        [name, s.rank, f"{s.rows:,}", *map(_percent, (s.ids_share, s.occupancy, s.unmapped_share))]
+        for name, s in sorted(shards, key=lambda pair: -(pair[1].unmapped_share or 0))
+    ]
+    terminal.table(["table", "rank", "rows", "of the ids", "in use", "no own row"], rows, most)
 
 
 def _print_timeline(table: TableEvictions, whole: bool) -> None:

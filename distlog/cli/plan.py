@@ -5,6 +5,8 @@ import click
 
 from distlog.analysis.plans import Plan, SourcedPlan, all_plans, why
 from distlog.analysis.plans.shapes import RankTotal, Table, total
+from distlog.analysis.plans.why import capacity_text
+from distlog.analysis.training.steps import phases_text
 from distlog.analysis.wording import count, duration, listing, number, size
 from distlog.cli import terminal
 from distlog.cli.plan_text import (
@@ -19,7 +21,7 @@ from distlog.cli.plan_text import (
 from distlog.events.ranks import format_ranks
 
 _SHOWN_TABLES = 40
-_SHOWN_PHASES = 4
+_SHOWN_PHASES = _SHOWN_DRIFTS = 4
 
 
 @click.command("plan")
@@ -78,6 +80,7 @@ def _inputs(sourced: SourcedPlan) -> list[tuple[str, str]]:
     took = duration(call.duration_ms / 1000)
     return [
         ("planner", f"{call.planner}, for {told}batch size {call.batch_size}, took {took}"),
+        ("constraints", f"also from {sourced.given.path}" if sourced.given else ""),
         ("partitioner", partitioner_text(sourced.plan)),
         ("proposers", ", ".join(proposer.name for proposer in call.proposers)),
         ("estimators", ", ".join(sourced.plan.estimators)),
@@ -98,9 +101,13 @@ def _measured(plan: Plan) -> list[tuple[str, str]]:
         facts.append(f"batch size {number(plan.measured_batch_size)}")
     if memory:
         facts.append(f"{size(memory)} a {'host' if plan.device == 'cpu' else 'device'}")
+    drifting = sorted((t for t in plan.tables if t.drift), key=lambda table: -table.lookups)
+    rest = drifting[_SHOWN_DRIFTS:]
     return [
         ("measured", ", ".join(facts)),
         ("optimizer", "; ".join(groups if len(groups) == 1 else optimizers[:6])),
+        *(("drift", f"{t.name} {t.drift.text}") for t in drifting[:_SHOWN_DRIFTS] if t.drift),
+        ("drift", f"also in {listing(t.name for t in rest)}" if rest else ""),
     ]
 
 
@@ -170,6 +177,8 @@ def _print_ranks(plan: Plan, most: int | None) -> None:
         for rank in ranks
     ]
     terminal.table([*headers, "lookups", "step ms"], rows, most)
+    if capacity := capacity_text(plan):
+        terminal.say(capacity)
     if balance := balance_text(plan):
         terminal.say(f"Balance, the largest rank over the mean: {balance}.")
     _print_phases(plan, ranks[:most])
@@ -195,6 +204,8 @@ def _print_phases(plan: Plan, ranks: list[RankTotal]) -> None:
             for rank in timed
         ],
     )
+    if meanings := phases_text(shown):
+        terminal.say(meanings)
 
 
 def _print_why(answer: why.Why, name: str) -> None:

@@ -1,7 +1,9 @@
 import contextlib
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import click
 import msgspec
@@ -9,12 +11,14 @@ import msgspec
 from distlog.analysis.plans import SourcedPlan, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
 from distlog.analysis.wording import count, listing, size
-from distlog.cli import terminal
+from distlog.cli import replan_advice, terminal
 from distlog.cli.plan_text import choose, index_option, print_moves, print_ranks
 from distlog.merge.lines import printable
-from distlog.replan.replay import Replanned, replan
+from distlog.replan import saving
 from distlog.replan.request import Changes
+from distlog.replan.search import Replanned, replan
 from distlog.settings import parse_bytes
+from distlog.store.layout import RunError
 
 _RANKS = click.IntRange(1, 16384)
 _PROGRESS_SECONDS = 5
@@ -30,6 +34,13 @@ def _memory(text: str) -> int:
 @click.command("replan")
 @terminal.run_argument
 @click.option("--observed", is_flag=True, help="Use the measured pooling, batch and optimizer.")
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write the constraints for DISTLOG_CONSTRAINTS. It implies --observed.",
+)
+@click.option("--override", is_flag=True, help="Let the advice outrank the script's constraints.")
 @click.option("--world-size", type=_RANKS)
 @click.option("--local-world-size", type=_RANKS, help="Ranks on each host.")
 @click.option("--hbm", type=_memory, metavar="SIZE", help="A rank's memory, such as 40GiB or 40.")
@@ -41,6 +52,8 @@ def _memory(text: str) -> int:
 def command(
     run: str | None,
     observed: bool,
+    save: Path | None,
+    override: bool,
     world_size: int | None,
     local_world_size: int | None,
     hbm: int | None,
@@ -55,16 +68,42 @@ def command(
         raise click.BadParameter("expected a size above 0", param_hint="--hbm")
     record = terminal.open_record(run)
     recorded = choose(record, index)
-    changes = Changes(observed, world_size, local_world_size, hbm, device, batch_size)
+    override |= bool(recorded.given and recorded.given.file.override and (observed or save))
+    machine = (world_size, local_world_size, hbm, device)
+    changes = Changes(
+        observed or override or bool(save), *machine, batch_size, override, bool(save)
+    )
+    if save:
+        _check_saving(save, recorded, changes)
     with _progress() as report:
-        result = replan(recorded, changes, record.manifest.versions, report)
-    plan = result.sourced.plan
+        result = replan(record, recorded, changes, report)
+    plan, advice = result.best.plan, replan_advice.advice(recorded, result)
+    if save and not plan.error:
+        saving.save(save, record.manifest.id, recorded, result.best, override)
     if as_json:
         extra = {"reproduced": result.reproduced, "replaced": result.replaced}
-        terminal.print_json(msgspec.to_builtins(plan) | extra | {"constraints": result.constraints})
-    else:
-        _print(recorded, result, changes, everything)
+        extra |= {"constraints": result.best.replayed.source, "advice": advice}
+        terminal.print_json(msgspec.to_builtins(plan) | extra)
+        return int(bool(plan.error))
+    _print(recorded, result, changes, everything)
+    if changes.observed and not plan.error:
+        replan_advice.print_outcome(recorded, result, advice)
+    if save and not plan.error:
+        terminal.heading("Saved. For the next run, add to DISTLOG=1:")
+        click.echo(printable(f"DISTLOG_CONSTRAINTS={shlex.quote(str(save.absolute()))}"))
+    elif changes.observed and not save:
+        _print_script(recorded, result)
     return int(bool(plan.error))
+
+
+def _check_saving(path: Path, recorded: SourcedPlan, changes: Changes) -> None:
+    """Before the planner has taken its minutes."""
+    if not changes.keeps_machine:
+        raise click.UsageError("--save is for the run's own machine: a file holds no topology.")
+    if not recorded.call:
+        raise RunError("no planner made this run's plan, so there is none to give the file to.")
+    if not path.absolute().parent.is_dir():
+        raise RunError(f"cannot save to {path}: there is no folder {path.parent}.")
 
 
 @contextlib.contextmanager
@@ -84,7 +123,7 @@ def _progress() -> Iterator[Callable[[float], None]]:
 
 
 def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everything: bool) -> None:
-    plan, call = result.sourced.plan, result.sourced.call
+    plan, call = result.best.plan, result.best.replayed.sourced.call
     assert call and call.topology
     machine = (
         f"{count(plan.world_size, plan.device + ' rank')} of {size(plan.ranks[0].capacity_bytes)},"
@@ -115,21 +154,20 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
             "Per rank, from the recorded plan to the new one. The new figures are estimates."
         )
         print_ranks(rank_changes(recorded.plan, plan), recorded.plan, plan, everything)
-    if changes.observed:
-        _print_script(recorded, result)
 
 
 def _print_script(recorded: SourcedPlan, result: Replanned) -> None:
+    terminal.say("--save FILE writes the constraints for DISTLOG_CONSTRAINTS, which needs no edit.")
     terminal.heading("For the script:")
-    lines = [result.constraints]
+    lines = [result.best.replayed.source]
     lines.append(
-        f"# EmbeddingShardingPlanner(..., batch_size={result.sourced.plan.batch_size},"
+        f"# EmbeddingShardingPlanner(..., batch_size={result.best.plan.batch_size},"
         " constraints=constraints)"
     )
     before = {config.name: config.optimizer for config in recorded.configs.values()}
     added = {
         (config.optimizer, config.module): None
-        for config in result.sourced.configs.values()
+        for config in result.best.replayed.sourced.configs.values()
         if config.optimizer != before.get(config.name)
     }
     lines += [

@@ -11,6 +11,7 @@ class AllocatedShard(Part, kw_only=True):
     weight_bytes: int
     optimizer_bytes: int
     itep_bytes: int = 0
+    cache_bytes: int = 0  # in HBM, for a table in host memory
     optimizer: str | None = None  # None where the script's dense optimizer updates the table
     learning_rate: float | None = None
 

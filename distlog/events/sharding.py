@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from distlog.events.codec import Part, Payload
 
+DATA_PARALLEL = "data_parallel"
+UVM_CACHING = "fused_uvm_caching"
 ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
 UNBOUNDED_ROWS = 1 << 62  # ZCH's default range, in which any hash is an id
 
@@ -173,3 +175,4 @@ class Sharding(Payload, kw_only=True):
     tables: list[TableConfig]
     plan: list[Placement]
     modules: list[str] = []  # every module in the call's plan, where it was given one
+    whole_bytes: dict[str, int] = {}  # of the tables that were not built on the meta device

@@ -1,70 +1,63 @@
-"""Plans again, and compares the result with the recorded plan."""
+"""Puts one call through TorchRec's real planner."""
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from distlog.analysis.plans import Plan, SourcedPlan, planned
-from distlog.analysis.plans.measured import set_lookups
-from distlog.analysis.plans.shapes import rank_totals
-from distlog.events.sharding import PlannerCall
-from distlog.replan.request import Changes, wanted_call
+from distlog.analysis.plans import SourcedPlan, planned
+from distlog.analysis.training.ids import TableIds
+from distlog.events.sharding import UVM_CACHING, PlannerCall
 from distlog.store.layout import RunError
 
+OnProgress = Callable[[float], None]
 
-class Replanned(NamedTuple):
+
+class Replayed(NamedTuple):
+    wanted: PlannerCall
     sourced: SourcedPlan
-    reproduced: bool
+    source: str  # the constraints, in Python
     replaced: list[str]
-    constraints: str  # Python source
+    load_factors: dict[str, float]  # of the tables that got a UVM cache
 
 
-def replan(
-    recorded: SourcedPlan,
-    changes: Changes,
-    versions: dict[str, str],
-    on_progress: Callable[[float], None],
-) -> Replanned:
-    wanted, replaced = wanted_call(recorded, changes), list[str]()
-    if not wanted.tables:
-        raise RunError("the record holds no table configs to plan with.")
-    if not recorded.call:
-        replaced.append("the hand-built plan, by TorchRec's planner with its defaults")
+def replay(
+    wanted: PlannerCall, on_progress: OnProgress, curves: Mapping[str, TableIds] | None = None
+) -> Replayed:
+    """With `curves`, the planner sizes those tables' caches by their miss rates."""
     logging.disable(logging.ERROR)  # the planner warns of how it is being constructed
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            call, source = _plan(wanted, replaced, on_progress)
+            return _replay(wanted, on_progress, curves or {})
     finally:
         logging.disable(logging.NOTSET)
-    if versions.get("torchrec", here := metadata.version("torchrec")) != here:
-        replaced.append(f"TorchRec {versions['torchrec']}, by {here}")
-    sourced = planned(call, recorded.plan.attempt)
-    _estimate_lookups(sourced, recorded.plan)
-    same = bool(recorded.call and _placements(recorded.call) == _placements(call))
-    return Replanned(sourced, same, list(dict.fromkeys(replaced)), source)
 
 
-def _plan(
-    wanted: PlannerCall, replaced: list[str], on_progress: Callable[[float], None]
-) -> tuple[PlannerCall, str]:
+def _replay(
+    wanted: PlannerCall, on_progress: OnProgress, curves: Mapping[str, TableIds]
+) -> Replayed:
     try:
-        from distlog.replan import constraints, model, planner
+        from distlog.replan import caches, constraints, model, planner
     except (ImportError, OSError) as error:
         raise RunError(f"replan needs TorchRec, which does not import here: {error}") from error
     from distlog.integrations.torchrec.search import Search
 
+    replaced: list[str] = []
     try:
         rebuilt = constraints.build(wanted.constraints, replaced)
+        source = constraints.source(rebuilt)
+        caches.add_statistics(rebuilt, curves)
         root, sharders = model.build(wanted, replaced)
         made = planner.build(wanted, rebuilt, replaced)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         here = metadata.version("torchrec")
         raise RunError(f"TorchRec {here} does not take the recorded inputs: {error}") from error
+    if curves:
+        made._proposers = [caches.proposer()]
     search, partition = Search(made), made._partitioner.partition
     made._stats = [search]
 
@@ -80,29 +73,9 @@ def _plan(
         made.plan(root, sharders)
     except Exception as error:  # recorded like any planner call's, and explained from there
         failure = error
-    on_progress(1.0)
+    search.options = made._enumerator.last_stored_search_space or []
     call = search.describe(root, sharders, failure)
     call = replace(call, reservation=wanted.reservation, tables=wanted.tables)
-    return call, constraints.source(rebuilt)
-
-
-def _placements(call: PlannerCall) -> object:
-    bare = {
-        (p.module, p.name): replace(p, shards=[replace(run, estimate=None) for run in p.shards])
-        for p in call.plan
-    }
-    return bare, call.error is None
-
-
-def _estimate_lookups(sourced: SourcedPlan, recorded: Plan) -> None:
-    """From the recorded job's measured ids a sample, at the new batch size."""
-    plan = sourced.plan
-    measured = {table.key: table.ids_per_sample for table in recorded.tables}
-    changed = plan.batch_size != recorded.batch_size
-    samples = (plan.batch_size if changed else recorded.measured_batch_size) or 0
-    for table in plan.tables:
-        if ids := measured.get(table.key) or measured.get(("", table.name)):
-            table.ids_per_sample = ids
-            sent = {feature: each * samples for feature, each in ids.items()}
-            set_lookups(table, dict.fromkeys(range(plan.world_size), sent))
-    plan.ranks = rank_totals(plan, sourced.call)
+    cached = (option for option in search.chosen if option.compute_kernel == UVM_CACHING)
+    load_factors = {o.name: o.cache_load_factor for o in cached if o.cache_load_factor}
+    return Replayed(wanted, planned(call), source, replaced, load_factors)

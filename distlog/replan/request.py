@@ -23,6 +23,12 @@ class Changes(NamedTuple):
     memory_bytes: int | None = None
     device: str | None = None
     batch_size: int | None = None
+    override: bool = False  # the script's own constraints may be changed
+    is_for_a_file: bool = False
+
+    @property
+    def keeps_machine(self) -> bool:
+        return not (self.world_size or self.local_world_size or self.memory_bytes or self.device)
 
 
 def recorded_call(sourced: SourcedPlan) -> PlannerCall:
@@ -53,6 +59,8 @@ def wanted_call(sourced: SourcedPlan, changes: Changes) -> PlannerCall:
     call = copy.deepcopy(before)
     if changes.observed:
         _observe(call, sourced)
+        if not changes.is_for_a_file:  # which cannot tell the planner of an optimizer
+            _observe_optimizers(call, sourced)
     if changes.batch_size:
         call.batch_size = changes.batch_size
     if call.batch_size != before.batch_size:
@@ -84,11 +92,16 @@ def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
             for name in ("batch_sizes", "num_poolings"):  # one entry for each pooling factor
                 if name in fields and len(fields[name]) != len(table.features):
                     fields[name] = fields[name][:1] * len(table.features)
-        if table and not config.optimizer and table.optimizer not in (None, "exact_sgd", "none"):
-            known = OPTIMIZER_CLASSES.get(table.optimizer or "", "Adagrad")
-            config.optimizer = known.rpartition(".")[2]
     names = {config.name for config in call.tables}
     call.constraints = {name: fields for name, fields in call.constraints.items() if name in names}
+
+
+def _observe_optimizers(call: PlannerCall, sourced: SourcedPlan) -> None:
+    used = {table.name: table.optimizer for table in sourced.plan.tables}
+    for config in call.tables:
+        if not config.optimizer and used.get(config.name) not in (None, "exact_sgd", "none"):
+            known = OPTIMIZER_CLASSES.get(used[config.name] or "", "Adagrad")
+            config.optimizer = known.rpartition(".")[2]
 
 
 def _ranks_a_host(world_size: int, most: int, device: str) -> int:

@@ -16,7 +16,7 @@ from distlog.analysis.summary import summarise
 from distlog.analysis.wording import byte_unit, count, listing
 from distlog.events.ranks import format_ranks
 from distlog.report import charts, overview
-from distlog.report.blocks import Chart, Note, Row, Section, cut, grid
+from distlog.report.blocks import Chart, Note, Row, Section, cut, facts, grid
 
 _COMMAND = "distlog diff --all"
 _SIDES = ["Before", "This run"]
@@ -43,6 +43,8 @@ def section(before: Record, after: Record) -> Section:
             made.lead += f", and no plan was found in {'this' if new.plan.error else 'that'} run."
         else:
             made.lead += f", and {count(len(found.tables), 'table')} moved."
+            if found.gain:
+                made.blocks.append(facts([("given", found.gain.file), *found.gain.facts()]))
             _add_moves(made, found)
             made.blocks += filter(None, [_effect(found)])
     a, b = (_figures(record) for record in (before, after))

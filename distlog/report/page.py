@@ -15,7 +15,17 @@ from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.events.ranks import name_ranks
 from distlog.merge.lines import printable
-from distlog.report import collectives, comparison, evictions, log, overview, plan, ranks, tensors
+from distlog.report import (
+    collectives,
+    comparison,
+    evictions,
+    ids,
+    log,
+    overview,
+    plan,
+    ranks,
+    tensors,
+)
 from distlog.report.blocks import Chart, to_json
 
 _SCRIPTS = ("elements.js", "charts.js", "tables.js", "log.js", "page.js")
@@ -29,6 +39,7 @@ def render(record: Record, against: Record | None = None) -> bytes:
         comparison.section(against, record) if against else None,
         plan.section(record, sourced) if sourced else None,
         ranks.section(record, sourced.plan if sourced else None),
+        ids.section(record),
         evictions.section(record),
         tensors.section(record),
         log.section(record),

@@ -5,7 +5,7 @@ import collections
 from distlog.analysis.plans import Plan
 from distlog.analysis.plans.shapes import RankTotal, imbalance
 from distlog.analysis.record import Record
-from distlog.analysis.training.steps import StepTimes, step_times
+from distlog.analysis.training.steps import StepTimes, phases_text, step_times
 from distlog.analysis.wording import byte_unit, number, size
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, figure, percent
@@ -117,4 +117,5 @@ def _times(times: list[StepTimes]) -> Chart | None:
     caption += " These are host times, waits included."
     if len(names) > 1:
         caption += " A pipeline's phases are of sampled steps, and need not add up to the mean."
+        caption += f" {phases_text(names)}".rstrip()
     return Chart("Step time", caption, views)

@@ -96,6 +96,7 @@ def test_every_option_of_ours_is_a_setting_that_distlog_accepts(monkeypatch):
     values = {"dir": "d", "level": "info", "console": "merged", "stall_seconds": "5m"}
     values |= {"watch": "a,b", "watch_every": "5", "export": "perfetto,parquet", "upload": "/u"}
     values |= {"max_bytes": "1GiB", "exit_seconds": "9", "disable": "logs,torchrec.zch"}
+    values |= {"constraints": "better.json", "ids": "user*,item"}
     options = inspect.signature(COMPONENTS["ddp"]).parameters
     assert options.keys() - inspect.signature(dist.ddp).parameters.keys() == values.keys()
     wanted = settings.read(values)

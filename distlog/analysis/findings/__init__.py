@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
@@ -65,6 +65,9 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             for finding in check.find(record):
                 if finding not in findings:  # two models may share one mistake
                     findings.append(finding)
+        except CannotTell as error:
+            pass_on(error)
+            failure = str(error)
         except RunError:  # the run itself cannot be read
             raise
         except Exception as error:  # odd or damaged data must not cost the other findings
@@ -74,7 +77,7 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
         for code, needs in check.codes.items():
             if any(finding.code == code for finding in findings):
                 checked[code] = Checked(code, FOUND)
-            elif reason := failure or _lacking(record, needs):
+            elif reason := _lacking(record, needs) or failure:
                 checked[code] = Checked(code, UNKNOWN, reason)
             else:
                 checked[code] = Checked(code, CLEAR)

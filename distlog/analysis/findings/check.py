@@ -22,6 +22,10 @@ class Stage(enum.IntEnum):
     RECORD = enum.auto()
 
 
+class CannotTell(Exception):
+    """A check raises this, with the reason, where the record lacks what it would look at."""
+
+
 class Check(NamedTuple):
     stage: Stage
     find: Callable[[Record], Iterable[Finding]]

@@ -6,39 +6,62 @@ from collections.abc import Iterator
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.training.evictions import TableEvictions, evictions
+from distlog.analysis.training.evictions import ShardUse, TableEvictions, evictions
 from distlog.analysis.wording import listing
 
 _FULL, _OVERFLOWING = 0.9, 0.25  # until a table is full, new ids overflow whatever its size
 _CHURNING, _MIN_PASSES = 0.2, 3
 _ITEP_WARM_UP = 10  # its first three passes replace the rows that were handed out blindly
+_SIZING = "With DISTLOG_IDS=1, `distlog ids` gives the size."
 
 
 def _churn(table: TableEvictions) -> float:
+    if table.method == "hash_zch":  # it has no passes, and evicts as ids arrive
+        return 0
     passes = [p for p in table.passes if table.method != "itep" or p.iteration >= _ITEP_WARM_UP]
     recent = passes[-max(len(passes) // 2, _MIN_PASSES) :]
     return statistics.median(p.evicted_share for p in recent) if len(recent) >= _MIN_PASSES else 0
 
 
+def _overflowing(table: TableEvictions) -> list[ShardUse]:
+    """The worst first."""
+    found = [
+        shard
+        for shard in table.shards
+        if table.method != "itep"
+        and shard.occupancy >= min(_FULL, 1 - 1 / shard.rows)
+        and (shard.unmapped_share or 0) >= _OVERFLOWING
+    ]
+    return sorted(found, key=lambda shard: -(shard.unmapped_share or 0) * shard.ids_share)
+
+
+def _overflow(tables: list[TableEvictions]) -> Finding:
+    worst, full = tables[0], _overflowing(tables[0])
+    larger = f"raise zch_size and num_embeddings above {worst.rows:,}, or filter out rare ids."
+    if (worst.occupancy or 0) >= _FULL or len(full) == len(worst.shards):
+        lost = sum((shard.unmapped_share or 0) * shard.ids_share for shard in worst.shards)
+        summary = f"{lost:.0%} of the ids of {worst.name} find no slot, and share another's row"
+        return _finding("zch_overflow", tables, summary, f"{larger.capitalize()} {_SIZING}")
+    emptiest = min(worst.shards, key=lambda shard: shard.occupancy)
+    finding = _finding(
+        "zch_overflow",
+        tables,
+        f"{worst.name}'s shard on rank {full[0].rank} gets {full[0].ids_share:.0%} of its ids, and"
+        f" {full[0].unmapped_share:.0%} of those find no slot, while its shard on rank"
+        f" {emptiest.rank} is {emptiest.occupancy:.0%} in use",
+        "Each shard takes an equal block of the ids from 0 to input_hash_size. Set that to the real"
+        " range of the ids, or hash them over the range before they reach the model. If the table"
+        f" then still overflows, {larger} {_SIZING}",
+    )
+    finding.ranks = sorted(shard.rank for shard in full)
+    return finding
+
+
 def find(record: Record) -> Iterator[Finding]:
     tables = record.derived(evictions)
-    overflowing = [
-        table
-        for table in tables
-        if table.method == "zch"
-        and (table.occupancy or 0) >= min(_FULL, 1 - 1 / table.rows)
-        and (table.unmapped_share or 0) >= _OVERFLOWING
-    ]
-    overflowing.sort(key=lambda table: -(table.unmapped_share or 0))
+    overflowing = sorted(filter(_overflowing, tables), key=lambda t: -(t.unmapped_share or 0))
     if overflowing:
-        worst = overflowing[0]
-        yield _finding(
-            "zch_overflow",
-            overflowing,
-            f"{worst.unmapped_share:.0%} of the ids of {worst.name} find no slot, and share its"
-            " overflow row",
-            f"Raise zch_size and num_embeddings above {worst.rows:,}, or filter out rare ids.",
-        )
+        yield _overflow(overflowing)
     churning = [t for t in tables if t not in overflowing and _churn(t) >= _CHURNING]
     if churning := sorted(churning, key=_churn, reverse=True):
         worst = churning[0]
@@ -71,5 +94,8 @@ def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str)
 CHECK = Check(
     Stage.MODEL_QUALITY,
     find,
-    {"zch_overflow": ("torchrec.zch",), "eviction_churn": ("torchrec.itep", "torchrec.zch")},
+    {
+        "zch_overflow": ("torchrec.zch", "torchrec.hash_zch"),
+        "eviction_churn": ("torchrec.itep", "torchrec.zch"),
+    },
 )

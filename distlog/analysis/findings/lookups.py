@@ -12,6 +12,13 @@ from distlog.analysis.wording import listing, number
 from distlog.events.ranks import name_ranks
 
 _OFF, _FAR_OFF = 1.5, 4.0  # measured ids a sample against the assumed, either way
+_SHOWN_TABLES = 6
+_REPLAN = "`distlog replan --observed --save FILE`"
+_SPREAD = (
+    "A row-wise shard is a block of consecutive ids, so planning it again changes nothing. Spread"
+    " the ids by hashing or permuting them, or cut the table by columns: `distlog replan"
+    " --observed` tries column_wise with a min_partition."
+)
 
 
 def _measured(table: Table) -> float:
@@ -40,11 +47,16 @@ def _of_plan(sourced: SourcedPlan) -> Iterator[Finding]:
     scales = [
         _measured(t) / t.assumed_ids_per_sample for t in plan.tables if t.assumed_ids_per_sample
     ]
-    is_cause = bool(skew and wrong and max(scales) > min(scales) * _OFF)
-    if is_cause or any(_off_by(table) >= _FAR_OFF for table in wrong):
-        yield _pooling(plan, wrong, skew if is_cause else None)
+    # Nor do right ones help where the planner has no option that would.
+    planner_could = skew and not skew.uneven and all(s.is_an_option for s in skew.splits)
+    is_cause = bool(planner_could and wrong and max(scales) > min(scales) * _OFF)
+    if is_cause:
+        yield _pooling(plan, wrong, skew)
+        return
     if skew:
-        yield _imbalance(plan, skew, is_cause)
+        yield _imbalance(plan, skew)
+    if any(_off_by(table) >= _FAR_OFF for table in wrong):
+        yield _pooling(plan, wrong, None)
 
 
 def _skew_text(skew: Skew) -> str:
@@ -58,7 +70,7 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
     first = wrong[0]
     factors = [round(ids, 2) for ids in (first.ids_per_sample or {}).values()]
     others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" if wrong[1:] else ""
-    effect = f"So {_skew_text(skew)}." if skew else "No clearly better placement follows from it."
+    effect = f"So {_skew_text(skew)}." if skew else "That alone costs no balance."
     return Finding(
         code="pooling_mismatch",
         severity=WARNING if skew else NOTE,
@@ -71,14 +83,15 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
             f"{table.name}: {number(_measured(table))} measured,"
             f" {number(table.assumed_ids_per_sample)} assumed, on"
             f" {name_ranks(shard.rank for shard in table.shards)}."
-            for table in wrong[:6]
+            + (f" It {table.drift.text}." if table.drift else "")
+            for table in wrong[:_SHOWN_TABLES]
         ],
         advice=f"Tell the planner, as in {first.name!r}: ParameterConstraints(pooling_factors="
-        f"{factors}). `distlog replan --observed` prints this for every table.",
+        f"{factors}). {_REPLAN} does so for every table, with no edit.",
     )
 
 
-def _imbalance(plan: Plan, skew: Skew, explained: bool) -> Finding:
+def _imbalance(plan: Plan, skew: Skew) -> Finding:
     busiest = next(rank for rank in plan.ranks if rank.rank == skew.busiest[0])
     held = {
         table.name: total([s for s in table.shards if s.rank == busiest.rank], "lookups") or 0
@@ -86,31 +99,55 @@ def _imbalance(plan: Plan, skew: Skew, explained: bool) -> Finding:
     }
     top = sorted(filter(held.get, held), key=held.__getitem__, reverse=True)[:5]
     mean = total(plan.ranks, "lookups") / len(plan.ranks)
-    idlest = min(plan.ranks, key=lambda rank: rank.lookups or 0)
-    mover = top[1] if len(top) > 1 else top[0]
-    advice = (
-        f"Move a table, as in {mover!r}: table_wise(rank={idlest.rank}), or let `distlog replan"
-        " --observed` find a plan."
-    )
-    if plan.partitioner:
-        advice = (
-            f"Let the planner split {top[0]!r}: ParameterConstraints(sharding_types=["
-            f"{'column_wise' if plan.device == 'cpu' else 'row_wise'!r}]), or see what `distlog"
-            " replan --observed` finds."
-        )
+    uneven = sorted(skew.uneven, key=lambda table: -held[table.name])
+    forbidden = [split for split in skew.splits if split.forbidden_by]
+    cause = ""
+    if uneven:
+        cause = f" The cause is skew: {_uneven_text(uneven[0])}."
+    elif forbidden:
+        name, constraint = forbidden[0].table.name, forbidden[0].forbidden_by
+        cause = f" The script's own {constraint} keeps {name} from being split."
+    elif skew.splits:
+        cause = f" That takes splitting {listing(split.table.name for split in skew.splits)}."
     return Finding(
         code="imbalance",
-        severity=NOTE if explained else WARNING,
+        severity=NOTE if forbidden and not uneven else WARNING,  # the script asked for it
         ranks=skew.busiest,
-        tables=top,
+        tables=[table.name for table in uneven] or [s.table.name for s in skew.splits] or top,
         attempt=plan.attempt,
-        summary=f"{_skew_text(skew)}.",
+        summary=f"{_skew_text(skew)}.{cause}",
         evidence=[
             f"Rank {busiest.rank} serves {number(busiest.lookups)} lookups a step, and the mean is"
-            f" {number(mean)}. Most are for {listing(f'{n} ({number(held[n])})' for n in top)}."
+            f" {number(mean)}. Most are for {listing(f'{n} ({number(held[n])})' for n in top)}.",
+            *(f"{_uneven_text(table)}." for table in uneven[1:_SHOWN_TABLES]),
         ],
-        advice="Mend the pooling factors first." if explained else advice,
+        advice=_SPREAD if uneven else _placement_advice(plan, skew, top),
     )
+
+
+def _uneven_text(table: Table) -> str:
+    shard = max(table.shards, key=lambda shard: shard.lookups or 0)
+    return (
+        f"{(shard.lookups or 0) / table.lookups:.0%} of {table.name}'s ids fall in one of its"
+        f" {len(table.shards)} row-wise shards, on rank {shard.rank}"
+    )
+
+
+def _placement_advice(plan: Plan, skew: Skew, top: list[str]) -> str:
+    if plan.partitioner and skew.splits:
+        return (
+            f"Write {skew.splits[0].source}, beside its other fields. {_REPLAN} tries that in the"
+            " planner, and needs no edit."
+        )
+    if plan.partitioner:
+        return f"{_REPLAN} looks for constraints with which the planner does better."
+    idlest = sorted(plan.ranks, key=lambda rank: rank.lookups or 0)
+    if skew.splits:
+        ranks = sorted(rank.rank for rank in idlest[: skew.splits[0].pieces])
+        way = f"Split a table, as in {skew.splits[0].table.name!r}: column_wise(ranks={ranks})"
+    else:
+        way = f"Move a table, as in {top[:2][-1]!r}: table_wise(rank={idlest[0].rank})"
+    return f"{way}, or let `distlog replan --observed` find a plan."
 
 
 CHECK = Check(

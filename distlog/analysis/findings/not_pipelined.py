@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import current_plan
-from distlog.analysis.plans.shapes import DATA_PARALLEL, total
+from distlog.analysis.plans.shapes import total
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
 from distlog.events.measured import Pipelining
+from distlog.events.sharding import DATA_PARALLEL
 
 _SMALL_SHARE = 0.05  # of the lookups that travel
 

@@ -1,27 +1,33 @@
 """Asks whether the measured lookups could clearly be spread better than they are."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from distlog.analysis.plans.shapes import (
-    DATA_PARALLEL,
+    Key,
     SourcedPlan,
     Table,
     imbalance,
+    lookup_balance,
     of_rank,
     on_device,
-    total,
 )
-from distlog.events.sharding import ROW_WISE
+from distlog.analysis.plans.splits import Split, splits
+from distlog.events.sharding import DATA_PARALLEL, ROW_WISE
 
-_CLEARLY = 1.2  # how much busier the busiest rank must be than it need be
+CLEARLY = 1.2  # how much busier the busiest rank must be than it need be
+# A table's shape is worth changing only if that spares the busiest rank so many ids for each
+# sample of its own batch. With fewer, lookups are a small part of any step.
+_WORTH_RESHAPING = 8
 
 
 class Skew(NamedTuple):
     busiest: list[int]
     now: float  # the busiest rank's lookups over the mean
     possible: float
+    splits: list[Split]  # the tables that have to be cut by columns for that
+    uneven: list[Table]  # the row-wise tables whose ids have to spread evenly for that
 
 
 class _Piece(NamedTuple):
@@ -31,24 +37,56 @@ class _Piece(NamedTuple):
 
 
 def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
-    """Places the shards again, busiest first, within the planner's options and memory."""
-    plan, call = sourced.plan, sourced.call
-    now = imbalance([rank.lookups for rank in plan.ranks])
-    if not now or now < _CLEARLY:
+    """The least change that clearly helps: moving shards, splitting tables, or spreading ids."""
+    plan = sourced.plan
+    now = lookup_balance(plan)
+    if not now or now < CLEARLY:
         return None
+    peak = max(rank.lookups or 0 for rank in plan.ranks)
+    busiest = [rank.rank for rank in plan.ranks if (rank.lookups or 0) >= peak * 0.95]
+    # Splitting has a price in communication, so only a table that is a load by itself.
+    heavy = [s for s in splits(sourced, plan, 1.0) if s.table.sharding_type not in ROW_WISE]
+    allowed = [split for split in heavy if not split.forbidden_by]
+    uneven = list(filter(is_uneven, plan.tables))
+    for cut, evened, is_reshaping in (
+        ([], [], False),
+        ([split for split in allowed if split.is_an_option], [], False),
+        (allowed, [], True),
+        (allowed, uneven, True),
+        (heavy, uneven, True),
+    ):
+        possible = _possible(sourced, {split.table.key: split.pieces for split in cut}, evened)
+        if not possible or now < possible * CLEARLY:
+            continue
+        spared = peak * (1 - possible / now) / (plan.measured_batch_size or 1)
+        if spared >= _WORTH_RESHAPING or not is_reshaping:
+            return Skew(busiest, now, possible, cut, evened)
+    return None
+
+
+def is_uneven(table: Table) -> bool:
+    spread = imbalance([shard.lookups for shard in table.shards]) or 1
+    return table.sharding_type in ROW_WISE and spread >= CLEARLY
+
+
+def _possible(sourced: SourcedPlan, pieces: Mapping[Key, int], evened: list[Table]) -> float | None:
+    """Places the shards again, busiest first, within memory. None unless that saves work too."""
+    plan, call = sourced.plan, sourced.call
     work = {rank.rank: 0.0 for rank in plan.ranks}
     fixed = {rank.rank: _Piece(0, 0, 0) for rank in plan.ranks}
-    pieces: list[_Piece] = []
-    splits = _possible_splits(sourced)
+    movable: list[_Piece] = []
+    even = {table.key for table in evened}
     for table in plan.tables:
+        stays = table.sharding_type in (DATA_PARALLEL, *ROW_WISE)
         for shard, piece in zip(table.shards, _pieces(table, 1), strict=True):
             work[shard.rank] += piece.work
-            if _stays(table):
+            if table.key in even:
+                lookups = table.lookups / len(table.shards)
+                piece = _Piece(lookups * table.dim, lookups, piece.size)
+            if stays:
                 fixed[shard.rank] = _add(fixed[shard.rank], piece)
-        if not _stays(table):
-            # Splitting has a price in communication, so only a table that is a load by itself.
-            heavy = (total(table.shards, "lookups") or 0) * len(work) > total(plan.ranks, "lookups")
-            pieces += _pieces(table, splits.get(table.key, 1) if heavy else 1)
+        if not stays:
+            movable += _pieces(table, pieces.get(table.key, 1))
     available = call.reservation.available if call and call.reservation else []
     room = {
         rank.rank: on_device(of_rank(available, rank.rank), plan.device)
@@ -56,27 +94,10 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
         else rank.device_memory_bytes or float("inf")
         for rank in plan.ranks
     }
-    loads = _place(pieces, fixed, room)
-    possible = imbalance([load.lookups for load in loads]) if loads else None
-    if not loads or not possible or now < possible * _CLEARLY:
+    loads = _place(movable, fixed, room)
+    if not loads or max(work.values()) < max(load.work for load in loads) * CLEARLY:
         return None
-    if max(work.values()) < max(load.work for load in loads) * _CLEARLY:
-        return None
-    peak = max(rank.lookups or 0 for rank in plan.ranks)
-    return Skew([r.rank for r in plan.ranks if (r.lookups or 0) >= peak * 0.95], now, possible)
-
-
-def _stays(table: Table) -> bool:
-    return table.sharding_type in (DATA_PARALLEL, *ROW_WISE)
-
-
-def _possible_splits(sourced: SourcedPlan) -> dict[tuple[str, str], int]:
-    return {
-        (table.module, table.name): max(
-            (o.shard_count for o in table.options if o.sharding_type != DATA_PARALLEL), default=1
-        )
-        for table in (sourced.call.candidates if sourced.call else ())
-    }
+    return imbalance([load.lookups for load in loads])
 
 
 def _pieces(table: Table, into: int) -> Iterator[_Piece]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL, Amounts, Plan, SourcedPlan, Table
+from distlog.analysis.plans.gain import Gain, gain
+from distlog.analysis.plans.shapes import Amounts, Plan, SourcedPlan, Table
 from distlog.analysis.wording import size
-from distlog.events.sharding import Component
+from distlog.events.sharding import DATA_PARALLEL, Component
 
 # What a comparison shows of each rank, and its field. Sizes are those on the device.
 ESTIMATED_SIZE, ALLOCATED = "estimated_device_bytes", "allocated_device_bytes"
@@ -45,11 +46,12 @@ class Diff(msgspec.Struct):
     inputs: list[Change]
     tables: list[Move]
     ranks: list[RankChange]
+    gain: Gain | None
 
 
 def diff(a: SourcedPlan, b: SourcedPlan, versions: tuple[dict[str, str], dict[str, str]]) -> Diff:
     inputs = _changes("", _inputs(a, b, versions[0]), _inputs(b, a, versions[1]))
-    return Diff(inputs, moves(a.plan, b.plan), rank_changes(a.plan, b.plan))
+    return Diff(inputs, moves(a.plan, b.plan), rank_changes(a.plan, b.plan), gain(a, b))
 
 
 def _changes(prefix: str, before: Any, after: Any) -> list[Change]:

@@ -1,20 +1,18 @@
 """Puts what the running job measured beside a plan's estimates."""
 
-import collections
 import statistics
-from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL, Plan, SourcedPlan, Table, rank_totals
+from distlog.analysis.plans import traffic
+from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table, rank_totals
 from distlog.analysis.record import Record
-from distlog.analysis.training.steps import step_times
+from distlog.analysis.training.steps import last_step, step_times
 from distlog.events.measured import Allocation, Inputs, LearningRates, Served
-from distlog.events.sharding import ROW_WISE, Sharding
+from distlog.events.sharding import Sharding
 from distlog.merge.rows import Typed
 
 M = TypeVar("M", Allocation, Inputs, LearningRates, Served)
 B = TypeVar("B", Inputs, Served)
-_ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
 
 
 def add(record: Record, sourced: SourcedPlan) -> None:
@@ -33,7 +31,7 @@ def add(record: Record, sourced: SourcedPlan) -> None:
         inputs = _in_training(_of(record.typed(Inputs, plan.attempt), part))
         batch_sizes += [event.data.samples for event in inputs]
         served = _in_training(_of(record.typed(Served, plan.attempt), part))
-        _add_traffic(tables.values(), inputs, served)
+        traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt))
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
     plan.ranks = rank_totals(plan, sourced.call)
     times = {own.rank: own for own in step_times(record, plan.attempt)}
@@ -63,50 +61,10 @@ def _add_allocations(plan: Plan, tables: dict[str, Table], events: list[Typed[Al
         for shard in table.shards:
             if held := found.get((table.name, shard.rank, *shard.offsets)):
                 shard.optimizer_bytes, shard.itep_bytes = held.optimizer_bytes, held.itep_bytes
-                shard.allocated_bytes = held.weight_bytes + held.optimizer_bytes + held.itep_bytes
+                always_on_device = held.itep_bytes + held.cache_bytes
+                shard.allocated_bytes = held.weight_bytes + held.optimizer_bytes + always_on_device
                 on_host = plan.device != "cpu" and "uvm" in table.compute_kernel
-                shard.allocated_device_bytes = held.itep_bytes if on_host else shard.allocated_bytes
+                shard.allocated_device_bytes = (
+                    always_on_device if on_host else shard.allocated_bytes
+                )
                 table.optimizer, table.learning_rate = held.optimizer, held.learning_rate
-
-
-def _means(events: Iterable[Typed[Inputs]] | Iterable[Typed[Served]]) -> _ByRank:
-    seen: dict[int, dict[str, list[int]]] = collections.defaultdict(dict)
-    for event in events:
-        for rank in event.ranks:
-            for feature, count in event.data.ids.items():
-                seen[rank].setdefault(feature, []).append(count)
-    return {rank: {f: sum(n) / len(n) for f, n in own.items()} for rank, own in seen.items()}
-
-
-def _add_traffic(
-    tables: Iterable[Table], inputs: list[Typed[Inputs]], served: list[Typed[Served]]
-) -> None:
-    samples = sum(event.data.samples * len(event.ranks) for event in inputs)
-    if not samples:
-        return
-    ids: collections.Counter[str] = collections.Counter()
-    for event in inputs:
-        ids.update({feature: count * len(event.ranks) for feature, count in event.data.ids.items()})
-    sent, received = _means(inputs), _means(served)
-    for table in tables:
-        table.ids_per_sample = {feature: ids[feature] / samples for feature in table.features}
-        set_lookups(table, sent, received)
-
-
-def set_lookups(table: Table, sent: _ByRank, served: _ByRank | None = None) -> None:
-    """With no count of what row-wise shards served, ids are taken to spread evenly over rows."""
-
-    def of_table(ids: Mapping[str, float]) -> float:
-        return sum(ids.get(feature, 0) for feature in table.features)
-
-    # Each replica of a table, as under DMPCollection, serves its own group's ids.
-    copies = sum(shard.sizes[0] * shard.sizes[1] for shard in table.shards) / table.rows / table.dim
-    everyones = sum(map(of_table, sent.values())) / max(round(copies), 1)
-    for shard in table.shards:
-        if table.sharding_type == DATA_PARALLEL:
-            ids = of_table(sent.get(shard.rank, {}))
-        elif table.sharding_type in ROW_WISE and served and shard.rank in served:
-            ids = of_table(served[shard.rank])
-        else:
-            ids = everyones * shard.sizes[0] / table.rows
-        shard.lookups = ids * shard.sizes[1] / table.dim

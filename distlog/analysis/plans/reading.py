@@ -15,6 +15,7 @@ from distlog.analysis.plans.shapes import (
     rank_totals,
 )
 from distlog.analysis.record import Record
+from distlog.events.advice import GivenConstraints
 from distlog.events.ranks import parse_ranks
 from distlog.events.sharding import (
     Estimate,
@@ -45,9 +46,18 @@ def all_plans(record: Record) -> list[SourcedPlan]:
             if not any(other and (other.plan, other.error) == same for other in used):
                 used.append(call.data)
                 found.append((call.time, planned(call.data, attempt.number)))
-    return [
-        sourced for _, sourced in sorted(found, key=lambda pair: (pair[1].plan.attempt, pair[0]))
-    ]
+    found.sort(key=lambda pair: (pair[1].plan.attempt, pair[0]))
+    return [sourced._replace(given=_given(record, sourced)) for _, sourced in found]
+
+
+def _given(record: Record, sourced: SourcedPlan) -> GivenConstraints | None:
+    """The last that the planner's rank recorded before the planner's own event."""
+    calls = record.typed(PlannerCall, sourced.plan.attempt)
+    if not (call := next((event for event in calls if event.data is sourced.call), None)):
+        return None
+    given = record.typed(GivenConstraints, call.attempt)
+    earlier = [e.data for e in given if e.time <= call.time and set(e.ranks) & set(call.ranks)]
+    return earlier[-1] if earlier else None
 
 
 def current_plan(record: Record) -> SourcedPlan | None:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from distlog.analysis.wording import number
+from distlog.events.advice import GivenConstraints
 from distlog.events.sharding import PlannerCall, Sharding, Storage, TableConfig
 
 Key = tuple[str, str]  # module and table
-DATA_PARALLEL = "data_parallel"
 
 
 class Amounts(msgspec.Struct, kw_only=True, gc=False):
@@ -31,6 +32,22 @@ class Shard(Amounts, kw_only=True):
     estimated_terms_ms: dict[str, float] | None = None
 
 
+class Drift(msgspec.Struct, kw_only=True):
+    """A lasting change in a table's ids a sample, which began between two sampled steps."""
+
+    before: float
+    after: float
+    last_step_before: int
+    first_step_after: int
+
+    @property
+    def text(self) -> str:
+        return (
+            f"drifted from {number(self.before)} to {number(self.after)} ids a sample, beginning"
+            f" between steps {self.last_step_before} and {self.first_step_after}"
+        )
+
+
 class Table(msgspec.Struct, kw_only=True):
     name: str
     module: str
@@ -44,11 +61,16 @@ class Table(msgspec.Struct, kw_only=True):
     learning_rate: float | None = None
     assumed_ids_per_sample: float | None = None  # by the planner, summed over the features
     ids_per_sample: dict[str, float] | None = None  # measured, by feature
+    drift: Drift | None = None
     shards: list[Shard]
 
     @property
     def key(self) -> Key:
         return self.module, self.name
+
+    @property
+    def lookups(self) -> float:
+        return total(self.shards, "lookups") or 0
 
 
 class RankTotal(Amounts, kw_only=True):
@@ -87,6 +109,13 @@ class SourcedPlan(NamedTuple):
     call: PlannerCall | None
     configs: dict[Key, TableConfig]
     applied: list[Sharding]
+    given: GivenConstraints | None = None  # through DISTLOG_CONSTRAINTS
+
+    @property
+    def constraints_of_script(self) -> dict[str, dict[str, Any]]:
+        if self.given:
+            return self.given.of_script
+        return self.call.constraints if self.call else {}
 
 
 def on_device(storage: Storage, device: str) -> int:
@@ -124,3 +153,7 @@ def imbalance(values: Sequence[float | None]) -> float | None:
     """The largest value as a multiple of the mean."""
     known = [value for value in values if value is not None]
     return max(known) * len(known) / sum(known) if sum(known) else None
+
+
+def lookup_balance(plan: Plan) -> float | None:
+    return imbalance([rank.lookups for rank in plan.ranks])

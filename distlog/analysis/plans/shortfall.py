@@ -2,12 +2,18 @@
 
 import heapq
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from distlog.analysis.plans.shapes import DATA_PARALLEL, of_rank
+from distlog.analysis.plans.shapes import of_rank
 from distlog.analysis.plans.why import has_no_option
 from distlog.analysis.wording import count, listing, size
-from distlog.events.sharding import Candidates, Option, PlannerCall, Storage, Topology
+from distlog.events.sharding import (
+    Candidates,
+    Option,
+    PlannerCall,
+    Storage,
+    Topology,
+)
 
 _SHOWN_TABLES = 5
 _WORDS = {"hbm_bytes": ("HBM", "hbm_cap"), "ddr_bytes": ("host memory", "ddr_cap")}
@@ -55,14 +61,29 @@ def _no_option(call: PlannerCall, stuck: list[Candidates]) -> Shortfall:
         offered = "; ".join(f"{kind} ({', '.join(ks)})" for kind, ks in table.offered.items())
         evidence.append(f"{table.name} has {' and '.join(asked)}. On {device} there is: {offered}.")
     names = [table.name for table in stuck]
-    kind = next((kind for kind in stuck[0].offered if kind != DATA_PARALLEL), DATA_PARALLEL)
     return Shortfall(
         f"the constraints leave {listing(names)} no way to be sharded on {device}.",
         names,
         evidence,
         f"Allow something on offer, as in {names[0]!r}: ParameterConstraints("
-        f"sharding_types=[{kind!r}]).",
+        f"{_on_offer(stuck[0], call.constraints.get(names[0], {}))}).",
     )
+
+
+def _on_offer(table: Candidates, given: dict[str, Any]) -> str:
+    """Keeps the kernel that was asked for if it can, else the sharding type."""
+    pairs = [(kind, kernel) for kind, kernels in table.offered.items() for kernel in kernels]
+    kind, kernel = max(
+        pairs,
+        key=lambda pair: (
+            pair[1] in (given.get("compute_kernels") or ()),
+            pair[0] in (given.get("sharding_types") or ()),
+            pair[1] == "fused",
+            pair[0] == "table_wise",
+        ),
+    )
+    kernels = f", compute_kernels={[kernel]}" if given.get("compute_kernels") else ""
+    return f"sharding_types={[kind]}{kernels}"
 
 
 def reserved_share(call: PlannerCall, tier: str) -> float:

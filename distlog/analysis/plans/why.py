@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from distlog.analysis.plans.shapes import Key, SourcedPlan, Table
+from distlog.analysis.plans.shapes import Key, Plan, SourcedPlan, Table
+from distlog.analysis.wording import size
 from distlog.events.sharding import Candidates, PlannerCall, TableConfig
 from distlog.store.layout import RunError
 
@@ -128,3 +129,23 @@ def _defaults(call: PlannerCall, config: TableConfig) -> list[str]:
         if topology.capacity[0].ddr_bytes == DEFAULT_DDR_BYTES:
             found.append("128 GiB of host memory a rank")
     return found
+
+
+def capacity_text(plan: Plan) -> str:
+    """Whose figure the capacity is: the planner never looks at the machine."""
+    rank = next((rank for rank in plan.ranks if rank.capacity_bytes), None)
+    if not rank:
+        return ""
+    on_cpu = plan.device == "cpu"
+    is_default = rank.capacity_bytes == (DEFAULT_DDR_BYTES if on_cpu else DEFAULT_HBM_BYTES)
+    told = f"Topology's {'ddr_cap' if on_cpu else 'hbm_cap'}"
+    text = (
+        f"The capacity is the planner's figure: {told}{', at its default' if is_default else ''}."
+    )
+    if real := rank.device_memory_bytes:
+        text += (
+            f" The host has {size(real)} for all its ranks."
+            if on_cpu
+            else f" The GPU has {size(real)}."
+        )
+    return text

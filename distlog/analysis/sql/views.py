@@ -13,6 +13,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.analysis.tensors.summaries import tensors
 from distlog.analysis.training.evictions import evictions
+from distlog.analysis.training.ids import table_ids
 from distlog.merge import levels
 from distlog.merge.lines import LOG_KINDS
 
@@ -100,6 +101,19 @@ def _evictions(record: Record) -> Iterator[Row]:
         yield from (shared | asdict(one) for one in table.passes)
 
 
+def _ids(record: Record) -> Iterator[Row]:
+    for table in record.derived(table_ids):
+        yield asdict(table) | {
+            "table_name": table.name,
+            "table_rows": table.rows,
+            "hot_ids": [id_ for id_, _ in table.hot_ids],
+            "hot_shares": [share for _, share in table.hot_ids],
+            "cache_rows": [rows for rows, _ in table.miss_rate],
+            "miss_rates": [rate for _, rate in table.miss_rate],
+            "shard_shares": [shard.share for shard in table.shards],
+        }
+
+
 def _findings(record: Record) -> Iterator[Row]:
     for position, finding in enumerate(diagnose(record)):
         yield {"position": position, **asdict(finding)}
@@ -166,6 +180,12 @@ VIEWS = {
         table_rows BIGINT, logical_rows BIGINT, evicted_rows BIGINT, evicted_share DOUBLE,
         occupancy DOUBLE, unmapped_share DOUBLE""",
         _evictions,
+    ),
+    "ids": View(
+        """table_name VARCHAR, module VARCHAR, table_rows BIGINT, batches BIGINT, lookups BIGINT,
+        distinct_ids BIGINT, new_id_share DOUBLE, rows_for_99_percent BIGINT, hot_ids BIGINT[],
+        hot_shares DOUBLE[], cache_rows BIGINT[], miss_rates DOUBLE[], shard_shares DOUBLE[]""",
+        _ids,
     ),
     "steps": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, total_ms DOUBLE, mean_ms DOUBLE,

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 from dataclasses import dataclass, field
 
 import msgspec
@@ -24,9 +25,19 @@ class Pass(msgspec.Struct, kw_only=True):
     unmapped_share: float | None = None  # of the ids sampled from this pass until the next
 
 
+class ShardUse(msgspec.Struct, kw_only=True):
+    """What one rank holds of a table."""
+
+    rank: int
+    rows: int
+    occupancy: float  # at its last pass
+    ids_share: float  # of all ranks' sampled ids
+    unmapped_share: float | None
+
+
 class TableEvictions(msgspec.Struct, kw_only=True):
     name: str
-    method: str  # itep or zch
+    method: str  # itep, zch or hash_zch
     rows: int
     logical_rows: int | None
     evicted_rows: int = 0
@@ -34,6 +45,7 @@ class TableEvictions(msgspec.Struct, kw_only=True):
     unmapped_share: float | None = None  # in the later half of the samples; ZCH's overflow
     saved_bytes: int | None = None  # against a table of `logical_rows`, net of the buffers
     passes: list[Pass] = []
+    shards: list[ShardUse] = []
 
 
 @dataclass
@@ -58,7 +70,7 @@ def evictions(record: Record) -> list[TableEvictions]:
     for (key, attempt, iteration, _), seen in _passes(record).items():
         shards = list(seen.by_offset.values())
         rows = sum(shard.rows for shard in shards)
-        logical = shards[0].logical_rows if key[0] == "zch" else _total(shards, "logical_rows")
+        logical = _total(shards, "logical_rows") if key[0] == "itep" else shards[0].logical_rows
         unannounced = TableEvictions(name=key[1], method=key[0], rows=rows, logical_rows=logical)
         table = tables.setdefault(key, unannounced)
         table.rows, buffers[key] = (
@@ -79,6 +91,7 @@ def evictions(record: Record) -> list[TableEvictions]:
             )
         )
     _add_unmapped(record, tables)
+    _add_shards(record, tables)
     _add_savings(record, tables, buffers)
     return sorted(tables.values(), key=lambda table: (-table.evicted_rows, table.name))
 
@@ -123,6 +136,38 @@ def _add_unmapped(record: Record, tables: dict[_Key, TableEvictions]) -> None:
             table.passes[index].unmapped_share = _share(own)
         settled = [counts for _, counts in ordered[len(before_any_pass) :]] or before_any_pass
         table.unmapped_share = _share(settled[len(settled) // 2 :])
+
+
+def _add_shards(record: Record, tables: dict[_Key, TableEvictions]) -> None:
+    """One full shard loses ids, however much room the others have."""
+    events = record.typed(Eviction)
+    attempt = events[-1].attempt if events else 0
+    latest: dict[_Key, dict[int, ShardEviction]] = collections.defaultdict(dict)
+    for passed in record.typed(Eviction, attempt):
+        for shard in passed.data.shards:
+            latest[passed.data.method, shard.table] |= dict.fromkeys(passed.ranks, shard)
+    samples: dict[tuple[_Key, int], list[list[int]]] = collections.defaultdict(list)
+    for event in record.typed(Remapping, attempt):
+        for seen, rank in itertools.product(event.data.tables, event.ranks):
+            samples[(event.data.method, seen.table), rank].append([seen.unmapped, seen.ids])
+    for key, held in latest.items():
+        later = {rank: _settled(samples[key, rank]) for rank in held}
+        ids = {rank: sum(count for _, count in own) for rank, own in later.items()}
+        tables[key].shards = [
+            ShardUse(
+                rank=rank,
+                rows=shard.rows,
+                occupancy=(shard.used_rows or 0) / max(shard.rows, 1),
+                ids_share=ids[rank] / max(sum(ids.values()), 1),
+                unmapped_share=_share(later[rank]),
+            )
+            for rank, shard in sorted(held.items())
+        ]
+
+
+def _settled(samples: list[list[int]]) -> list[list[int]]:
+    """The last third. Samples thin out, so that is nearly all of a long run."""
+    return samples[2 * len(samples) // 3 :]
 
 
 def _moment(item: Pass) -> tuple[int, int, int]:

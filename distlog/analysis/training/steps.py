@@ -2,12 +2,22 @@
 
 import collections
 import statistics
+from collections.abc import Iterable
 
 import msgspec
 
 from distlog.analysis.record import Record
 from distlog.events.job import Steps
 from distlog.events.measured import Phases
+
+_MEANINGS = {
+    "between": "the time from the end of one step to the start of the next, such as loading data",
+    "running": "a step that is not divided further, such as a pipeline's progress()",
+}
+
+
+def phases_text(names: Iterable[str]) -> str:
+    return " ".join(f'"{name}" is {_MEANINGS[name]}.' for name in names if name in _MEANINGS)
 
 
 class StepTimes(msgspec.Struct, kw_only=True):
@@ -24,6 +34,11 @@ def step_times(record: Record, attempt: int | None = None) -> list[StepTimes]:
     """By rank, of the last attempt unless another is named."""
     number = record.manifest.attempts[-1].number if attempt is None else attempt
     return record.derived(_by_attempt)[number]
+
+
+def last_step(record: Record, attempt: int) -> int | None:
+    known = (event.step for event in record.typed(Steps, attempt) if event.step is not None)
+    return max(known, default=None)
 
 
 def typical_step_ms(record: Record) -> float | None:

@@ -12,7 +12,7 @@ from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
-_pending: collections.deque[tuple[Any, Any, Callable[[Any], None]]] = collections.deque()
+_pending: collections.deque[tuple[Any, Any, Any, Callable[[Any], None]]] = collections.deque()
 _FLUSH_SECONDS = 0.5
 
 
@@ -43,15 +43,17 @@ def copy_later(tensor: Any, use: Callable[[Any], None]) -> None:
         _prepare()
         cuda = sys.modules["torch"].cuda
         copy, arrived = tensor.to("cpu", non_blocking=True), cuda.Event()
-        arrived.record(cuda.current_stream(tensor.device))
-        _pending.append((copy, arrived, use))
+        stream = cuda.current_stream(tensor.device)
+        arrived.record(stream)
+        _pending.append((copy, arrived, stream, use))
         drain()
 
 
 def drain() -> None:
     while _pending and _pending[0][1].query():
-        copy, _, use = _pending.popleft()
-        use(copy)
+        copy, _, stream, use = _pending.popleft()
+        with sys.modules["torch"].cuda.stream(stream):  # `use` may go on with that stream's tensors
+            use(copy)
 
 
 @guarded

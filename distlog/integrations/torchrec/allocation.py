@@ -1,12 +1,13 @@
 """Measures the bytes that a sharded module really holds. `state_dict()` would fire hooks."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.measured import AllocatedShard, Allocation
-from distlog.events.sharding import Sharding
+from distlog.events.sharding import UVM_CACHING, Sharding
 from distlog.integrations.torchrec import describe
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -15,6 +16,8 @@ from distlog.recording.torch_versions import learning_rate
 
 # Asking an SSD or key-value kernel for its weights flushes it and takes a snapshot.
 _FUSED, _DENSE = "SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen"
+# The cached rows and their tags, and an index with an entry for each row of the tables.
+_CACHE = re.compile(r"lxu_|cache_index_table_map")
 
 
 def _kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, bool]]:
@@ -45,6 +48,7 @@ def record(sharded: Any, event: Sharding) -> None:
         # Empty under SGD, which has no state.
         states = kernel.split_optimizer_states() if optimizer not in (None, "none") else []
         weights = kernel.split_embedding_weights()
+        caches = _cache_bytes(tables, kernel)
         shards += [
             AllocatedShard(
                 table=table.name,
@@ -52,6 +56,7 @@ def record(sharded: Any, event: Sharding) -> None:
                 weight_bytes=weights[index].nbytes,
                 optimizer_bytes=sum(state.nbytes for state in states[index]) if states else 0,
                 itep_bytes=itep_bytes.pop(table.name, 0),
+                cache_bytes=caches[index],
                 optimizer=optimizer,
                 learning_rate=rates.get(table.name),
             )
@@ -61,6 +66,13 @@ def record(sharded: Any, event: Sharding) -> None:
     active().emit(
         Allocation(call=event.call, module=event.module, device_memory_bytes=memory, shards=shards)
     )
+
+
+def _cache_bytes(tables: list[Any], kernel: Any) -> list[int]:
+    """A kernel has one cache for all of its cached tables, and sizes it by their rows."""
+    whole = sum(buffer.nbytes for name, buffer in kernel.named_buffers() if _CACHE.match(name))
+    rows = [t.local_rows if t.compute_kernel.value == UVM_CACHING else 0 for t in tables]
+    return [whole * own // max(sum(rows), 1) for own in rows]
 
 
 def _itep_bytes(sharded: Any) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 from distlog.events.measured import Inputs, LearningRates, Served
 from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.integrations.torch import module_calls, readback
-from distlog.integrations.torchrec import allocation, jagged, pipelining
+from distlog.integrations.torchrec import allocation, ids, jagged, pipelining
 from distlog.integrations.torchrec.id_checks import IdChecks
 from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
@@ -24,6 +24,7 @@ class _Tracked:
         self.event, self.rates = event, rates
         self.batches, self.computed = [0, 0], [0, 0]  # in training, and in evaluation
         self.checks = IdChecks(event)
+        self.profiler = ids.profiler(event)
         self.batch_type: type | None = None
         self.inside = False  # a subclass calls its base
         self.has_row_wise = any(table.sharding_type in ROW_WISE for table in event.plan)
@@ -100,9 +101,9 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
     event, keys, samples = tracked.event, list(features.keys()), jagged.samples(features)
 
     def record(ends: list[int]) -> None:
-        ids = jagged.counts(keys, ends)
+        counts = jagged.counts(keys, ends)
         sent = Inputs(
-            call=event.call, module=event.module, samples=samples, ids=ids, evaluating=evaluating
+            call=event.call, module=event.module, samples=samples, ids=counts, evaluating=evaluating
         )
         active().observe(sent, step)
 
@@ -115,6 +116,8 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
 
 
 def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:
+    if tracked.profiler and not module_calls.is_tracing():
+        tracked.profiler.add(module, arguments[1])
     if not tracked.has_row_wise:
         return
     evaluating = _is_evaluating(module)
@@ -127,9 +130,9 @@ def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> N
             keys = list(features.keys())
 
             def record(ends: list[int], keys: list[str] = keys) -> None:
-                ids = jagged.counts(keys, ends)
+                counts = jagged.counts(keys, ends)
                 served = Served(
-                    call=event.call, module=event.module, ids=ids, evaluating=evaluating
+                    call=event.call, module=event.module, ids=counts, evaluating=evaluating
                 )
                 active().observe(served, step)
 

@@ -1,9 +1,11 @@
 """Records each planner call: its inputs, its search, and the plan or the error."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
-from distlog.integrations.torchrec import estimates
+from distlog.integrations.torchrec import constraints, estimates
 from distlog.integrations.torchrec.search import Search
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -31,27 +33,43 @@ def _attach(planners: Any) -> None:
 
 def _wrap_plan(original: Any) -> Any:
     def plan(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = _running.search
-        if outer and outer.planner is self:  # a subclass calling its base
+        if _running.search and _running.search.planner is self:  # a subclass calling its base
             return original(self, *args, **kwargs)
-        search = _running.search = Search(self)
-        stats = vars(self).get("_stats")
-        if stats is not None:
-            self._stats = [search, *stats]
-        error = None
-        try:
-            return original(self, *args, **kwargs)
-        except Exception as raised:
-            error = raised
-            raise
-        finally:
-            _running.search = outer
-            if stats is not None:
-                self._stats = stats
-            _record(search, arguments_of(original, (self, *args), kwargs), error)
-            del error
+        arguments = arguments_of(original, (self, *args), kwargs)
+
+        def rehearse() -> tuple[list[Any], list[Any]]:
+            with _searching(self) as search:
+                original(self, *args, **kwargs)
+            return search.options, search.chosen
+
+        with contextlib.ExitStack() as stack:
+            if active().settings.constraints and {"module", "sharders"} <= arguments.keys():
+                stack.enter_context(constraints.given(self, arguments, rehearse))
+            search, error = stack.enter_context(_searching(self)), None
+            try:
+                return original(self, *args, **kwargs)
+            except Exception as raised:
+                error = raised
+                raise
+            finally:
+                _record(search, arguments, error)
+                del error
 
     return plan
+
+
+@contextlib.contextmanager
+def _searching(planner: Any) -> Iterator[Search]:
+    outer, stats = _running.search, vars(planner).get("_stats")
+    search = _running.search = Search(planner)
+    if stats is not None:
+        planner._stats = [search, *stats]
+    try:
+        yield search
+    finally:
+        _running.search = outer
+        if stats is not None:
+            planner._stats = stats
 
 
 def _wrap_partition(original: Any) -> Any:

@@ -135,9 +135,16 @@ def _record(arguments: dict[str, Any]) -> Sharding | None:
         tables=tables,
         plan=_placements(plan, path, tables, len(_group_ranks(env))),
         modules=[path for path, _ in _route.modules],
+        whole_bytes=_whole_bytes(sharder, module),
     )
     active().emit(event)
     return event
+
+
+def _whole_bytes(sharder: Any, module: Any) -> dict[str, int]:
+    """For inference, a sharder copies trained weights, which have to be there."""
+    parameters = {} if "Quant" in type(sharder).__name__ else sharder.shardable_parameters(module)
+    return {name: weight.nbytes for name, weight in parameters.items() if not weight.is_meta}
 
 
 @guarded
@@ -145,7 +152,8 @@ def _record_reshard(sharded: Any) -> None:
     if before := inputs.applied(sharded):
         world_size = len(_group_ranks(sharded._env))
         plan = _placements(sharded.module_sharding_plan, before.module, before.tables, world_size)
-        event = replace(before, call=_route.number, route="reshard", plan=plan, modules=[])
+        event = replace(before, call=_route.number, route="reshard", plan=plan)
+        event.modules, event.whole_bytes = [], {}
         active().emit(event)
         _measure(sharded, event)
 

@@ -86,3 +86,25 @@ def test_a_module_whose_path_the_sharder_was_not_told_is_no_mismatch():
     for part in (plan, *plan.tables, *plan.plan):
         part.module = ""
     assert MadeUp().add(plan).alarms() == []
+
+
+def test_a_uvm_cache_counts_on_the_device():
+    plan, held = applied(a=0, b=0), allocation(0)
+    plan.device, plan.plan[0].compute_kernel = "cuda", "fused_uvm_caching"
+    held.shards[0].cache_bytes = 500
+    rank = MadeUp().add(plan).add(held, ranks=[0]).load().plans[-1].ranks[0]
+    assert (rank.allocated_bytes, rank.allocated_device_bytes) == (128_500, 64_500)
+
+
+@pytest.mark.parametrize(("ids", "expected"), [(40, [("imbalance", [0])]), (1, [])])
+def test_a_lone_table_is_worth_splitting_only_if_it_has_many_ids(ids, expected):
+    plan = applied(a=0)
+    call = planned(plan, constraints={"a": {"pooling_factors": [ids]}})
+    assert MadeUp().add(call, ranks=[0]).add(plan).add(batch(a=ids), 0).alarms() == expected
+
+
+def test_ids_a_sample_that_only_vary_are_no_drift():
+    made = job_with(planned(PLAN))
+    for step in range(12):
+        made.add(batch(a=1 + 9 * (step % 2), b=1, c=1, d=1), step)
+    assert [table.drift for table in made.load().plans[-1].tables] == [None] * 4

@@ -37,7 +37,7 @@ def test_the_allocator_is_asked_only_from_the_jobs_own_thread():
 def train_with_failing_read_back(message):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     copy = mock.Mock(query=mock.Mock(side_effect=[RuntimeError(message), True, True]))
-    readback._pending.append((None, copy, lambda value: None))
+    readback._pending.append((None, copy, None, lambda value: None))
     model(torch.ones(2)).backward()
 
 

@@ -130,7 +130,8 @@ def test_one_heavy_table_that_cannot_be_split_is_no_warning():
         train(model, planned(model), (1, 1, 200, 1, 1))
 
     run = run_ranks(job, 2)
-    assert [(f.code, f.severity) for f in run.findings] == [("pooling_mismatch", "note")]
+    assert ([f.code for f in run.findings], alarms(run)) == (["imbalance", "pooling_mismatch"], [])
+    assert "sharding_types=['table_wise'] keeps b from being split" in run.findings[0].summary
 
 
 def test_planning_for_fewer_ranks_than_the_job_has():

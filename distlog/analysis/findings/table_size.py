@@ -1,0 +1,69 @@
+"""table_size: a table has far more rows than ids, or far fewer."""
+
+from collections.abc import Iterator
+
+from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.training.ids import TableIds, table_ids
+from distlog.analysis.wording import listing
+from distlog.events.sharding import Sharding
+
+_FAR_TOO_MANY, _FAR_TOO_FEW = 20, 2
+_LEAST_SPARE_ROWS = 10_000
+# Until new ids have all but stopped coming, a run is too short to say how many there are.
+_SETTLED_NEW_IDS, _SETTLED_LOOKUPS_AN_ID = 0.001, 20
+
+
+def _is_too_large(table: TableIds) -> bool:
+    has_settled = (
+        table.new_id_share <= _SETTLED_NEW_IDS
+        and table.lookups >= table.distinct_ids * _SETTLED_LOOKUPS_AN_ID > 0
+    )
+    most_rows = max(table.distinct_ids * _FAR_TOO_MANY, _LEAST_SPARE_ROWS)
+    return has_settled and table.rows > most_rows
+
+
+def _is_too_small(table: TableIds) -> bool:
+    return table.rows_for_99_percent >= table.rows * _FAR_TOO_FEW
+
+
+def find(record: Record) -> Iterator[Finding]:
+    tables = record.derived(table_ids)
+    if not tables and record.typed(Sharding):
+        raise CannotTell("no ids were profiled, which takes DISTLOG_IDS=1")
+    if small := sorted(filter(_is_too_small, tables), key=lambda t: t.rows / t.distinct_ids):
+        way = "Raise its size" if small[0].remapped_by else "Raise num_embeddings, or use ZCH"
+        yield _finding(record, small, "few", f"{way}: {_keeps(small[0])}.")
+    if large := sorted(filter(_is_too_large, tables), key=lambda t: -t.rows * t.dim):
+        advice = (
+            f"If the whole data has no more ids, number them from 0 and lower num_embeddings. As a"
+            f" ZCH or ITEP table, {_keeps(large[0])}."
+        )
+        yield _finding(record, large, "many", advice)
+
+
+def _keeps(table: TableIds) -> str:
+    return f"{table.rows_for_99_percent:,} rows would keep 99% of {table.name}'s lookups"
+
+
+def _finding(record: Record, tables: list[TableIds], too: str, advice: str) -> Finding:
+    first = tables[0]
+    others = f"; likewise {listing(table.name for table in tables[1:])}" if tables[1:] else ""
+    return Finding(
+        code="table_size",
+        severity=NOTE,
+        tables=[table.name for table in tables],
+        attempt=record.manifest.attempts[-1].number,
+        summary=f"{first.name} has far too {too} rows: {first.rows:,}, for {first.distinct_ids:,}"
+        f" distinct ids{others}.",
+        evidence=[
+            f"{table.name}: {table.rows:,} rows, {table.distinct_ids:,} ids in {table.lookups:,}"
+            f" lookups; {table.rows_for_99_percent:,} of them have 99%."
+            for table in tables[:6]
+        ],
+        advice=advice,
+    )
+
+
+CHECK = Check(Stage.MEMORY, find, {"table_size": ("torchrec.ids", "torchrec.inputs")})

@@ -1,0 +1,47 @@
+"""What a file of constraints promised, beside what the run that was given it measured."""
+
+import msgspec
+
+from distlog.analysis.plans.shapes import SourcedPlan, lookup_balance
+from distlog.analysis.wording import number
+
+
+class Gain(msgspec.Struct, kw_only=True):
+    """Each pair is before and after. A balance is the busiest rank's lookups over the mean."""
+
+    file: str
+    predicted_from: str
+    predicted_balance: tuple[float, float]
+    measured_balance: tuple[float | None, float | None]
+    measured_step_ms: tuple[float | None, float | None]
+
+    def facts(self) -> list[tuple[str, str]]:
+        def change(before: float | None, after: float | None, unit: str = "") -> str:
+            if not (before and after):
+                return "unknown"
+            ends = (number(end) if unit else f"{end:.2f}" for end in (before, after))
+            return f"{' -> '.join(ends)}{unit}, a gain of {before / after:.2f}x"
+
+        return [
+            ("predicted balance", f"{change(*self.predicted_balance)}, from {self.predicted_from}"),
+            ("measured balance", change(*self.measured_balance)),
+            ("measured step", change(*self.measured_step_ms, " ms")),
+        ]
+
+
+def gain(before: SourcedPlan, after: SourcedPlan) -> Gain | None:
+    if not (after.given and (predicted := after.given.file.predicted)):
+        return None
+    if before.given and before.given.digest == after.given.digest:
+        return None
+    return Gain(
+        file=after.given.path,
+        predicted_from=predicted.run,
+        predicted_balance=(predicted.balance_before, predicted.balance_after),
+        measured_balance=(lookup_balance(before.plan), lookup_balance(after.plan)),
+        measured_step_ms=(_step_ms(before), _step_ms(after)),
+    )
+
+
+def _step_ms(sourced: SourcedPlan) -> float | None:
+    return max(filter(None, (rank.step_ms for rank in sourced.plan.ranks)), default=None)

@@ -1,0 +1,77 @@
+"""Which tables are too busy to stay whole, and the constraint that cuts each by columns."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table
+from distlog.analysis.plans.why import candidates_by_key
+from distlog.events.sharding import DATA_PARALLEL
+
+COLUMN_WISE = "column_wise"
+_COLUMNS_STEP = 4  # FBGEMM's kernels take widths that are multiples of this
+
+
+class Split(NamedTuple):
+    table: Table
+    # Without it the planner leaves whole what is narrower than its default block of 128.
+    min_partition: int
+    forbidden_by: str  # the script's own constraint that rules it out
+    is_an_option: bool  # the planner could have cut the table as finely, and did not
+
+    @property
+    def pieces(self) -> int:
+        return self.table.dim // self.min_partition
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"sharding_types": [COLUMN_WISE], "min_partition": self.min_partition}
+
+    @property
+    def source(self) -> str:
+        given = ", ".join(f"{name}={value}" for name, value in self.fields.items())
+        return f"{self.table.name!r}: ParameterConstraints({given})"
+
+
+def splits(recorded: SourcedPlan, plan: Plan, largest_share: float) -> list[Split]:
+    """For the tables of `plan` that have a shard above that share of a rank's mean lookups."""
+    limit = largest_share * sum(table.lookups for table in plan.tables) / len(plan.ranks)
+    busy = [
+        table
+        for table in plan.tables
+        if table.sharding_type != DATA_PARALLEL
+        and max(shard.lookups or 0 for shard in table.shards) > limit * 1.001
+    ]
+    busy.sort(key=lambda table: -table.lookups)
+    return list(_cut(recorded, busy, limit, len(plan.ranks))) if busy else []
+
+
+def _cut(recorded: SourcedPlan, tables: list[Table], limit: float, ranks: int) -> Iterator[Split]:
+    offers = candidates_by_key(recorded.call) if recorded.call else {}
+    for table in tables:
+        offer, config = offers.get(table.key), recorded.configs.get(table.key)
+        if (offer and COLUMN_WISE not in offer.offered) or (config and config.remapped_by == "zch"):
+            continue
+        widths = [
+            width
+            for width in range(_COLUMNS_STEP, min(s.sizes[1] for s in table.shards), _COLUMNS_STEP)
+            if table.dim % width == 0 and table.dim // width <= ranks
+        ]
+        if not widths:
+            continue
+        enough = [width for width in widths if table.lookups * width / table.dim <= limit * 1.001]
+        width = max(enough, default=widths[0])
+        counts = (
+            [o.shard_count for o in offer.options if o.sharding_type == COLUMN_WISE]
+            if offer
+            else []
+        )
+        forbidden_by = _forbidden_by(recorded.constraints_of_script.get(table.name, {}), width)
+        yield Split(table, width, forbidden_by, max(counts, default=1) >= table.dim // width)
+
+
+def _forbidden_by(constraints: dict[str, Any], width: int) -> str:
+    if COLUMN_WISE not in (constraints.get("sharding_types") or [COLUMN_WISE]):
+        return f"sharding_types={constraints['sharding_types']}"
+    if constraints.get("min_partition", width) != width:
+        return f"min_partition={constraints['min_partition']}"
+    return ""

@@ -1,0 +1,120 @@
+"""How many ids each table and shard gets, from the sampled batches."""
+
+import collections
+import itertools
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from distlog.analysis.plans.shapes import Drift, Shard, Table
+from distlog.events.measured import Inputs, Served
+from distlog.events.sharding import DATA_PARALLEL, ROW_WISE
+from distlog.merge.rows import Typed
+
+_ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
+_Sampled = Sequence[Typed[Inputs]] | Sequence[Typed[Served]]
+_LONGEST_GAP = 512  # between two sampled steps
+_DRIFT_RATIO, _DRIFT_IDS, _SETTLED_SAMPLES = 1.5, 1.0, 3
+
+
+def add(
+    tables: Iterable[Table],
+    inputs: list[Typed[Inputs]],
+    served: list[Typed[Served]],
+    last_step: int | None,
+) -> None:
+    weight = _steps_by_sample(inputs, last_step)
+    samples = sum(e.data.samples * len(e.ranks) * weight[e.step] for e in inputs)
+    if not samples:
+        return
+    ids: dict[str, float] = collections.defaultdict(float)
+    for event in inputs:
+        for feature, count in event.data.ids.items():
+            ids[feature] += count * len(event.ranks) * weight[event.step]
+    sent, received = _means(inputs, last_step), _means(served, last_step)
+    by_step = _ids_a_sample_by_step(inputs)
+    for table in tables:
+        table.ids_per_sample = {f: round(ids[f] / samples, 9) for f in table.features}
+        table.drift = _drift({s: _of_table(table, own) for s, own in by_step.items()})
+        set_lookups(table, sent, _as_served(table, received))
+
+
+def _steps_by_sample(events: _Sampled, last_step: int | None) -> dict[int | None, float]:
+    """Samples thin out as a run goes on, so each stands for the steps that are nearest to it."""
+    steps = sorted({event.step for event in events if event.step is not None})
+    weights: dict[int | None, float] = {None: 1.0}
+    if steps:
+        # Had the module been in use for longer, it would have been sampled again.
+        reach = steps[-1] + min(steps[-1] - steps[0], _LONGEST_GAP)
+        end = max(min(last_step or 0, reach), steps[-1])
+        edges = [steps[0] - 0.5, *((a + b) / 2 for a, b in itertools.pairwise(steps)), end + 0.5]
+        weights |= {s: b - a for s, (a, b) in zip(steps, itertools.pairwise(edges), strict=True)}
+    return weights
+
+
+def _means(events: _Sampled, last_step: int | None) -> _ByRank:
+    weight = _steps_by_sample(events, last_step)
+    sums: dict[int, dict[str, list[float]]] = collections.defaultdict(dict)
+    for event in events:
+        for rank in event.ranks:
+            for feature, count in event.data.ids.items():
+                own = sums[rank].setdefault(feature, [0, 0])
+                own[0] += count * weight[event.step]
+                own[1] += weight[event.step]
+    return {r: {f: ids / steps for f, (ids, steps) in own.items()} for r, own in sums.items()}
+
+
+def _ids_a_sample_by_step(inputs: list[Typed[Inputs]]) -> dict[int, dict[str, float]]:
+    ids: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    samples: collections.Counter[int] = collections.Counter()
+    for event in inputs:
+        if event.step is not None and event.data.samples:
+            ids[event.step].update({f: n * len(event.ranks) for f, n in event.data.ids.items()})
+            samples[event.step] += event.data.samples * len(event.ranks)
+    return {step: {f: n / samples[step] for f, n in ids[step].items()} for step in sorted(ids)}
+
+
+def _drift(by_step: dict[int, float]) -> Drift | None:
+    """Only where every one of the last samples lies far outside all of the first ones."""
+    steps, values = list(by_step), list(by_step.values())
+    if len(values) < 2 * _SETTLED_SAMPLES + 2:
+        return None
+    first, last = values[: _SETTLED_SAMPLES + 2], values[-_SETTLED_SAMPLES:]
+    low, high = sorted((first, last), key=max)
+    if min(high) < max(max(low) * _DRIFT_RATIO, max(low) + _DRIFT_IDS):
+        return None
+    before, after = statistics.median(first), values[-1]
+    unchanged = max(i for i, v in enumerate(values) if abs(v - before) <= abs(after - before) / 4)
+    return Drift(
+        before=before,
+        after=after,
+        last_step_before=steps[unchanged],
+        first_step_after=steps[unchanged + 1],
+    )
+
+
+def _of_table(table: Table, ids: Mapping[str, float]) -> float:
+    return sum(ids.get(feature, 0) for feature in table.features)
+
+
+def _as_served(table: Table, served: _ByRank) -> Callable[[Shard, float], float]:
+    def reaching(shard: Shard, everyones: float) -> float:
+        if shard.rank in served:
+            return _of_table(table, served[shard.rank])
+        return everyones * shard.sizes[0] / table.rows
+
+    return reaching
+
+
+def set_lookups(table: Table, sent: _ByRank, reaching: Callable[[Shard, float], float]) -> None:
+    """`reaching` says how many of all ranks' ids reach a row-wise shard."""
+    # Each replica of a table, as under DMPCollection, serves its own group's ids.
+    copies = sum(shard.sizes[0] * shard.sizes[1] for shard in table.shards) / table.rows / table.dim
+    everyones = sum(_of_table(table, own) for own in sent.values()) / max(round(copies), 1)
+    for shard in table.shards:
+        if table.sharding_type == DATA_PARALLEL:
+            ids = _of_table(table, sent.get(shard.rank, {}))
+        elif table.sharding_type in ROW_WISE:
+            ids = reaching(shard, everyones)
+        else:
+            ids = everyones
+        shard.lookups = round(ids * shard.sizes[1] / table.dim, 9)
