@@ -28,7 +28,7 @@ KEYS = [f"cat_{i}" for i in range(26)]
 def count_distlog():
     """Times each place at which a step enters distlog."""
     import distlog
-    from distlog.integrations.torch import module_calls, optimizers
+    from distlog.integrations.torch import backward, module_calls, optimizers
     from distlog.integrations.torch.ledger import calls, native
     from distlog.integrations.torchrec import inputs, phases, pipelining
     from distlog.recording.steps import StepCounter
@@ -43,6 +43,7 @@ def count_distlog():
         (phases._Clock, "switch"),
         (calls, "_enter_collective"),
         (native, "_enter_backward", "_leave"),
+        (backward, "_tell"),
         (pipelining, "record_once"),
     ):
         for name in names:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distlog import testing
     from distlog.analysis.run import Run, load
+    from distlog.integrations.metrics.values import metric
     from distlog.integrations.torch.watching import watch
     from distlog.recording.calls import event, span, step
     from distlog.recording.logger import logger
@@ -21,6 +22,7 @@ __all__ = [
     "init",
     "load",
     "logger",
+    "metric",
     "span",
     "step",
     "testing",
@@ -35,6 +37,7 @@ _HOMES = {
     "init": "runtime.activation",
     "load": "analysis.run",
     "logger": "recording.logger",
+    "metric": "integrations.metrics.values",
     "span": "recording.calls",
     "step": "recording.calls",
     "watch": "integrations.torch.watching",

@@ -15,6 +15,7 @@ _COMMANDS = (
     "show",
     "doctor",
     "collectives",
+    "metrics",
     "logs",
     "events",
     "plan",

@@ -1,7 +1,7 @@
 import click
 
 from distlog.analysis.failures import endings
-from distlog.analysis.findings import UNKNOWN, examine, quick_diagnosis
+from distlog.analysis.findings import CLEAR, UNKNOWN, Checked, examine, quick_diagnosis
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.wording import listing
@@ -23,11 +23,18 @@ def command(run: str | None, as_json: bool) -> int:
         terminal.print_json(diagnosis)
     else:
         _print_findings(diagnosis.findings)
-        unknown = [check for check in diagnosis.checked if check.outcome == UNKNOWN]
-        for reason in dict.fromkeys(check.reason for check in unknown):
-            codes = listing(check.code for check in unknown if check.reason == reason)
-            terminal.say(f"not checked: {codes}, since {reason}.", dim=True)
+        _print_checked(diagnosis.checked)
     return int(any(finding.severity == ERROR for finding in diagnosis.findings))
+
+
+def _print_checked(checked: list[Checked]) -> None:
+    if clear := [check.code for check in checked if check.outcome == CLEAR and not check.reason]:
+        click.echo()
+        terminal.say(f"checked, and clear: {', '.join(clear)}.", dim=True)
+    unknown = [check for check in checked if check.outcome == UNKNOWN]
+    for reason in dict.fromkeys(check.reason for check in unknown):
+        codes = listing(check.code for check in unknown if check.reason == reason)
+        terminal.say(f"not checked: {codes}, since {reason}.", dim=True)
 
 
 def _print_findings(findings: list[Finding]) -> None:

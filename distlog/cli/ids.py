@@ -54,6 +54,8 @@ def _print_tables(tables: list[TableIds], most: int | None) -> None:
 
 
 def _print_details(table: TableIds, most: int | None) -> None:
+    if not table.lookups:
+        return
     terminal.heading("The hottest ids")
     terminal.table(["id", "lookups"], [[i, f"{share:.2%}"] for i, share in table.hot_ids], most)
     if table.shards[1:]:

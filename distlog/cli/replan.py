@@ -89,7 +89,8 @@ def command(
     if changes.observed and not plan.error:
         replan_advice.print_outcome(recorded, result, advice)
     if save and not plan.error:
-        terminal.heading("Saved. For the next run, add to DISTLOG=1:")
+        over = ", over the script's own constraints" if override else ""
+        terminal.heading(f"Saved{over}. For the next run, add to DISTLOG=1:")
         click.echo(printable(f"DISTLOG_CONSTRAINTS={shlex.quote(str(save.absolute()))}"))
     elif changes.observed and not save:
         _print_script(recorded, result)

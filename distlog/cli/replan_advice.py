@@ -49,25 +49,32 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
 
 def print_outcome(recorded: SourcedPlan, result: Replanned, further: list[Advice]) -> None:
     before, after = lookup_balance(recorded.plan) or 1, result.best.balance
-    verdict = "No gain" if after > before * 0.97 else f"A gain of {before / after:.2f}x"
-    terminal.heading(f"{verdict}: the balance of lookups goes from {before:.2f} to {after:.2f}.")
+    verdict = f"The balance of lookups goes from {before:.2f} to {after:.2f}."
+    terminal.heading(
+        verdict if abs(after - before) > 0.005 else f"No gain: the balance stays {after:.2f}."
+    )
     for line in (*_reasons(result), *(item.summary for item in further)):
         terminal.say(line, "  ")
 
 
 def _reasons(result: Replanned) -> Iterator[str]:
     best = result.best
+    if result.worse:
+        yield (
+            f"With the measured inputs the planner does worse, {result.worse:.2f}, so these are the"
+            " recorded constraints."
+        )
     if best.splits:
-        cuts = (f"{s.table.name} into {s.pieces} of {s.min_partition}" for s in best.splits)
-        yield f"It cuts by columns: {listing(cuts)}."
+        cuts = (f"{s.table.name} into {s.pieces} of {s.min_partition} columns" for s in best.splits)
+        yield f"It cuts {listing(cuts)}. Each piece gets all the ids, so check the step's time."
     if result.sized_caches:
         sizes = (f"{name} {share:.1%}" for name, share in result.sized_caches.items())
         yield f"The UVM caches are sized from the measured miss rates: {listing(sizes)}."
     uneven = [table.name for table in best.plan.tables if is_uneven(table)]
     if uneven and best.balance >= CLEARLY:
         yield (
-            f"What is left is skew: the ids of {listing(uneven)} crowd into some row-wise shards,"
-            " which no placement changes. Hashing or permuting the ids removes it."
+            f"The ids of {listing(uneven)} crowd into some row-wise shards, and the planner cannot"
+            " see such skew. Hashing or permuting the ids removes it."
         )
     if best.evenly_spread:
         yield (

@@ -3,6 +3,7 @@ import itertools
 import os
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,10 @@ def command(words: tuple[str, ...], everything: bool, as_json: bool, as_csv: boo
     query = sys.stdin.read() if words[-1] == "-" else words[-1]
     runs: list[Record | Path] = [*find_runs(run)] if everything else [terminal.open_record(run)]
     with ask(runs, query, _skip if everything else None) as answer:
-        (_print_json if as_json else _print_csv if as_csv else _print_table)(answer)
+        if as_csv:
+            print_csv(answer.columns, answer.rows)
+        else:
+            (_print_json if as_json else _print_table)(answer)
     sys.stdout.flush()
 
 
@@ -55,10 +59,10 @@ def _print_json(answer: Answer) -> None:
     sys.stdout.write("[]\n" if before == "[" else "\n]\n")
 
 
-def _print_csv(answer: Answer) -> None:
+def print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     shown = printable if sys.stdout.isatty() else str
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    for row in itertools.chain([answer.columns], answer.rows):
+    for row in itertools.chain([columns], rows):
         writer.writerow(["" if value is None else shown(_csv_cell(value)) for value in row])
 
 

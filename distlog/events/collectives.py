@@ -42,6 +42,7 @@ class CallSite(Payload, kw_only=True):
     group: int
     op: str
     dtype: str | None = None
+    first_values: int | None = None  # in the tensor of its first call
     root: int | None = None
     issuer: str | None = None  # what makes the call from C++, such as DDP's gradient reduction
     site: str | None = None  # the innermost line of the user's own code

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, NamedTuple
 
 from distlog.events.codec import Part, Payload
+from distlog.events.metrics import Waiting
 
 BUILT_IN_PREFIXES = ("job.", "torch.", "torchrec.")
 NO_LAUNCHER = "none"
@@ -157,7 +158,9 @@ class RankState(Part, kw_only=True):
     beats: int = 0
     dropped_to_seq: int = 0
     snapshot: Snapshot | None = None
-    ledger: Ledger | None = None  # only at a stall and at the end
+    # These two only at a stall and at the end.
+    ledger: Ledger | None = None
+    metrics: list[Waiting] = []
 
     @property
     def current_step(self) -> int | None:

@@ -1,22 +1,14 @@
 """Every built-in kind of event."""
 
-from distlog.events import (
-    advice,
-    collectives,
-    ids,
-    job,
-    measured,
-    setup,
-    sharding,
-    tensors,
-    training,
-)
+import importlib
+import pkgutil
+
+from distlog import events
 from distlog.events.codec import Payload
 
 
 def built_in_kinds() -> list[type[Payload]]:
-    modules = (advice, collectives, ids, job, measured, setup, sharding, tensors, training)
-    classes = [
-        item for module in modules for item in vars(module).values() if isinstance(item, type)
-    ]
+    names = (found.name for found in pkgutil.iter_modules(events.__path__, "distlog.events."))
+    items = (item for name in names for item in vars(importlib.import_module(name)).values())
+    classes = dict.fromkeys(item for item in items if isinstance(item, type))
     return [cls for cls in classes if issubclass(cls, Payload) and "kind" in vars(cls)]

@@ -14,6 +14,7 @@ class AllocatedShard(Part, kw_only=True):
     cache_bytes: int = 0  # in HBM, for a table in host memory
     optimizer: str | None = None  # None where the script's dense optimizer updates the table
     learning_rate: float | None = None
+    settings: dict[str, float] = {}  # the optimizer's others, by torch's names
 
 
 class Allocation(Payload, kw_only=True):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # a job checks the names as it starts, and must not load Duck
 
 Exporter = Callable[["Run", str | None], object]
 _GROUP = "distlog.exporters"
-_BUILT_IN = ("perfetto", "otlp", "parquet")
+_BUILT_IN = ("perfetto", "otlp", "parquet", "tensorboard")
 
 
 def exporters() -> dict[str, metadata.EntryPoint]:

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from distlog.events.urls import public
 from distlog.store.layout import RunError
 
-_PATH = "/v1/logs"
+LOGS, METRICS = "logs", "metrics"
 _TIMEOUT_SECONDS = 10
 _TRY_AGAIN = (429, 502, 503, 504)
 _FIRST_PAUSE_SECONDS, _TRIES = 0.5, 5
@@ -25,25 +25,48 @@ class Outcome(NamedTuple):
     answer: bytes = b""  # a protobuf message, where the receiver took the request
     problem: str = ""
     is_unavailable: bool = False  # the fault is not that of this one request
+    is_unknown_path: bool = False
     wants_no_more: bool = False  # for longer than an export can wait
 
 
-def endpoint(target: str | None) -> SplitResult:
+class Endpoint(NamedTuple):
+    url: SplitResult
+    signal: str
+
+
+def logs_endpoint(target: str | None) -> Endpoint:
     """There is no default: logs go only where the user says."""
     exact = target or os.environ.get("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT")
     given = exact or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
     if not given:
         raise RunError("name an endpoint, with -o URL or DISTLOG_EXPORT=otlp=URL")
+    url = _checked(given)
+    base = url.path.rstrip("/")
+    return Endpoint(url if exact and base else url._replace(path=f"{base}/v1/{LOGS}"), LOGS)
+
+
+def metrics_endpoint(target: str | None, logs: Endpoint) -> Endpoint | None:
+    """Beside that of the logs. None where theirs is a path of the user's own."""
+    if not target and (exact := os.environ.get("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT")):
+        return Endpoint(_checked(exact), METRICS)
+    base, usual, rest = logs.url.path.rpartition(f"/v1/{LOGS}")
+    return (
+        Endpoint(logs.url._replace(path=f"{base}/v1/{METRICS}"), METRICS)
+        if usual and not rest
+        else None
+    )
+
+
+def _checked(given: str) -> SplitResult:
     url = urlsplit(given)
     if url.scheme not in ("http", "https") or not url.hostname:
         raise RunError(f"{public(given)} is not an http:// or https:// URL")
-    base = url.path.rstrip("/")
-    return url if exact and base else url._replace(path=base + _PATH)
+    return url
 
 
-def _headers(url: SplitResult) -> dict[str, str]:
+def _headers(url: SplitResult, signal: str) -> dict[str, str]:
     headers = {"Content-Type": "application/x-protobuf"}
-    for variable in ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_LOGS_HEADERS"):
+    for variable in ("OTEL_EXPORTER_OTLP_HEADERS", f"OTEL_EXPORTER_OTLP_{signal.upper()}_HEADERS"):
         pairs = (pair.partition("=") for pair in os.environ.get(variable, "").split(","))
         headers |= {name.strip(): unquote(value).strip() for name, _, value in pairs if value}
     if url.username:
@@ -52,11 +75,12 @@ def _headers(url: SplitResult) -> dict[str, str]:
     return headers
 
 
-def post(url: SplitResult, body: bytes) -> Outcome:
+def post(endpoint: Endpoint, body: bytes) -> Outcome:
+    url = endpoint.url
     for tries in range(1, _TRIES + 1):
         asked_for = None
         try:
-            response, answer = _post_once(url, body)
+            response, answer = _post_once(endpoint, body)
         except (OSError, http.client.HTTPException) as error:
             problem = f"cannot reach {public(url.geturl())} ({error})"
         else:
@@ -66,7 +90,7 @@ def post(url: SplitResult, body: bytes) -> Outcome:
                 )
             problem = f"{public(url.geturl())} answered {response.status} {response.reason}"
             if response.status not in _TRY_AGAIN:
-                return Outcome(problem=problem)
+                return Outcome(problem=problem, is_unknown_path=response.status == 404)
             asked_for = _retry_after(response.getheader("Retry-After", ""))
         if asked_for and asked_for > _LONGEST_PAUSE_SECONDS:
             return Outcome(problem=f"{problem}, and asks for {asked_for:.0f} s", wants_no_more=True)
@@ -76,12 +100,13 @@ def post(url: SplitResult, body: bytes) -> Outcome:
     return Outcome(problem=problem, is_unavailable=True)
 
 
-def _post_once(url: SplitResult, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
+def _post_once(endpoint: Endpoint, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
     """Through http.client, which follows no redirect and no proxy to another host."""
+    url = endpoint.url
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     path = url._replace(scheme="", netloc="", fragment="").geturl()
     with contextlib.closing(kind(url.netloc.rpartition("@")[2], timeout=_TIMEOUT_SECONDS)) as link:
-        link.request("POST", path, body, _headers(url))
+        link.request("POST", path, body, _headers(*endpoint))
         response = link.getresponse()
         return response, response.read(1 << 20)
 

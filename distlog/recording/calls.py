@@ -27,7 +27,7 @@ def _stored_kind(kind: object) -> str:
     return f"user.{name}" if name == "log" or name.startswith(BUILT_IN_PREFIXES) else name
 
 
-def _is_off() -> bool:
+def is_off() -> bool:
     """Also inside torch.compile, where recording would break the graph."""
     if recorder.current is None:
         return True
@@ -37,7 +37,7 @@ def _is_off() -> bool:
 def event(kind: str, /, **fields: Any) -> None:
     """Records one structured event. Once this returns, the event outlives the process."""
     current = recorder.current
-    if current is None or ("torch._dynamo" in sys.modules and _is_off()):
+    if current is None or ("torch._dynamo" in sys.modules and is_off()):
         return
     try:
         plain = True
@@ -53,7 +53,7 @@ def event(kind: str, /, **fields: Any) -> None:
 @guarded
 def step(n: int) -> None:
     """Sets the step. From then on distlog no longer counts steps by itself."""
-    if recorder.current is not None and not _is_off():
+    if recorder.current is not None and not is_off():
         recorder.current.open()
         steps, number = recorder.current.steps, operator.index(n)
         if abs(number) > MAX_NUMBER:
@@ -75,11 +75,11 @@ class span:
         self._name = name
 
     def __enter__(self) -> None:
-        if not _is_off():
+        if not is_off():
             _starts.set((*_starts.get(), time.perf_counter()))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not _is_off() and (starts := _starts.get()):
+        if not is_off() and (starts := _starts.get()):
             _starts.set(starts[:-1])
             _record(self._name, starts[-1], None, None, error)
 
@@ -87,7 +87,7 @@ class span:
         name = self._name
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if _is_off():
+            if is_off():
                 return function(*args, **kwargs)
             with _Call(name, function, args, kwargs) as call:
                 call.result = function(*args, **kwargs)

@@ -7,6 +7,7 @@ that a new argument upstream breaks nothing.
 import functools
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded
 from distlog.recording.integration import unavailable
+from distlog.recording.torch_versions import never_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
 Wrapper = Callable[[Any], Callable[..., Any]]  # takes the original, returns its replacement
@@ -63,6 +65,25 @@ def after(observe: Callable[..., object]) -> Wrapper:
             safely(result, *args, **kwargs)
             return result
 
+        return call
+
+    return wrapper
+
+
+def after_eager(observe: Callable[..., object]) -> Wrapper:
+    """Like `after`, for a function that torch.compile may trace. There it observes nothing."""
+    safely = guarded(observe)
+
+    def wrapper(original: Any) -> Any:
+        torch = sys.modules["torch"]  # perhaps half imported
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                safely(result, *args, **kwargs)
+            return result
+
+        never_compile(safely)
         return call
 
     return wrapper

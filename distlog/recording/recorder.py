@@ -17,6 +17,7 @@ from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import find_secrets
 from distlog.interruptions import ignoring, pass_on
 from distlog.recording import place as places
+from distlog.recording.metrics import Metrics
 from distlog.recording.notices import say, say_once
 from distlog.recording.place import RANK, Place
 from distlog.recording.steps import StepCounter
@@ -60,6 +61,7 @@ class Recorder:
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None
         self.ring = Ring()
+        self.metrics = Metrics(self.ring, self.observe)
         self.steps = StepCounter(self.observe, self.settings.watch_every)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
@@ -175,6 +177,7 @@ class Recorder:
                 self.steps.publish = self.progress.set_position
                 self.steps.beat()
                 self.ring.move_to(self.progress.ring_buffer)
+                self.metrics.let_wait()
         except OSError as error:
             pass_on(error)
             self._warn(error)

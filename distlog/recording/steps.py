@@ -18,6 +18,11 @@ def is_sampled(count: int) -> bool:
     return count < 10 or count % _MAX_INTERVAL == 0 or count & (count - 1) == 0
 
 
+def is_compared(count: int) -> bool:
+    """For what is compared between ranks: the first 32, four to a doubling, then every 512th."""
+    return count < 32 or count % min(1 << (count.bit_length() - 3), _MAX_INTERVAL) == 0
+
+
 class StepCounter:
     """`number` is the last step that began, so a line logged after a step carries that step."""
 
@@ -29,6 +34,7 @@ class StepCounter:
         self.beats = 0
         self.pipeline: object = None  # during its `progress()` call, which has phases of its own
         self.sampled = False
+        self.compared = False
         self.checked = False  # this step's loss, which is one number, is looked at
         self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
         # For what only the job's thread may do.
@@ -62,6 +68,7 @@ class StepCounter:
         self.sampled = is_sampled(self.count)
         asked_for = self.every > 0 and number % self.every == 0
         period = 4 if self.count < _EARLY_STEPS else 16
+        self.compared = is_compared(self.count)
         self.checked = self.sampled or asked_for or number % period == 0
         self.count += 1
         self.beats += 1
@@ -71,6 +78,13 @@ class StepCounter:
             self.at_next_step = None
             task()
         return True
+
+    @property
+    def in_training(self) -> int:
+        """The step that a backward pass is for. One that an optimizer counts begins after it."""
+        if self.number is None or self.source == BY_EVALUATION:
+            return 0
+        return self.number + (self.source == BY_OPTIMIZER and self.phase == BETWEEN)
 
     def is_due(self, count: int, number: int | None = None) -> bool:
         """For a step or batch: `count` is how many came before, and `number` is its name."""

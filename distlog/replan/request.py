@@ -81,6 +81,7 @@ def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
     if plan.measured_batch_size is None:
         raise RunError("this run measured no batches, so --observed has nothing to use.")
     call.batch_size = round(plan.measured_batch_size)
+    call.constraints = copy.deepcopy(sourced.constraints_of_script)  # earlier advice is made anew
     measured = {table.name: table for table in plan.tables}
     for config in call.tables:
         table = measured.get(config.name)

@@ -1,6 +1,7 @@
 """Plans again, and looks for constraints that do better. The real planner judges every one."""
 
 import copy
+import math
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from distlog.store.layout import RunError
 
 _Edits = Mapping[str, Mapping[str, Any]]  # fields of constraints, by table
 _WORTH_IT = 1.1  # what a change of constraints must gain in balance
+_WORSE = 1.03
 _LARGEST_SHARES = (1.0, 0.5, 0.25)  # of a rank's mean lookups, that a shard may keep
 _LEAST_LOAD_FACTOR = 0.01  # the planner only enlarges a cache, so each starts small
 
@@ -49,6 +51,7 @@ class Replanned(NamedTuple):
     reproduced: bool
     replaced: list[str]
     sized_caches: dict[str, float]
+    worse: float | None  # the balance of a plan that was dropped for the recorded one
     overriding: Trial | None  # better, but the script's own constraints rule it out
     replicating: Trial | None  # better, but it moves tables to or from data_parallel
 
@@ -62,6 +65,7 @@ def replan(
     search = _Search(record, recorded, on_progress)
     best, overriding, replicating = search.attempt(wanted), None, None
     sized: dict[str, float] = {}
+    worse = None
     if changes.observed:
         if changes.keeps_machine:
             best, replicating = search.with_same_replicas(best)
@@ -69,6 +73,10 @@ def replan(
         if not changes.override:
             overriding = search.with_splits(unsplit, override=True, only_forbidden=True)
         best, sized = search.with_sized_caches(best, changes.override)
+        best = search.with_one_type_each(best)
+        before = lookup_balance(recorded.plan) or 1
+        if changes.keeps_machine and recorded.call and before * _WORSE < best.balance < math.inf:
+            worse, best, sized = best.balance, search.attempt(recorded.call), {}
     on_progress(1.0)
     replaced = list(best.replayed.replaced)
     if not recorded.call:
@@ -82,6 +90,7 @@ def replan(
         bool(recorded.call and call and _placements(recorded.call) == _placements(call)),
         list(dict.fromkeys(replaced)),
         sized,
+        worse,
         overriding if overriding and overriding.beats(best) else None,
         replicating if replicating and replicating.beats(best) else None,
     )
@@ -125,6 +134,17 @@ class _Search:
                 trial = self.attempt(start.replayed.wanted, edits)._replace(splits=chosen)
                 best = trial if trial.beats(best) else best
         return best
+
+    def with_one_type_each(self, start: Trial) -> Trial:
+        """The planner tries a list of types in an order that differs from rank to rank."""
+        wanted, of_script = start.replayed.wanted, self._recorded.constraints_of_script
+        edits = {
+            table.name: {"sharding_types": [table.sharding_type]}
+            for table in start.plan.tables
+            if len(types := wanted.constraints.get(table.name, {}).get("sharding_types", ())) > 1
+            and types != of_script.get(table.name, {}).get("sharding_types")
+        }
+        return self.attempt(wanted, edits)._replace(splits=start.splits) if edits else start
 
     def with_sized_caches(self, start: Trial, override: bool) -> tuple[Trial, dict[str, float]]:
         """Sizes the caches with all else as it is, then plans as the job would with those sizes."""

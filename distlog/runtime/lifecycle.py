@@ -51,6 +51,7 @@ def flush() -> None:
     for callback in recorder.on_finish:
         callback()
     if recorder.spool:
+        recorder.metrics.flush()
         recorder.steps.flush()
 
 

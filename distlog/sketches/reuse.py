@@ -14,27 +14,36 @@ Ints = NDArray[np.int64]
 THINNING = 16  # each level samples one in so many of the ids of the level before
 LEVELS = 4
 _DEPTH = 8192  # the sampled ids that a level remembers
+_AS_GOOD_AS_THE_COUNT = 6000
+_PLACE_BITS = 15  # enough for those and twice as many new lookups
 # Cache sizes in sampled ids, four to a doubling. A smaller one holds too few of them to tell.
 _SIZES = np.unique(np.round(2 ** np.arange(5, 13.1, 0.25)).astype(np.int64))
+
+
+def highest_sampled_hash(one_in: int) -> int:
+    """The lowest are sampled. Id 0, which often pads, has the hash 0 and so never is."""
+    return (1 << 64) // one_in - (1 << 63)
 
 
 class _Level:
     def __init__(self, one_in: int) -> None:
         self.one_in = one_in
-        self.ids = np.empty(0, np.int64)  # the least recently used first
+        self.ids = np.empty(0, np.int64)  # as hashes, the least recently used first
         self.lookups = np.empty(0, np.float32)  # of each of those
         self.has_forgotten = False
         self.misses = np.zeros(len(_SIZES), np.int64)
 
-    def add(self, ids: Ints) -> None:
+    def add(self, hashes: Ints) -> None:
         known = len(self.ids)
-        stream = np.concatenate([self.ids, ids])
-        order = np.argsort(stream, kind="stable")
-        is_repeat = np.concatenate([[False], stream[order[1:]] == stream[order[:-1]]])
+        stream = np.concatenate([self.ids, hashes >> _PLACE_BITS])
+        # With its place in the low bits, a plain sort is a stable one, and much quicker.
+        keys = np.sort(stream << _PLACE_BITS | np.arange(len(stream)))
+        order, sorted_ids = keys & ((1 << _PLACE_BITS) - 1), keys >> _PLACE_BITS
+        is_repeat = np.concatenate([[False], sorted_ids[1:] == sorted_ids[:-1]])
         previous = np.full(len(stream), -1)
         previous[order[is_repeat]] = order[np.flatnonzero(is_repeat) - 1]
         self._count_misses(previous[known:], known)
-        weights = np.concatenate([self.lookups, np.ones(len(ids))])
+        weights = np.concatenate([self.lookups, np.ones(len(hashes))])
         starts = np.flatnonzero(~is_repeat)
         lookups = np.add.reduceat(weights[order], starts)
         last_use = order[np.append(starts[1:], len(stream)) - 1]
@@ -69,10 +78,10 @@ def _smaller_before(values: Ints) -> Ints:
 
 
 def _smaller_in_each_row(values: Ints) -> Ints:
-    columns = values.T.astype(np.int32, order="C")
-    counts = np.zeros(columns.shape, np.int32)
+    columns = values.T.astype(np.int16, order="C")
+    counts = np.zeros(columns.shape, np.uint8)
     for place in range(len(columns) - 1):
-        counts[place + 1 :] += columns[place] < columns[place + 1 :]
+        counts[place + 1 :] += (columns[place] < columns[place + 1 :]).view(np.uint8)
     return counts.T.ravel().astype(np.int64)
 
 
@@ -80,16 +89,19 @@ class Reuse:
     def __init__(self, first_level: int = 0) -> None:
         self._levels = [_Level(THINNING ** (n + 1)) for n in range(first_level, LEVELS)]
 
-    def add(self, ids: Ints, shares: NDArray[np.float64]) -> None:
-        """`shares` are hashes of the ids, from 0 to 1. The lowest ones are sampled."""
+    def add(self, hashes: Ints) -> None:
         for level in self._levels:
-            sampled = ids[shares < 1 / level.one_in]
+            sampled = hashes[hashes < highest_sampled_hash(level.one_in)]
             for start in range(0, len(sampled), 2 * _DEPTH):  # counting takes size ** 1.5
                 level.add(sampled[start : start + 2 * _DEPTH])
 
     def _scale(self, level: _Level, distinct: float) -> float:
         """The real number of ids for each sampled one, which chance moves off `one_in`."""
-        return level.one_in if level.has_forgotten else distinct / max(len(level.ids), 1)
+        if level.has_forgotten:
+            return level.one_in
+        # The count of distinct ids has an error too, as large as a sample of so many ids has.
+        trust = _AS_GOOD_AS_THE_COUNT / (_AS_GOOD_AS_THE_COUNT + len(level.ids))
+        return trust * distinct / max(len(level.ids), 1) + (1 - trust) * level.one_in
 
     def misses(self, distinct: float, lookups: int) -> list[tuple[int, int]]:
         """Rows and missed lookups, up to the cache that holds every id."""
@@ -114,6 +126,8 @@ class Reuse:
         """How many ids have how many lookups each, in steps of a half doubling."""
         whole = (level for level in self._levels if not level.has_forgotten)
         level = next(whole, self._levels[-1])
+        if len(level.ids) < _SIZES[0]:  # too few to stand for the others
+            return []
         steps = (2 * np.log2(level.lookups)).astype(np.int64)
         ids, lookups = np.bincount(steps), np.bincount(steps, level.lookups)
         scale = distinct / max(len(level.ids), 1)

@@ -18,14 +18,16 @@ class Stream:
         self.row_blocks = np.zeros(blocks if id_range else 0)
         self._id_range = id_range
         self._by_hash: list[Ints] = []
-        self._by_place: list[tuple[Ints, int]] = []
+        self._by_place: list[tuple[Ints, NDArray[np.float64]]] = []
         self._waiting = 0
 
-    def add(self, lookups: int, by_hash: Ints, by_place: Ints, stride: int) -> None:
-        """`by_hash` has every lookup of the sampled ids, and `by_place` one lookup in `stride`."""
+    def add(
+        self, lookups: int, by_hash: Ints, by_place: Ints, weights: NDArray[np.float64]
+    ) -> None:
+        """`by_hash` has every lookup of the sampled ids, and `by_place` some of all lookups."""
         self.lookups += lookups
         self._by_hash.append(by_hash.copy())  # a view would keep all tables' ids
-        self._by_place.append((by_place, stride))
+        self._by_place.append((by_place, weights))
         self._waiting += len(by_hash) + len(by_place) + 16  # an array has a size of its own
         if self._waiting >= _BATCH:
             self.settle()
@@ -35,19 +37,10 @@ class Stream:
             return
         sampled = np.concatenate(self._by_hash)
         ids = np.concatenate([own for own, _ in self._by_place])
-        weights = np.concatenate([np.full(len(own), float(n)) for own, n in self._by_place])
+        weights = np.concatenate([own for _, own in self._by_place])
         self._by_hash, self._by_place, self._waiting = [], [], 0
-        self.reuse.add(sampled, _shares(sampled))
+        self.reuse.add(sampled * GOLDEN)
         self.hottest.add(ids, weights)
         if self._id_range:
             span = (0, self._id_range)
             self.row_blocks += np.histogram(ids, len(self.row_blocks), span, weights=weights)[0]
-
-
-def _shares(ids: Ints) -> NDArray[np.float64]:
-    """Id 0, which often pads, lands in the middle and so is never sampled."""
-    return (ids * GOLDEN) / 2.0**64 + 0.5
-
-
-def highest_sampled_hash(one_in: int) -> int:
-    return (1 << 64) // one_in - (1 << 63)

@@ -140,6 +140,7 @@ def read_state(path: Path, with_ledger: bool = False) -> RankState | None:
             dropped_to_seq=_DROPPED.unpack_from(content, _DROPPED_AT)[0],
             snapshot=msgspec.json.decode(body, type=Snapshot) if body else None,
             ledger=ring.read(content[_RING_AT:]),
+            metrics=ring.read_metrics(content[_RING_AT:]),
         )
     except (OSError, struct.error, IndexError, msgspec.DecodeError) as error:
         pass_on(error)

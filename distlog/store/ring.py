@@ -1,9 +1,13 @@
-"""The part of a progress record that holds the ledger: a ring of fixed slots."""
+"""The part of a progress record that is written in every step.
+
+It holds the ledger, as a ring of fixed slots, and the metrics that wait for their batch.
+"""
 
 import itertools
 import struct
 
 from distlog.events.job import Ledger, LedgerEntry
+from distlog.events.metrics import Waiting
 
 SLOTS, MAX_DIMENSIONS = 256, 5
 # An entry's state. One that raised stays where it was.
@@ -19,7 +23,9 @@ _SLOT, _COUNT = struct.Struct(f"<{MAX_DIMENSIONS}q{_FIELDS}"), struct.Struct("<q
 SLOT_BYTES, STATE_AT = _SLOT.size, 8 * MAX_DIMENSIONS
 INSIDE_AT = SLOTS * SLOT_BYTES
 _PATTERN_EVENTS_AT = INSIDE_AT + SLOT_BYTES
-SIZE = _PATTERN_EVENTS_AT + _COUNT.size
+METRIC = struct.Struct("<qqqqd")  # as in Waiting; a time of 0 marks a free slot
+METRICS_AT, METRIC_SLOTS = _PATTERN_EVENTS_AT + _COUNT.size, 256
+SIZE = METRICS_AT + METRIC_SLOTS * METRIC.size
 _EMPTY_SLOT = bytes(SLOT_BYTES)
 
 
@@ -38,6 +44,9 @@ class Ring:
     def leave_native_code(self) -> None:
         self.buffer[INSIDE_AT:_PATTERN_EVENTS_AT] = _EMPTY_SLOT
 
+    def clear_metrics(self) -> None:
+        self.buffer[METRICS_AT:] = bytes(SIZE - METRICS_AT)
+
     def set_pattern_events(self, count: int) -> None:
         _COUNT.pack_into(self.buffer, _PATTERN_EVENTS_AT, count)
 
@@ -53,6 +62,11 @@ def read(content: bytes) -> Ledger | None:
         is_whole=not used or used[0][-1] == 1,
         pattern_events=_COUNT.unpack_from(content, _PATTERN_EVENTS_AT)[0],
     )
+
+
+def read_metrics(content: bytes) -> list[Waiting]:
+    slots = METRIC.iter_unpack(content[METRICS_AT:SIZE]) if len(content) >= SIZE else ()
+    return [value for value in map(Waiting._make, slots) if value.us]
 
 
 def _entry(slot: tuple[int, ...]) -> LedgerEntry:

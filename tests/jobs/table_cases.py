@@ -110,6 +110,29 @@ def small_and_not_on_meta():
     train(shard(Model("ab", device=CPU)), lambda step: batch(a=1, b=1), steps=2)
 
 
+def adam_misses_the_tables():
+    model = shard(Model("ab"))
+    train(model, lambda step: batch(a=1, b=1), optimizer=torch.optim.Adam(model.parameters()))
+
+
+def sgd_is_given_the_tables():
+    """To no harm: the kernel's own optimizer is the same."""
+    model = shard(Model("ab"))
+    train(model, lambda step: batch(a=1, b=1), 20, torch.optim.SGD(model.parameters(), lr=0.001))
+
+
+def frozen_tables():
+    train(shard(Model("ab"), lr=0.0), lambda step: batch(a=1, b=1), steps=80)
+
+
+def empty_feature():
+    train(shard(Model("ab")), lambda step: batch(a=1, b=0), steps=80)
+
+
+def rare_feature():
+    train(shard(Model("ab")), lambda step: batch(a=1, b=int((RANK, step) == (1, 45))), steps=80)
+
+
 def drifting_input():
     """a and c get 50 ids a sample, 48.4 over the run, though only 1 in the first 20 steps."""
 

@@ -63,7 +63,7 @@ def test_the_hottest_ids_have_their_shares():
     ids = STREAMS["zipf"](np.random.default_rng(1))
     values, counts = np.unique(ids, return_counts=True)
     for (id_, lookups), at in zip(profile(ids)[1].hot_ids[:4], np.argsort(-counts), strict=False):
-        assert id_ == values[at] and lookups == pytest.approx(counts[at], rel=0.1)
+        assert id_ == values[at] and lookups == pytest.approx(counts[at], abs=0.005 * SIZE)
 
 
 @pytest.mark.slow
@@ -73,5 +73,21 @@ def test_large_caches_are_told_from_thinner_samples_in_the_same_memory():
     counter, found = profile(np.random.default_rng(0).integers(distinct, size=lookups), 100_000)
     for rows in (100_000, 500_000):
         missed = np.interp(rows, *zip(*found.misses, strict=True))
-        assert missed / lookups == pytest.approx(1 - rows / distinct, abs=0.03)
+        to_fill = -distinct * np.log(1 - rows / distinct)
+        expected = rows + (lookups - to_fill) * (1 - rows / distinct)
+        assert missed / lookups == pytest.approx(expected / lookups, abs=0.03)
     assert len(pickle.dumps(counter)) < 500_000
+
+
+@pytest.mark.parametrize("shift", [32, 40])
+def test_ids_that_are_packed_into_high_bits_are_counted(shift):
+    assert profile(np.arange(20_000) << shift)[1].distinct_ids == pytest.approx(20_000, rel=0.05)
+
+
+def test_a_light_table_beside_a_heavy_one_gets_no_false_hot_ids():
+    counter, found = Counter([Shard(name, 0, 0, None, False) for name in "ab"]), []
+    for _ in range(20):
+        ids, lengths = torch.randint(10**6, (100_512,)), torch.tensor([100_000, 512])
+        counter.add(torchrec.KeyedJaggedTensor(["a", "b"], ids, lengths=lengths))
+    counter.summarise(found.extend)
+    assert sum(lookups for _, lookups in found[1].hot_ids[:10]) / found[1].lookups < 0.01

@@ -23,7 +23,7 @@ _NOT_MERGED = "the long log is not merged yet; `distlog merge` does that"
 class Checked(msgspec.Struct):
     code: str
     outcome: str
-    reason: str = ""  # why it is unknown
+    reason: str = ""  # why it is unknown, or why there was nothing to look at
 
 
 class Diagnosis(msgspec.Struct):
@@ -75,14 +75,30 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             failure = f"the check failed with {type(error).__name__}: {error}"
             findings.append(_not_checked(check, failure))
         for code, needs in check.codes.items():
-            if any(finding.code == code for finding in findings):
-                checked[code] = Checked(code, FOUND)
-            elif reason := _lacking(record, needs) or failure:
-                checked[code] = Checked(code, UNKNOWN, reason)
-            else:
-                checked[code] = Checked(code, CLEAR)
+            checked[code] = _outcome(record, code, needs, findings, failure, checked.get(code))
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
     return Diagnosis(findings, list(checked.values()))
+
+
+def _outcome(
+    record: Record,
+    code: str,
+    needs: tuple[str, ...],
+    findings: list[Finding],
+    failure: str,
+    earlier: Checked | None,
+) -> Checked:
+    """`earlier` is what another check of the same code came to."""
+    if any(finding.code == code for finding in findings):
+        return Checked(code, FOUND)
+    if reason := _lacking(record, needs) or failure:
+        return Checked(code, UNKNOWN, reason)
+    if earlier:
+        return earlier
+    states = record.derived(integrations)
+    unused = [known.name for known in states if known.name in needs and known.state == UNUSED]
+    is_needless = unused and all(name.startswith("torchrec.") for name in needs)
+    return Checked(code, CLEAR, "the job does not use it" if is_needless else "")
 
 
 def _lacking(record: Record, needs: tuple[str, ...]) -> str:

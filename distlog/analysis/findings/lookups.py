@@ -26,8 +26,8 @@ def _measured(table: Table) -> float:
 
 
 def _off_by(table: Table) -> float:
-    if table.ids_per_sample is None or not table.assumed_ids_per_sample:
-        return 1.0
+    if not _measured(table) or not table.assumed_ids_per_sample:
+        return 1.0  # a table with no ids at all is not the planner's fault
     ratio = max(_measured(table), 0.1) / max(table.assumed_ids_per_sample, 0.1)
     return max(ratio, 1 / ratio)
 
@@ -68,7 +68,7 @@ def _skew_text(skew: Skew) -> str:
 
 def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
     first = wrong[0]
-    factors = [round(ids, 2) for ids in (first.ids_per_sample or {}).values()]
+    factors = [max(round(ids, 2), 0.01) for ids in (first.ids_per_sample or {}).values()]
     others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" if wrong[1:] else ""
     effect = f"So {_skew_text(skew)}." if skew else "That alone costs no balance."
     return Finding(

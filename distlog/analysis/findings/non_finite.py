@@ -1,13 +1,18 @@
-"""non_finite: NaN or infinity in the root model's inputs or loss."""
+"""non_finite: NaN or infinity in the loss, or in the root model's inputs or output."""
 
+import itertools
 import math
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.tensors.summaries import TensorSummary, tensors
+from distlog.analysis.training.metrics import Series, all_series, losses
 from distlog.analysis.wording import listing
+from distlog.events.metrics import SKIPPED_STEPS, Window
 from distlog.events.ranks import name_ranks
 from distlog.events.tensors import Finiteness
 from distlog.merge.rows import Typed
@@ -23,9 +28,14 @@ def find(record: Record) -> Iterator[Finding]:
     attempts, told = record.manifest.attempts, set()
     for attempt in reversed(attempts):  # the latest made the model that the user has
         events = sorted(record.typed(Finiteness, attempt.number), key=lambda event: event.step or 0)
-        if not events:
+        if exact := _in_recorded_loss(record, attempt.number, events):
+            finding = exact
+        elif events:
+            finding = (
+                _in_output(record, events) if any(map(_is_bad, events)) else _in_inputs(events)
+            )
+        else:
             continue
-        finding = _in_loss(record, events) if any(map(_is_bad, events)) else _in_inputs(events)
         if finding.summary not in told:
             told.add(finding.summary)
             yield finding.of_attempt(attempt.number, len(attempts))
@@ -47,7 +57,69 @@ def _in_inputs(events: list[_Event]) -> Finding:
     )
 
 
-def _in_loss(record: Record, events: list[_Event]) -> Finding:
+def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Finding | None:
+    """The loss is known in every step, and so where it began, before the gradients spread it."""
+    series = losses(record, attempt)
+    lasting = [one for one in series if not math.isfinite(one.windows[-1].mean)]
+    # An overflow that a loss scaler got over is not where this began.
+    starts = [(one, bad) for one in lasting or series if (bad := _first_bad(one, bool(lasting)))]
+    if not starts:
+        return None
+    step = min(bad.first_step for _, bad in starts)
+    firsts = [(one, bad) for one, bad in starts if bad.first_step == step]
+    ranks, value = sorted({one.rank for one, _ in firsts}), firsts[0][1].mean
+    seen = [event for event in events if event.step == step and set(event.ranks) & set(ranks)]
+    finding = Finding(code="non_finite", severity=ERROR, ranks=ranks, step=step, summary="")
+    finding.summary = f"the loss became {value} on {name_ranks(ranks)} at step {step}."
+    if sources := [event for event in seen if event.data.inputs]:
+        _blame(finding, [replace(e, data=replace(e.data, loss=value)) for e in sources], step)
+    elif len(ranks) == len({one.rank for one in series}) > 1:
+        finding.ranks = []
+        finding.summary = f"the loss became {value} on all ranks at once, at step {step}."
+        finding.evidence = ["Each rank's loss was finite in the step before."] if step else []
+        finding.advice = "Check the learning rate, and the gradient of any log, division or root."
+    elif any(
+        e.data.checked_before == step and set(e.ranks) & set(ranks) and _is_bad(e) for e in events
+    ):
+        finding.evidence = ["The model's output was finite in that step, so it is not at fault."]
+        finding.advice = "Look at that batch's targets, and at what computes the loss from them."
+    elif any(map(_is_bad, seen)):
+        finding.evidence = ["It was already in the model's output."]
+        finding.advice = "Look at that batch, and at any log, division or root in the model."
+    else:
+        finding.advice = "Look at that rank's batch and targets, and any log, division or root."
+    _add_module(finding, record, attempt, step)
+    if later := [(one.rank, bad.first_step) for one, bad in starts if bad.first_step > step]:
+        following = min(at for _, at in later)
+        spread = name_ranks(rank for rank, at in later if at == following)
+        finding.evidence.append(f"By step {following} it was on {spread}.")
+    if not lasting:
+        is_caught = any(
+            one.name == SKIPPED_STEPS and one.windows[-1].max and one.attempt == attempt
+            for one in record.derived(all_series)
+        )
+        finding.severity = NOTE if is_caught else WARNING
+        skipped = " A GradScaler skips such a step." if is_caught else ""
+        finding.evidence.append(f"The loss was finite again afterwards.{skipped}")
+    return finding
+
+
+def _first_bad(series: Series, of_last_run: bool) -> Window | None:
+    runs = itertools.groupby(series.windows, lambda window: math.isfinite(window.mean))
+    starts = [next(run) for is_finite, run in runs if not is_finite]
+    return starts[-1 if of_last_run else 0] if starts else None
+
+
+def _add_module(finding: Finding, record: Record, attempt: int, step: int) -> None:
+    if origin := _first_module(record, attempt, step):
+        finding.evidence.append(
+            f"The first watched tensor with it is {origin.label}, on rank {origin.rank} at step"
+            f" {origin.step}: {origin.nans} NaN and {origin.infinities} infinite."
+        )
+
+
+def _in_output(record: Record, events: list[_Event]) -> Finding:
+    """For a job whose backward passes have no scalar loss, or never got this one."""
     last = {rank: event for event in events for rank in event.ranks if event.data.loss is not None}
     lasting = [rank for rank, event in last.items() if _is_bad(event)]
     bad = list(filter(_is_bad, events))
@@ -71,13 +143,8 @@ def _in_loss(record: Record, events: list[_Event]) -> Finding:
         )
         finding.evidence = [f"The loss was finite at step {checked}."]
         finding.advice = "Run again with DISTLOG_WATCH_EVERY=1 to get the rank, step and input."
-    if origin := _first_module(record, events[0].attempt, step) if exact else None:
-        finding.evidence.append(
-            f"The first watched tensor with it is {origin.label}, on rank {origin.rank} at step"
-            f" {origin.step}: {origin.nans} NaN and {origin.infinities} infinite."
-        )
-    elif exact and not sources:
-        finding.advice += " DISTLOG_WATCH='*' with DISTLOG_WATCH_EVERY=1 names the module."
+    if exact:
+        _add_module(finding, record, events[0].attempt, step)
     if later := [event for event in bad if (event.step or 0) > step]:
         ranks = {rank for event in later if event.step == later[0].step for rank in event.ranks}
         finding.evidence.append(f"By step {later[0].step} it was on {name_ranks(ranks)}.")
@@ -114,4 +181,6 @@ def _first_module(record: Record, attempt: int, step: int) -> TensorSummary | No
     return min(bad, key=lambda t: (t.step, order[t.label]), default=None)
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"non_finite": ("torch.root_model", "torch.finiteness")})
+CHECK = Check(
+    Stage.BAD_DATA, find, {"non_finite": ("torch.root_model", "torch.finiteness", "metrics.loss")}
+)

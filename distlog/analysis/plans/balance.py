@@ -47,12 +47,14 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
     # Splitting has a price in communication, so only a table that is a load by itself.
     heavy = [s for s in splits(sourced, plan, 1.0) if s.table.sharding_type not in ROW_WISE]
     allowed = [split for split in heavy if not split.forbidden_by]
+    halves = [s for s in splits(sourced, plan, 0.5) if s.table.sharding_type not in ROW_WISE]
     uneven = list(filter(is_uneven, plan.tables))
     for cut, evened, is_reshaping in (
         ([], [], False),
         ([split for split in allowed if split.is_an_option], [], False),
         (allowed, [], True),
         (allowed, uneven, True),
+        ([split for split in halves if not split.forbidden_by], uneven, True),
         (heavy, uneven, True),
     ):
         possible = _possible(sourced, {split.table.key: split.pieces for split in cut}, evened)
@@ -74,14 +76,19 @@ def _possible(sourced: SourcedPlan, pieces: Mapping[Key, int], evened: list[Tabl
     plan, call = sourced.plan, sourced.call
     work = {rank.rank: 0.0 for rank in plan.ranks}
     fixed = {rank.rank: _Piece(0, 0, 0) for rank in plan.ranks}
+    unforeseen = dict(fixed)  # a planner takes every row-wise table to be even
     movable: list[_Piece] = []
     even = {table.key for table in evened}
     for table in plan.tables:
         stays = table.sharding_type in (DATA_PARALLEL, *ROW_WISE)
         for shard, piece in zip(table.shards, _pieces(table, 1), strict=True):
             work[shard.rank] += piece.work
-            if table.key in even:
+            if table.key in even or (call and table.sharding_type in ROW_WISE):
                 lookups = table.lookups / len(table.shards)
+                excess = 0 if table.key in even else piece.lookups - lookups
+                unforeseen[shard.rank] = _add(
+                    unforeseen[shard.rank], _Piece(excess * table.dim, excess, 0)
+                )
                 piece = _Piece(lookups * table.dim, lookups, piece.size)
             if stays:
                 fixed[shard.rank] = _add(fixed[shard.rank], piece)
@@ -94,7 +101,7 @@ def _possible(sourced: SourcedPlan, pieces: Mapping[Key, int], evened: list[Tabl
         else rank.device_memory_bytes or float("inf")
         for rank in plan.ranks
     }
-    loads = _place(movable, fixed, room)
+    loads = [_add(load, unforeseen[rank]) for load, rank in _place(movable, fixed, room)]
     if not loads or max(work.values()) < max(load.work for load in loads) * CLEARLY:
         return None
     return imbalance([load.lookups for load in loads])
@@ -114,15 +121,16 @@ def _add(load: _Piece, piece: _Piece) -> _Piece:
 
 def _place(
     pieces: list[_Piece], fixed: dict[int, _Piece], room: dict[int, float]
-) -> list[_Piece] | None:
+) -> list[tuple[_Piece, int]]:
+    """Each rank's load, or nothing if they do not fit."""
     ranks = sorted((load, rank) for rank, load in fixed.items())
     for piece in sorted(pieces, reverse=True):
         full = []
         while ranks and ranks[0][0].size + piece.size > room[ranks[0][1]]:
             full.append(heapq.heappop(ranks))
         if not ranks:
-            return None
+            return []
         heapq.heapreplace(ranks, (_add(ranks[0][0], piece), ranks[0][1]))
         for item in full:
             heapq.heappush(ranks, item)
-    return [load for load, _ in ranks]
+    return ranks

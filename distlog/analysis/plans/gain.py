@@ -20,7 +20,8 @@ class Gain(msgspec.Struct, kw_only=True):
             if not (before and after):
                 return "unknown"
             ends = (number(end) if unit else f"{end:.2f}" for end in (before, after))
-            return f"{' -> '.join(ends)}{unit}, a gain of {before / after:.2f}x"
+            way = "better" if after <= before else "worse"
+            return f"{' -> '.join(ends)}{unit}, {max(before / after, after / before):.2f}x {way}"
 
         return [
             ("predicted balance", f"{change(*self.predicted_balance)}, from {self.predicted_from}"),

@@ -14,6 +14,7 @@ from distlog.analysis.summary import summarise
 from distlog.analysis.tensors.summaries import tensors
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
+from distlog.analysis.training.metrics import all_series
 from distlog.merge import levels
 from distlog.merge.lines import LOG_KINDS
 
@@ -114,6 +115,21 @@ def _ids(record: Record) -> Iterator[Row]:
         }
 
 
+def _metrics(record: Record) -> Iterator[Row]:
+    for series in record.derived(all_series):
+        shared = asdict(series)
+        for window in series.windows:
+            yield shared | {
+                "time": window.us / 1e6,
+                "first_step": window.first_step,
+                "step": window.last_step,
+                "count": window.values,
+                "value": window.mean,
+                "min": window.min,
+                "max": window.max,
+            }
+
+
 def _findings(record: Record) -> Iterator[Row]:
     for position, finding in enumerate(diagnose(record)):
         yield {"position": position, **asdict(finding)}
@@ -195,6 +211,11 @@ VIEWS = {
             TRY_CAST(data ->> 'total_ms' AS DOUBLE) AS total_ms, total_ms / step_count AS mean_ms,
             data ->> 'max_ms' AS max_ms, data -> 'phases_ms' AS phases_ms
         FROM merged WHERE kind = 'job.steps'""",
+    ),
+    "metrics": View(
+        f"""{_WHEN}, rank INTEGER, name VARCHAR, source VARCHAR, first_step BIGINT, step BIGINT,
+        count BIGINT, value DOUBLE, min DOUBLE, max DOUBLE""",
+        _metrics,
     ),
     "tensors": View(
         """attempt INTEGER, step BIGINT, rank INTEGER, module VARCHAR, name VARCHAR, call INTEGER,

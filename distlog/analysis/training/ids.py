@@ -91,7 +91,9 @@ def _table(config: TableConfig, batches: int, by_rank: dict[int, ShardIds]) -> T
     by_lookups = sorted(pair for part in parts for pair in part.by_lookups)
     # Replicas each count an id that they share, so theirs stand for fewer ids.
     overlap = sum(part.distinct_ids for part in parts) / max(ids, 1) or 1
-    once = sum(count for each, count in by_lookups if each == 1)
+    once = sum(map(_seen_once, replicas.values()))
+    if not config.remapped_by and ids < config.rows * 1.05:  # more is the sketch's own error
+        ids = min(ids, config.rows)
     return TableIds(
         name=config.name,
         module=config.module,
@@ -102,7 +104,9 @@ def _table(config: TableConfig, batches: int, by_rank: dict[int, ShardIds]) -> T
         lookups=lookups,
         distinct_ids=ids,
         new_id_share=min(once / max(lookups, 1), 1),
-        rows_for_99_percent=math.ceil(ids - min(_coldest(by_lookups, lookups) / overlap, ids)),
+        rows_for_99_percent=max(
+            math.ceil(ids - _coldest(by_lookups, lookups) / overlap), min(ids, 1)
+        ),
         hot_ids=[(id_, round(n / lookups, 6)) for id_, n in hot.most_common(_HOT_IDS)],
         miss_rate=_miss_rate([part for part in parts if part.lookups], len(shards)),
         shards=shards,
@@ -115,6 +119,16 @@ def _union(replicas: list[ShardIds]) -> int:
         return max(part.distinct_ids for part in replicas)
     registers = [np.frombuffer(base64.b64decode(part.registers), np.uint8) for part in replicas]
     return round(distinct.estimate(np.max(registers, axis=0)))
+
+
+def _seen_once(replicas: dict[int, ShardIds]) -> float:
+    """Replicas see each other's ids, so there it goes by the ids that only one of them has."""
+    first, *others = replicas.values()
+    if not (others and first.registers):
+        return sum(ids for lookups, ids in first.by_lookups if lookups == 1)
+    only_its = max(_union([first, *others]) - _union(others), 0)
+    once = sum(ids for lookups, ids in first.by_lookups if lookups == 1)
+    return min(only_its, once) * len(replicas)
 
 
 def _coldest(by_lookups: list[tuple[float, float]], lookups: int) -> float:

@@ -1,17 +1,40 @@
-"""Marks a step's optimizer phase, and counts optimizer steps where there is no root model."""
+"""Marks a step's optimizer phase, and counts optimizer steps where there is no root model.
+
+It also knows which weights each optimizer holds, and tells other integrations of its steps.
+"""
 
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distlog.integrations.torch import module_calls
 from distlog.recording.guard import survive
 from distlog.recording.integration import Integration
+from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_MODEL, BY_OPTIMIZER
 from distlog.recording.torch_versions import never_compile
 from distlog.store.progress import BETWEEN, OPTIMIZER
 
+_INNER = ("_optims", "_optimizer", "optimizer", "optim")  # where a wrapper keeps the real one
+
+
+class Known:
+    """What is kept about an optimizer that has made a step."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.is_wrapper = any(name in vars(optimizer) for name in _INNER)
+        self.first_weight = 0 if self.is_wrapper else id(next(weights_of(optimizer), None))
+        self.steps = 0
+        self.rates: list[Any] = []
+        self.has_plain_rates = False
+
+
+before_step: list[Callable[[Any, Known], None]] = []  # of the optimizers that are no wrappers
+updates = last_stepped = 0  # the number of those steps, and the first weight of the last one
+_all: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_known: dict[int, Known] = {}
 _counted = 0  # the id of the one optimizer whose steps are counted
 
 
@@ -20,7 +43,7 @@ def _attach(module: Any) -> None:
 
     def hook_for(action: Callable[[Any], None]) -> Callable[..., None]:
         def hook(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            if torch.compiler.is_compiling() or active().steps.pipeline is not None:
+            if torch.compiler.is_compiling():
                 return
             try:
                 if not module_calls.in_backward():
@@ -32,22 +55,45 @@ def _attach(module: Any) -> None:
 
     module.register_optimizer_step_pre_hook(hook_for(_before_step))
     module.register_optimizer_step_post_hook(hook_for(_after_step))
+    wrap(module.Optimizer, "add_param_group", after(_remember))
+
+
+def _remember(result: object, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    _all.add(optimizer)
+
+
+def weights_of(optimizer: Any) -> Iterator[Any]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def held_weights() -> set[int]:
+    """The ids of all that are in some optimizer, whether or not it has made a step."""
+    return {id(weight) for optimizer in list(_all) for weight in weights_of(optimizer)}
 
 
 def _before_step(optimizer: Any) -> None:
-    global _counted
+    global _counted, updates, last_stepped
     steps = active().steps
-    if steps.source <= BY_OPTIMIZER and _counted in (0, id(optimizer)):
-        _counted = id(optimizer)
-        steps.begin(BY_OPTIMIZER, OPTIMIZER)
-    else:
-        steps.enter(OPTIMIZER)
+    if steps.pipeline is None:
+        if steps.source <= BY_OPTIMIZER and _counted in (0, id(optimizer)):
+            _counted = id(optimizer)
+            steps.begin(BY_OPTIMIZER, OPTIMIZER)
+        else:
+            steps.enter(OPTIMIZER)
+    if not (known := _known.get(id(optimizer))):
+        known = _known[id(optimizer)] = Known(optimizer)
+        weakref.finalize(optimizer, _known.pop, id(optimizer), None).atexit = False
+    if not known.is_wrapper:
+        updates, last_stepped = updates + 1, known.first_weight
+        for observe in before_step:
+            observe(optimizer, known)
+        known.steps += 1
 
 
 def _after_step(optimizer: Any) -> None:
     steps = active().steps
     # A pipeline or the user says for itself where a step ends.
-    if steps.source <= BY_MODEL:
+    if steps.source <= BY_MODEL and steps.pipeline is None:
         steps.enter(BETWEEN)
 
 

@@ -8,7 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.events.job import Model
-from distlog.integrations.torch import finiteness, module_calls, optimizers, readback, watching
+from distlog.integrations.torch import (
+    batches,
+    finiteness,
+    module_calls,
+    optimizers,
+    readback,
+    watching,
+    weights,
+)
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, wrap
@@ -28,6 +36,7 @@ class _Calling(threading.local):
 _calling = _Calling()
 _roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to the user's model
 _counted = 0  # the id of the one root whose calls are steps
+last_called = 0  # the id of the root of the last training call
 
 
 @guarded
@@ -42,6 +51,7 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
         if not INTEGRATION.is_disabled:
             module_calls.observe(root, _before_call, first=True)  # the others need its step
         watching.follow(model)
+        weights.follow(model)
 
 
 def path_of(module: Any) -> str | None:
@@ -79,20 +89,24 @@ def adopt_in_its_call(root: Any, wrapper: str) -> None:
 
 
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-    global _counted
+    global _counted, last_called
     steps, check = active().steps, None
-    if steps.pipeline is not None and not steps.checked:  # its own hook has done all there is
-        return None
+    is_due = steps.checked or steps.compared or batches.epochs.is_wanted
+    if steps.pipeline is not None and not is_due:
+        return None  # the pipeline's own hook has done all there is
     if _calling.root not in (0, id(root)) or module_calls.is_tracing():
         return None
     readback.drain()
     if root.training and sys.modules["torch"].is_grad_enabled():
+        last_called = id(root)
         if not _counted or steps.source < BY_MODEL:
             _counted = id(root)
         if _counted != id(root) or not steps.begin(BY_MODEL, FORWARD):
             steps.enter(FORWARD)
         if _counted == id(root) and steps.checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.Check(steps, args, kwargs)
+        if _counted == id(root) and (steps.compared or batches.epochs.is_wanted):
+            batches.see(root, args, kwargs)
     else:
         steps.beat()
     _calling.root = id(root)

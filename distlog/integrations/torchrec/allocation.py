@@ -28,14 +28,21 @@ def _kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, bool]]:
                 yield tables, kernel, _FUSED in names
 
 
+def as_float32(rate: float) -> float:
+    return float(f"{rate:.6g}")
+
+
+def fused_kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, float]]:
+    """Each with its tables and its learning rate."""
+    for tables, kernel, fused in _kernels(sharded):
+        if fused:
+            yield tables, kernel, as_float32(learning_rate(kernel))
+
+
 def learning_rates(sharded: Any) -> dict[str, float]:
     if INTEGRATION.is_disabled:
         return {}
-    return {
-        table.name: float(f"{learning_rate(kernel):.6g}")  # it is a float32
-        for tables, kernel, fused in _kernels(sharded)
-        for table in (tables if fused else ())
-    }
+    return {table.name: rate for tables, _, rate in fused_kernels(sharded) for table in tables}
 
 
 @guarded
@@ -59,6 +66,7 @@ def record(sharded: Any, event: Sharding) -> None:
                 cache_bytes=caches[index],
                 optimizer=optimizer,
                 learning_rate=rates.get(table.name),
+                settings=_settings(kernel, optimizer) if optimizer else {},
             )
             for index, table in enumerate(tables)
         ]
@@ -66,6 +74,13 @@ def record(sharded: Any, event: Sharding) -> None:
     active().emit(
         Allocation(call=event.call, module=event.module, device_memory_bytes=memory, shards=shards)
     )
+
+
+def _settings(kernel: Any, optimizer: str) -> dict[str, float]:
+    names = ["eps", "weight_decay"] if optimizer != "exact_sgd" else []
+    if "adam" in optimizer or "lamb" in optimizer:
+        names += ["beta1", "beta2"]
+    return {name: float(getattr(kernel.optimizer_args, name)) for name in names}
 
 
 def _cache_bytes(tables: list[Any], kernel: Any) -> list[int]:

@@ -49,6 +49,7 @@ def given(planner: Any, arguments: dict[str, Any], rehearse: Rehearse) -> Iterat
         for holder in holders:
             undo.enter_context(_set(holder, _constraints=merger.merged(holder._constraints or {})))
             undo.enter_context(_set(holder, _last_stored_module=None))  # the enumerator's cache
+            undo.enter_context(_in_the_sharders_order(holder))
             if file.batch_size:
                 undo.enter_context(_set(holder, _batch_size=file.batch_size))
         event = GivenConstraints(
@@ -83,6 +84,26 @@ def _set(holder: Any, **values: Any) -> Iterator[None]:
         yield
     finally:
         vars(holder).update(before)
+
+
+@contextlib.contextmanager
+def _in_the_sharders_order(holder: Any) -> Iterator[None]:
+    """TorchRec takes constrained types from a set, whose order differs from process to process.
+
+    That order breaks ties, so ranks that each plan for themselves would make different plans.
+    """
+    if not (original := getattr(holder, "_filter_sharding_types", None)):
+        yield
+        return
+
+    def in_order(name: str, offered: list[str], *args: Any, **kwargs: Any) -> list[str]:
+        return sorted(original(name, offered, *args, **kwargs), key=offered.index)
+
+    holder._filter_sharding_types = in_order
+    try:
+        yield
+    finally:
+        del holder._filter_sharding_types
 
 
 def _features_by_table(arguments: dict[str, Any]) -> dict[str, list[str]]:

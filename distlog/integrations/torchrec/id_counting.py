@@ -12,8 +12,8 @@ from distlog.integrations.torchrec import jagged
 
 _MAX_WAITING_BATCHES, _MAX_WAITING_IDS_A_SHARD = 64, 1 << 13
 _MIXER = 0xBF58476D1CE4E5B9 - (1 << 64)  # SplitMix64's
-_PLACES_A_BATCH, _LEAST_PLACES = 256, 1 << 15
-_STRIDES = (1, 3, 7, 13, 31, 61, 127, 251, 509, 1021, 4093)  # primes, so in step with no bag
+# How many lookups of a key in a batch are picked for the hottest ids: many at first, then few.
+_EARLY_PICKS, _LEAST_PICKS, _MAX_PICKS = 4096, 12, 1 << 18
 _MAX_SAMPLED_FROM_A_GPU = 4096  # in a batch; a host cannot keep up with more
 _HOT_IDS = 32
 
@@ -52,7 +52,7 @@ class Counter:
         places = {shard: place for place, shard in enumerate(self._shards)}
         self._place_by_key = [places[shard] if shard else len(places) for shard in shard_by_key]
         self._waiting: list[tuple[Any, Any]] = []
-        self._waiting_ids = self._lookups = self._first_level = 0
+        self._waiting_ids = self._batches = self._first_level = 0
         self._least_hashes: Any = None
         self._streams: list[Any] = []
 
@@ -119,45 +119,61 @@ class Counter:
         place_of = places.repeat_interleave(runs, output_size=len(ids))
 
         hashes = ids * stream.GOLDEN
-        highest = stream.highest_sampled_hash(reuse.THINNING ** (self._first_level + 1))
+        highest = reuse.highest_sampled_hash(reuse.THINNING ** (self._first_level + 1))
         sampled_so_far = (hashes < highest).cumsum(0, dtype=torch.int32)
-        hashes ^= hashes >> 32
-        hashes *= _MIXER
+        for shift, factor in ((30, _MIXER), (27, stream.GOLDEN)):  # one fails on packed ids
+            hashes ^= hashes >> shift
+            hashes *= factor
         slots = (hashes >> (64 - distinct.SLOT_BITS)).bitwise_and_(distinct.SLOTS - 1)
         slots.add_(place_of, alpha=distinct.SLOTS)
         hashes >>= 64 - distinct.SLOT_BITS - distinct.HASH_BITS
         self._least_hashes.scatter_reduce_(0, slots, hashes.int() & distinct.EMPTY, "amin")
 
-        self._lookups += len(ids)
-        wanted = max(_PLACES_A_BATCH * len(waiting), _LEAST_PLACES * len(ids) / self._lookups)
-        stride = next((s for s in _STRIDES if len(ids) <= wanted * s), _STRIDES[-1])
-        by_place = slice(self._lookups % stride, None, stride)
+        self._batches += len(waiting)
+        picks = max(min(_EARLY_PICKS // self._batches, _MAX_PICKS // len(runs)), _LEAST_PICKS)
+        by_place = ids[_evenly_spaced(runs, picks, self._batches).clamp(0, len(ids) - 1)]
 
         def pick(sampled: int) -> None:
             """Only now is the sample's size known without a sync."""
             numbers = torch.arange(1, sampled + 1, dtype=torch.int32, device=ids.device)
             by_hash = torch.searchsorted(sampled_so_far, numbers)
-            parts = [(places, runs), (place_of[by_hash], ids[by_hash])]
-            parts.append((place_of[by_place], ids[by_place]))
-            pairs = torch.cat([torch.stack(part) for part in parts], 1)
-            cuts = [len(runs), len(runs) + sampled]
-            readback.copy_later(pairs, lambda copy: self._share_out(copy.numpy(), cuts, stride))
+            parts = [places, runs, by_place.flatten(), place_of[by_hash], ids[by_hash]]
+            sizes = [len(part) for part in parts]
+            readback.copy_later(torch.cat(parts), lambda copy: self._share_out(copy.split(sizes)))
 
         readback.later(sampled_so_far[-1], pick)
 
-    def _share_out(self, pairs: Any, cuts: list[int], stride: int) -> None:
-        """Each pair is a shard's place with a run's length, or with a sampled id."""
+    def _share_out(self, parts: Any) -> None:
         import numpy as np
 
-        def by_shard(part: Any) -> list[Any]:
-            order = np.argsort(part[0].astype(np.uint16), kind="stable")
-            ends = np.bincount(part[0], minlength=len(self._shards)).cumsum()
-            return np.split(part[1][order], ends)
+        places, runs, by_place, place_of_sampled, sampled = (part.numpy() for part in parts)
+        by_place = by_place.reshape(len(runs), -1)
+        picks = by_place.shape[1]
+        is_picked = np.arange(picks) < runs[:, None]
+        weights = np.broadcast_to(np.maximum(runs / picks, 1)[:, None], by_place.shape)
+        shards = len(self._shards)
+        order = np.argsort(place_of_sampled.astype(np.uint16), kind="stable")
+        ends = np.bincount(place_of_sampled, minlength=shards).cumsum()
+        by_hash = np.split(sampled[order], ends)
+        for place, (shard, stream) in enumerate(zip(self._shards, self._streams, strict=True)):
+            own = np.flatnonzero(places == place)
+            picked = is_picked[own]
+            ids = shard.whole_ids(by_place[own][picked])
+            stream.add(int(runs[own].sum()), by_hash[place], ids, weights[own][picked])
 
-        shares = map(by_shard, np.split(pairs, cuts, axis=1))
-        for shard, stream, *own in zip(self._shards, self._streams, *shares, strict=False):
-            runs, by_hash, by_place = own
-            stream.add(int(runs.sum()), by_hash, shard.whole_ids(by_place), stride)
+
+def _evenly_spaced(runs: Any, picks: int, turn: int) -> Any:
+    """So many positions in each run, so a light table gets as many. A short run has all of its."""
+    torch = sys.modules["torch"]
+    numbers = torch.arange(picks, device=runs.device)
+    # One in each part of the run, at a place that is in step with no bag's length.
+    within = (
+        (numbers + torch.arange(turn, turn + len(runs), device=runs.device)[:, None] * 7919)
+        * 40503
+        % 65536
+    )
+    spaced = (numbers * 65536 + within) * runs[:, None] // (picks * 65536)
+    return (runs.cumsum(0) - runs)[:, None] + torch.where(runs[:, None] > picks, spaced, numbers)
 
 
 def _summary(shard: Shard, stream: Any, least_hashes: Any) -> ShardIds:

@@ -4,6 +4,7 @@ import sys
 import weakref
 from typing import Any
 
+from distlog.events.learning import FeaturesWithIds
 from distlog.events.measured import Inputs, LearningRates, Served
 from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.integrations.torch import module_calls, readback
@@ -16,6 +17,8 @@ from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, is_sampled
 from distlog.recording.torch_versions import never_compile
 
+_WATCHED_BATCHES = 1024
+
 
 class _Tracked:
     """One sharded module. The collections nested in it, as under ITEP, are not tracked."""
@@ -25,6 +28,7 @@ class _Tracked:
         self.batches, self.computed = [0, 0], [0, 0]  # in training, and in evaluation
         self.checks = IdChecks(event)
         self.profiler = ids.profiler(event)
+        self.empty: set[str] | None = None  # the features that have had no id so far
         self.batch_type: type | None = None
         self.inside = False  # a subclass calls its base
         self.has_row_wise = any(table.sharding_type in ROW_WISE for table in event.plan)
@@ -89,6 +93,8 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
             return
         tracked.batch_type = type(features)
     changed = tracked.checks.layout_changed(features)
+    if tracked.empty and batch < _WATCHED_BATCHES and not module_calls.is_tracing():
+        _look_for_ids(tracked, features)
     if not (changed or steps.every or is_sampled(batch)):
         return
     step = steps.number
@@ -106,6 +112,9 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
             call=event.call, module=event.module, samples=samples, ids=counts, evaluating=evaluating
         )
         active().observe(sent, step)
+        if tracked.empty is None:
+            used = (feature for table in event.tables for feature in table.features)
+            tracked.empty = {feature for feature in used if counts.get(feature) == 0}
 
     ends = jagged.key_ends(features)
     readback.later(ends, record)
@@ -113,6 +122,20 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
     if (rates := allocation.learning_rates(module)) != tracked.rates:
         tracked.rates = rates
         active().observe(LearningRates(call=event.call, module=event.module, rates=rates))
+
+
+def _look_for_ids(tracked: _Tracked, features: Any) -> None:
+    """In every batch, since the sampled ones may all miss a rare feature."""
+    keys = list(features.keys())
+
+    def note(ends: list[int]) -> None:
+        counts = jagged.counts(keys, ends)
+        if found := {feature for feature in tracked.empty or () if counts.get(feature)}:
+            tracked.empty = (tracked.empty or set()) - found
+            active().observe(FeaturesWithIds(features=sorted(found)))
+
+    if keys:
+        readback.later(jagged.key_ends(features), note)
 
 
 def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> None:

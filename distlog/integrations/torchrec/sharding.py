@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from distlog.events.ranks import format_ranks
 from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
+from distlog.integrations.metrics import fused_rates
 from distlog.integrations.torch import root_model
 from distlog.integrations.torchrec import allocation, describe, inputs
 from distlog.recording.guard import guarded
@@ -160,6 +161,7 @@ def _record_reshard(sharded: Any) -> None:
 
 def _measure(sharded: Any, event: Sharding) -> None:
     allocation.record(sharded, event)
+    fused_rates.follow(sharded, event.module)
     inputs.track(sharded, event)
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from launching import alarms, told
+from launching import JOBS, alarms, python, script, told
 from small_model import Model, placed, planned, train
 from torchrec.distributed import sharding_plan as by_hand
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
@@ -123,3 +123,19 @@ def test_a_file_that_no_planner_got_is_reported(monkeypatch):
 
     monkeypatch.setenv("DISTLOG_CONSTRAINTS", saved(a=SPLIT))
     assert [finding.code for finding in alarms(run_ranks(job, 2))] == ["unused_constraint"]
+
+
+@pytest.mark.slow
+def test_ranks_that_each_plan_for_themselves_still_agree():
+    """Each rank is given another hash seed, as torchrun's have."""
+    job = script(f"""
+        import sys
+        sys.path.insert(0, {str(JOBS.parent)!r})
+        from small_model import *
+        planner = EmbeddingShardingPlanner(Topology(world_size=3, compute_device="cuda"))
+        plan = planner.plan(Model(), [by_hand.EmbeddingBagCollectionSharder()])
+        print([(own.sharding_type, own.ranks) for own in plan.plan["sparse"].values()])
+    """)
+    path = saved()
+    given = [python(job, PYTHONHASHSEED=seed, DISTLOG_CONSTRAINTS=path) for seed in (1, 2, 3)]
+    assert {own.wait().stdout for own in given} == {python(job, DISTLOG=None).wait().stdout}

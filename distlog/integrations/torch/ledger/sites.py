@@ -73,6 +73,7 @@ class Sites:
             group=series.event.number,
             op=op,
             dtype=None if tensor is None else str(tensor.dtype).removeprefix("torch."),
+            first_values=None if tensor is None else tensor.numel(),
             root=root if root is None or not 0 <= root < len(series.ranks) else series.ranks[root],
             issuer=issuer,
             site=stacks.own_line(start),

@@ -1,0 +1,147 @@
+"""replica_drift: weights that should be equal on all replicas are not."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.training.weights import Checks, WeightCheck, weight_checks
+from distlog.analysis.wording import count
+from distlog.events.collectives import CallSite
+from distlog.events.ranks import name_ranks
+
+# Of a weight's norm. Other hardware may round an update otherwise, which is far less than this.
+_TOLERANCE = 1e-5
+_MOVES_WEIGHTS = ("all_reduce", "broadcast", "all_gather", "reduce")
+
+
+class _Difference(NamedTuple):
+    name: str
+    sides: list[list[int]]  # of ranks with equal weights, the largest first
+
+
+class _Comparison(NamedTuple):
+    checks: dict[int, WeightCheck]  # by rank, after the same number of updates
+    differences: list[_Difference]
+
+    @property
+    def step(self) -> int:
+        return min(check.step for check in self.checks.values())
+
+
+def find(record: Record) -> Iterator[Finding]:
+    attempts, reason = len(record.manifest.attempts), ""
+    has_compared = False
+    for (attempt, _), checks in sorted(record.derived(weight_checks).items(), reverse=True):
+        sites = record.typed(CallSite, attempt)
+        # After `join()`, ranks have had different numbers of updates.
+        end = min((site.step or 0 for site in sites if site.data.joined), default=math.inf)
+        compared = [one for one in _comparisons(checks) if one.step < end]
+        has_compared |= len(compared) > 1
+        if not (compared and compared[-1].differences):
+            continue
+        first = compared[0].checks[min(compared[0].checks)]
+        in_training = [site.data for site in sites if site.step is not None or end < math.inf]
+        if by_hand := next((site for site in in_training if _averages(site, first)), None):
+            reason = f"the replicas differ, but {by_hand.site} may be averaging them on purpose"
+        else:
+            yield _finding(compared).of_attempt(attempt, attempts)
+            return
+    if reason:
+        raise CannotTell(reason)
+    if not has_compared and any(attempt.world_size > 1 for attempt in record.manifest.attempts):
+        raise CannotTell("no two ranks updated a model that DDP or TorchRec replicates")
+
+
+def _comparisons(checks: Checks) -> Iterator[_Comparison]:
+    by_updates: dict[int, dict[int, WeightCheck]] = collections.defaultdict(dict)
+    for rank, own in checks.items():
+        for check in own:
+            by_updates[check.sums.updates].setdefault(rank, check)
+    for _, at_once in sorted(by_updates.items()):
+        # Ranks with the very same checksums are many, and are compared as one.
+        alike = collections.defaultdict(list)
+        for rank, check in at_once.items():
+            if check.of.groups:
+                alike[id(check.of), id(check.sums)].append(rank)
+        held = collections.defaultdict(list)
+        for ranks in alike.values():
+            _, of, sums = at_once[ranks[0]]
+            for weight, total, norm in zip(of.weights, sums.sums, sums.norms, strict=True):
+                if weight.group >= 0:
+                    held[weight.name, of.groups[weight.group]].append((total, norm, ranks))
+        if any(sum(len(ranks) for *_, ranks in own) > 1 for own in held.values()):
+            found = (_Difference(name, _sides(own)) for (name, _), own in held.items())
+            yield _Comparison(at_once, [one for one in found if len(one.sides) > 1])
+
+
+def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
+    broken = [r for total, _, ranks in figures if not math.isfinite(total) for r in ranks]
+    sides, previous = [broken] if broken else [], None
+    for total, norm, ranks in sorted(item for item in figures if math.isfinite(item[0])):
+        if not previous or math.dist((total, norm), previous) > _TOLERANCE * norm:
+            sides.append([])
+        sides[-1] += ranks
+        previous = total, norm
+    return sorted(map(sorted, sides), key=len, reverse=True)
+
+
+def _averages(site: CallSite, check: WeightCheck) -> bool:
+    """A call of the script's own, on as many values as one of the weights or all of them have."""
+    if any(
+        "post_localSGD" in frame or "model_averaging" in frame
+        for frame in [site.via or "", *site.stack]
+    ):
+        return True
+    in_backward = (site.via or "").endswith(".backward")  # a communication hook sends gradients
+    if (
+        site.issuer
+        or in_backward
+        or site.op not in _MOVES_WEIGHTS
+        or "float" not in (site.dtype or "")
+    ):
+        return False
+    sizes, values = [weight.values for weight in check.of.weights], site.first_values or 0
+    return values > 1 and (values in sizes or values >= max(sizes))
+
+
+def _finding(compared: list[_Comparison]) -> Finding:
+    equal = [place for place, one in enumerate(compared) if not one.differences]
+    began = compared[equal[-1] + 1 if equal else 0]
+    name, (most, *others) = began.differences[0]
+    has_majority = len(most) > len(others[0])
+    ranks = sorted(r for side in (others if has_majority else [most, *others]) for r in side)
+    when = f"by step {began.step}, before any update"
+    if equal:
+        when = f"between steps {compared[equal[-1]].step} and {began.step}"
+    who = f"from those of {name_ranks(most)}" if has_majority else "from each other"
+    advice = (
+        "Look for code that changes or loads weights, or skips the optimizer's step, on some ranks"
+        " only; and for gradients that change after the backward pass, or are never reduced."
+    )
+    evidence = [
+        f"At step {compared[-1].step}, the last that was compared,"
+        f" {count(len(compared[-1].differences), 'weight')} still differed."
+    ]
+    if not any(check.sums.is_wrapper_called for check in began.checks.values()):
+        evidence.append("The wrapper was never called, so it never reduced a gradient.")
+        advice = "Call the wrapped model in training, not its `.module`."
+    return Finding(
+        code="replica_drift",
+        severity=ERROR,
+        ranks=ranks,
+        step=began.step,
+        summary=f"the weights of {name_ranks(ranks)} parted {who} {when}, first in {name}.",
+        evidence=evidence,
+        advice=advice,
+    )
+
+
+CHECK = Check(
+    Stage.MODEL_QUALITY,
+    find,
+    {"replica_drift": ("torch.weights", "torch.backward", "torch.optimizers")},
+)

@@ -1,0 +1,82 @@
+"""Events that show whether a model learns: its weights, optimizers and batches."""
+
+from typing import ClassVar, NamedTuple
+
+from distlog.events.codec import Payload
+
+
+class Optimizer(Payload, kw_only=True):
+    """At its first step."""
+
+    kind: ClassVar[str] = "torch.optimizer"
+    name: str
+    settings: dict[str, float]  # of its first group
+    fused_tables: list[str] = []  # that it was given, and cannot update
+
+
+class FusedRate(Payload, kw_only=True):
+    """Which tables a series of learning rates is of."""
+
+    kind: ClassVar[str] = "torchrec.fused_rate"
+    series: str
+    tables: list[str]
+
+
+class Checked(NamedTuple):
+    name: str
+    values: int
+    group: int  # its place in `groups`, or -1 if no replica of it is known
+
+
+class CheckedWeights(Payload, kw_only=True):
+    """What a model's checksums are of, from here on."""
+
+    kind: ClassVar[str] = "torch.checked_weights"
+    model: int
+    groups: list[str]  # the ranks that should hold equal weights
+    weights: list[Checked]
+
+
+class Checksums(Payload, kw_only=True):
+    """After a backward pass, before the weights are updated."""
+
+    kind: ClassVar[str] = "torch.checksums"
+    essential: ClassVar[bool] = False
+    model: int
+    updates: int  # the optimizer steps that the model has had
+    sums: list[float]
+    norms: list[float]
+    # The rest are places in `weights`.
+    frozen: list[int] = []
+    without_gradient: list[int] = []
+    in_no_optimizer: list[int] = []
+    is_wrapper_called: bool = True
+
+
+class Batch(Payload, kw_only=True):
+    """A fingerprint of the root model's inputs in one training call."""
+
+    kind: ClassVar[str] = "torch.batch"
+    essential: ClassVar[bool] = False
+    fingerprint: int
+    replicas: str = ""  # the ranks that should each have other data, where that is known
+    epoch: int | None = None  # if this is one of its first batches
+
+
+class Epoch(Payload, kw_only=True):
+    """A pass over a DataLoader whose batches the model trains on."""
+
+    kind: ClassVar[str] = "torch.epoch"
+    essential: ClassVar[bool] = False
+    number: int
+    loader: int
+    shuffles: bool
+    order: list[int] = []  # a DistributedSampler's seed and epoch
+    site: str | None = None
+
+
+class FeaturesWithIds(Payload, kw_only=True):
+    """These had no id in a sharded module's earlier batches, and have one now."""
+
+    kind: ClassVar[str] = "torchrec.features_with_ids"
+    features: list[str]

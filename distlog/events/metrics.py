@@ -1,0 +1,65 @@
+"""Series of numbers over steps: the loss, learning rates, and the job's own metrics."""
+
+from typing import ClassVar, NamedTuple
+
+from distlog.events.codec import Part, Payload
+
+# What a series is of. Those of the first row are named by distlog, and the others by the job.
+LOSS, RATE, FUSED_RATE, NORM, SCALER = AUTOMATIC = ("loss", "lr", "fused_lr", "norm", "scaler")
+USER, TENSORBOARD, REC_METRICS = "user", "tensorboard", "rec_metrics"
+SKIPPED_STEPS = "skipped_steps"
+
+
+class Point(NamedTuple):
+    step: int
+    us: int
+    value: float
+
+
+class Window(NamedTuple):
+    """Consecutive values. None stands out from the others, and all or none are finite."""
+
+    first_step: int
+    last_step: int
+    us: int  # of the last
+    values: int
+    mean: float
+    min: float
+    max: float
+
+
+class SeriesPart(Part, kw_only=True):
+    name: str
+    source: str
+    serial: int  # how many of the series' values came before these
+    points: list[Point] = []
+    windows: list[Window] = []
+
+
+class MetricValues(Payload, kw_only=True):
+    kind: ClassVar[str] = "job.metrics"
+    essential: ClassVar[bool] = False
+    series: list[SeriesPart]
+
+
+class NotableValues(MetricValues, kw_only=True):
+    """With a loss that stands out, which the byte budget must not remove."""
+
+    essential: ClassVar[bool] = True
+
+
+class MetricName(Payload, kw_only=True):
+    """For the values that still wait in a progress record, which has only the number."""
+
+    kind: ClassVar[str] = "job.metric_name"
+    number: int
+    name: str
+    source: str
+
+
+class Waiting(NamedTuple):
+    number: int
+    serial: int
+    step: int
+    us: int
+    value: float

@@ -1,0 +1,1 @@
+"""The loss, learning rates and other numbers that a job has anyway."""

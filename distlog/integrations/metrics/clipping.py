@@ -1,0 +1,60 @@
+"""Records the gradient norm where the job clips, since only then is it computed."""
+
+import sys
+from typing import Any
+
+from distlog.events.metrics import NORM
+from distlog.integrations.metrics import values
+from distlog.integrations.metrics.loss import losses
+from distlog.recording.integration import Integration
+from distlog.recording.patching import after_eager, wrap
+from distlog.recording.recorder import active
+
+_MAX_SERIES = 16
+_numbers: dict[tuple[int, int], int] = {}  # by the loss, and how many clips came since its pass
+_last_pass = _clips = 0
+
+
+def _attach(module: Any) -> None:
+    original = module.clip_grad_norm_
+    wrap(module, "clip_grad_norm_", after_eager(_record))
+    package = sys.modules[module.__package__]
+    if getattr(package, "clip_grad_norm_", None) is original:  # it is imported already
+        package.clip_grad_norm_ = module.clip_grad_norm_  # type: ignore[attr-defined]
+
+
+def _attach_in_two_parts(package: Any) -> None:
+    if hasattr(package, "clip_grads_with_norm_"):  # from torch 2.6
+        wrap(package, "clip_grads_with_norm_", after_eager(_record_given))
+
+
+def _attach_fsdp(module: Any) -> None:
+    wrap(module.FullyShardedDataParallel, "clip_grad_norm_", after_eager(_record))
+
+
+def _attach_torchrec(module: Any) -> None:
+    wrap(module.GradientClippingOptimizer, "clip_grad_norm_", after_eager(_record))
+
+
+def _record_given(result: object, *args: Any, **kwargs: Any) -> None:
+    _record(args[2] if len(args) > 2 else kwargs.get("total_norm"))
+
+
+def _record(norm: Any, *args: Any, **kwargs: Any) -> None:
+    global _last_pass, _clips
+    _clips = _clips + 1 if _last_pass == losses.passes else 0
+    _last_pass = losses.passes
+    number = _numbers.setdefault((losses.number, min(_clips, _MAX_SERIES)), len(_numbers))
+    if number < _MAX_SERIES:  # beyond that, a script clips each weight by itself
+        values.record(values.numbered("grad_norm", number), NORM, norm, active().steps.in_training)
+
+
+INTEGRATION = Integration(
+    "metrics.clipping",
+    {
+        "torch.nn.utils.clip_grad": _attach,
+        "torch.nn.utils": _attach_in_two_parts,
+        "torch.distributed.fsdp.fully_sharded_data_parallel": _attach_fsdp,
+        "torchrec.optim.clipping": _attach_torchrec,
+    },
+)

@@ -1,0 +1,43 @@
+"""Records a GradScaler's scale and the steps that it skips, and keeps its factor off the loss."""
+
+import functools
+from typing import Any
+
+from distlog.events.metrics import SCALER, SKIPPED_STEPS
+from distlog.integrations.metrics import values
+from distlog.integrations.metrics.loss import losses
+from distlog.recording.integration import Integration
+from distlog.recording.patching import after_eager, before, wrap_family
+from distlog.recording.recorder import active
+
+
+def _attach(module: Any) -> None:
+    wrap_family(module.GradScaler, "scale", after_eager(_note_scale))
+    wrap_family(module.GradScaler, "update", before(_record))
+
+
+def _note_scale(result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    losses.scale = scaler._scale if scaler._enabled else None
+
+
+def _record(scaler: Any, *args: Any, **kwargs: Any) -> None:
+    """Before the update, which changes the scale and forgets what overflowed."""
+    losses.scale = None
+    if not scaler._enabled or scaler._scale is None:
+        return
+    metrics, step = active().metrics, losses.step
+    scales = metrics.series("grad_scale", SCALER)
+    values.read(scaler._scale, functools.partial(metrics.add_if_changed, scales, step))
+    skipped = metrics.series(SKIPPED_STEPS, SCALER)
+
+    def count(overflows: float) -> None:
+        so_far = (skipped and skipped.last) or 0
+        metrics.add_if_changed(skipped, step, so_far + (overflows != 0))
+
+    states = scaler._per_optimizer_states.values()
+    flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
+    if flags := [flag for flag in flags if flag.device == flags[0].device]:
+        values.read(functools.reduce(lambda a, b: a + b, flags), count)
+
+
+INTEGRATION = Integration("metrics.scaler", {"torch.amp.grad_scaler": _attach})

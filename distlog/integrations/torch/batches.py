@@ -1,0 +1,112 @@
+"""Fingerprints the batches that the root model trains on, whatever yields them."""
+
+import sys
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from distlog.events.learning import Batch, Epoch
+from distlog.events.ranks import format_ranks
+from distlog.integrations.process import stacks
+from distlog.integrations.torch import readback
+from distlog.integrations.torch.tensors import leaves
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.patching import after, wrap
+from distlog.recording.recorder import active
+from distlog.recording.torch_versions import data_parallel_ranks
+
+_MAX_TENSORS, _MAX_VALUES = 8, 1 << 15
+_EPOCH_BATCHES, _MAX_EPOCHS = 4, 64
+_SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+
+
+class _Epochs:
+    def __init__(self) -> None:
+        self.is_wanted = False
+        self._begun: tuple[Any, Epoch, int] | None = None
+        self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._count = self._batches = self._loader_count = 0
+
+    def begin(self, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        kinds = {cls.__name__ for cls in type(sampler).__mro__}
+        if "DistributedSampler" in kinds:
+            shuffles = bool(getattr(sampler, "shuffle", False))
+        else:
+            shuffles = not kinds.isdisjoint(_SHUFFLING)
+        if self._count >= _MAX_EPOCHS or not hasattr(iterator, "_num_yielded"):
+            return
+        if loader not in self._loaders:
+            self._loaders[loader], self._loader_count = self._loader_count, self._loader_count + 1
+        event = Epoch(number=0, loader=self._loaders[loader], shuffles=shuffles)
+        event.site = stacks.own_line(sys._getframe())
+        # A subclass with an order of its own may draw it from anything.
+        if type(sampler).__iter__.__qualname__ == "DistributedSampler.__iter__":
+            event.order = [int(sampler.seed), int(sampler.epoch)]
+        self._begun, self._batches = (weakref.ref(iterator), event, iterator._num_yielded), 0
+        self.is_wanted = True
+
+    def of_this_batch(self) -> int | None:
+        """A loader that has ended, or stands still, was for evaluation."""
+        if not (self.is_wanted and self._begun):
+            return None
+        held, event, before = self._begun
+        yielded = getattr(held(), "_num_yielded", before)
+        self._begun, self._batches = (held, event, yielded), self._batches + 1
+        self.is_wanted = yielded > before and self._batches < _EPOCH_BATCHES
+        if yielded == before:
+            return None
+        if self._batches == 1:
+            event.number, self._count = self._count, self._count + 1
+            active().observe(event)
+        return event.number
+
+
+epochs = _Epochs()
+_replicas: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by root
+
+
+def _attach(module: Any) -> None:
+    wrap(module.DataLoader, "__iter__", after(epochs.begin))
+
+
+@guarded
+def see(root: Any, args: Any, kwargs: Any) -> None:
+    epoch, step = epochs.of_this_batch(), active().steps.number
+    if INTEGRATION.is_disabled or not (tensors := list(_tensors([args, kwargs]))[:_MAX_TENSORS]):
+        return
+    if root not in _replicas:
+        _replicas[root] = format_ranks(data_parallel_ranks(root))
+    event, waiting = Batch(fingerprint=0, replicas=_replicas[root], epoch=epoch), len(tensors)
+
+    def add(sample: Any) -> None:
+        nonlocal waiting
+        # A sum, since those on the host come before those on a GPU.
+        event.fingerprint += zlib.crc32(sample.numpy())
+        waiting -= 1
+        if not waiting:
+            active().observe(event, step)
+
+    with leaves.unseen():
+        for tensor in tensors:
+            # An odd stride does not fall in step with the widths that tensors have.
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // _MAX_VALUES * 2 + 1]
+            readback.copy_later(
+                sample.clone(memory_format=sys.modules["torch"].contiguous_format).view(
+                    sys.modules["torch"].uint8
+                ),
+                add,
+            )
+
+
+def _tensors(inputs: Any) -> Iterator[Any]:
+    for _, kind, leaf in leaves.leaves(inputs):
+        if kind != leaves.LAZY:
+            tensor = leaf if kind == leaves.TENSOR else leaf.values()
+            if leaves.is_readable(tensor) and tensor.numel():
+                yield tensor
+
+
+INTEGRATION = Integration("torch.batches", {"torch.utils.data.dataloader": _attach})

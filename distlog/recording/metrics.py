@@ -1,0 +1,92 @@
+"""Keeps metrics until their batch is full. `add` runs in every step."""
+
+import collections
+import threading
+from collections.abc import Callable
+from time import time_ns
+
+from distlog.events.codec import Payload
+from distlog.events.job import Limit
+from distlog.events.metrics import LOSS, MetricName, MetricValues, NotableValues, Point
+from distlog.recording.windows import Condenser
+from distlog.store.ring import METRIC, METRIC_SLOTS, METRICS_AT, Ring
+
+_MAX_SERIES, _MAX_NAME_CHARACTERS = 2000, 200
+_MAX_WAIT_US = 30_000_000  # other nodes see only events
+_ESSENTIAL_EVENTS = 30
+
+
+class Series:
+    def __init__(self, number: int, name: str, source: str) -> None:
+        self.number, self.name, self.source = number, name, source
+        self.values = 0
+        self.condenser = Condenser(name, source)
+        self.last: float | None = None
+
+
+class Metrics:
+    def __init__(self, ring: Ring, emit: Callable[[Payload], None]) -> None:
+        self.is_safe_to_wait = False  # once the ring is in a progress record
+        self._ring, self._emit = ring, emit
+        self._series: dict[tuple[str, str], Series] = {}
+        self._waiting: collections.deque[tuple[Series, int, int, float]] = collections.deque()
+        self._flushing = threading.Lock()
+        self._due_us = time_ns() // 1000 + _MAX_WAIT_US
+        self._notable = 0
+        self._is_full = False
+
+    def series(self, name: str, source: str) -> Series | None:
+        """None once there are too many, as when a script puts the step into the name."""
+        key = (name[:_MAX_NAME_CHARACTERS], source)
+        if key not in self._series and not self._is_full:
+            self._is_full = len(self._series) == _MAX_SERIES
+            if self._is_full:
+                self._emit(Limit(what=f"metrics with new names, after {_MAX_SERIES:,}"))
+            else:
+                made = self._series[key] = Series(len(self._series), *key)
+                if self.is_safe_to_wait:
+                    self._emit(MetricName(number=made.number, name=made.name, source=source))
+        return self._series.get(key)
+
+    def let_wait(self) -> None:
+        self.is_safe_to_wait = True
+        for made in list(self._series.values()):
+            self._emit(MetricName(number=made.number, name=made.name, source=made.source))
+
+    def add(self, series: Series | None, step: int, value: float) -> None:
+        if series is None:
+            return
+        us, slot = time_ns() // 1000, len(self._waiting)
+        if slot < METRIC_SLOTS:
+            at = METRICS_AT + slot * METRIC.size
+            METRIC.pack_into(self._ring.buffer, at, series.number, series.values, step, us, value)
+        series.values += 1
+        series.last = value
+        self._waiting.append((series, step, us, value))
+        if slot >= METRIC_SLOTS - 1 or us > self._due_us or not self.is_safe_to_wait:
+            self.flush()
+
+    def add_if_changed(self, series: Series | None, step: int, value: float) -> None:
+        if series and value != series.last:
+            self.add(series, step, value)
+
+    def flush(self) -> None:
+        # Not blocking: a signal handler that logs a metric may have interrupted a flush.
+        if not self._waiting or not self._flushing.acquire(blocking=False):
+            return
+        try:
+            points = collections.defaultdict(list)
+            while self._waiting:
+                series, *fields = self._waiting.popleft()
+                points[series].append(Point._make(fields))
+            parts = [series.condenser.condense(own) for series, own in points.items()]
+            is_notable = any(notable and part.source == LOSS for part, notable in parts)
+            self._notable += is_notable
+            kind = (
+                NotableValues if is_notable and self._notable <= _ESSENTIAL_EVENTS else MetricValues
+            )
+            self._emit(kind(series=[part for part, _ in parts]))
+            self._ring.clear_metrics()
+            self._due_us = time_ns() // 1000 + _MAX_WAIT_US
+        finally:
+            self._flushing.release()

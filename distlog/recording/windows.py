@@ -1,0 +1,68 @@
+"""Turns a series' values into what is stored: each one at first, then windows of them."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from distlog.events.metrics import Point, SeriesPart, Window
+
+WHOLE_STEPS, WINDOW_STEPS = 1000, 64
+_STANDS_OUT = 2  # by so many times the range of the recent values
+_MOST_EXACT = 4  # in a window; after those, a new level is no longer news
+
+
+class Condenser:
+    def __init__(self, name: str, source: str) -> None:
+        self._name, self._source = name, source
+        self._values = self._steps = 0
+        self._last_step: int | None = None
+        self._recent: list[float] = []
+        self._was_finite = True
+
+    def condense(self, points: list[Point]) -> tuple[SeriesPart, bool]:
+        """Also says whether a value stands out."""
+        part = SeriesPart(name=self._name, source=self._source, serial=self._values)
+        self._values += len(points)
+        is_notable = False
+        for _, window in itertools.groupby(points, lambda point: point.step // WINDOW_STEPS):
+            is_notable |= self._add_window(part, list(window))
+        return part, is_notable
+
+    def _add_window(self, part: SeriesPart, points: list[Point]) -> bool:
+        low, high = min(self._recent, default=-math.inf), max(self._recent, default=math.inf)
+        low, high = low - _STANDS_OUT * (high - low), high + _STANDS_OUT * (high - low)
+        run: list[Point] = []
+        exact = 0
+        for point in points:
+            is_finite, is_new_step = math.isfinite(point.value), point.step != self._last_step
+            self._steps += is_new_step
+            is_outside = is_finite and not low <= point.value <= high and exact < _MOST_EXACT
+            if is_outside or is_finite != self._was_finite:
+                _close(part, run)
+                part.points.append(point)
+                exact += 1
+            else:
+                if is_new_step and self._steps <= WHOLE_STEPS + 1:
+                    _close(part, run)
+                run.append(point)
+            self._was_finite, self._last_step = is_finite, point.step
+        _close(part, run)
+        self._recent = [*self._recent, *_finite(points)][-WINDOW_STEPS:]
+        return exact > 0
+
+
+def _finite(points: Iterable[Point]) -> list[float]:
+    return [point.value for point in points if math.isfinite(point.value)]
+
+
+def _close(part: SeriesPart, run: list[Point]) -> None:
+    if len(run) == 1:
+        part.points.append(run[0])
+    elif run:
+        values = _finite(run) or [run[-1].value]
+        mean = sum(value / len(values) for value in values)
+        last = run[-1]
+        part.windows.append(
+            Window(run[0].step, last.step, last.us, len(run), mean, min(values), max(values))
+        )
+    run.clear()

@@ -1,0 +1,109 @@
+"""The loss and other metrics over the steps, with the band across ranks."""
+
+import itertools
+import math
+from typing import Any
+
+from distlog.analysis.findings import diagnose
+from distlog.analysis.findings.finding import NOTE
+from distlog.analysis.record import Record
+from distlog.analysis.training.metrics import (
+    Series,
+    Spread,
+    across_ranks,
+    all_series,
+    by_name,
+    wants_log_scale,
+)
+from distlog.analysis.wording import count
+from distlog.events.metrics import FUSED_RATE, LOSS, RATE, SCALER
+from distlog.report import charts
+from distlog.report.blocks import Chart, Section, View, fit
+
+_MOST_POINTS, _MOST_MARKS, _VIEWS_BYTES = 400, 12, 1_500_000
+_CAPTION = "The line is the mean, and the band the range over ranks and nearby steps."
+_Mark = tuple[int, str, str]  # step, label and colour
+
+
+def section(record: Record) -> Section:
+    groups = by_name(record.derived(all_series))
+    made = Section("metrics", "Metrics", f"{count(len(groups), 'metric')} over the steps.")
+    found = [f for f in diagnose(record) if f.severity != NOTE] if groups else []
+    marks = [(f.step, f.code, "--error") for f in found if f.step is not None]
+    of_loss = [name for name, own in groups.items() if own[0].source == LOSS]
+    others = [name for name in groups if name not in of_loss]
+    for title, names in (("Loss", of_loss), ("Other metrics" if of_loss else "Metrics", others)):
+        if views := fit((_view(name, groups[name], marks) for name in names), _VIEWS_BYTES):
+            made.blocks.append(Chart(title, _CAPTION, views, menu=len(views) > 1))
+        if len(views) < len(names):
+            made.left_out.append(
+                f"{len(views):,} of {len(names):,} metrics are drawn. `distlog metrics` has all."
+            )
+    return made
+
+
+def _view(name: str, series: list[Series], marks: list[_Mark]) -> View:
+    data: list[dict[str, Any]] = []
+    restarts: list[_Mark] = []
+    spreads: list[Spread] = []
+    attempts = itertools.groupby(series, lambda one: one.attempt)
+    for (attempt, own), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
+        drawn = across_ranks(own, _MOST_POINTS)
+        if spreads:
+            restarts.append((drawn[0].step, f"restart {attempt}", "--soft"))
+        spreads += drawn
+        label = f"attempt {attempt}" if series[0].attempt != series[-1].attempt else name
+        data += _traces(drawn, label, colour, holds=series[0].source in (RATE, FUSED_RATE, SCALER))
+    if bad := [spread.step for spread in spreads if not math.isfinite(spread.mean)]:
+        restarts.append((bad[0], "not finite", "--error"))
+    view = charts.over_steps(
+        name, {name: [(spread.step, None) for spread in spreads]}, charts.label(name)
+    )
+    view.data = data
+    view.layout |= {"showlegend": len(data) > 3} | _marks([*marks, *restarts])
+    finite = [spread for spread in spreads if math.isfinite(spread.min)]
+    is_log = finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite))
+    view.layout["yaxis"] |= {"type": "log", "dtick": 1} if is_log else {"rangemode": "normal"}
+    return view
+
+
+def _traces(spreads: list[Spread], label: str, colour: str, holds: bool) -> list[dict[str, Any]]:
+    """`holds` is for a series that is recorded only when it changes."""
+    shape = "hv" if holds else "linear"
+
+    def trace(field: str, name: str, width: int) -> dict[str, Any]:
+        values = (getattr(spread, field) for spread in spreads)
+        return {
+            "name": name,
+            "x": [spread.step for spread in spreads],
+            "y": [float(f"{value:.5g}") if math.isfinite(value) else None for value in values],
+            "mode": "lines+markers" if width and len(spreads) < 30 else "lines",
+            "line": {"color": colour, "width": width, "shape": shape},
+            "showlegend": bool(width),
+        }
+
+    band = trace("max", "highest", 0) | {"fill": "tonexty"}
+    return [trace("min", "lowest", 0), band, trace("mean", charts.label(label), 2)]
+
+
+def _marks(marks: list[_Mark]) -> dict[str, Any]:
+    by_step: dict[int, _Mark] = {}
+    for mark in marks[:_MOST_MARKS]:
+        by_step.setdefault(mark[0], mark)
+    shapes, labels = [], []
+    for place, (step, text, colour) in enumerate(by_step.values()):
+        line = {"color": colour, "width": 1, "dash": "dot"}
+        shapes.append(
+            {
+                "type": "line",
+                "x0": step,
+                "x1": step,
+                "y0": 0,
+                "y1": 1,
+                "yref": "paper",
+                "line": line,
+            }
+        )
+        where = {"x": step, "y": 1 - 0.08 * place, "yref": "paper", "xanchor": "right"}
+        labels.append(where | {"text": text, "showarrow": False, "font": {"color": colour}})
+    return {"shapes": shapes, "annotations": labels}
