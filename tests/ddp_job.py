@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-STEPS, FAULT_STEP = 20, 5
+WIDTH, BATCH, STEPS, FAULT_STEP = 8, 16, 20, 5
 
 
 class Net(nn.Module):
@@ -13,7 +13,7 @@ class Net(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         middle = nn.BatchNorm1d(16) if norm else nn.Identity()
-        self.body = nn.Sequential(nn.Linear(8, 16), middle, nn.ReLU())
+        self.body = nn.Sequential(nn.Linear(WIDTH, 16), middle, nn.ReLU())
         self.head = nn.Linear(16, 1)
 
     def forward(self, x):
@@ -21,17 +21,32 @@ class Net(nn.Module):
 
 
 def samples(count, seed):
-    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(seed))
+    x = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
     return x, x.sum(1)
 
 
-def batches(steps=STEPS):
-    return (samples(16, step * 100 + dist.get_rank()) for step in range(steps))
+def batches(steps=STEPS, part=None):
+    part = dist.get_rank() if part is None else part
+    return (samples(BATCH, step * 100 + part) for step in range(steps))
 
 
-def train(model=None, data=None, after_step=lambda step: None, skip=lambda step: False, lr=0.01):
+def spoilt(steps, rank, at, factor):
+    """One batch of one rank has its targets multiplied."""
+    for step, (x, y) in enumerate(batches(steps)):
+        yield x, y * factor if (dist.get_rank(), step) == (rank, at) else y
+
+
+def train(
+    model=None,
+    data=None,
+    optimizer=None,
+    *,
+    after_step=lambda step: None,
+    skip=lambda step: False,
+    lr=0.01,
+):
     model = DDP(Net()) if model is None else model
-    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=lr)
     for step, (x, y) in enumerate(batches() if data is None else data):
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(x), y)

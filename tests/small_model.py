@@ -43,8 +43,9 @@ class Model(torch.nn.Module):
 def train(model, plan, ids_per_sample=(1, 1, 1, 1, 1), highest=ROWS):
     model = DistributedModelParallel(model, device=CPU, plan=plan)
     lengths = torch.tensor(ids_per_sample).repeat_interleave(BATCH)
+    random = torch.Generator().manual_seed(torch.distributed.get_rank())
     for _ in range(3):
-        ids = torch.randint(highest, (int(lengths.sum()),))
+        ids = torch.randint(highest, (int(lengths.sum()),), generator=random)
         model(KeyedJaggedTensor(KEYS, ids, lengths=lengths)).backward()
     return model
 

@@ -44,6 +44,7 @@ class Checksums(Payload, kw_only=True):
     essential: ClassVar[bool] = False
     model: int
     updates: int  # the optimizer steps that the model has had
+    passes: int = 1  # the backward passes since the last of those
     sums: list[float]
     norms: list[float]
     # The rest are places in `weights`.

@@ -31,7 +31,7 @@ def train(before_step=lambda step: None, steps=FAULT_STEP + 5, batches=None, lay
     dist.barrier()  # the short timeout must not strike while a busy host starts the ranks
     dist.distributed_c10d._set_pg_timeout(TIMEOUT)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step, batch in enumerate(batches or [torch.ones(2, 4)] * steps):
+    for step, batch in enumerate(batches or torch.rand(steps, 2, 4) + RANK):
         before_step(step)
         optimizer.zero_grad()
         model(batch).sum().backward()

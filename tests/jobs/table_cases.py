@@ -171,7 +171,8 @@ def default_planner():
     model.bags = EmbeddingBagCollection([*model.bags.embedding_bag_configs(), *tiny], device=META)
     model.top = nn.Linear(48, 1)
     model = DistributedModelParallel(model, device=CPU)
-    train(model, lambda step: batch(ids=lambda count: uniform(count) % 10, a=60, b=1, c=1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)  # the fused tables' own default
+    train(model, lambda step: batch(32, lambda n: uniform(n) % 10, a=60, b=1, c=1), 20, optimizer)
 
 
 def one_full_shard(id_range=2**63 - 1, distinct=10**6):

@@ -139,7 +139,7 @@ def test_no_line_of_ours_swallows_it(kind):
         with model.no_sync():
             assert all(interrupt_at_each_line(action, kind) > 20 for action in actions)
         before = distlog.recording.recorder.active().steps.number
-        model(torch.ones(2)).backward()
+        model(torch.zeros(2)).backward()
         distlog.event("counted", steps=distlog.recording.recorder.active().steps.number - before)
 
     run = run_ranks(job, 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.effects import spare_victims
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
@@ -76,6 +77,7 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             findings.append(_not_checked(check, failure))
         for code, needs in check.codes.items():
             checked[code] = _outcome(record, code, needs, findings, failure, checked.get(code))
+    spare_victims(findings)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
     return Diagnosis(findings, list(checked.values()))
 

@@ -9,6 +9,7 @@ from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import Series, by_name, losses
+from distlog.analysis.training.weights import weight_checks
 from distlog.events.metrics import Window
 from distlog.events.ranks import name_ranks
 
@@ -30,21 +31,32 @@ def find(record: Record) -> Iterator[Finding]:
     for attempt in reversed(attempts):
         for name, own in by_name(losses(record, attempt.number)).items():
             has_looked = True
-            if spikes := [spike for series in own if (spike := _first_spike(series))]:
+            parts = _passes_an_update(record, attempt.number)
+            if spikes := [spike for series in own if (spike := _first_spike(series, parts))]:
                 yield _finding(name, spikes, len(own)).of_attempt(attempt.number, len(attempts))
     if not has_looked:
         raise CannotTell("no loss was recorded")
 
 
-def _first_spike(series: Series) -> _Spike | None:
+def _passes_an_update(record: Record, attempt: int) -> int:
+    """A script divides its loss by this, and by less in an epoch's last, short group."""
+    models = (own for (at, _), own in record.derived(weight_checks).items() if at == attempt)
+    if not (checks := next(models, None)):
+        return 1
+    first, last = checks[min(checks)][0], checks[min(checks)][-1]
+    updates = last.sums.updates - first.sums.updates
+    return max(math.ceil((last.step - first.step) / updates), 1) if updates else 1
+
+
+def _first_spike(series: Series, parts: int) -> _Spike | None:
     recent: collections.deque[Window] = collections.deque()
     values, highest, high = 0, -math.inf, math.inf
     for window in series.windows:
         if not math.isfinite(window.mean):
             continue
-        if values >= _LEAST_VALUES and window.max > recent[-1].max:
+        if values >= _LEAST_VALUES and window.max / parts > recent[-1].max:
             low, high = min(w.min for w in recent), max(w.max for w in recent)
-            if _is_spike(window.max, low, high, highest, values >= _SETTLED_VALUES):
+            if _is_spike(window.max / parts, low, high, highest, values >= _SETTLED_VALUES):
                 return _Spike(window.last_step, window.max, low, high, series)
         recent.append(window)
         values, highest = values + window.values, max(highest, window.max)

@@ -1,6 +1,7 @@
 """not_learning: trainable weights do not change, since no optimizer moves them."""
 
 import collections
+import math
 from collections.abc import Iterator
 
 from distlog.analysis.findings.check import CannotTell, Check, Stage
@@ -10,10 +11,11 @@ from distlog.analysis.training.metrics import Series, all_series, losses
 from distlog.analysis.training.weights import WeightCheck, weight_checks
 from distlog.analysis.wording import listing
 from distlog.events.learning import FusedRate, Optimizer
-from distlog.events.metrics import FUSED_RATE, RATE, SCALER, SKIPPED_STEPS
+from distlog.events.metrics import FUSED_RATE, LOSS, RATE, SCALER, SKIPPED_STEPS
 from distlog.events.ranks import name_ranks
 
-_LEAST_STEPS = 10
+_LEAST_STEPS, _LONG_STEPS = 10, 50
+_MOST_ACCUMULATED = 256  # backward passes before a first optimizer step
 _LEAST_UPDATES = 16  # before weights that an optimizer holds count as standing still
 
 
@@ -23,12 +25,15 @@ def find(record: Record) -> Iterator[Finding]:
     series = [one for one in record.derived(all_series) if one.attempt == attempt]
     steps = trained_steps(record, attempt)
     found = list(_zero_rates(record, attempt, series)) if steps >= _LEAST_STEPS else []
+    found += _stopped(series, steps)
     models = [own for (at, _), own in record.derived(weight_checks).items() if at == attempt]
-    # Until an optimizer has made a step, a script may still be accumulating gradients.
-    has_had_time = steps >= _LEAST_STEPS * (1 if record.typed(Optimizer, attempt) else 4)
+    first_update = min((e.step or 0 for e in record.typed(Optimizer, attempt)), default=math.inf)
     for checks in models:
-        found += _outside_optimizers(checks) if has_had_time else ()
-        if not found and not _holds_back(series):
+        last = checks[min(checks)][-1]
+        # A model that no optimizer ran beside is a benchmark's, or still accumulates gradients.
+        if len(checks[min(checks)]) >= _LEAST_STEPS and first_update < last.step:
+            found += _outside_optimizers(checks)
+        if not found and not _holds_back(series, last.step):
             found += _standing_still(checks)
     for finding in found:
         yield finding.of_attempt(attempt, len(attempts))
@@ -74,13 +79,43 @@ def _zero_rates(record: Record, attempt: int, series: list[Series]) -> Iterator[
         )
 
 
-def _holds_back(series: list[Series]) -> bool:
-    """A rate that still rises may be too small to show, and a scaler may have skipped the steps."""
-    return any(
-        (one.source == RATE and one.windows[-1].mean > one.windows[0].mean)
-        or ((one.source, one.name) == (SCALER, SKIPPED_STEPS) and one.windows[-1].max > 1)
-        for one in series
+def _skipped(series: list[Series]) -> float:
+    counts = (one for one in series if (one.source, one.name) == (SCALER, SKIPPED_STEPS))
+    return max((one.windows[-1].max for one in counts), default=0)
+
+
+def _stopped(series: list[Series], steps: int) -> Iterator[Finding]:
+    """In most of a run that is not short."""
+    rates = [one for one in series if one.source == RATE]
+    last = max((one.windows[-1].last_step for one in series if one.source == LOSS), default=0)
+    first = min((one.windows[0].first_step for one in series if one.source == LOSS), default=0)
+    since = max((one.windows[-1].last_step for one in rates), default=last)
+    have_fallen = all(one.windows[-1].min == 0 for one in rates) and any(
+        window.max for one in rates for window in one.windows
     )
+    if have_fallen and last - since > max(since - first, _LONG_STEPS):
+        yield Finding(
+            code="not_learning",
+            severity=WARNING,
+            step=since,
+            summary=f"every learning rate has been 0 since step {since}, and the job trained on to"
+            f" step {last}.",
+            advice="Give the scheduler the run's real number of steps, and step it that often.",
+        )
+    if _skipped(series) > max(steps / 2, _LONG_STEPS):
+        yield Finding(
+            code="not_learning",
+            severity=WARNING,
+            summary=f"the GradScaler skipped {_skipped(series):,.0f} of {steps:,} steps.",
+            advice="The gradients overflow at any scale. Look for a log, division or root.",
+        )
+
+
+def _holds_back(series: list[Series], step: int) -> bool:
+    """A rate that still rises may be too small to show, and a scaler may have skipped the steps."""
+    ends = [one.windows[-2:] for one in series if one.source == RATE and len(one.windows) > 1]
+    is_rising = any(a.mean < b.mean and b.last_step > step - _LEAST_UPDATES for a, b in ends)
+    return is_rising or _skipped(series) > step / 4
 
 
 def _unmoved(own: list[WeightCheck]) -> tuple[list[WeightCheck], set[int]]:
@@ -129,7 +164,9 @@ def _standing_still(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
         is_most = 2 * sum(last.of.weights[p].values for p in unmoved) > sum(
             w.values for w in trained
         )
-        if is_most and last.sums.updates - alike[0].sums.updates >= _LEAST_UPDATES:
+        is_never_stepped = last.sums.passes > _MOST_ACCUMULATED and not last.sums.in_no_optimizer
+        has_had_time = last.sums.updates - alike[0].sums.updates >= _LEAST_UPDATES
+        if is_most and (has_had_time or is_never_stepped):
             stuck[rank] = last, sorted(unmoved)
     if not stuck:
         return
@@ -138,7 +175,10 @@ def _standing_still(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
         "They get gradients, which may be zero, or cleared before the step, or too small to count."
     )
     advice = "See that `zero_grad()` does not stand between `backward()` and `step()`."
-    if set(places) <= set(last.sums.without_gradient):
+    if not last.sums.updates:
+        why = f"There were {last.sums.passes:,} backward passes."
+        advice = "Call the optimizer's `step()`."
+    elif set(places) <= set(last.sums.without_gradient):
         why = "They get no gradient."
         advice = "Look for a `detach()`, `.data` or `no_grad()` between them and the loss."
     yield Finding(

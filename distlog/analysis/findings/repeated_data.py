@@ -30,9 +30,10 @@ def find(record: Record) -> Iterator[Finding]:
             groups[rank] = event.data.replicas
     varied = {rank: own for rank, own in prints.items() if len(set(own.values())) > 1}
     in_order = _same_order(record.typed(Epoch, attempt), events)
+    is_meant = any(not epoch.data.shuffles for epoch in record.typed(Epoch, attempt))
     found = [
         _same_on_ranks(varied, groups),
-        in_order or _cycle(varied, bool(record.typed(Epoch, attempt))),
+        in_order or _cycle(varied, is_meant),
         _one_batch({rank: own for rank, own in prints.items() if rank not in varied}),
     ]
     for finding in filter(None, found):
@@ -114,10 +115,10 @@ def _same_order(epochs: list[Typed[Epoch]], events: list[Typed[Batch]]) -> Findi
     )
 
 
-def _cycle(prints: _Prints, has_loader: bool) -> Finding | None:
-    """Without a DataLoader, nothing says whether the data was meant to be shuffled."""
+def _cycle(prints: _Prints, is_meant: bool) -> Finding | None:
+    """Only a DataLoader's epochs say whether the data was meant to be shuffled."""
     periods = {rank: period for rank, own in prints.items() if (period := _period(own))}
-    if has_loader or not periods:
+    if is_meant or not periods:
         return None
     return Finding(
         code="repeated_data",

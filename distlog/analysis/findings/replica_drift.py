@@ -15,6 +15,7 @@ from distlog.events.ranks import name_ranks
 
 # Of a weight's norm. Other hardware may round an update otherwise, which is far less than this.
 _TOLERANCE = 1e-5
+_MOST_METRICS = 32  # a smaller tensor may be as large as a bias by chance
 _MOVES_WEIGHTS = ("all_reduce", "broadcast", "all_gather", "reduce")
 
 
@@ -41,6 +42,9 @@ def find(record: Record) -> Iterator[Finding]:
         end = min((site.step or 0 for site in sites if site.data.joined), default=math.inf)
         compared = [one for one in _comparisons(checks) if one.step < end]
         has_compared |= len(compared) > 1
+        last = checks[min(checks)][-1].sums
+        if last.updates and last.passes > 1:
+            reason = f"no optimizer step was seen after the first {last.updates:,}"
         if not (compared and compared[-1].differences):
             continue
         first = compared[0].checks[min(compared[0].checks)]
@@ -91,21 +95,15 @@ def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
 
 def _averages(site: CallSite, check: WeightCheck) -> bool:
     """A call of the script's own, on as many values as one of the weights or all of them have."""
-    if any(
-        "post_localSGD" in frame or "model_averaging" in frame
-        for frame in [site.via or "", *site.stack]
-    ):
+    callers = " ".join([site.via or "", *site.stack])
+    if "post_localSGD" in callers or "model_averaging" in callers:
         return True
-    in_backward = (site.via or "").endswith(".backward")  # a communication hook sends gradients
-    if (
-        site.issuer
-        or in_backward
-        or site.op not in _MOVES_WEIGHTS
-        or "float" not in (site.dtype or "")
-    ):
+    is_on_gradients = site.issuer or (site.via or "").endswith(".backward")
+    if is_on_gradients or site.op not in _MOVES_WEIGHTS or "float" not in (site.dtype or ""):
         return False
     sizes, values = [weight.values for weight in check.of.weights], site.first_values or 0
-    return values > 1 and (values in sizes or values >= max(sizes))
+    fits_a_weight = values == sizes[0] or (values in sizes and values > _MOST_METRICS)
+    return values > 1 and (fits_a_weight or values >= max(sizes))
 
 
 def _finding(compared: list[_Comparison]) -> Finding:

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from distlog.events.metrics import LOSS
 from distlog.integrations.metrics import values
@@ -13,7 +13,28 @@ from distlog.recording.metrics import Series
 from distlog.recording.recorder import active
 
 _MAX_NODES, _MAX_WALKS, _MAX_LOSSES = 50_000, 64, 16
+_TORCHS_FRAME = 5
 _SAME_WEIGHTS = 0.75  # a model's branches may differ from step to step
+
+
+class Scaled(NamedTuple):
+    """What a GradScaler has just done."""
+
+    scale: Any
+    given: Any
+    result: int  # its id
+
+    def undone(self, loss: Any) -> Any:
+        if id(loss) == self.result:
+            return self.given
+        return loss.detach() / self.scale.to(loss.device, non_blocking=True)
+
+
+def _calling_places() -> tuple[int, int]:
+    """Above our frames and torch's two. Which is the script's depends on our other wrapper."""
+    frame: Any = sys._getframe(_TORCHS_FRAME)
+    caller = frame.f_back or frame
+    return caller.f_lasti, (caller.f_back or caller).f_lasti
 
 
 class _Losses:
@@ -22,37 +43,31 @@ class _Losses:
         self.known: dict[tuple[object, ...], tuple[int, Series | None]] = {}
         self.number = self.step = 0  # of the latest
         self.passes = 0
-        self.scale: Any = None  # of a GradScaler that has just scaled it
+        self.scaled: Scaled | None = None
         self._updates = self._since_update = 0
 
     def see(self, tensors: Any) -> None:
         """Runs in every step."""
-        scale, self.scale = self.scale, None
+        scaled, self.scaled, tensor = self.scaled, None, sys.modules["torch"].Tensor
         loss = tensors[0] if len(tensors) == 1 else None
-        if not isinstance(loss, sys.modules["torch"].Tensor) or loss.numel() != 1:
+        if not isinstance(loss, tensor) or loss.numel() != 1:
             return
         # Walking the graph is slow. What tells one model's pass from another's comes cheaper.
         if self._updates != optimizers.updates:
             self._updates, self._since_update = optimizers.updates, 0
         self._since_update += 1
         self.passes += 1
-        key = (min(self._since_update, 8), optimizers.last_stepped, root_model.last_called)
+        key: tuple[object, ...] = (min(self._since_update, 8), optimizers.last_stepped)
+        key += (root_model.last_called, _calling_places())
         if key not in self.known and not self._learn(key, loss):
             return
         self.number, series = self.known[key]
         recorder = active()
         step = self.step = recorder.steps.in_training
-        if (
-            scale is None
-            and type(loss) is sys.modules["torch"].Tensor
-            and loss.is_cpu
-            and not loss.ndim
-        ):
+        if not scaled and type(loss) is tensor and loss.is_cpu and not loss.ndim:
             recorder.metrics.add(series, step, loss.tolist())  # the usual case, in the fewest calls
         elif not module_calls.is_tracing():
-            unscaled = (
-                loss if scale is None else loss.detach() / scale.to(loss.device, non_blocking=True)
-            )
+            unscaled = scaled.undone(loss) if scaled else loss
             values.read(unscaled, functools.partial(recorder.metrics.add, series, step))
 
     def _learn(self, key: tuple[object, ...], loss: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from distlog.events.metrics import SCALER, SKIPPED_STEPS
 from distlog.integrations.metrics import values
-from distlog.integrations.metrics.loss import losses
+from distlog.integrations.metrics.loss import Scaled, losses
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after_eager, before, wrap_family
 from distlog.recording.recorder import active
@@ -16,13 +16,16 @@ def _attach(module: Any) -> None:
     wrap_family(module.GradScaler, "update", before(_record))
 
 
-def _note_scale(result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:
-    losses.scale = scaler._scale if scaler._enabled else None
+def _note_scale(
+    result: object, scaler: Any, outputs: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if scaler._enabled and hasattr(outputs, "detach"):
+        losses.scaled = Scaled(scaler._scale, outputs.detach(), id(result))
 
 
 def _record(scaler: Any, *args: Any, **kwargs: Any) -> None:
     """Before the update, which changes the scale and forgets what overflowed."""
-    losses.scale = None
+    losses.scaled = None
     if not scaler._enabled or scaler._scale is None:
         return
     metrics, step = active().metrics, losses.step

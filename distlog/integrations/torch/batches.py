@@ -19,6 +19,7 @@ from distlog.recording.torch_versions import data_parallel_ranks
 
 _MAX_TENSORS, _MAX_VALUES = 8, 1 << 15
 _EPOCH_BATCHES, _MAX_EPOCHS = 4, 64
+_CALLS_A_BATCH = 4
 _SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 
@@ -27,7 +28,7 @@ class _Epochs:
         self.is_wanted = False
         self._begun: tuple[Any, Epoch, int] | None = None
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._count = self._batches = self._loader_count = 0
+        self._count = self._batches = self._loader_count = self._patience = 0
 
     def begin(self, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -46,7 +47,7 @@ class _Epochs:
         if type(sampler).__iter__.__qualname__ == "DistributedSampler.__iter__":
             event.order = [int(sampler.seed), int(sampler.epoch)]
         self._begun, self._batches = (weakref.ref(iterator), event, iterator._num_yielded), 0
-        self.is_wanted = True
+        self.is_wanted, self._patience = True, 1
 
     def of_this_batch(self) -> int | None:
         """A loader that has ended, or stands still, was for evaluation."""
@@ -54,10 +55,13 @@ class _Epochs:
             return None
         held, event, before = self._begun
         yielded = getattr(held(), "_num_yielded", before)
-        self._begun, self._batches = (held, event, yielded), self._batches + 1
-        self.is_wanted = yielded > before and self._batches < _EPOCH_BATCHES
-        if yielded == before:
+        if yielded == before:  # a script may call the model twice, or fetch several batches ahead
+            self._patience -= 1
+            self.is_wanted = self._patience > 0
             return None
+        self._begun, self._batches = (held, event, yielded), self._batches + 1
+        self._patience = max(yielded - before, _CALLS_A_BATCH)
+        self.is_wanted = self._batches < _EPOCH_BATCHES
         if self._batches == 1:
             event.number, self._count = self._count, self._count + 1
             active().observe(event)
@@ -92,7 +96,9 @@ def see(root: Any, args: Any, kwargs: Any) -> None:
     with leaves.unseen():
         for tensor in tensors:
             # An odd stride does not fall in step with the widths that tensors have.
-            sample = tensor.detach().reshape(-1)[:: tensor.numel() // _MAX_VALUES * 2 + 1]
+            as_stored = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)  # no copy
+            flat = tensor.detach().permute(as_stored).reshape(-1)
+            sample = flat[:: tensor.numel() // _MAX_VALUES * 2 + 1]
             readback.copy_later(
                 sample.clone(memory_format=sys.modules["torch"].contiguous_format).view(
                     sys.modules["torch"].uint8

@@ -27,6 +27,7 @@ class Known:
         self.is_wrapper = any(name in vars(optimizer) for name in _INNER)
         self.first_weight = 0 if self.is_wrapper else id(next(weights_of(optimizer), None))
         self.steps = 0
+        self.models: set[int] = set()  # the numbers of those whose weights it holds
         self.rates: list[Any] = []
         self.has_plain_rates = False
 

@@ -17,14 +17,15 @@ from distlog.recording.steps import BY_MODEL, is_compared
 from distlog.recording.torch_versions import data_parallel_ranks
 
 _MAX_WEIGHTS, _MAX_VALUES, _MAX_MODELS = 256, 1 << 20, 8
+_MOST_ACCUMULATED = 128
 _SETTINGS = ("lr", "eps", "weight_decay")
 
 
 class _Followed:
     def __init__(self, number: int, model: Any) -> None:
         self.number, self.model = number, weakref.ref(model)
-        self.counted_by = 0  # the first weight of the optimizer whose steps are its updates
-        self.updates = self.passes = 0
+        self.updates = 0
+        self.passes = 0  # backward passes since the last update
         self.is_due = True
         self.announced: CheckedWeights | None = None
 
@@ -77,8 +78,8 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     if not known.steps:
         _meet(optimizer, known)
     for followed in _models:
-        if followed.counted_by == known.first_weight:
-            followed.updates += 1
+        if followed.passes and followed.number in known.models:  # once, with several optimizers
+            followed.updates, followed.passes = followed.updates + 1, 0
             followed.is_due = is_compared(followed.updates)
 
 
@@ -88,8 +89,8 @@ def _meet(optimizer: Any, known: optimizers.Known) -> None:
         model = followed.model()
         own = [pair for pair in (model.named_parameters() if model else ()) if id(pair[1]) in held]
         fused += [name.split(".")[-2] for name, weight in own if _is_fused(weight)]
-        if own and not followed.counted_by:
-            followed.counted_by = known.first_weight
+        if own:
+            known.models.add(followed.number)
     key = (type(optimizer).__name__, known.first_weight)
     if key not in _described and len(_described) < _MAX_WEIGHTS and optimizer.param_groups:
         _described.add(key)
@@ -104,7 +105,9 @@ def _after_backward(tensors: Any) -> None:
     """Runs in every step. The gradients are there, and replicas' weights should still be equal."""
     for followed in _models:
         followed.passes += 1
-        if followed.is_due or (not followed.updates and is_compared(followed.passes - 1)):
+        # With no update in sight, the passes decide.
+        is_idle = not followed.updates or followed.passes > _MOST_ACCUMULATED
+        if followed.is_due or (is_idle and is_compared(followed.passes - 1)):
             followed.is_due = False
             if (model := followed.model()) is not None and not module_calls.is_tracing():
                 _check(followed, model)
@@ -128,6 +131,7 @@ def _check(followed: _Followed, model: Any) -> None:
     event = Checksums(
         model=followed.number,
         updates=followed.updates,
+        passes=followed.passes,
         sums=[],
         norms=[],
         frozen=[place for place, (_, weight) in enumerate(named) if not weight.requires_grad],

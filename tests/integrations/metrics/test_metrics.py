@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ddp_job import DDP, Net, batches, spoilt, train
 from launching import cli, cli_json, python, script
-from learning import DDP, Net, batches, spoilt, train
 from torch.nn.functional import mse_loss
 
 import distlog

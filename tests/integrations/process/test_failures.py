@@ -161,7 +161,9 @@ def test_a_torchrec_straggler_is_found_wherever_it_is_late(where, pipelined):
 
         if not pipelined:
             return faults["train"](model, batch_at, steps=25)
-        optimizer = torch.optim.SGD(model.module.top.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(
+            [*model.module.top.parameters(), *model.module.bottom.parameters()]
+        )
         pipeline = faults["TrainPipelineSparseDist"](model, optimizer, torch.device("cpu"))
         batches = map(batch_at, range(25))
         for _ in range(25):

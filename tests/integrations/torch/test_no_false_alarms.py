@@ -6,8 +6,8 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from ddp_job import BATCH, DDP, WIDTH, Net, batches, samples, train
 from launching import cli, cli_json
-from learning import BATCH, DDP, WIDTH, Net, batches, samples, train
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
@@ -33,11 +33,47 @@ def accumulation_with_a_frozen_layer_and_batch_norm():
             optimizer.zero_grad()
 
 
+def a_benchmark_with_no_optimizer():
+    model = DDP(Net())
+    for x, _ in batches(50):
+        model(x).square().mean().backward()
+
+
+def the_head_first_and_then_all():
+    model = DDP(Net())
+    train(model, batches(30), torch.optim.Adam(model.module.head.parameters()))
+    train(model, batches(30, part=9 + dist.get_rank()), torch.optim.Adam(model.parameters()))
+
+
+def accumulation_with_a_short_last_group():
+    model = DDP(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    data = batches(200)
+    for size in [4] * 10 + [1] + [4] * 10:
+        optimizer.zero_grad()
+        for _, (x, _) in zip(range(size), data, strict=False):
+            ((model(x).mean() / 100 + 2.3) / size).backward()
+        optimizer.step()
+
+
+def a_generator_that_starts_after_its_critic():
+    critic, generator = DDP(Net()), DDP(nn.Linear(WIDTH, WIDTH))
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1e-3) for model in (critic, generator)]
+    for step, (x, y) in enumerate(batches(60)):
+        optimizers[0].zero_grad()
+        (mse_loss(critic(x), y) / 1000).backward()
+        optimizers[0].step()
+        if step >= 30 and step % 5 == 0:
+            optimizers[1].zero_grad()
+            (critic(generator(x)).mean() + 200).backward()
+            optimizers[1].step()
+
+
 def warm_up_from_0():
     model = DDP(Net())
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 1e9)
-    train(model, batches(30), optimizer, lambda step: schedule.step())
+    train(model, batches(30), optimizer, after_step=lambda step: schedule.step())
 
 
 def a_scaler_that_skips_steps():
@@ -196,6 +232,10 @@ def outcomes(run):
         pytest.param(
             accumulation_with_a_frozen_layer_and_batch_norm, "clear", marks=pytest.mark.every_torch
         ),
+        (a_benchmark_with_no_optimizer, "unknown"),
+        (the_head_first_and_then_all, "clear"),
+        (accumulation_with_a_short_last_group, "clear"),
+        (a_generator_that_starts_after_its_critic, "clear"),
         (warm_up_from_0, "clear"),
         (a_scaler_that_skips_steps, "clear"),
         (two_models_with_very_different_losses, "clear"),

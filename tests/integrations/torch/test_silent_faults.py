@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+from ddp_job import BATCH, DDP, Net, batches, samples, spoilt, train
 from launching import alarms, told
-from learning import BATCH, DDP, Net, batches, samples, spoilt, train
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from distlog.testing import run_ranks
@@ -153,3 +153,46 @@ def test_a_nan_that_comes_through_the_gradients_names_no_rank():
 def test_a_spike_keeps_its_rank_and_step(at):
     found = only_alarm(lambda: train(DDP(Net()), spoilt(at + 3, 1, at, 1000)), 2)
     assert (found.code, found.ranks, found.step) == ("loss_spike", [1], at)
+
+
+def test_a_layer_that_is_unfrozen_after_ddp_has_wrapped_it():
+    def job(rank):
+        net = Net()
+        net.body.requires_grad_(False)
+        model = DDP(net)
+        train(model, batches(10), torch.optim.SGD(net.head.parameters(), lr=0.01))
+        net.body.requires_grad_(True)
+        train(model, batches(10, part=9 + rank))
+
+    found = only_alarm(job)
+    assert found.code == "replica_drift" and "steps 10 and 11, first in body.0" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("factor", "steps", "words"),
+    [(lambda step: float(step < 5), 80, "0 since step 5"), (None, 400, "in 0 optimizer steps")],
+)
+def test_a_schedule_that_ends_early_and_a_step_that_is_forgotten(factor, steps, words):
+    def job():
+        model = DDP(Net())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor or (lambda step: 1))
+        for x, _ in batches(steps):
+            model(x).square().mean().backward()
+            if factor:
+                optimizer.step()
+                schedule.step()
+
+    assert words in only_alarm(job, 2).summary
+
+
+@pytest.mark.parametrize(("calls", "ahead"), [(2, 1), (1, 3)])
+def test_a_repeated_order_with_two_calls_a_batch_or_batches_fetched_ahead(calls, ahead):
+    def job():
+        data = TensorDataset(*samples(BATCH * 24, 0))
+        model, loader = DDP(Net()), DataLoader(data, BATCH, sampler=DistributedSampler(data))
+        for _ in range(2):
+            groups = zip(*[iter(loader)] * ahead, strict=True)
+            train(model, (batch for group in groups for batch in group * calls))
+
+    assert "set_epoch" in only_alarm(job, 2).advice

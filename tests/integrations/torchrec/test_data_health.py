@@ -52,8 +52,13 @@ def test_nan_input_names_rank_step_and_input():
     assert "dense_features" in finding.summary
 
 
-def test_between_samples_no_rank_is_blamed():
+def test_between_samples_the_loss_gives_the_rank_and_step():
     finding = alarms(forked(FAULTS, "nan_input", 137))[0]
+    assert (finding.code, finding.ranks, finding.step) == ("non_finite", [1], 137)
+
+
+def test_between_samples_and_with_no_loss_no_rank_is_blamed():
+    finding = alarms(forked(FAULTS, "nan_input", 137, disable="metrics.loss"))[0]
     assert (finding.code, finding.ranks, finding.step) == ("non_finite", [], None)
     assert "between step 137 and step 140" in finding.summary
     assert "DISTLOG_WATCH_EVERY=1" in finding.advice

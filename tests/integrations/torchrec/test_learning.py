@@ -51,7 +51,7 @@ def test_its_healthy_look_alike(case):
 
 
 def with_a_replicated_table(model):
-    choices = {name: by_hand.table_wise(rank=place % 2) for place, name in enumerate("abc")}
+    choices = {name: by_hand.table_wise(rank=int(name != "a")) for name in "abc"}
     plan = placed(model, d=by_hand.data_parallel(), **choices)
     model = DistributedModelParallel(model, device=CPU, plan=plan)
     return model, [weight for _, weight in in_backward_optimizer_filter(model.named_parameters())]
@@ -79,7 +79,7 @@ def test_fused_settings_that_differ_from_the_dense_ones_are_a_note():
         model, dense = with_a_replicated_table(model)
         list(steps(model, torch.optim.Adagrad(dense, lr=0.1)))
 
-    [note] = [finding for finding in run_ranks(job, 2).findings if finding.code != "imbalance"]
+    [note] = run_ranks(job, 2).findings
     assert note.severity == "note" and "eps 1e-08 where Adagrad has 1e-10" in note.summary
 
 

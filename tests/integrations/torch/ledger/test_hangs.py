@@ -51,7 +51,9 @@ def test_a_rank_that_reads_its_loss_is_behind_and_not_to_blame(variables_set):
         reads_its_loss(0)()
         once(1, wait_for_data)(step)
 
-    first = cause(on_backend("nccl_like", lambda rank: train(None, batches(80), after_step)))
+    first = cause(
+        on_backend("nccl_like", lambda rank: train(None, batches(80), after_step=after_step))
+    )
     assert (first.code, first.ranks, first.step) == ("hang", [1], 6)
     assert "in wait_for_data" in told(first)
 
@@ -63,7 +65,9 @@ def test_a_gpu_that_hangs_does_not_put_the_blame_on_the_rank_that_reads_its_loss
         if dist.get_rank() == 0:
             torch.cuda.synchronize()
 
-    first = cause(on_backend("nccl_like", lambda rank: train(None, batches(80), after_step)))
+    first = cause(
+        on_backend("nccl_like", lambda rank: train(None, batches(80), after_step=after_step))
+    )
     assert first.code == "hang" and first.ranks in ([], [2])
 
 
@@ -145,7 +149,11 @@ def test_a_rank_that_comes_just_too_late_is_still_the_cause():
 
 def test_an_abort_that_is_no_timeout_keeps_its_message(capfd):
     def job(rank):
-        train(None, batches(80), once(1, lambda: nccl_like.abort("CUDA error: uncorrectable ECC")))
+        train(
+            None,
+            batches(80),
+            after_step=once(1, lambda: nccl_like.abort("CUDA error: uncorrectable ECC")),
+        )
 
     first = cause(on_backend("nccl_like", job, timeout=60))
     assert (first.code, first.ranks) == ("killed", [1]) and "uncorrectable ECC" in first.summary
@@ -200,7 +208,9 @@ def only_reads_its_loss(step):
     ("after_step", "late"), [(slow_host, [[1]]), (slow_gpu, [[1]]), (only_reads_its_loss, [])]
 )
 def test_where_calls_only_enqueue_a_straggler_is_told_by_the_device(after_step, late):
-    run = on_backend("nccl_like", lambda rank: train(None, batches(45), after_step), timeout=60)
+    run = on_backend(
+        "nccl_like", lambda rank: train(None, batches(45), after_step=after_step), timeout=60
+    )
     assert [f.ranks for f in run.findings if f.code == "straggler"] == late
 
 
@@ -210,7 +220,7 @@ def test_a_straggler_is_found_in_steps_of_seconds():
             2 + 1.5 * (dist.get_rank() == 1)
         )  # late only once the samples of a step are spent
 
-    [finding] = alarms(run_ranks(lambda: train(None, batches(9), after_step), 2))
+    [finding] = alarms(run_ranks(lambda: train(None, batches(9), after_step=after_step), 2))
     assert (finding.code, finding.ranks) == ("straggler", [1])
 
 

@@ -48,7 +48,7 @@ def lone_in_accumulation(rank):
     model = DDP(Net())
     for step in range(20):
         for micro in range(2):
-            model(samples(4, micro)[0]).sum().backward()
+            model(samples(4, 100 * step + 10 * micro + rank)[0]).sum().backward()
         once(0, log_mean, step=2)(step)
 
 

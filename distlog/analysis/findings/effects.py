@@ -1,0 +1,15 @@
+"""Keeps what follows from a mismatch of collectives from naming its victims."""
+
+from distlog.analysis.findings.finding import Finding
+
+# Calls that do not belong together mix their values, which can spoil any rank's gradients.
+_OF_MIXED_VALUES = ("replica_drift", "loss_spike", "non_finite")
+
+
+def spare_victims(findings: list[Finding]) -> None:
+    mismatches = {f.attempt: f.step or 0 for f in findings if f.code == "collective_mismatch"}
+    for finding in findings:
+        since = mismatches.get(finding.attempt)
+        if finding.code in _OF_MIXED_VALUES and since is not None and (finding.step or 0) > since:
+            finding.ranks = []
+            finding.advice = "This came after the collective_mismatch. Mend that first."
