@@ -25,6 +25,9 @@ def microseconds(log):
     return measure
 
 
+PLAIN_HANDLE = logging.Logger.handle
+
+
 def empty(kind, /, **fields):
     pass
 
@@ -36,10 +39,10 @@ def floor(kind, /, **fields):
 
 def logging_line(logger, recorded):
     def measure():
-        # distlog's hook is the class's `filter`, which an instance can shadow.
-        vars(logger).pop("filter", None)
+        # distlog's hook is the class's `handle`, which an instance can shadow.
+        vars(logger).pop("handle", None)
         if not recorded:
-            logger.filter = super(logging.Logger, logger).filter
+            logger.handle = PLAIN_HANDLE.__get__(logger)
         start = time.perf_counter()
         for i in range(CALLS):
             logger.info("step %d has loss %.3f", i, 0.25)

@@ -15,6 +15,7 @@ from distlog.analysis.training.metrics import (
     by_name,
     wants_log_scale,
 )
+from distlog.analysis.training.steps import last_step
 from distlog.analysis.wording import count
 from distlog.events.metrics import FUSED_RATE, LOSS, RATE, SCALER
 from distlog.report import charts
@@ -22,6 +23,7 @@ from distlog.report.blocks import Chart, Section, View, fit
 
 _MOST_POINTS, _MOST_MARKS, _VIEWS_BYTES = 400, 12, 1_500_000
 _CAPTION = "The line is the mean, and the band the range over ranks and nearby steps."
+_UNTIL_CHANGED = (RATE, FUSED_RATE, SCALER)
 _Mark = tuple[int, str, str]  # step, label and colour
 
 
@@ -33,7 +35,7 @@ def section(record: Record) -> Section:
     of_loss = [name for name, own in groups.items() if own[0].source == LOSS]
     others = [name for name in groups if name not in of_loss]
     for title, names in (("Loss", of_loss), ("Other metrics" if of_loss else "Metrics", others)):
-        if views := fit((_view(name, groups[name], marks) for name in names), _VIEWS_BYTES):
+        if views := fit((_view(record, name, groups[name], marks) for name in names), _VIEWS_BYTES):
             made.blocks.append(Chart(title, _CAPTION, views, menu=len(views) > 1))
         if len(views) < len(names):
             made.left_out.append(
@@ -42,28 +44,37 @@ def section(record: Record) -> Section:
     return made
 
 
-def _view(name: str, series: list[Series], marks: list[_Mark]) -> View:
+def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -> View:
     data: list[dict[str, Any]] = []
     restarts: list[_Mark] = []
     spreads: list[Spread] = []
     attempts = itertools.groupby(series, lambda one: one.attempt)
     for (attempt, own), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
         drawn = across_ranks(own, _MOST_POINTS)
+        if series[0].source in _UNTIL_CHANGED:
+            drawn.append(
+                drawn[-1]._replace(step=max(last_step(record, attempt) or 0, drawn[-1].step))
+            )
         if spreads:
             restarts.append((drawn[0].step, f"restart {attempt}", "--soft"))
         spreads += drawn
         label = f"attempt {attempt}" if series[0].attempt != series[-1].attempt else name
-        data += _traces(drawn, label, colour, holds=series[0].source in (RATE, FUSED_RATE, SCALER))
+        data += _traces(drawn, label, colour, holds=series[0].source in _UNTIL_CHANGED)
     if bad := [spread.step for spread in spreads if not math.isfinite(spread.mean)]:
         restarts.append((bad[0], "not finite", "--error"))
     view = charts.over_steps(
         name, {name: [(spread.step, None) for spread in spreads]}, charts.label(name)
     )
     view.data = data
+    if marks:  # they widen the axis
+        view.layout["xaxis"].pop("dtick", None)
     view.layout |= {"showlegend": len(data) > 3} | _marks([*marks, *restarts])
     finite = [spread for spread in spreads if math.isfinite(spread.min)]
     is_log = finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite))
-    view.layout["yaxis"] |= {"type": "log", "dtick": 1} if is_log else {"rangemode": "normal"}
+    if is_log:
+        view.layout["yaxis"] |= {"type": "log", "dtick": 1}
+    elif series[0].source not in _UNTIL_CHANGED:
+        view.layout["yaxis"]["rangemode"] = "normal"
     return view
 
 
