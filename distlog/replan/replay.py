@@ -67,13 +67,17 @@ def _replay(
         on_progress(search.partitioner_calls / expected)
         return partition(*args, **kwargs)
 
-    made._partitioner.partition = counted
+    def noted(**given: Any) -> Any:
+        search.options = enumerate_options(**given)
+        return list(search.options)
+
+    enumerate_options = made._enumerator.enumerate
+    made._partitioner.partition, made._enumerator.enumerate = counted, noted
     failure = None
     try:
         made.plan(root, sharders)
     except Exception as error:  # recorded like any planner call's, and explained from there
         failure = error
-    search.options = made._enumerator.last_stored_search_space or []
     call = search.describe(root, sharders, failure)
     call = replace(call, reservation=wanted.reservation, tables=wanted.tables)
     cached = (option for option in search.chosen if option.compute_kernel == UVM_CACHING)

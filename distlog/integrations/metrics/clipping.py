@@ -33,7 +33,8 @@ def _attach_fsdp(module: Any) -> None:
 
 
 def _attach_torchrec(module: Any) -> None:
-    wrap(module.GradientClippingOptimizer, "clip_grad_norm_", after_eager(_record))
+    if hasattr(module.GradientClippingOptimizer, "clip_grad_norm_"):  # not in TorchRec 1.0
+        wrap(module.GradientClippingOptimizer, "clip_grad_norm_", after_eager(_record))
 
 
 def _record_given(result: object, *args: Any, **kwargs: Any) -> None:

@@ -25,7 +25,8 @@ _seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
 
 
 def _attach(module: Any) -> None:
-    wrap(module.ScalarLogger, "forward", _wrap_forward)
+    if hasattr(module, "ScalarLogger"):
+        wrap(module.ScalarLogger, "forward", _wrap_forward)
 
 
 def _wrap_forward(original: Any) -> Any:
@@ -81,4 +82,6 @@ def _record(logger: Any, seen: _Seen, identities: Any) -> None:
     readback.later((identities[:, 0] != -1).sum(), record)
 
 
-INTEGRATION = Integration("torchrec.hash_zch", {"torchrec.modules.hash_mc_metrics": _attach})
+# An older TorchRec has only the second module and no Hash-ZCH, so nothing is missed there.
+_MODULES = ("torchrec.modules.hash_mc_metrics", "torchrec.modules.mc_modules")
+INTEGRATION = Integration("torchrec.hash_zch", {_MODULES: _attach})
