@@ -59,7 +59,9 @@ def chart(page, title):
 
 def plotted(card):
     """Each series' values, by name."""
-    return card.locator(".plot").evaluate("p => Object.fromEntries(p.data.map(t => [t.name, t.y]))")
+    return card.locator("div.plot").evaluate(
+        "p => Object.fromEntries(p.data.map(t => [t.name, t.y]))"
+    )
 
 
 def overflows(page):

@@ -43,7 +43,12 @@ def _memory(text: str) -> int:
 @click.option("--override", is_flag=True, help="Let the advice outrank the script's constraints.")
 @click.option("--world-size", type=_RANKS)
 @click.option("--local-world-size", type=_RANKS, help="Ranks on each host.")
-@click.option("--hbm", type=_memory, metavar="SIZE", help="A rank's memory, such as 40GiB or 40.")
+@click.option(
+    "--hbm",
+    callback=terminal.parsed_by(_memory),
+    metavar="SIZE",
+    help="A rank's memory, such as 40GiB or 40.",
+)
 @click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False))
 @click.option("--batch-size", type=click.IntRange(1), help="For each rank.")
 @index_option

@@ -42,6 +42,18 @@ def _steps(context: object, parameter: object, text: str | None) -> tuple[int, i
     return int(match[1]), int(match[3] or (1 << 62 if match[2] else match[1]))
 
 
+def parsed_by(parse: Callable[[str], Any]) -> Callable[[object, object, str | None], Any]:
+    """An option's callback. As its `type`, click 8.2 would drop the reason for an error."""
+
+    def callback(context: object, parameter: object, text: str | None) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
+
+
 run_argument = click.argument("run", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 all_option = click.option("--all", "everything", is_flag=True, help="Leave no row out.")
