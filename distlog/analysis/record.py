@@ -75,7 +75,7 @@ class Record:
 
     def typed(self, kind: type[P], attempt: int | None = None) -> list[Typed[P]]:
         if kind not in self._derived:
-            self._derived[kind] = self.rows.typed(kind) if kind.kind in self._kinds else []
+            self._derived[kind] = self.rows.typed(kind) if kind.kind in self.kinds else []
         return [event for event in self._derived[kind] if attempt in (None, event.attempt)]
 
     def unreadable(self) -> list[Event]:
@@ -86,7 +86,7 @@ class Record:
         return [event for events in self.rows.unreadable.values() for event in events]
 
     @cached_property
-    def _kinds(self) -> set[str]:
+    def kinds(self) -> set[str]:
         query = f"SELECT DISTINCT kind FROM {self.rows.source}"
         return {kind for (kind,) in self.rows.fetch(query)}
 

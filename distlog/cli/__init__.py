@@ -16,6 +16,8 @@ _COMMANDS = (
     "doctor",
     "collectives",
     "metrics",
+    "perf",
+    "top",
     "logs",
     "events",
     "plan",

@@ -6,6 +6,7 @@ from distlog.events.codec import Part, Payload
 
 # What a series is of. Those of the first row are named by distlog, and the others by the job.
 LOSS, RATE, FUSED_RATE, NORM, SCALER = AUTOMATIC = ("loss", "lr", "fused_lr", "norm", "scaler")
+UNTIL_CHANGED = (RATE, FUSED_RATE, SCALER)  # these are recorded only when they change
 USER, TENSORBOARD, REC_METRICS = "user", "tensorboard", "rec_metrics"
 SKIPPED_STEPS = "skipped_steps"
 

@@ -8,10 +8,11 @@ import msgspec
 
 from distlog.analysis.collectives import ledgers, reading
 from distlog.analysis.findings import collective_mismatch, hang, plan_mismatch
-from distlog.analysis.findings.finding import Finding, verdict
+from distlog.analysis.findings.finding import Finding, verdict, wrap
 from distlog.analysis.live_log import LiveLog
 from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall, Start
 from distlog.events.sharding import Sharding
+from distlog.events.timing import MemoryNotice
 from distlog.recording import notices
 from distlog.recording.place import Place
 from distlog.store.layout import ESSENTIAL
@@ -45,6 +46,7 @@ class LiveConsole:
         self._stalled_at: float | None = None  # of the latest stall that is still to be told
         self._told_blame: list[int] | None = None
         self._told_plans = self._new_plans = False
+        self._growing: set[int | None] = set()
 
     def show_lines(self, ending: bool = False) -> None:
         while self._log and (entries := self._log.poll(ending)):
@@ -105,8 +107,17 @@ class LiveConsole:
             raised = self._raised.get(stall.rank)
             if raised and raised.state.beats + DEAD_THREAD_STEPS < stall.state.beats:
                 del self._raised[stall.rank]
+        elif line.kind == MemoryNotice.kind:
+            self._tell_of_memory(rank, msgspec.convert(line.data, MemoryNotice))
         elif line.kind == Resumed.kind:
             self._resume(msgspec.convert(line.data, Resumed))
+
+    def _tell_of_memory(self, rank: int | None, notice: MemoryNotice) -> None:
+        """Of the first rank whose memory rises, and of the last one whose memory no longer does."""
+        was_rising = bool(self._growing)
+        self._growing = self._growing | {rank} if notice.is_rising else self._growing - {rank}
+        if was_rising != bool(self._growing):
+            notices.say(wrap(notice.console_text))
 
     def _resume(self, resumed: Resumed) -> None:
         if resumed.after == "exception":

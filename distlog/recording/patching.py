@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded
 from distlog.recording.integration import unavailable
+from distlog.recording.recorder import active
+from distlog.recording.timeline import Timeline
 from distlog.recording.torch_versions import never_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -87,6 +89,34 @@ def after_eager(observe: Callable[..., object]) -> Wrapper:
         return call
 
     return wrapper
+
+
+def timed_as(part: int) -> Wrapper:
+    """A wrapper that charges the call's time to a part of the rank's timeline."""
+
+    def wrapper(original: Any) -> Any:
+        torch = sys.modules["torch"]  # perhaps half imported
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            timeline = active().timeline
+            outer = timeline.enter(part)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                timeline.leave(outer)
+
+        return between_graphs(call)
+
+    return wrapper
+
+
+def between_graphs(wrapper: F) -> F:
+    """For a wrapper that uses the timeline. Dynamo may compile what it wraps, and no more."""
+    for hook in (active, Timeline.enter, Timeline.leave, Timeline.note_evaluation):
+        never_compile(hook)
+    return never_compile(transparent(wrapper), nor_callees=False)
 
 
 def transparent(function: F) -> F:

@@ -21,6 +21,7 @@ from distlog.recording.metrics import Metrics
 from distlog.recording.notices import say, say_once
 from distlog.recording.place import RANK, Place
 from distlog.recording.steps import StepCounter
+from distlog.recording.timeline import Timeline
 from distlog.settings import Settings
 from distlog.store import disks, layout, progress, staging
 from distlog.store.descriptors import Descriptor
@@ -51,6 +52,7 @@ class Recorder:
         self._locate, self._belongs_to_job = locate, belongs_to_job
         self.spool: Spool | None = None
         self.reset()
+        self.on_finish.append(self._flush_timeline)
 
     def reset(self) -> None:
         """Starts afresh, as a forked child must."""
@@ -63,11 +65,16 @@ class Recorder:
         self.ring = Ring()
         self.metrics = Metrics(self.ring, self.observe)
         self.steps = StepCounter(self.observe, self.settings.watch_every)
+        self.timeline = Timeline(self.steps, self.observe)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
         )
         self._overflow = 0
         self._opening = threading.RLock()
+
+    def _flush_timeline(self) -> None:
+        if self.progress:  # a rank's, and not its children's
+            self.timeline.flush()
 
     def where(self) -> Place:
         """Where this process records, or else where it would."""

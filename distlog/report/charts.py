@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from distlog.merge.lines import printable
 from distlog.report.blocks import View
 
-COLOURS = tuple(f"--series-{number}" for number in range(1, 7))
+COLOURS = tuple(f"--series-{number}" for number in range(1, 8))
 SHARE = "share"  # as a unit, it is written in per cent
 _MOST_BARS = 64  # beyond this many ranks a bar is thinner than the gap beside it
 _MOST_MARKERS = 40
@@ -74,6 +74,18 @@ def by_rank(
     }
     layout["xaxis"] |= {"range": edges} | ({"dtick": 1} if len(ranks) <= 12 else {})
     return View(name, data, layout)
+
+
+def stacked(
+    name: str, places: Sequence[int | str], series: Mapping[str, Values], title: str, unit: str
+) -> View:
+    """A bar at each place. A series with no values is left out, and still takes its colour."""
+    data = [
+        {"type": "bar", "marker": {"color": colour}, "name": part, "x": places, "y": _rounded(y)}
+        for (part, y), colour in zip(series.items(), COLOURS, strict=False)
+        if any(y)
+    ]
+    return View(name, data, _layout(title, unit, True) | {"barmode": "stack", "bargap": 0.15})
 
 
 def over_steps(name: str, series: Mapping[str, Points], unit: str) -> View:

@@ -13,6 +13,9 @@ from distlog.analysis.plans.diff import (
 )
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
+from distlog.analysis.timing import wording
+from distlog.analysis.timing.comparing import Comparison, compare
+from distlog.analysis.timing.split import STARTUP
 from distlog.analysis.wording import byte_unit, count, listing
 from distlog.events.ranks import format_ranks
 from distlog.report import charts, overview
@@ -31,9 +34,11 @@ _MEASURES = {
 def section(before: Record, after: Record) -> Section:
     made = Section("changes", "Changes", f"Against {before.manifest.id}")
     old, new = current_plan(before), current_plan(after)
-    if not (old and new):
-        lacking = "neither run has a" if old is new else f"{'this' if old else 'that'} run has no"
-        made.lead += f": {lacking} sharding plan to compare."
+    _add_comparison(made, compare(before, after))
+    if not (old or new):
+        made.lead += "."
+    elif not (old and new):
+        made.lead += f": {'this' if old else 'that'} run has no sharding plan to compare."
     else:
         found = diff(old, new, (before.manifest.versions, after.manifest.versions))
         made.lead += f": {count(len(found.inputs), 'input')} changed"
@@ -51,6 +56,27 @@ def section(before: Record, after: Record) -> Section:
     pairs = [Row([name, a[name] or "-", b[name] or "-"]) for name in a if a[name] or b[name]]
     made.blocks.append(grid("The two runs", ["", *_SIDES], pairs, folded=bool(made.blocks)))
     return made
+
+
+def _add_comparison(made: Section, found: Comparison) -> None:
+    if found.speed:
+        made.blocks.append(Note(found.speed.sentence("This run")))
+    rows = (Row([c.name, *(cut(text, 300) for text in c.texts())]) for c in found.setup)
+    made.add_grid("Settings that changed", ["Setting", *_SIDES], rows, command=_COMMAND)
+    views = []
+    for name, figures, unit, scale in (
+        ("A step", found.step_ms, "ms", 1),
+        ("Wall time", sorted(found.spent_ms, key=lambda f: f.name == STARTUP), "s", 1000),
+        ("Peak memory", [f for f in found.memory_bytes if "CUDA" not in f.name], "GiB", 1 << 30),
+    ):
+        parts = {f.name: [(f.before or 0) / scale, (f.after or 0) / scale] for f in figures}
+        if any(f.before for f in figures) and any(f.after for f in figures):
+            views.append(charts.stacked(name, _SIDES, parts, "", unit))
+    if views:
+        made.blocks.append(Chart("Time and memory", "", views))
+    figures_rows = (Row(row) for rows in wording.compared(found).values() for row in rows)
+    columns = ["Figure", *_SIDES, "Change"]
+    made.add_grid("Speed, memory and metrics", columns, figures_rows, command=_COMMAND)
 
 
 def _figures(record: Record) -> dict[str, str]:

@@ -17,13 +17,12 @@ from distlog.analysis.training.metrics import (
 )
 from distlog.analysis.training.steps import last_step
 from distlog.analysis.wording import count
-from distlog.events.metrics import FUSED_RATE, LOSS, RATE, SCALER
+from distlog.events.metrics import LOSS, UNTIL_CHANGED
 from distlog.report import charts
 from distlog.report.blocks import Chart, Section, View, fit
 
 _MOST_POINTS, _MOST_MARKS, _VIEWS_BYTES = 400, 12, 1_500_000
 _CAPTION = "The line is the mean, and the band the range over ranks and nearby steps."
-_UNTIL_CHANGED = (RATE, FUSED_RATE, SCALER)
 _Mark = tuple[int, str, str]  # step, label and colour
 
 
@@ -51,7 +50,7 @@ def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -
     attempts = itertools.groupby(series, lambda one: one.attempt)
     for (attempt, own), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
         drawn = across_ranks(own, _MOST_POINTS)
-        if series[0].source in _UNTIL_CHANGED:
+        if series[0].source in UNTIL_CHANGED:
             drawn.append(
                 drawn[-1]._replace(step=max(last_step(record, attempt) or 0, drawn[-1].step))
             )
@@ -59,7 +58,7 @@ def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -
             restarts.append((drawn[0].step, f"restart {attempt}", "--soft"))
         spreads += drawn
         label = f"attempt {attempt}" if series[0].attempt != series[-1].attempt else name
-        data += _traces(drawn, label, colour, holds=series[0].source in _UNTIL_CHANGED)
+        data += _traces(drawn, label, colour, holds=series[0].source in UNTIL_CHANGED)
     if bad := [spread.step for spread in spreads if not math.isfinite(spread.mean)]:
         restarts.append((bad[0], "not finite", "--error"))
     view = charts.over_steps(
@@ -73,7 +72,7 @@ def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -
     is_log = finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite))
     if is_log:
         view.layout["yaxis"] |= {"type": "log", "dtick": 1}
-    elif series[0].source not in _UNTIL_CHANGED:
+    elif series[0].source not in UNTIL_CHANGED:
         view.layout["yaxis"]["rangemode"] = "normal"
     return view
 

@@ -26,6 +26,7 @@ from distlog.report import (
     plan,
     ranks,
     tensors,
+    timing,
 )
 from distlog.report.blocks import Chart, to_json
 
@@ -39,6 +40,7 @@ def render(record: Record, against: Record | None = None) -> bytes:
         collectives.section(record),
         comparison.section(against, record) if against else None,
         metrics.section(record),
+        timing.section(record),
         plan.section(record, sourced) if sourced else None,
         ranks.section(record, sourced.plan if sourced else None),
         ids.section(record),

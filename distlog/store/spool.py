@@ -24,6 +24,7 @@ from distlog.events.codec import (
 )
 from distlog.events.job import Interrupted, Log, Steps
 from distlog.events.secrets import Secrets
+from distlog.events.timing import MemorySeries, TimeWindow
 from distlog.interruptions import ignoring, pass_on
 from distlog.store import layout
 from distlog.store.descriptors import Descriptor
@@ -32,6 +33,7 @@ from distlog.store.layout import BULK, ESSENTIAL, Writer
 _MAX_SEGMENT_BYTES = 16 << 20
 _ESSENTIAL_FLOOR_BYTES = 1 << 20
 _FAVOURED_BYTES = 4 << 20  # a verdict reads the whole essential lane, and has to be quick
+_FAVOURED_KINDS = (Steps, TimeWindow, MemorySeries)  # a verdict and `top` need these too
 
 
 class _Lane:
@@ -76,7 +78,7 @@ class Spool:
             has_room = lane.written < max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
         else:
             is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
-            is_favoured = is_error or type(payload) is Steps  # a verdict needs these too
+            is_favoured = is_error or type(payload) in _FAVOURED_KINDS
             has_room = is_favoured and lane.written < min(self.share_bytes // 16, _FAVOURED_BYTES)
         self.write(payload.kind, payload, step, is_plain(payload), lane if has_room else None, us)
 

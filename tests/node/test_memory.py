@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from distlog.node import memory
+from distlog.recording import memory_limit
 
 
 def test_memory_samples_follow_the_tightest_cgroup(tmp_path, monkeypatch):
@@ -16,7 +17,7 @@ def test_memory_samples_follow_the_tightest_cgroup(tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "CGROUPS", str(tmp_path))
+    monkeypatch.setattr(memory_limit, "CGROUPS", str(tmp_path))
     watch = memory.MemoryWatch({0: os.getpid()})
     watch.sample()
     for name in ("memory.events", "memory/memory.oom_control"):
@@ -33,8 +34,8 @@ def test_cgroup_v1_counts_the_cache_of_the_groups_below_and_a_limit_above(monkey
     (group / "memory.usage_in_bytes").write_text("950\n")
     stat = "inactive_file 1\nhierarchical_memory_limit 1000\ntotal_inactive_file 600\n"
     (group / "memory.stat").write_text(stat)
-    monkeypatch.setattr(memory, "CGROUPS", "cgroups")
-    monkeypatch.setattr(memory, "OWN_CGROUPS", "own")
+    monkeypatch.setattr(memory_limit, "CGROUPS", "cgroups")
+    monkeypatch.setattr(memory_limit, "OWN_CGROUPS", "own")
     watch = memory.MemoryWatch({0: os.getpid()})
     watch.sample()
     [sample] = watch.latest()[0].samples

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.effects import spare_victims
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
+from distlog.analysis.findings.resuming import add_checkpoints
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
@@ -73,12 +75,17 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             raise
         except Exception as error:  # odd or damaged data must not cost the other findings
             pass_on(error)
-            failure = f"the check failed with {type(error).__name__}: {error}"
-            findings.append(_not_checked(check, failure))
+            failure = _failure_text(error)
+            findings.append(_not_checked(check.codes, failure))
         for code, needs in check.codes.items():
             checked[code] = _outcome(record, code, needs, findings, failure, checked.get(code))
     spare_victims(findings)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
+    try:
+        add_checkpoints(record, findings)
+    except Exception as error:
+        pass_on(error)
+        findings.append(_not_checked(["its checkpoints"], _failure_text(error)))
     return Diagnosis(findings, list(checked.values()))
 
 
@@ -97,9 +104,9 @@ def _outcome(
         return Checked(code, UNKNOWN, reason)
     if earlier:
         return earlier
-    states = record.derived(integrations)
-    unused = [known.name for known in states if known.name in needs and known.state == UNUSED]
-    is_needless = unused and all(name.startswith("torchrec.") for name in needs)
+    # By what the job recorded, since it may import TorchRec and never use it.
+    uses_torchrec = any(kind.startswith("torchrec.") for kind in record.kinds)
+    is_needless = needs and all(n.startswith("torchrec.") for n in needs) and not uses_torchrec
     return Checked(code, CLEAR, "the job does not use it" if is_needless else "")
 
 
@@ -111,11 +118,15 @@ def _lacking(record: Record, needs: tuple[str, ...]) -> str:
     )
 
 
-def _not_checked(check: Check, failure: str) -> Finding:
+def _failure_text(error: Exception) -> str:
+    return f"the check failed with {type(error).__name__}: {error}"
+
+
+def _not_checked(codes: Iterable[str], failure: str) -> Finding:
     return Finding(
         code="incomplete",
         severity=WARNING,
-        summary=f"the run was not checked for {listing(check.codes)}.",
+        summary=f"the run was not checked for {listing(codes)}.",
         evidence=[f"In distlog, {failure}"],
         advice="The other checks were made. Please report this with the run's versions.",
     )

@@ -19,6 +19,7 @@ class Stage(enum.IntEnum):
     PLANNER_INPUTS = enum.auto()
     MEMORY = enum.auto()
     SPEED = enum.auto()
+    SLOWDOWN = enum.auto()  # which any of those may have caused
     RECORD = enum.auto()
 
 

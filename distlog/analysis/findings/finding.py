@@ -8,6 +8,7 @@ from distlog.analysis.failures.stack_text import brief
 from distlog.merge.lines import printable
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
+OF_CHECKPOINTS = "Checkpoint:"
 _WIDTH = 91  # 100 columns, with "distlog: " in front
 _VERDICT_EVIDENCE = 3
 
@@ -49,7 +50,7 @@ def verdict(findings: list[Finding]) -> str:
     lines = [wrap(f"{first.severity}: {first.code}: {first.summary}")]
     if first.severity == ERROR or first.code == "hang":
         for number, item in enumerate(first.evidence):
-            if number < _VERDICT_EVIDENCE or item.startswith("Victims:"):
+            if number < _VERDICT_EVIDENCE or item.startswith(("Victims:", OF_CHECKPOINTS)):
                 lines.append(wrap(brief(item), "  "))
         lines.append(wrap(first.advice, "  "))
     if others:

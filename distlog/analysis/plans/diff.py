@@ -50,11 +50,11 @@ class Diff(msgspec.Struct):
 
 
 def diff(a: SourcedPlan, b: SourcedPlan, versions: tuple[dict[str, str], dict[str, str]]) -> Diff:
-    inputs = _changes("", _inputs(a, b, versions[0]), _inputs(b, a, versions[1]))
+    inputs = changes("", _inputs(a, b, versions[0]), _inputs(b, a, versions[1]))
     return Diff(inputs, moves(a.plan, b.plan), rank_changes(a.plan, b.plan), gain(a, b))
 
 
-def _changes(prefix: str, before: Any, after: Any) -> list[Change]:
+def changes(prefix: str, before: Any, after: Any) -> list[Change]:
     if before == after:
         return []
     if not (isinstance(before, dict) and isinstance(after, dict)):
@@ -62,7 +62,7 @@ def _changes(prefix: str, before: Any, after: Any) -> list[Change]:
     return [
         change
         for key in before | after
-        for change in _changes(f"{prefix}.{key}".lstrip("."), before.get(key), after.get(key))
+        for change in changes(f"{prefix}.{key}".lstrip("."), before.get(key), after.get(key))
     ]
 
 

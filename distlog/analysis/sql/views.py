@@ -12,6 +12,9 @@ from distlog.analysis.plans import SourcedPlan, all_plans, current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.analysis.tensors.summaries import tensors
+from distlog.analysis.timing import split, stretches
+from distlog.analysis.timing.checkpoints import transfers
+from distlog.analysis.timing.memory import all_memory
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import all_series
@@ -130,6 +133,28 @@ def _metrics(record: Record) -> Iterator[Row]:
             }
 
 
+def _times(record: Record) -> Iterator[Row]:
+    for attempt, ranks in record.derived(stretches.by_attempt).items():
+        for rank, own in ranks.items():
+            for one in own:
+                yield {f"{name}_ms": ms for name, ms in split.named(one).items()} | {
+                    "time": one.end,
+                    "attempt": attempt,
+                    "rank": rank,
+                    "step": one.last_step,
+                    "step_count": one.steps,
+                    "samples": one.samples,
+                    "clock": one.clock,
+                    "median_step_ms": stretches.step_quantile([one], 0.5),
+                }
+
+
+def _memory(record: Record) -> Iterator[Row]:
+    for series in record.derived(all_memory):
+        shared = asdict(series)
+        yield from (shared | point._asdict() | {"time": point.us / 1e6} for point in series.points)
+
+
 def _findings(record: Record) -> Iterator[Row]:
     for position, finding in enumerate(diagnose(record)):
         yield {"position": position, **asdict(finding)}
@@ -216,6 +241,22 @@ VIEWS = {
         f"""{_WHEN}, rank INTEGER, name VARCHAR, source VARCHAR, first_step BIGINT, step BIGINT,
         count BIGINT, value DOUBLE, min DOUBLE, max DOUBLE""",
         _metrics,
+    ),
+    "times": View(
+        f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, samples BIGINT, clock VARCHAR,
+        median_step_ms DOUBLE, {", ".join(f"{name}_ms DOUBLE" for name in split.SHOWN_PARTS)}""",
+        _times,
+    ),
+    "memory": View(
+        f"""{_WHEN}, rank INTEGER, step BIGINT, host_bytes BIGINT, workers_bytes BIGINT,
+        available_bytes BIGINT, limit_bytes BIGINT, limited_by VARCHAR, cuda_allocated_bytes BIGINT,
+        cuda_reserved_bytes BIGINT, cuda_limit_bytes BIGINT""",
+        _memory,
+    ),
+    "checkpoints": View(
+        f"""{_WHEN}, rank INTEGER, step BIGINT, op VARCHAR, function VARCHAR, path VARCHAR,
+        is_state BOOLEAN, size_bytes BIGINT, duration_ms DOUBLE, error VARCHAR""",
+        lambda record: map(asdict, record.derived(transfers)),
     ),
     "tensors": View(
         """attempt INTEGER, step BIGINT, rank INTEGER, module VARCHAR, name VARCHAR, call INTEGER,

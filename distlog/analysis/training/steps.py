@@ -57,7 +57,7 @@ def _of_attempt(record: Record, attempt: int) -> list[StepTimes]:
     for event in record.typed(Steps, attempt):
         for rank in event.ranks:
             windows[rank].append(event.data)
-    named = _pipeline_phases(record, attempt)
+    named = pipeline_phases(record, attempt)
     times = []
     for rank, own in sorted(windows.items()):
         settled = own[1:] or own
@@ -78,7 +78,7 @@ def _of_attempt(record: Record, attempt: int) -> list[StepTimes]:
     return times
 
 
-def _pipeline_phases(record: Record, attempt: int) -> dict[int, dict[str, float]]:
+def pipeline_phases(record: Record, attempt: int) -> dict[int, dict[str, float]]:
     samples = collections.defaultdict(list)
     for event in record.typed(Phases, attempt):
         for rank in event.ranks:

@@ -16,7 +16,6 @@ _SAMPLES_PER_EVENT = 200
 
 class WaitSampler:
     def __init__(self) -> None:
-        self.total = 0
         self._step = self._in_step = 0
         self._window = Waits(steps=0, samples=0, waiting=0, busy_at={})
 
@@ -30,7 +29,6 @@ class WaitSampler:
         if self._in_step >= _SAMPLES_PER_STEP:
             return
         self._in_step += 1
-        self.total += 1
         window.samples += 1
         window.waiting += waiting
         if not waiting and (site := stacks.own_line(frame)):

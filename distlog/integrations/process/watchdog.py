@@ -9,7 +9,7 @@ import threading
 import time
 
 from distlog.events.job import Collectives, Snapshot, Stall
-from distlog.integrations.process import stacks
+from distlog.integrations.process import activity, memory, stacks
 from distlog.integrations.process.waits import WaitSampler
 from distlog.integrations.torch import collectives
 from distlog.integrations.torch.gpu_memory import GpuMemory
@@ -57,6 +57,7 @@ def stop() -> None:
 def _flush() -> None:
     if _running:
         _running.waits.flush()
+        _running.memory.flush()
 
 
 def _forget() -> None:
@@ -69,6 +70,9 @@ class _Watchdog:
         self.stopping, self.stopped = threading.Event(), threading.Event()
         self._gpu_memory = GpuMemory()
         self.waits = WaitSampler()
+        self.memory = memory.MemorySampler(self._gpu_memory)
+        self._looked = time.monotonic()
+        self._looks_at_steps = 0
         self._collectives = collectives.Watch()
         self._stalls = StallWatch(active().settings.stall_seconds)
         self._position: object = None
@@ -90,18 +94,16 @@ class _Watchdog:
 
     def _interval(self) -> float:
         paused = time.monotonic() - self._moved if active().steps.count else 1
-        if self.waits.total < _EARLY_SAMPLES and self._has_peers and paused < 1:
+        if self._looks_at_steps < _EARLY_SAMPLES and paused < 1:
             return _EARLY_SECONDS
         return _STEADY_SECONDS if paused < _EARLY_SECONDS else _TICK_SECONDS
-
-    @property
-    def _has_peers(self) -> bool:
-        place = active().place
-        return place is not None and place.world_size > 1
 
     @guarded
     def _look(self) -> None:
         recorder, now = active(), time.monotonic()
+        activity.look(recorder.timeline, now - self._looked)
+        self._looked = now
+        self._looks_at_steps += recorder.steps.count > 1 and now - self._moved < 1
         counts = self._collectives.count()
         position = (recorder.steps.beats, counts and (counts.enqueued, counts.completed))
         if position != self._position:
@@ -122,6 +124,8 @@ class _Watchdog:
             self._write(stack, counts, waiting, paused)
         if now - self._ticked > _TICK_SECONDS / 2:
             self._ticked = now
+            if not memory.INTEGRATION.is_disabled:
+                self.memory.sample()
             for callback in recorder.on_tick:
                 guarded(callback)()
 

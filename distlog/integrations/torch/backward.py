@@ -4,9 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from distlog.events.timing import COMPUTE
 from distlog.recording.guard import survive
 from distlog.recording.integration import Integration
-from distlog.recording.patching import transparent, wrap
+from distlog.recording.patching import between_graphs, wrap
+from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
 before: list[Callable[[Any], None]] = []  # given the tensors that it starts from
@@ -28,11 +30,16 @@ def _wrapper(original: Any) -> Any:
         if not (args and kwargs.get("accumulate_grad")) or torch._C._current_graph_task_id() != -1:
             return original(*args, **kwargs)
         _tell(before, args[0])
-        result = original(*args, **kwargs)
+        timeline = active().timeline
+        outer = timeline.enter(COMPUTE)
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            timeline.leave(outer)
         _tell(after, args[0])
         return result
 
-    return never_compile(transparent(run_backward), nor_callees=False)
+    return between_graphs(run_backward)
 
 
 def _tell(observers: list[Callable[[Any], None]], tensors: Any) -> None:

@@ -79,6 +79,7 @@ def _attach(module: Any) -> None:
 @guarded
 def see(root: Any, args: Any, kwargs: Any) -> None:
     epoch, step = epochs.of_this_batch(), active().steps.number
+    active().timeline.batch_size = _batch_size([args, kwargs])
     if INTEGRATION.is_disabled or not (tensors := list(_tensors([args, kwargs]))[:_MAX_TENSORS]):
         return
     if root not in _replicas:
@@ -105,6 +106,17 @@ def see(root: Any, args: Any, kwargs: Any) -> None:
                 ),
                 add,
             )
+
+
+def _batch_size(inputs: Any) -> int:
+    """A KeyedJaggedTensor knows it. Else it is taken to be the first tensor's first dimension."""
+    rows = []
+    for _, kind, leaf in leaves.leaves(inputs):
+        if kind == leaves.KEYED_JAGGED and type(vars(leaf).get("_stride")) is int:
+            return leaf._stride
+        if kind == leaves.TENSOR and leaf.ndim and not leaf.is_nested:
+            rows.append(leaf.shape[0])
+    return rows[0] if rows else 0
 
 
 def _tensors(inputs: Any) -> Iterator[Any]:

@@ -16,16 +16,14 @@ _INTERVAL_SECONDS = 2
 
 class GpuMemory:
     def __init__(self) -> None:
-        self._allocated: int | None = None
-        self._reserved: int | None = None
+        self.allocated: int | None = None
+        self.reserved: int | None = None
+        self.limit: int | None = None
         self._asked = -float("inf")
 
     def add_to(self, snapshot: Snapshot) -> None:
         """Gives the latest figures, and asks for newer ones."""
-        snapshot.cuda_allocated_bytes, snapshot.cuda_reserved_bytes = (
-            self._allocated,
-            self._reserved,
-        )
+        snapshot.cuda_allocated_bytes, snapshot.cuda_reserved_bytes = self.allocated, self.reserved
         uses_gpu = getattr(sys.modules.get("torch.cuda"), "_initialized", False)
         if uses_gpu and time.monotonic() - self._asked > _INTERVAL_SECONDS:
             self._asked = time.monotonic()
@@ -33,6 +31,9 @@ class GpuMemory:
 
     @guarded
     def _read(self) -> None:
-        stats = sys.modules["torch.cuda"].memory_stats_as_nested_dict()  # of the current device
-        self._allocated = stats["allocated_bytes"]["all"]["current"]
-        self._reserved = stats["reserved_bytes"]["all"]["current"]
+        cuda = sys.modules["torch.cuda"]
+        stats = cuda.memory_stats_as_nested_dict()  # of the current device
+        self.allocated = stats["allocated_bytes"]["all"]["current"]
+        self.reserved = stats["reserved_bytes"]["all"]["current"]
+        if self.reserved and not self.limit:
+            self.limit = cuda.get_device_properties(cuda.current_device()).total_memory

@@ -4,11 +4,12 @@ import sys
 from typing import Any
 
 from distlog.events.collectives import DataEnd
+from distlog.events.timing import COMPUTE, DATA, EVALUATION
 from distlog.events.training import Pipeline
 from distlog.integrations.torchrec import describe, phases, pipelining
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Nesting, after, arguments_of, wrap_family
+from distlog.recording.patching import Nesting, after, arguments_of, timed_as, wrap_family
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
@@ -20,6 +21,7 @@ def _attach(module: Any) -> None:
     wrap_family(module.TrainPipeline, "__init__", _wrap_init)
     wrap_family(module.TrainPipeline, "progress", _wrap_progress)
     wrap_family(module.TrainPipeline, "_next_batch", after(_note_end_of_data))
+    wrap_family(module.TrainPipeline, "_next_batch", timed_as(DATA))
 
 
 def _note_end_of_data(batch: object, *args: Any, **kwargs: Any) -> None:
@@ -53,7 +55,8 @@ def _wrap_progress(original: Any) -> Any:
             return original(self, *args, **kwargs)
         training = getattr(self.__dict__.get("_model"), "training", True) and is_grad_enabled()
         counted = steps.begin(BY_PIPELINE if training else BY_EVALUATION, RUNNING)
-        steps.pipeline = self
+        steps.pipeline, timeline = self, active().timeline
+        outer = timeline.enter(COMPUTE if training else EVALUATION)
         try:
             if steps.sampled and (counted or training):
                 with phases.timed(self):
@@ -67,6 +70,11 @@ def _wrap_progress(original: Any) -> Any:
             raise
         finally:
             steps.pipeline = None
+            timeline.leave(outer)
+        if training:
+            timeline.samples += timeline.batch_size
+        else:
+            timeline.note_evaluation()
         if counted:
             steps.enter(BETWEEN)
         else:

@@ -22,6 +22,8 @@ def test_the_allocator_is_asked_only_from_the_jobs_own_thread():
             return {name: {"all": {"current": 7}} for name in ("allocated_bytes", "reserved_bytes")}
 
         torch.cuda.memory_stats_as_nested_dict, torch.cuda._initialized = stats, True
+        torch.cuda.current_device = lambda: 0
+        torch.cuda.get_device_properties = lambda device: mock.Mock(total_memory=80)
         recorder = distlog.recording.recorder.active()
         for step in range(1000):
             distlog.step(step)

@@ -12,7 +12,7 @@ from distlog.integrations.torch.ledger import loops
 from distlog.integrations.torch.ledger.groups import Groups, Series
 from distlog.integrations.torch.ledger.patterns import PatternLog
 from distlog.integrations.torch.ledger.sites import Sites
-from distlog.integrations.torch.ledger.timing import WaitTimer
+from distlog.integrations.torch.ledger.timing import ReductionWaits, WaitTimer
 from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
@@ -35,6 +35,8 @@ class Book:
     def __init__(self) -> None:
         recorder = active()
         self.ring, self._steps = recorder.ring, recorder.steps
+        self.timeline = recorder.timeline
+        self.reductions = ReductionWaits(recorder.timeline)
         self.groups, self.sites = Groups(_emit), Sites(_emit)
         self.patterns, self.timer = PatternLog(self.ring, _emit), WaitTimer(_emit)
         # By the id of a call's handle: its series, and where its state is.

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from distlog.events.timing import COMMUNICATION
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import operations
 from distlog.integrations.torch.ledger.book import Book
@@ -105,7 +106,11 @@ def _wrap_wait(original: Any) -> Any:
             return original(self, *args, **kwargs)
         book.ring.buffer[entered[1]] = WAITING
         started = _start_timing(book, entered[0]) if book.timer.is_on else None
-        result = original(self, *args, **kwargs)
+        outer = book.timeline.enter(COMMUNICATION)
+        try:
+            result = original(self, *args, **kwargs)
+        finally:
+            book.timeline.leave(outer)
         book.ring.buffer[entered[1]] = RETURNED
         if started:
             _stop_timing(book, started)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.events.collectives import UNKNOWN_OP
+from distlog.events.timing import COMMUNICATION
 from distlog.integrations.torch import module_calls
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import operations
@@ -84,8 +85,10 @@ def _issuing(op: str, issuer: str) -> Callable[..., Leave | None]:
             return None
         book.enter_native_code(series, book.sites.number(series, op, None, None, issuer), 1)
         started = book.timer.start(series) if book.timer.is_on else None
+        outer = book.timeline.enter(COMMUNICATION)
 
         def leave(has_returned: bool) -> None:
+            book.timeline.leave(outer)
             book.leave_native_code(series, has_returned)
             if started and has_returned:
                 book.timer.stop(started)
@@ -115,13 +118,17 @@ def _enter_backward(book: Book, outputs: Any = (), *rest: Any) -> Leave | None:
     for series in reducing:
         site = book.sites.number(series, "all_reduce", None, None, "DDP's reduction of gradients")
         book.enter_native_code(series, site, 0)
-    stop_timing = _time_the_wait(book, reducing[0], outputs) if book.timer.is_on else None
+    is_probed = not reducing[0].enqueues and book.reductions.begin_pass()
+    is_timed = book.timer.is_on or is_probed
+    stop_timing = _time_the_wait(book, reducing[0], outputs) if is_timed else None
 
     def leave(has_returned: bool) -> None:
         for series in reducing:
             book.leave_native_code(series, has_returned)
         if stop_timing:
             stop_timing(has_returned)
+        if has_returned and not reducing[0].enqueues:
+            book.reductions.end_pass()
 
     return leave
 
@@ -137,7 +144,9 @@ def _time_the_wait(book: Book, series: Series, outputs: Any) -> Leave | None:
 
     @guarded
     def start() -> None:
-        started.extend(filter(None, [book.timer.start(series)]))
+        book.reductions.begin_wait()
+        if book.timer.is_on:
+            started.extend(filter(None, [book.timer.start(series)]))
 
     hook = node.register_prehook(guarded(lambda gradients: engine.queue_callback(start)))
 

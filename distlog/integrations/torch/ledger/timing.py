@@ -11,15 +11,47 @@ from time import perf_counter
 from typing import Any
 
 from distlog.events.collectives import WaitTimes
+from distlog.events.timing import COMMUNICATION, COMPUTE
 from distlog.integrations.torch import module_calls
 from distlog.integrations.torch.ledger.groups import Series
+from distlog.recording.timeline import Timeline
 
 _FIRST_STEP, _EARLY_STEPS = 2, 34  # the first steps also set things up
 _BURST, _BURST_EVERY = 8, 512  # steps in a row, since gradients may be reduced in only some
 _SLOW_STEP_SECONDS = 0.2  # timing each of these costs nothing to speak of
 _STEPS_PER_EVENT, _SECONDS_PER_EVENT = 32, 30
 _MAX_DEVICE_WAITS, _MAX_UNREAD_STEPS = 500, 16
+_PROBE_SECONDS = 0.5
 Started = tuple[Series, Any]
+
+
+class ReductionWaits:
+    """Divides DDP's backward passes on the host into their own work and the wait that follows.
+
+    Seeing where the wait begins takes two hooks, so that is done only now and then. The other
+    passes are taken to work as long as the last ones that were seen.
+    """
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._began = self._probed = 0.0
+        self._worked: float | None = None
+        self._usually_works: float | None = None
+
+    def begin_pass(self) -> bool:
+        """Returns whether to look for the beginning of this one's wait."""
+        self._began, self._worked = perf_counter(), None
+        return self._began - self._probed > _PROBE_SECONDS
+
+    def begin_wait(self) -> None:
+        self._probed = perf_counter()
+        self._worked = self._probed - self._began
+        self._usually_works = (self._worked + (self._usually_works or self._worked)) / 2
+
+    def end_pass(self) -> None:
+        if worked := self._worked or self._usually_works:
+            waited = max(perf_counter() - self._began - worked, 0)
+            self._timeline.move(waited, COMPUTE, COMMUNICATION)
 
 
 class WaitTimer:

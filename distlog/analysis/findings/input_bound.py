@@ -1,0 +1,119 @@
+"""input_bound: most ranks spend much of the step waiting for batches. One such is a straggler."""
+
+from collections.abc import Iterator
+
+from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.timing import stretches
+from distlog.analysis.timing.stretches import DEVICE, Stretch
+from distlog.analysis.wording import duration, number
+from distlog.events.ranks import name_ranks
+from distlog.events.timing import DATA, Loader
+from distlog.events.training import Pipeline
+
+_LEAST_SHARE = 0.25  # of the steps in which it holds
+_LEAST_SHARE_OF_RUN = 0.15
+_LEAST_STEPS = 8
+# The wait in a step, and in all. A tiny model's short job loses nothing worth a warning.
+_WORTH_IT_MS = ((15, 1000), (1, 60_000))
+
+
+def find(record: Record) -> Iterator[Finding]:
+    attempt = record.manifest.attempts[-1]
+    ranks = stretches.steady(record, attempt.number)
+    if not (ranks and stretches.is_divided(record)):
+        raise CannotTell("no steps were timed")
+    waiting = {rank: found for rank, own in ranks.items() if (found := _waiting(own))}
+    if len(waiting) <= len(ranks) / 2:
+        return
+    firsts = sorted(waiting, key=lambda rank: waiting[rank][0].first_step)
+    rank = firsts[len(firsts) // 2]
+    own, pooled = waiting[rank], [one for theirs in waiting.values() for one in theirs]
+    # A plain loop fetches a step's batch at the end of the step before.
+    is_from_start = own[0] is ranks[rank][0]
+    step = 0 if is_from_start else own[0].first_step + (not record.typed(Pipeline))
+    wait_ms, step_ms = stretches.ms_a_step(pooled, DATA), stretches.ms_a_step(pooled)
+    lines = [
+        (line, ms) for (part, line), ms in stretches.lines_ms(pooled).most_common() if part == DATA
+    ]
+    waited_ms = sum(one.spent_ms[DATA] for one in pooled)
+    loader = _loader(record, attempt.number, [line for line, _ in lines[:1]])
+    places = [line for line, ms in lines[:1] if ms > waited_ms / 3]
+    if loader and loader.workers and loader.reads_at:  # the rank itself only waits for them
+        places = [loader.reads_at]
+    who = (
+        "every rank waits" if len(waiting) == attempt.world_size else f"{name_ranks(waiting)} wait"
+    )
+    until = "on" if own[-1] is ranks[rank][-1] else f"to step {own[-1].last_step}"
+    clock = "GPU's" if own[-1].clock == DEVICE else "host's"
+    yield Finding(
+        code="input_bound",
+        severity=WARNING,
+        ranks=sorted(waiting),
+        step=step,
+        attempt=attempt.number,
+        summary=f"from step {step} {until}, {who} for data for {number(wait_ms)} ms of each"
+        f" {number(step_ms)} ms step{''.join(f', at {place}' for place in places)}.",
+        evidence=[
+            f"That is {duration(waited_ms / len(waiting) / 1000)} on each, by the {clock} clock.",
+            *(
+                f"{ms / waited_ms:.0%} of it is at {line}."
+                for line, ms in lines[:3]
+                if ms > waited_ms / 20
+            ),
+            *([_loader_text(loader)] if loader else []),
+        ],
+        advice=_advice(loader),
+    )
+
+
+def _waiting(own: list[Stretch]) -> list[Stretch]:
+    """The consecutive stretches in which the wait exceeds its least share by most."""
+    best, best_excess, begin, excess = (0, 0), 0.0, 0, 0.0
+    for place, one in enumerate(own):
+        if excess <= 0:
+            begin, excess = place, 0
+        excess += one.spent_ms[DATA] - _LEAST_SHARE * one.stepping_ms
+        if excess > best_excess:
+            best, best_excess = (begin, place + 1), excess
+    found = own[best[0] : best[1]]
+    # In a tiny step, any loader takes a large share. That is not yet the wait.
+    slight_ms = stretches.ms_a_step(found, DATA) / 10
+    while found and stretches.ms_a_step(found[:1], DATA) < slight_ms:
+        found = found[1:]
+    waits = [one.spent_ms[DATA] for one in found]
+    total_ms, steps = sum(waits), sum(one.steps for one in found)
+    is_one_pause = any(one.steps == 1 and one.spent_ms[DATA] > total_ms / 2 for one in found)
+    is_slight = total_ms < _LEAST_SHARE_OF_RUN * sum(one.stepping_ms for one in own)
+    if steps < _LEAST_STEPS or is_one_pause or is_slight:
+        return []
+    is_worth_it = any(
+        total_ms / steps >= each and total_ms >= total for each, total in _WORTH_IT_MS
+    )
+    return found if is_worth_it else []
+
+
+def _loader(record: Record, attempt: int, lines: list[str]) -> Loader | None:
+    """The job's only one, or the one whose pass begins at the line that waits."""
+    known = list(
+        {(e.data.dataset, e.data.site): e.data for e in record.typed(Loader, attempt)}.values()
+    )
+    fitting = known if len(known) == 1 else [one for one in known if one.site in lines]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _loader_text(loader: Loader) -> str:
+    reads = f", which reads at {loader.reads_at}" if loader.reads_at else ""
+    return f"The DataLoader has num_workers={loader.workers}, over a {loader.dataset}{reads}."
+
+
+def _advice(loader: Loader | None) -> str:
+    if not loader:
+        return "Make the batches faster, or make them in other processes while the model runs."
+    if not loader.workers:
+        return "Give the DataLoader workers, so that it reads while the model runs."
+    return "Make reading a sample faster, or give the DataLoader more workers if cores are free."
+
+
+CHECK = Check(Stage.SPEED, find, {"input_bound": ("torch.loaders", "process.watchdog")})

@@ -1,0 +1,161 @@
+"""slowdown: the steps have become lastingly slower."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.timing import stretches
+from distlog.analysis.timing.stretches import IN_A_STEP, Stretch, ms_a_step
+from distlog.analysis.wording import duration, number
+from distlog.events.ranks import name_ranks
+from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+
+_LEAST_STEPS = 10  # both before and after
+# How many times as long, by how many ms a step, and the ms lost. A busy host can do less than this.
+_WORTH_IT = ((2, 25, 2000), (1.5, 10, 20_000), (1.2, 1, 120_000))
+_MOSTLY = 0.8
+_OWN_PARTS = (DATA, COMPUTE, OTHER)
+
+
+class _Slower(NamedTuple):
+    step: int  # from which on
+    early: range  # the steps that are compared
+    late: range
+    lost_ms: float
+
+
+def find(record: Record) -> Iterator[Finding]:
+    attempt = record.manifest.attempts[-1].number
+    ranks = stretches.steady(record, attempt)
+    if not (ranks and stretches.is_divided(record)):
+        raise CannotTell("no steps were timed")
+    slowed = {rank: found for rank, own in ranks.items() if (found := _slower(own))}
+    if len(slowed) <= len(ranks) / 2:
+        return
+    slower = sorted(slowed.values(), key=lambda one: one.step)[len(slowed) // 2]
+    early = {rank: _within(own, slower.early) for rank, own in ranks.items()}
+    late = {rank: _within(own, slower.late) for rank, own in ranks.items()}
+    before, after = (_median([s for own in side.values() for s in own]) for side in (early, late))
+    # A rank that only waits for the others is as slow as they are.
+    grown = {r: ms_a_step(late[r], *_OWN_PARTS) - ms_a_step(early[r], *_OWN_PARTS) for r in ranks}
+    causes = [rank for rank, ms in grown.items() if ms > (after - before) / 2]
+    was, now = ([s for rank in causes or ranks for s in side[rank]] for side in (early, late))
+    part = max(IN_A_STEP, key=lambda part: ms_a_step(now, part) - ms_a_step(was, part))
+    line = _grown_line(was, now, after - before) if causes else None
+    at_fault = causes if len(causes) <= len(ranks) / 2 else []
+    where = f" on {name_ranks(at_fault)}" if at_fault else ""
+    yield Finding(
+        code="slowdown",
+        severity=WARNING,
+        ranks=at_fault,
+        step=slower.step,
+        attempt=attempt,
+        summary=f"from step {slower.step} on, the step has grown from {number(before)} ms to"
+        f" {number(after)} ms. The time goes to {line or _NAMES[part]}{where}.",
+        evidence=[
+            f"In a step, {_NAMES[part]} took {number(ms_a_step(was, part))} ms in steps"
+            f" {_span(slower.early)}, and {number(ms_a_step(now, part))} ms in steps"
+            f" {_span(slower.late)}.",
+            f"That has cost {duration(slower.lost_ms / 1000)}.",
+        ],
+        advice="See what grows or changed there. `distlog perf` shows the split over time.",
+    )
+
+
+def _span(steps: range) -> str:
+    return f"{steps[0]}-{steps[-1]}"
+
+
+def _median(own: list[Stretch]) -> float:
+    return stretches.step_quantile(own, 0.5) or 0
+
+
+def _within(own: list[Stretch], steps: range) -> list[Stretch]:
+    def overlap(one: Stretch) -> float:
+        inside = range(
+            max(one.first_step, steps.start), min(one.first_step + one.steps, steps.stop)
+        )
+        return len(inside) / one.steps
+
+    return [one for one in own if overlap(one) >= 0.5] or [max(own, key=overlap)]
+
+
+def _steps_of(own: list[Stretch]) -> range:
+    return range(own[0].first_step, max(own[-1].first_step + own[-1].steps, own[0].first_step + 1))
+
+
+def _slower(own: list[Stretch]) -> _Slower | None:
+    late = _last_tenth(own)
+    blocks = _blocks(own[: -len(late)], sum(one.steps for one in own) // 20)
+    if not blocks:
+        return None
+    # The first steps may be slow too, so the fastest of the early blocks is the measure.
+    early = min(blocks[: len(blocks) // 2 + 1], key=_median)
+    before, after = _median(early), _median(late)
+    has_more_work = _samples_a_step(late) > 1.1 * _samples_a_step(early) > 0
+    if before <= 0 or after <= before or has_more_work:
+        return None
+    # Steps of two kinds in turn can tip a median, and one long step a mean.
+    ratio = min(after / before, ms_a_step(late) / max(ms_a_step(early), 1e-9))
+    slow = _slow_end(own[own.index(early[0]) :], before + min(before / 2, (after - before) / 2))
+    lost_ms = sum((min(_median([one]), after) - before) * one.steps for one in slow)
+    is_worth_it = any(
+        ratio >= times and after - before >= ms and lost_ms >= lost for times, ms, lost in _WORTH_IT
+    )
+    if not is_worth_it or len(slow) < len(late):
+        return None
+    return _Slower(slow[0].first_step, _steps_of(early), _steps_of(late), lost_ms)
+
+
+def _samples_a_step(own: list[Stretch]) -> float:
+    return statistics.median(one.samples / one.steps for one in own)
+
+
+def _last_tenth(own: list[Stretch]) -> list[Stretch]:
+    """Of the time, and not too few steps."""
+    left_ms, left_steps = sum(one.stepping_ms for one in own) / 10, _LEAST_STEPS
+    for count, one in enumerate(reversed(own), start=1):
+        left_ms, left_steps = left_ms - one.stepping_ms, left_steps - one.steps
+        if left_ms <= 0 and left_steps <= 0:
+            return own[-count:]
+    return own
+
+
+def _blocks(own: list[Stretch], steps: int) -> list[list[Stretch]]:
+    blocks, block, count = [], [], 0
+    for one in own:
+        block.append(one)
+        if (count := count + one.steps) >= max(steps, _LEAST_STEPS):
+            blocks.append(block)
+            block, count = [], 0
+    return blocks
+
+
+def _slow_end(own: list[Stretch], limit_ms: float) -> list[Stretch]:
+    """The last stretches, from where the steps have mostly been over the limit."""
+    votes = [
+        s.steps * (1 - _MOSTLY if _median([s]) > limit_ms else -_MOSTLY) for s in reversed(own)
+    ]
+    sums = list(itertools.accumulate(votes, initial=0))
+    return own[len(own) - sums.index(max(sums)) :]
+
+
+def _grown_line(was: list[Stretch], now: list[Stretch], grown_ms: float) -> str | None:
+    before, after = stretches.lines_ms(was), stretches.lines_ms(now)
+    steps_before, steps_after = (sum(one.steps for one in side) for side in (was, now))
+    grown = {
+        line: ms / steps_after - before[line] / steps_before
+        for line, ms in after.items()
+        if line[0] != COMMUNICATION
+    }
+    line = max(grown, key=grown.__getitem__, default=None)
+    return line[1] if line and grown[line] > grown_ms / 2 else None
+
+
+_NAMES = {DATA: "waiting for data", OTHER: "code outside the model"}
+_NAMES |= {part: PARTS[part] for part in (COMMUNICATION, COMPUTE)}
+CHECK = Check(Stage.SLOWDOWN, find, {"slowdown": ()})

@@ -1,0 +1,1 @@
+"""Where the ranks' time and memory went, and what their checkpoints kept."""

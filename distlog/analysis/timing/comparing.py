@@ -1,0 +1,227 @@
+"""What differs between any two runs: their set-up, speed, memory and metrics."""
+
+import itertools
+import math
+import statistics
+from typing import Any
+
+import msgspec
+
+from distlog.analysis.plans.diff import Change, changes
+from distlog.analysis.record import Record
+from distlog.analysis.timing import memory, split, stretches
+from distlog.analysis.timing.stretches import Stretch
+from distlog.analysis.training.metrics import Series, all_series, by_name
+from distlog.events.job import Model, Start
+from distlog.events.learning import Optimizer
+from distlog.events.metrics import UNTIL_CHANGED
+from distlog.events.setup import NodeSetup
+
+_BLOCKS, _LEAST_STEPS = 8, 5
+_LEAST_NOISE = 0.02  # two runs of one job differ by more than one run does from itself
+_OTHER_BATCH = 0.02
+_LAST_VALUES = 20
+# These differ from run to run, and change nothing in one.
+_OWN_TO_A_RUN = ("DISTLOG_DIR", "DISTLOG_NAME", "DISTLOG_PORT", "DISTLOG_UPLOAD")
+
+
+class Figure(msgspec.Struct, kw_only=True):
+    name: str
+    before: float | None
+    after: float | None
+    noise: float | None = None  # in the figure's own unit
+    is_within_noise: bool | None = None
+    step: int | None = None  # at which a metric is compared
+
+
+class Speed(msgspec.Struct, kw_only=True):
+    per: str  # step, or sample where the runs' batches differ
+    before_ms: float
+    after_ms: float
+    slower_by: float  # a share, and below 0 for faster
+    noise: float  # likewise
+    is_within_noise: bool
+
+    def sentence(self, second_run: str = "B") -> str:
+        way = "slower" if self.slower_by > 0 else "faster"
+        verdict = "within" if self.is_within_noise else "beyond"
+        share = self.slower_by if self.slower_by > 0 else self.before_ms / self.after_ms - 1
+        return (
+            f"{second_run} is {share:.1%} {way} for each {self.per}, which is {verdict} the"
+            f" runs' own noise of {self.noise:.1%}."
+        )
+
+
+class Comparison(msgspec.Struct, kw_only=True):
+    setup: list[Change]
+    speed: Speed | None  # None where a run has too few steps
+    times: list[Figure]
+    step_ms: list[Figure]  # the mean step's parts
+    spent_ms: list[Figure]
+    memory_bytes: list[Figure]  # the highest rank's peak
+    metrics: list[Figure]
+
+
+def compare(a: Record, b: Record) -> Comparison:
+    """Of each run's last attempt."""
+    splits = split.of_last_attempt(a), split.of_last_attempt(b)
+    names = ("median_step_ms", "p95_step_ms", "samples_per_second")
+    divided = [
+        one if stretches.is_divided(record) else split.Split(attempt=0, ranks=[], lines=[])
+        for record, one in zip((a, b), splits, strict=True)
+    ]
+    return Comparison(
+        setup=changes("", *_known_to_both(_setup(a), _setup(b))),
+        speed=_speed(a, b),
+        times=_figures(*({name: getattr(one, name) for name in names} for one in splits)),
+        step_ms=_figures(*(one.step_ms for one in divided)),
+        spent_ms=_figures(*(one.spent_ms for one in divided)),
+        memory_bytes=_figures(_peaks(a), _peaks(b)),
+        metrics=_metrics(a, b),
+    )
+
+
+def _last(record: Record) -> int:
+    return record.manifest.attempts[-1].number
+
+
+def _figures(before: dict[str, Any], after: dict[str, Any]) -> list[Figure]:
+    found = (Figure(name=n, before=before.get(n), after=after.get(n)) for n in before | after)
+    return [figure for figure in found if figure.before or figure.after]
+
+
+def _peaks(record: Record) -> dict[str, int]:
+    highest = memory.highest(memory.peaks(record, _last(record)))
+    return {name: size for name, (size, _) in highest.items()}
+
+
+def _setup(record: Record) -> dict[str, Any]:
+    attempt = record.manifest.attempts[-1]
+    start = next((event.data for event in record.typed(Start, attempt.number)), None)
+    node = next((event.data for event in record.typed(NodeSetup, attempt.number)), None)
+    variables = (start.environment if start else {}) | (node.environment if node else {})
+    optimizers = {e.data.name: e.data.settings for e in record.typed(Optimizer, attempt.number)}
+    return {
+        "arguments": _options(record.manifest.command[1:]),
+        "world_size": attempt.world_size,
+        "hosts": len(attempt.hosts),
+        "launcher": attempt.launcher,
+        "versions": record.manifest.versions,
+        "imported": node
+        and {k: v for k, v in node.versions.items() if k not in record.manifest.versions},
+        "environment": {k: v for k, v in variables.items() if k not in _OWN_TO_A_RUN},
+        "code": node and node.digests,
+        "model": ", ".join(
+            sorted({f"{e.data.name} in {e.data.wrapper}" for e in record.typed(Model)})
+        ),
+        "optimizer": optimizers or None,
+    }
+
+
+def _known_to_both(a: dict[str, Any], b: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run of one rank, or of an earlier release, has less on record."""
+    names = [name for name in a if a[name] is not None and b[name] is not None]
+    return {name: a[name] for name in names}, {name: b[name] for name in names}
+
+
+def _options(words: list[str]) -> dict[str, str]:
+    """`--lr 0.1`, `--lr=0.1` and Hydra's `lr=0.1` by their names, and the other words together."""
+    found: dict[str, list[str]] = {}
+    awaiting = None
+    for word in words:
+        name, has_value, value = word.partition("=")
+        is_option = word.startswith("-") and word.lstrip("-")[:1].isalpha()
+        if is_option or has_value:
+            found.setdefault(name, []).extend([value] if has_value else [])
+            awaiting = None if has_value else name
+        else:
+            is_value = awaiting and not word.endswith(".py")
+            found.setdefault(awaiting if awaiting and is_value else "positional", []).append(word)
+            awaiting = None
+    return {name: " ".join(values) or "(given)" for name, values in found.items()}
+
+
+def _speed(a: Record, b: Record) -> Speed | None:
+    paces = [_pace(list(stretches.steady(record, _last(record)).values())) for record in (a, b)]
+    if not (paces[0] and paces[1]):
+        return None
+    (before, noise_a, batch_a), (after, noise_b, batch_b) = paces[0], paces[1]
+    per = "step"
+    if batch_a and batch_b and abs(batch_b / batch_a - 1) > _OTHER_BATCH:
+        per, before, after = "sample", before / batch_a, after / batch_b
+    slower_by, noise = after / before - 1, max(math.hypot(noise_a, noise_b), _LEAST_NOISE)
+    return Speed(
+        per=per,
+        before_ms=before,
+        after_ms=after,
+        slower_by=slower_by,
+        noise=noise,
+        is_within_noise=max(after / before, before / after) - 1 <= noise,
+    )
+
+
+def _pace(ranks: list[list[Stretch]]) -> tuple[float, float, float] | None:
+    """The step in ms, its noise as a share, and all ranks' samples in a step."""
+    own = ranks[0] if ranks else []
+    steps = sum(one.steps for one in own)
+    if steps < _LEAST_STEPS:
+        return None
+    # Means see a loader that stalls now and then. The middle ones leave out a single hiccup.
+    means = _block_means(own, steps)
+    middle = sorted(means)[len(means) // 4 : len(means) - len(means) // 4]
+    if (step_ms := statistics.fmean(middle)) <= 0:
+        return None
+    # From one block to the next, so that a run which slows down is not taken for a noisy one.
+    wander = statistics.median(abs(x - y) for x, y in itertools.pairwise(means))
+    low, high = (stretches.step_quantile(own, share) or 0 for share in (0.25, 0.75))
+    noise = max(wander, 2 * (high - low) / math.sqrt(steps)) / step_ms
+    batch = sum(sum(s.samples for s in rank) / sum(s.steps for s in rank) for rank in ranks)
+    return step_ms, noise, batch
+
+
+def _block_means(own: list[Stretch], steps: int) -> list[float]:
+    count = min(_BLOCKS, steps // 2)
+    width, sums, begin = steps / count, [0.0] * count, 0
+    for one in own:
+        for block in range(count):
+            inside = min(begin + one.steps, (block + 1) * width) - max(begin, block * width)
+            sums[block] += max(inside, 0) * one.stepping_ms / one.steps
+        begin += one.steps
+    return [total / width for total in sums]
+
+
+def _metrics(a: Record, b: Record) -> list[Figure]:
+    before, after = (
+        by_name(one for one in record.derived(all_series) if one.attempt == _last(record))
+        for record in (a, b)
+    )
+    return [_metric(name, before.get(name, []), after.get(name, [])) for name in before | after]
+
+
+def _metric(name: str, before: list[Series], after: list[Series]) -> Figure:
+    """At the last step that both runs reached."""
+    ends = [max(one.windows[-1].last_step for one in side) for side in (before, after) if side]
+    holds = (before or after)[0].source in UNTIL_CHANGED
+    step = max(ends) if holds else min(ends)
+    (old, noise_a), (new, noise_b) = (_level(side, step, holds) for side in (before, after))
+    figure = Figure(name=name, before=old, after=new, step=step)
+    if old is not None and new is not None and math.isfinite(noise_a + noise_b + old + new):
+        figure.noise = math.hypot(noise_a, noise_b)
+        figure.is_within_noise = abs(new - old) <= figure.noise
+    return figure
+
+
+def _level(series: list[Series], step: int, holds: bool) -> tuple[float | None, float]:
+    """The ranks' mean over the last values up to `step`, and twice its standard error."""
+    by_step: dict[int, list[float]] = {}
+    for one in series:
+        for at, value in one.points:
+            if at <= step:
+                by_step.setdefault(at, []).append(value)
+    values = [sum(own) / len(own) for _, own in sorted(by_step.items())]
+    if not values:
+        return None, 0
+    last = values[-1:] if holds else values[-min(max(len(values) // 4, 1), _LAST_VALUES) :]
+    jumps = [abs(x - y) for x, y in itertools.pairwise(last)]
+    noise = 2 * sum(jumps) / len(jumps) / math.sqrt(len(last)) if jumps else 0
+    return sum(last) / len(last), noise

@@ -1,0 +1,98 @@
+"""A job as it is now: what `distlog top` shows. It reads only the ends of long spools."""
+
+import math
+import time
+from pathlib import Path
+
+import msgspec
+
+from distlog.analysis.failures import endings
+from distlog.analysis.findings import examine
+from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.record import Record
+from distlog.analysis.timing import memory, stretches
+from distlog.analysis.timing.stretches import IN_A_STEP, Stretch
+from distlog.analysis.training.metrics import Spread, across_ranks, by_name, losses
+from distlog.events.job import End
+from distlog.events.timing import COMMUNICATION, PARTS, MemoryPoint
+
+_RECENT_SECONDS, _LOSS_POINTS = 10, 30
+
+
+class RankNow(msgspec.Struct, kw_only=True):
+    rank: int
+    host: str
+    step: int | None
+    idle_seconds: float  # since it last made progress
+    step_ms: dict[str, float]  # the mean of its recent steps
+    memory: MemoryPoint | None
+
+    @property
+    def own_step_ms(self) -> float:
+        return sum(self.step_ms.values()) - self.step_ms.get(PARTS[COMMUNICATION], 0)
+
+
+class Now(msgspec.Struct, kw_only=True):
+    name: str
+    status: str
+    has_ended: bool  # and no attempt follows
+    attempt: int
+    seconds: float
+    age_seconds: float | None  # of the newest step times
+    median_step_ms: float | None
+    samples_per_second: float | None
+    loss: list[Spread]
+    ranks: list[RankNow]
+    findings: list[Finding]
+
+
+def now(run: Path) -> Now:
+    record = Record(run, is_excerpt=True)
+    outcome, status = record.derived(endings.by_attempt)[-1], endings.status(record)
+    attempt = outcome.attempt.number
+    recent = {rank: _recent(own) for rank, own in stretches.steady(record, attempt).items()}
+    points = {one.rank: one.points[-1] for one in memory.of_attempt(record, attempt)}
+    reached = {
+        r: own[-1].last_step for r, own in record.derived(stretches.by_attempt)[attempt].items()
+    }
+    ranks = []
+    for rank, ending in outcome.ranks.items():
+        seen, own = ending.state and ending.state.snapshot, recent.get(rank)
+        idle_seconds = ending.stall.idle_seconds if ending.stall else 0
+        ranks.append(
+            RankNow(
+                rank=rank,
+                host=ending.host,
+                step=ending.state.step if ending.state else reached.get(rank),
+                idle_seconds=seen.paused_seconds if seen else idle_seconds,
+                step_ms={PARTS[p]: stretches.ms_a_step(own, p) for p in IN_A_STEP} if own else {},
+                memory=points.get(rank),
+            )
+        )
+    rates = [
+        sum(s.samples for s in own) / sum(s.stepping_ms for s in own) for own in recent.values()
+    ]
+    newest = max((own[-1].end for own in recent.values()), default=None)
+    end = time.time() if status == "running" else record.manifest.last_time or 0
+    main_loss = next(iter(by_name(losses(record, attempt)).values()), [])
+    # An excerpt is always incomplete.
+    findings = [
+        f for f in examine(record).findings if f.severity != NOTE and f.code != "incomplete"
+    ]
+    return Now(
+        name=record.manifest.name,
+        status=status,
+        has_ended=bool(record.typed(End)) or status == "succeeded",
+        attempt=attempt,
+        seconds=max(end - record.manifest.created, 0),
+        age_seconds=newest and max(end - newest, 0),
+        median_step_ms=stretches.step_quantile((s for own in recent.values() for s in own), 0.5),
+        samples_per_second=math.fsum(rates) * 1000 or None,
+        loss=across_ranks(main_loss, _LOSS_POINTS),
+        ranks=ranks,
+        findings=findings,
+    )
+
+
+def _recent(own: list[Stretch]) -> list[Stretch]:
+    return [one for one in own if one.end > own[-1].end - _RECENT_SECONDS]

@@ -1,0 +1,209 @@
+"""Each rank's wall time in parts, its steps, and the lines responsible."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterable
+
+import msgspec
+
+from distlog.analysis.failures import endings
+from distlog.analysis.record import Record
+from distlog.analysis.timing import stretches
+from distlog.analysis.timing.stretches import DEVICE, HOST, IN_A_STEP, Stretch
+from distlog.analysis.training.steps import pipeline_phases
+from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+
+STARTUP = "startup"
+SHOWN_PARTS = (STARTUP, "data", "communication", "compute", "evaluation", "checkpoint", "other")
+PAUSES = (STARTUP, "evaluation", "checkpoint")  # the parts that are no part of a step
+Spent = dict[str, float]  # ms, by the names in SHOWN_PARTS
+_TAIL = 0.95
+
+
+class RankTime(msgspec.Struct, kw_only=True):
+    rank: int
+    steps: int
+    wall_ms: float
+    spent_ms: Spent
+    unrecorded_ms: float  # counted under other: its last moments, or what the byte budget removed
+    clock: str  # of the parts within a step
+    # The rest leave out the first step, evaluation and checkpoints.
+    median_step_ms: float | None
+    p95_step_ms: float | None
+    max_step_ms: float | None
+    samples_per_second: float | None
+    step_ms: Spent  # the mean step
+    phases_ms: dict[str, float]  # of a TorchRec pipeline's sampled steps
+
+    @property
+    def own_step_ms(self) -> float:
+        """All ranks' steps take as long. The slowest rank is the one that waits least."""
+        return sum(self.step_ms.values()) - self.step_ms[PARTS[COMMUNICATION]]
+
+
+class Period(msgspec.Struct, kw_only=True):
+    """The mean of the ranks."""
+
+    first_step: int
+    last_step: int
+    step_ms: Spent  # evaluation and checkpoints included
+
+
+class CodeLine(msgspec.Struct, kw_only=True):
+    line: str
+    part: str
+    ranks: list[int]  # on which it was seen
+    ms: float  # the mean of those
+
+
+class Split(msgspec.Struct, kw_only=True):
+    attempt: int
+    ranks: list[RankTime]
+    lines: list[CodeLine]
+
+    @property
+    def median_step_ms(self) -> float | None:
+        return _middle(rank.median_step_ms for rank in self.ranks)
+
+    @property
+    def p95_step_ms(self) -> float | None:
+        return _middle(rank.p95_step_ms for rank in self.ranks)
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """Of all ranks together."""
+        return sum(rank.samples_per_second or 0 for rank in self.ranks) or None
+
+    @property
+    def spent_ms(self) -> Spent:
+        return mean_of([rank.spent_ms for rank in self.ranks])
+
+    @property
+    def step_ms(self) -> Spent:
+        return mean_of([rank.step_ms for rank in self.ranks if rank.median_step_ms is not None])
+
+    @property
+    def phases_ms(self) -> Spent:
+        return mean_of([rank.phases_ms for rank in self.ranks if rank.phases_ms])
+
+    @property
+    def clock_text(self) -> str:
+        if any(rank.clock == DEVICE for rank in self.ranks):
+            return "The parts of a step are by the GPU's clock, and all else by the host's."
+        return "All times are by the host's clock."
+
+
+def by_attempt(record: Record) -> dict[int, Split]:
+    return {one.number: _split(record, one.number) for one in record.manifest.attempts}
+
+
+def of_last_attempt(record: Record) -> Split:
+    return record.derived(by_attempt)[record.manifest.attempts[-1].number]
+
+
+def mean_of(splits: list[Spent]) -> Spent:
+    names = dict.fromkeys(name for one in splits for name in one)
+    return {name: sum(one.get(name, 0) for one in splits) / len(splits) for name in names}
+
+
+def named(stretch: Stretch) -> Spent:
+    spent = {STARTUP: 0.0} | dict(zip(PARTS, stretch.spent_ms, strict=True))
+    for part in (OTHER, COMPUTE, COMMUNICATION) if stretch.is_startup else ():
+        spent[STARTUP] += spent[PARTS[part]]
+        spent[PARTS[part]] = 0
+    return {name: spent[name] for name in SHOWN_PARTS}
+
+
+def periods(record: Record, attempt: int, most: int) -> list[Period]:
+    """Equal spans of steps, without the first step."""
+    ranks = record.derived(stretches.by_attempt)[attempt].values()
+    timed = [one for own in ranks for one in own if one.lengths_ms and not one.is_startup]
+    if not timed:
+        return []
+    first, last = min(one.first_step for one in timed), max(one.last_step or 0 for one in timed)
+    width = math.ceil((last - first + 1) / most)
+    spent = collections.defaultdict[int, list[float]](lambda: [0.0] * len(PARTS))
+    steps = collections.Counter[int]()
+    for one in timed:
+        begin, end = one.first_step - first, one.first_step - first + one.steps
+        for place in range(begin // width, (end - 1) // width + 1):
+            inside = min(end, (place + 1) * width) - max(begin, place * width)
+            steps[place] += inside
+            for part, ms in enumerate(one.spent_ms):
+                spent[place][part] += ms * inside / one.steps
+    return [
+        Period(
+            first_step=first + place * width,
+            last_step=min(first + (place + 1) * width - 1, last),
+            step_ms={n: spent[place][PARTS.index(n)] / steps[place] for n in SHOWN_PARTS[1:]},
+        )
+        for place in sorted(steps)
+    ]
+
+
+def _middle(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
+
+
+def _split(record: Record, attempt: int) -> Split:
+    by_rank, phases = (
+        record.derived(stretches.by_attempt)[attempt],
+        pipeline_phases(record, attempt),
+    )
+    outcomes = record.derived(endings.by_attempt)
+    ended = next(one for one in outcomes if one.attempt.number == attempt).ranks
+    ranks = [
+        _of_rank(rank, own, _last_seen(ended.get(rank)), phases.get(rank, {}))
+        for rank, own in by_rank.items()
+    ]
+    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank))
+
+
+def _last_seen(ending: endings.Ending | None) -> float:
+    """For a rank that had no chance to record its last window."""
+    seen = ending and not ending.finished and ending.state and ending.state.snapshot
+    return seen.us / 1e6 if seen else 0
+
+
+def _of_rank(rank: int, own: list[Stretch], last_seen: float, phases: dict[str, float]) -> RankTime:
+    spent = dict.fromkeys(SHOWN_PARTS, 0.0)
+    for one in own:
+        for name, ms in named(one).items():
+            spent[name] += ms
+    steps, recorded_ms = sum(one.steps for one in own), sum(spent.values())
+    lived_ms = (max(own[-1].end, last_seen) - own[0].end) * 1000 + own[0].total_ms
+    unrecorded_ms = max(lived_ms - recorded_ms, 0)
+    spent[PARTS[OTHER]] += unrecorded_ms + (0 if steps else spent.pop(STARTUP))
+    steady = [one for one in own if one.is_steady]
+    samples, stepping_ms = sum(s.samples for s in steady), sum(s.stepping_ms for s in steady)
+    spent = {name: round(spent.get(name, 0), 3) for name in SHOWN_PARTS}
+    return RankTime(
+        rank=rank,
+        steps=steps,
+        wall_ms=round(sum(spent.values()), 3),
+        spent_ms=spent,
+        unrecorded_ms=round(unrecorded_ms),
+        clock=DEVICE if any(one.clock == DEVICE for one in own) else HOST,
+        median_step_ms=stretches.step_quantile(steady, 0.5),
+        p95_step_ms=stretches.step_quantile(steady, _TAIL),
+        max_step_ms=stretches.step_quantile(steady, 1),
+        samples_per_second=samples / stepping_ms * 1000 if samples and stepping_ms else None,
+        step_ms={PARTS[part]: stretches.ms_a_step(steady, part) for part in IN_A_STEP},
+        phases_ms=phases,
+    )
+
+
+def _lines(by_rank: dict[int, list[Stretch]]) -> list[CodeLine]:
+    """Outside the model, the costliest first."""
+    found = collections.defaultdict[stretches.Line, dict[int, float]](dict)
+    for rank, own in by_rank.items():
+        for line, ms in stretches.lines_ms(s for s in own if not s.is_startup).items():
+            if line[0] in (DATA, OTHER):
+                found[line][rank] = ms
+    lines = [
+        CodeLine(line=line, part=PARTS[part], ranks=list(ms), ms=sum(ms.values()) / len(ms))
+        for (part, line), ms in found.items()
+    ]
+    return sorted(lines, key=lambda one: -one.ms)

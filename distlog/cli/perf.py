@@ -1,0 +1,162 @@
+import os
+
+import click
+
+from distlog.analysis.record import Record
+from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
+from distlog.analysis.timing.goodput import goodput
+from distlog.analysis.timing.split import SHOWN_PARTS, Split
+from distlog.analysis.timing.wording import span
+from distlog.analysis.wording import count, number, size
+from distlog.cli import terminal
+from distlog.events.ranks import format_ranks
+from distlog.store.layout import RunError
+
+_SHOWN_RANKS, _SHOWN_PERIODS, _SHOWN_LINES, _SHOWN_TRANSFERS = 8, 8, 6, 5
+_JSON_PERIODS = 100
+_BAR_COLUMNS = 40
+
+
+@click.command("perf")
+@terminal.run_argument
+@terminal.attempt_option
+@terminal.all_option
+@terminal.json_option
+def command(run: str | None, attempt: int | None, everything: bool, as_json: bool) -> None:
+    """Show where each rank's time and memory go."""
+    record = terminal.open_record(run)
+    splits = record.derived(split.by_attempt)
+    if attempt is not None and attempt not in splits:
+        raise RunError(f"this run has no attempt {attempt}: its last is {max(splits, default=0)}.")
+    found = split.of_last_attempt(record) if attempt is None else splits[attempt]
+    if as_json:
+        terminal.print_json(_as_json(record, found))
+    elif not found.ranks:
+        terminal.say("No time was recorded: no rank made a step, or reached its end.")
+    else:
+        _print_summary(record, found)
+        _print_ranks(found, everything)
+        _print_periods(record, found)
+        _print_lines(found, everything)
+        _print_transfers(record, found.attempt, everything)
+
+
+def _as_json(record: Record, found: Split) -> dict[str, object]:
+    return {
+        "attempt": found.attempt,
+        "ranks": found.ranks,
+        "periods": split.periods(record, found.attempt, _JSON_PERIODS),
+        "lines": found.lines,
+        "memory": memory.peaks(record, found.attempt),
+        "checkpoints": [
+            t for t in record.derived(checkpoints.transfers) if t.attempt == found.attempt
+        ],
+        "resumed_from": record.derived(checkpoints.origins).get(found.attempt),
+        "goodput": goodput(record),
+    }
+
+
+def _print_summary(record: Record, found: Split) -> None:
+    spent, steps = found.spent_ms, max(rank.steps for rank in found.ranks)
+    wall_ms, attempts = sum(spent.values()), len(record.manifest.attempts)
+    which = f", attempt {found.attempt}" if attempts > 1 else ""
+    what = f"{count(steps, 'step')} on {count(len(found.ranks), 'rank')} in {span(wall_ms)}"
+    terminal.say(f"{record.manifest.name}{which}: {what}", bold=True)
+    origin, kept = record.derived(checkpoints.origins).get(found.attempt), goodput(record)
+    phases = sorted(found.phases_ms.items(), key=lambda phase: -phase[1])
+    terminal.fields(
+        [
+            ("step", wording.pace(found)),
+            ("in a step", wording.shares(found.step_ms)),
+            ("pipeline", ", ".join(f"{name} {span(ms)}" for name, ms in phases)),
+            ("peak memory", wording.peak_memory(memory.peaks(record, found.attempt))),
+            ("resumed from", origin.text if origin else ""),
+            ("kept", wording.kept(kept) if kept and kept.has_losses else ""),
+        ]
+    )
+    click.echo()
+    shares = {name: ms / (wall_ms or 1) for name, ms in spent.items() if ms}
+    rows = [
+        [n, span(spent[n]), f"{s:.1%}", "█" * round(s * _BAR_COLUMNS)] for n, s in shares.items()
+    ]
+    terminal.table(["mean of the ranks", "time", "share", ""], rows)
+    notes = [found.clock_text if stretches.is_divided(record) else wording.UNDIVIDED]
+    notes.append(
+        "Start-up includes the first step, and a step leaves out evaluation and checkpoints."
+    )
+    if (unrecorded_ms := max(rank.unrecorded_ms for rank in found.ranks)) > wall_ms / 100:
+        notes.append(
+            f"Up to {span(unrecorded_ms)} of a rank were not recorded, and count as other."
+        )
+    terminal.say(" ".join(notes), dim=True)
+
+
+def _print_ranks(found: Split, everything: bool) -> None:
+    ranks, is_cut = found.ranks, len(found.ranks) > _SHOWN_RANKS and not everything
+    if len(ranks) == 1:
+        return
+    terminal.heading("The ranks that wait least for the others" if is_cut else "Each rank")
+    rows = [
+        [
+            rank.rank,
+            span(rank.median_step_ms),
+            *(_cell(rank.spent_ms[name]) for name in SHOWN_PARTS),
+        ]
+        for rank in (sorted(ranks, key=lambda rank: -rank.own_step_ms) if is_cut else ranks)
+    ]
+    terminal.table(["rank", "step", *SHOWN_PARTS], rows, _SHOWN_RANKS if is_cut else None)
+
+
+def _cell(ms: float) -> str:
+    return span(ms) if ms else "-"
+
+
+def _print_periods(record: Record, found: Split) -> None:
+    periods = split.periods(record, found.attempt, _SHOWN_PERIODS)
+    if len(periods) > 1:
+        terminal.heading("Over time, in ms a step")
+        rows = [
+            [
+                f"{period.first_step}-{period.last_step}",
+                number(sum(period.step_ms.values())),
+                *(number(ms or None) for ms in period.step_ms.values()),
+            ]
+            for period in periods
+        ]
+        terminal.table(["steps", "all", *periods[0].step_ms], rows)
+
+
+def _print_lines(found: Split, everything: bool) -> None:
+    least_ms = 0 if everything else sum(found.spent_ms.values()) / 200
+    if lines := [line for line in found.lines if line.ms > least_ms]:
+        terminal.heading("Outside the model, from looks at the stack")
+        rows = [[line.line, line.part, span(line.ms), format_ranks(line.ranks)] for line in lines]
+        terminal.table(
+            ["line", "part", "time", "ranks"], rows, None if everything else _SHOWN_LINES
+        )
+
+
+def _print_transfers(record: Record, attempt: int, everything: bool) -> None:
+    cwd = os.path.join(os.getcwd(), "")
+    calls: dict[tuple[object, ...], list[checkpoints.Transfer]] = {}
+    for one in reversed(record.derived(checkpoints.transfers)):
+        if one.attempt == attempt and (one.is_state or everything):
+            calls.setdefault((one.op, one.step, one.path), []).append(one)
+    rows = [
+        [
+            own[0].op,
+            "-" if own[0].step is None else own[0].step,
+            format_ranks(one.rank for one in own),
+            size(max(one.size_bytes or 0 for one in own) or None),
+            next(
+                (one.error or "unfinished" for one in own if not one.is_complete),
+                span(max(one.duration_ms or 0 for one in own)),
+            ),
+            own[0].path.removeprefix(cwd),
+        ]
+        for own in calls.values()
+    ]
+    if rows:
+        terminal.heading("Checkpoints, the latest first")
+        most = None if everything else _SHOWN_TRANSFERS
+        terminal.table(["", "step", "ranks", "size", "took", "path"], rows, most)

@@ -1,0 +1,117 @@
+"""Keeps the rank's memory as a series, and says so when it is going to run out.
+
+The watchdog's thread does this. Samples are taken less often as the job gets older.
+"""
+
+import time
+
+from distlog.events.amounts import duration, size
+from distlog.events.timing import MemoryNotice, MemoryPoint, MemorySeries
+from distlog.integrations.torch import loaders
+from distlog.integrations.torch.gpu_memory import GpuMemory
+from distlog.recording.integration import Integration
+from distlog.recording.memory_limit import Headroom, MemoryLimit, sizes_in
+from distlog.recording.notices import say_once
+from distlog.recording.recorder import active
+from distlog.sketches import growth
+
+_SHORTEST_SECONDS, _LONGEST_SECONDS, _POINTS_A_LIFE = 0.2, 15, 60
+_FIRST_EVENT_SECONDS, _EVENT_SECONDS, _POINTS_AN_EVENT = 1, 30, 4
+_WORKERS_SHARE = 0.002  # of the time; the kernel walks all their pages to answer
+_KEPT_POINTS = 128
+# The future is unknown here, and a cache that fills looks like a leak. So it must have risen for a
+# while, and for longer if the limit is far.
+_NOTICE_SECONDS, _NOTICE_BYTES, _FORESIGHT = 6, 2 * growth.LEAST_BYTES, 500
+
+
+class MemorySampler:
+    def __init__(self, gpu: GpuMemory) -> None:
+        self._gpu, self._limit = gpu, MemoryLimit()
+        self._headroom: Headroom | None = None
+        self._began: float | None = None
+        self._due = self._workers_due = self._flushed = 0.0
+        self._workers_bytes = 0
+        self._waiting: list[MemoryPoint] = []
+        self._kept: list[MemoryPoint] = []
+        self._is_rising = False
+
+    def sample(self) -> None:
+        now, steps = time.monotonic(), active().steps
+        if self._began is None and steps.count:
+            self._began = self._due = now
+        if now < self._due:
+            return
+        interval = (now - self._began) / _POINTS_A_LIFE if self._began else _LONGEST_SECONDS / 3
+        self._due = now + min(max(interval, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+        self._headroom = self._limit.headroom()
+        *own, whole = sizes_in("/proc/self/status", "RssAnon", "RssShmem", "VmRSS")
+        point = MemoryPoint(
+            us=time.time_ns() // 1000,
+            step=steps.number,
+            host_bytes=sum(own) or whole,  # a sandbox's kernel may not tell them apart
+            workers_bytes=self._of_workers(now),
+            available_bytes=self._headroom.available_bytes,
+            cuda_allocated_bytes=self._gpu.allocated,
+            cuda_reserved_bytes=self._gpu.reserved,
+        )
+        self._waiting.append(point)
+        self._keep(point)
+        waited = now - self._flushed
+        is_full = len(self._waiting) >= _POINTS_AN_EVENT and waited > _FIRST_EVENT_SECONDS
+        if is_full or waited > _EVENT_SECONDS:
+            self.flush()
+            self._notice()
+
+    def flush(self) -> None:
+        points, self._waiting, self._flushed = self._waiting, [], time.monotonic()
+        if points and (room := self._headroom):
+            series = MemorySeries(
+                points=points,
+                limit_bytes=room.limit_bytes,
+                limited_by=room.limited_by,
+                cuda_limit_bytes=self._gpu.limit,
+            )
+            active().observe(series)
+
+    def _of_workers(self, now: float) -> int:
+        """A forked worker's pages are the rank's until it writes to them."""
+        if now >= self._workers_due:
+            files = (f"/proc/{pid}/smaps_rollup" for pid in loaders.worker_pids())
+            self._workers_bytes = sum(sizes_in(file, "Private_Dirty")[0] for file in files)
+            self._workers_due = now + min((time.monotonic() - now) / _WORKERS_SHARE, _EVENT_SECONDS)
+        return self._workers_bytes
+
+    def _keep(self, point: MemoryPoint) -> None:
+        if len(self._kept) == _KEPT_POINTS:  # the older half is thinned
+            self._kept[: _KEPT_POINTS // 2] = self._kept[: _KEPT_POINTS // 2 : 2]
+        self._kept.append(point)
+
+    def _notice(self) -> None:
+        found = list(growth.growths(self._kept))
+        if self._is_rising and not found:
+            self._is_rising = False
+            self._tell("'s memory is no longer rising.")
+        for one in [] if self._is_rising else found:
+            left = one.left_bytes(self._gpu.limit)
+            has_lasted = one.seconds >= _NOTICE_SECONDS
+            if left is None or not has_lasted or one.last_bytes - one.first_bytes < _NOTICE_BYTES:
+                continue
+            seconds_left = left / one.bytes_a_second
+            if seconds_left < min(growth.DAY_SECONDS, one.seconds * _FORESIGHT):
+                self._is_rising = True
+                self._tell(
+                    f"'s {growth.NAMES[one.kind]} has risen by {size(one.bytes_a_second)} a second"
+                    f" since step {one.first.step}. If that goes on, it runs out in"
+                    f" {duration(seconds_left)}."
+                )
+                return
+
+    def _tell(self, text: str) -> None:
+        if place := active().place:
+            notice = MemoryNotice(is_rising=self._is_rising, text=f"rank {place.rank}{text}")
+            active().observe(notice)
+            if not place.abilities.runs_node_process:  # which speaks for all ranks
+                say_once(f"memory {self._is_rising}", notice.console_text, place.scratch)
+
+
+INTEGRATION = Integration.called_by_others("process.memory", "threading")

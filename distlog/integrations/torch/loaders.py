@@ -1,0 +1,80 @@
+"""Times the wait for a DataLoader's batches, and knows its workers."""
+
+import os
+import sys
+import weakref
+from typing import Any
+
+from distlog.events.timing import DATA, Loader
+from distlog.integrations.process import stacks
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.patching import after_eager, between_graphs, timed_as, wrap
+from distlog.recording.recorder import active
+from distlog.recording.torch_versions import never_compile
+
+_MAX_DESCRIBED = 16
+_described: set[tuple[str, int, str | None]] = set()
+_with_workers: list["weakref.ref[Any]"] = []
+
+
+def _attach(module: Any) -> None:
+    wrap(module._BaseDataLoaderIter, "__next__", _wrap_next)
+    wrap(module.DataLoader, "__iter__", timed_as(DATA))  # it starts the workers
+    wrap(module.DataLoader, "__iter__", after_eager(_note_pass))
+
+
+def _wrap_next(original: Any) -> Any:
+    torch = sys.modules["torch"]
+
+    def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
+        timeline = active().timeline
+        outer = timeline.enter(DATA)
+        try:
+            batch = original(self, *args, **kwargs)
+        finally:
+            timeline.leave(outer)
+        if outer is not None and not torch.is_grad_enabled():
+            timeline.note_evaluation()
+        elif not timeline.batch_size:  # there is no root model, whose inputs would say
+            _count_samples(self)
+        return batch
+
+    never_compile(_count_samples)
+    return between_graphs(fetch)
+
+
+@guarded
+def _count_samples(iterator: Any) -> None:
+    size = getattr(iterator._index_sampler, "batch_size", None)
+    if type(size) is int:
+        active().timeline.samples += size
+
+
+def _note_pass(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    if loader.num_workers:
+        alive = [held for held in _with_workers if held() not in (None, iterator)]
+        _with_workers[:] = [*alive, weakref.ref(iterator)]
+    cls, site = type(loader.dataset), stacks.own_line(sys._getframe())
+    key = cls.__name__, int(loader.num_workers), site
+    if key not in _described and len(_described) < _MAX_DESCRIBED:
+        _described.add(key)
+        active().observe(Loader(dataset=key[0], reads_at=_method(cls), workers=key[1], site=site))
+
+
+def _method(dataset: type) -> str | None:
+    for name in ("__getitems__", "__iter__", "__getitem__"):
+        code = getattr(getattr(dataset, name, None), "__code__", None)
+        if code and stacks.owner_of[code.co_filename] is stacks.OWN:
+            return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno} in {name}"
+    return None
+
+
+def worker_pids() -> list[int]:
+    workers = (getattr(held(), "_workers", ()) for held in list(_with_workers))
+    return [worker.pid for own in workers for worker in own if worker.pid]
+
+
+INTEGRATION = Integration("torch.loaders", {"torch.utils.data.dataloader": _attach})

@@ -1,0 +1,178 @@
+"""What `perf`, `top`, `diff` and SQL make of known times."""
+
+import itertools
+import random
+import shutil
+from pathlib import Path
+
+import click
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from launching import cli, cli_json
+from made_up import MadeUp
+from made_up_times import timed, with_memory
+
+import distlog
+from distlog.events import job
+from distlog.events.collectives import WaitTimes
+from distlog.events.timing import PARTS, Checkpoint, Sampled, TimeWindow
+
+STORED = Path(__file__).parents[2] / "stored" / "format-1"
+
+
+def steady(ms, jitter=0.0, seed=0):
+    noise = random.Random(seed)
+    return lambda step, rank: {"compute": ms * (1 + noise.uniform(-jitter, jitter)), "data": 1}
+
+
+@settings(max_examples=8)
+@given(
+    st.lists(st.dictionaries(st.sampled_from(PARTS), st.floats(0, 900)), min_size=2, max_size=80)
+)
+def test_every_moment_is_in_exactly_one_part(steps):
+    run = timed(lambda step, rank: steps[step], len(steps), ranks=1).load()
+    [rank] = cli_json("perf", run.path)["ranks"]
+    wall_ms = 1000 + sum(sum(step.values()) for step in steps)
+    assert rank["wall_ms"] == pytest.approx(wall_ms, abs=0.5)
+    assert sum(rank["spent_ms"].values()) == pytest.approx(rank["wall_ms"])
+    for name in ("data", "evaluation", "checkpoint"):
+        spent = sum(step.get(name, 0) for step in steps)
+        assert rank["spent_ms"][name] == pytest.approx(spent, abs=0.1)
+
+
+def test_the_step_leaves_out_pauses_and_the_wait_for_another_ranks_pause():
+    def spend(step, rank):
+        saves = {"checkpoint": 2000 * (rank == 0 and step % 10 == 9)}
+        waits = {"communication": 2000 * (rank == 1 and step % 10 == 0 < step)}
+        return {"compute": 5000 if step == 0 else 50 if step % 10 == 5 else 40} | saves | waits
+
+    run = timed(spend, steps=100).load()
+    for rank in cli_json("perf", run.path)["ranks"]:
+        assert [rank[f"{name}_step_ms"] for name in ("median", "p95", "max")] == [40, 50, 50]
+        assert rank["spent_ms"]["startup"] == 6000
+        assert rank["samples_per_second"] == pytest.approx(16 / 0.041, rel=0.01)
+    [row] = run.sql("SELECT sum(checkpoint_ms) AS ms, sum(step_count) AS steps FROM times")
+    assert row == {"ms": 20_000, "steps": 200}
+    assert "checkpoint" in cli("perf", run.path)
+
+
+def window(number, other_ms, **fields):
+    spent = [other_ms, 100, 0, 0, 0, 0]
+    end_us = 1_760_000_100_000_000 + number * round((other_ms + 100) * 1000)
+    return TimeWindow(number=number, end_us=end_us, steps=10, spent_ms=spent, **fields)
+
+
+def test_on_a_gpu_the_parts_are_the_devices_and_say_so():
+    # The host enqueues for 100 ms, and then waits in `.item()` or in its generator.
+    looks = [
+        Sampled(0, 0, "train.py:9 in log", 30, 800),
+        Sampled(0, 2, "train.py:3 in rows", 4, 100),
+    ]
+    made = MadeUp(1).add(window(0, 900), 9)
+    made.add(window(1, 900, lengths_ms=[100], sampled=looks, device_ms=[5, 95, 0, 0, 0, 0]), 19)
+    run = made.add(WaitTimes(clock="device", steps=[(12, 100, 20)])).load()
+    [rank] = cli_json("perf", run.path)["ranks"]
+    assert rank["step_ms"] == {"data": 5, "communication": 20, "compute": 75, "other": 0}
+    assert rank["clock"] == "device" and "GPU's clock" in cli("perf", run.path)
+
+
+def test_time_whose_windows_are_gone_is_stated():
+    made = MadeUp(1).add(window(0, 900), 9).add(window(5, 900, lengths_ms=[100]), 59)
+    [rank] = cli_json("perf", made.load().path)["ranks"]
+    assert (rank["wall_ms"], rank["unrecorded_ms"]) == (6000, 4000)
+
+
+def transfer(op, number=0):
+    about = {"function": f"torch.{op}", "path": "/ckpt/last.pt", "is_state": True}
+    return Checkpoint(number=number, op=op, duration_ms=0, **about)
+
+
+def test_across_a_restart_only_the_steps_up_to_the_loaded_checkpoint_were_kept():
+    made = timed(steady(99), 100, made=MadeUp().add(transfer("save"), 59, [0]))
+    made.raises(1, "bad batch", step=100).exits(0, -15, stopped_by_launcher=True).restart()
+    run = timed(steady(99), 40, made=made.add(transfer("load"))).load()
+    found = cli_json("perf", run.path)
+    spent = found["goodput"]["spent_ms"]
+    assert (spent["lost_steps"], spent["restarts"]) == pytest.approx((4000, 6000), abs=1)
+    assert spent["kept_steps"] + spent["startup"] == pytest.approx(10_000 + 2000)
+    assert (found["resumed_from"]["attempt"], found["resumed_from"]["step"]) == (0, 59)
+    assert "45% of 22.0 s went into steps that were kept" in cli("perf", run.path)
+
+
+def test_a_run_of_the_first_release_has_its_step_and_says_what_it_lacks():
+    path = shutil.copytree(STORED, "old")
+    [mean] = distlog.load(path).sql("SELECT avg(mean_ms) AS ms FROM steps WHERE step > 0")
+    assert cli_json("perf", path)["ranks"][0]["median_step_ms"] == pytest.approx(mean["ms"], rel=1)
+    assert "An earlier release" in cli("perf", path)
+    assert cli_json("diff", path, timed(steady(10)).load().path)["step_ms"][0]["before"] is None
+
+
+def test_perf_and_top_fit_a_screen_with_1024_ranks_and_top_merges_nothing():
+    def spend(step, rank):
+        return {"compute": 20, "other" if rank == 700 else "communication": 30}
+
+    made = with_memory(lambda place, rank: rank, timed(spend, 6, 1024), points=2)
+    for spool in made._spools.values():
+        spool.close()
+    screen = cli("top", made.path).splitlines()
+    assert len(screen) < 24 and max(map(len, screen)) <= 100
+    assert not (made.path / "events.parquet").exists()
+    [slowest] = [row for above, row in itertools.pairwise(screen) if above.startswith("rank ")]
+    assert slowest.split()[0] == "700"
+    assert "50 ms a step" in screen[2] and "host 2.0 GiB (rank 1023)" in "".join(screen)
+    assert len(cli("perf", made.path).splitlines()) < 45
+
+
+def started_with(*words, **variables):
+    made = MadeUp()
+    made.spool(None).close()
+    shutil.rmtree(made.folder)
+    made._spools.clear()
+    about = {"cwd": ".", "versions": {}, "environment": variables, "world_size": 2}
+    return made.by_launcher(job.Start(launcher="torchrun", command=["torchrun", *words], **about))
+
+
+def test_diff_names_what_was_set_differently_with_no_torchrec():
+    a = started_with("--standalone", "train.py", "--lr", "0.1", "--fast", "dim=8", DISTLOG_NAME="a")
+    b = started_with("--standalone", "train.py", "--lr=0.2", "dim=8", NCCL_ALGO="Tree")
+    found = cli_json("diff", a.load().path, b.load().path)
+    assert {change["name"]: (change["before"], change["after"]) for change in found["setup"]} == {
+        "arguments.--lr": ("0.1", "0.2"),
+        "arguments.--fast": ("(given)", None),
+        "environment.NCCL_ALGO": (None, "Tree"),
+    }
+    assert (found["inputs"], found["tables"], found["ranks"], found["gain"]) == ([], [], [], None)
+    with pytest.raises(distlog.RunError, match="too few timed steps"):
+        cli("diff", a.path, b.path, "--fail-slower", "5%")
+
+
+def one_hiccup(step, rank):
+    return {"compute": 50 + 4000 * (step == 70), "data": 1}
+
+
+@pytest.mark.parametrize(
+    ("spend", "code", "words"),
+    [
+        (steady(50, 0.05, seed=1), 0, "within the runs' own noise"),
+        (steady(52, 0.05, seed=1), 0, "slower"),
+        (steady(55, 0.05, seed=1), 1, "slower for each step, which is beyond"),
+        (steady(40, 0.05, seed=1), 0, "faster"),
+        (steady(54, 0.9, seed=1), 0, "within the runs' own noise"),
+        (one_hiccup, 0, "within"),
+        (lambda step, rank: {"compute": 50, "data": 80 * (step % 8 == 0)}, 1, "beyond"),
+        (lambda step, rank: {"compute": 50 + step / 4}, 1, "beyond"),
+    ],
+)
+def test_the_gate_fails_only_for_what_is_slower_beyond_the_limit_and_the_noise(spend, code, words):
+    a, b = (timed(one, ranks=1).load().path for one in (steady(50, 0.05), spend))
+    assert words in " ".join(cli("diff", a, b, "--fail-slower", "5%", code=code).split())
+
+
+def test_runs_with_other_batches_are_compared_by_the_sample():
+    a = timed(steady(49), ranks=1).load().path
+    b = timed(steady(79), ranks=1, batch=lambda step: 32).load().path
+    speed = cli_json("diff", a, b, "--fail-slower", "5")["speed"]
+    assert (speed["per"], speed["slower_by"]) == ("sample", pytest.approx(-0.2))
+    with pytest.raises(click.BadParameter, match=r"could mean 0\.05% or 5%"):
+        cli("diff", a, b, "--fail-slower", "0.05")

@@ -1,0 +1,66 @@
+"""Made-up jobs whose steps take given times: a real Timeline, on a clock that the test moves."""
+
+from unittest import mock
+
+from made_up import MadeUp
+
+from distlog.events.timing import PARTS, MemoryPoint, MemorySeries
+from distlog.recording import timeline
+from distlog.recording.steps import BY_MODEL, StepCounter
+from distlog.store.progress import FORWARD
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def timed(spend, steps=200, ranks=2, made=None, batch=lambda step: 16, startup_ms=1000):
+    """`spend(step, rank)` gives ms by part. Each part's line is `train.py:1 in PART`."""
+    made = made or MadeUp(ranks)
+    began = made.us / 1e6
+    for rank in made.ranks:
+        made.us = round(_run(made, rank, began, spend, steps, batch, startup_ms) * 1e6)
+    return made
+
+
+def _run(made, rank, began, spend, steps, batch, startup_ms):
+    now = began
+
+    def emit(event, step):
+        made.spool(rank).emit(event, step, round(now * 1e6))
+
+    def clock():
+        return now
+
+    with (
+        mock.patch.multiple(timeline, perf_counter=clock, _process_age=lambda: 0),
+        mock.patch.object(timeline, "time", mock.Mock(time=clock)),
+    ):
+        counter = StepCounter(lambda *event: None)
+        line = timeline.Timeline(counter, emit)
+        now += startup_ms / 1000
+        for step in range(steps):
+            counter.begin(BY_MODEL, FORWARD)
+            line.samples += batch(step)
+            for name, ms in spend(step, rank).items():
+                part = PARTS.index(name)
+                outer = line.enter(part)
+                now += ms / 1000
+                line.add_look((part, part, f"train.py:1 in {name}", ms / 1000))
+                line.leave(outer)
+        line.flush()
+    return now
+
+
+def with_memory(size_at, made=None, points=100, seconds=1.0, field="host_bytes", left=20 * GIB):
+    """`size_at(place, rank)` gives MiB. A point is taken at every tenth step."""
+    made = made or MadeUp()
+    empty = MemoryPoint(0, 0, GIB, 0, left, None, None)
+    for rank in made.ranks:
+        own = [
+            empty._replace(us=made.us + round(place * seconds * 1e6), step=place * 10)._replace(
+                **{field: GIB + round(size_at(place, rank) * MIB)}
+            )
+            for place in range(points)
+        ]
+        limits = {"limit_bytes": 64 * GIB, "limited_by": "cgroup", "cuda_limit_bytes": 80 * GIB}
+        made.add(MemorySeries(points=own, **limits), ranks=[rank])
+    return made
