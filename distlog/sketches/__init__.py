@@ -1,1 +1,1 @@
-"""Summaries of a stream, of ids or of memory sizes, in fixed memory. They need no torch."""
+"""Summaries of a stream of ids, in fixed memory. They need NumPy, and no torch."""

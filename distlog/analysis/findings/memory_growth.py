@@ -8,8 +8,8 @@ from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
 from distlog.analysis.timing.memory import Rise
 from distlog.analysis.wording import duration, size
+from distlog.events.growth import CUDA, DAY_SECONDS, HOST, NAMES, WORKERS
 from distlog.events.ranks import name_ranks
-from distlog.sketches.growth import CUDA, DAY_SECONDS, HOST, NAMES, WORKERS
 
 _KEPT_TENSORS = "Look for a list or dict that keeps tensors, such as losses with no `.item()`."
 _ADVICE = {

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from distlog.analysis.record import Record
+from distlog.events import growth
 from distlog.events.timing import MemoryPoint, MemorySeries
-from distlog.sketches import growth
 
 
 class RankMemory(msgspec.Struct, kw_only=True):

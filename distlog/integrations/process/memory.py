@@ -5,6 +5,7 @@ The watchdog's thread does this. Samples are taken less often as the job gets ol
 
 import time
 
+from distlog.events import growth
 from distlog.events.amounts import duration, size
 from distlog.events.timing import MemoryNotice, MemoryPoint, MemorySeries
 from distlog.integrations.torch import loaders
@@ -13,7 +14,6 @@ from distlog.recording.integration import Integration
 from distlog.recording.memory_limit import Headroom, MemoryLimit, sizes_in
 from distlog.recording.notices import say_once
 from distlog.recording.recorder import active
-from distlog.sketches import growth
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS, _POINTS_A_LIFE = 0.2, 15, 60
 _FIRST_EVENT_SECONDS, _EVENT_SECONDS, _POINTS_AN_EVENT = 1, 30, 4
