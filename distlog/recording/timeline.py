@@ -7,11 +7,12 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import add, sub
 from threading import get_ident, main_thread
 from time import perf_counter
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from distlog.events.timing import (
     CHECKPOINT,
@@ -25,7 +26,7 @@ from distlog.events.timing import (
 from distlog.interruptions import ignoring
 from distlog.recording.steps import BY_EVALUATION, StepCounter
 
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 30
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 30
 _WINDOWS_A_LIFE = 40  # a window is this part of the time that the steps have taken so far
 # A step that differs this much from those before it starts a window, so a change has its own step.
 _CHANGE, _LEAST_CHANGE_SECONDS = 1.6, 0.005
@@ -34,7 +35,8 @@ _QUANTILES, _MOST_LINES, _MOST_LOOKS = 20, 12, 5000
 Look = tuple[int, int, str, float]  # as in Sampled, with its seconds
 
 
-class _Mark(NamedTuple):
+@dataclass(slots=True)
+class _Mark:
     """The open window as it was at some moment."""
 
     spent: list[float]
@@ -58,7 +60,7 @@ class Timeline:
         self._since = perf_counter() - _process_age()
         self._step_began = self._mark()
         self._evaluated: _Mark | None = None
-        self._window_began = self._first_began = self._since
+        self._window_began = self._window_ends = self._first_began = self._since
         self._lengths: list[float] = []
         self._lengths_sum = 0.0
         self._windows, self._spare = 0, _SPARE_WINDOWS
@@ -133,12 +135,11 @@ class Timeline:
             self._add_step()
         self._last_step = self._steps.number if self._ended else None
         self._step_began = self._mark()
-        age = self._since - self._first_began
         if self._ended < 2:  # the first step also sets things up
             self._first_began = self._since
             if is_step or not self._windows:
                 self._close(self._step_began)
-        elif self._since - self._window_began > _window_seconds(age):
+        elif self._since > self._window_ends:
             self._spare = min(self._spare + 2, _SPARE_WINDOWS)
             self._close(self._step_began)
 
@@ -185,6 +186,7 @@ class Timeline:
         self._lengths, self._lengths_sum, self._evaluated = [], 0.0, None
         self._step_began = _Mark([0.0] * len(PARTS), 0, 0, end.time)
         self._window_began, self._windows = end.time, self._windows + 1
+        self._window_ends = end.time + _window_seconds(end.time - self._first_began)
         self._emit(event, self._last_step)
 
     def add_look(self, look: Look) -> None:

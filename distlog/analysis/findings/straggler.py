@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from distlog.analysis.collectives import history, reading
 from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
+from distlog.analysis.failures import endings
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
@@ -22,6 +23,7 @@ _MIN_LOST_MS = 15  # below this, a busy host's scheduling looks the same
 _MIN_SHARE_OF_STEPS = 0.2  # gradients may be reduced in only some, but a checkpoint is rarer
 _MIN_SHARE_OF_DELAYS = 0.75  # where ranks take turns at being late, none is a straggler
 _MIN_SIGMAS = 4
+_ALIKE_STEPS = 0.8
 Timed = dict[int, tuple[float, float]]  # by step: its length and the wait, in ms
 
 
@@ -38,6 +40,8 @@ def find(record: Record) -> Iterator[Finding]:
     # Where calls only enqueue, a host that waits for its own device looks late and is not.
     timed = _wait_times(record, attempt.number, "device" if enqueues else "host")
     windows = {} if enqueues else _samples(record, attempt.number)
+    if not _keep_in_step(record):
+        timed = {}
     late = [
         one for ranks in groups for one in _by_times({r: timed[r] for r in ranks if r in timed})
     ]
@@ -60,6 +64,13 @@ def find(record: Record) -> Iterator[Finding]:
         evidence=evidence,
         advice="See why that rank is slower: its data, its shards, its device or its host.",
     )
+
+
+def _keep_in_step(record: Record) -> bool:
+    """Else one step's number means another moment on each rank, as with uneven accumulation."""
+    ended = record.derived(endings.by_attempt)[-1].ranks.values()
+    reached = [ending.state.step or 0 for ending in ended if ending.state]
+    return min(reached, default=0) >= _ALIKE_STEPS * max(reached, default=0)
 
 
 def _comparable_groups(record: Record, attempt: int) -> tuple[list[list[int]], bool]:

@@ -76,9 +76,12 @@ class MemorySampler:
     def _of_workers(self, now: float) -> int:
         """A forked worker's pages are the rank's until it writes to them."""
         if now >= self._workers_due:
+            began = time.thread_time()
             files = (f"/proc/{pid}/smaps_rollup" for pid in loaders.worker_pids())
             self._workers_bytes = sum(sizes_in(file, "Private_Dirty")[0] for file in files)
-            self._workers_due = now + min((time.monotonic() - now) / _WORKERS_SHARE, _EVENT_SECONDS)
+            self._workers_due = now + min(
+                (time.thread_time() - began) / _WORKERS_SHARE, _EVENT_SECONDS
+            )
         return self._workers_bytes
 
     def _keep(self, point: MemoryPoint) -> None:
