@@ -11,6 +11,7 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
+from distlog.analysis.timing import stretches
 from distlog.analysis.training.steps import typical_step_ms
 from distlog.analysis.wording import count, number
 from distlog.events.collectives import COLLECTIVES, WaitTimes
@@ -42,10 +43,16 @@ def find(record: Record) -> Iterator[Finding]:
     windows = {} if enqueues else _samples(record, attempt.number)
     if not _keep_in_step(record):
         timed = {}
+    # To wait for a rank that saves or evaluates alone is no fault.
+    paused, paused_share = _waits_for_pauses(record, attempt.number)
+    timed = {
+        rank: {s: ms for s, ms in own.items() if s not in paused} for rank, own in timed.items()
+    }
     late = [
         one for ranks in groups for one in _by_times({r: timed[r] for r in ranks if r in timed})
     ]
-    if not late and (step_ms := typical_step_ms(record)):  # as for waits inside compiled code
+    step_ms = typical_step_ms(record)
+    if not late and step_ms and paused_share < _MIN_GAP / 3:  # as for waits inside compiled code
         for ranks in groups:
             late += _by_samples({r: windows[r] for r in ranks if r in windows}, step_ms)
     if not late:
@@ -71,6 +78,15 @@ def _keep_in_step(record: Record) -> bool:
     ended = record.derived(endings.by_attempt)[-1].ranks.values()
     reached = [ending.state.step or 0 for ending in ended if ending.state]
     return min(reached, default=0) >= _ALIKE_STEPS * max(reached, default=0)
+
+
+def _waits_for_pauses(record: Record, attempt: int) -> tuple[set[int], float]:
+    """The steps in which ranks waited for one, and their share of the time."""
+    ranks = record.derived(stretches.by_attempt)[attempt].values()
+    timed = [one for own in ranks for one in own if not one.is_startup]
+    waits = [one for one in timed if one.waits_for_pause]
+    steps = {step for one in waits for step in range(one.first_step, one.first_step + one.steps)}
+    return steps, sum(one.stepping_ms for one in waits) / (sum(s.total_ms for s in timed) or 1)
 
 
 def _comparable_groups(record: Record, attempt: int) -> tuple[list[list[int]], bool]:

@@ -216,9 +216,8 @@ def test_where_calls_only_enqueue_a_straggler_is_told_by_the_device(after_step, 
 
 def test_a_straggler_is_found_in_steps_of_seconds():
     def after_step(step):
-        time.sleep(
-            2 + 1.5 * (dist.get_rank() == 1)
-        )  # late only once the samples of a step are spent
+        # It is late only once the samples of a step are spent.
+        time.sleep(1.5 + (dist.get_rank() == 1))
 
     [finding] = alarms(run_ranks(lambda: train(None, batches(9), after_step=after_step), 2))
     assert (finding.code, finding.ranks) == ("straggler", [1])

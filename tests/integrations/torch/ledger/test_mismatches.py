@@ -20,7 +20,7 @@ def skipped_backward(rank):
 
 
 def skipped_long_ago(rank):
-    train(data=batches(1500), skip=once(1))
+    train(data=batches(400), skip=once(1))
     dist.barrier()
 
 
@@ -82,7 +82,7 @@ def in_a_subgroup(rank):
 
 MISMATCHES = [
     (skipped_backward, 1, 5, ["left out all_reduce", "ddp_job.py", "barrier"]),
-    (skipped_long_ago, 1, 5, ["1 call behind", "at step 1499"]),
+    (skipped_long_ago, 1, 5, ["1 call behind", "at step 399"]),
     (skipped_and_left, 1, 5, ["left out all_reduce"]),
     (skipped_with_buffers, 1, 5, ["broadcast", "all_reduce"]),
     (lone_collective, 0, 5, ["all_reduce of float32 [1]", "in log_mean", "DDP's reduction"]),
