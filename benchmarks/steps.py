@@ -25,9 +25,23 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEYS = [f"cat_{i}" for i in range(26)]
 
 
+def count_the_split(watch=None):
+    """Times what the split of time adds. Memory is sampled by the thread."""
+    import distlog
+    from distlog.integrations.torch.ledger.timing import ReductionWaits
+    from distlog.recording.timeline import Timeline
+
+    watch = watch or Stopwatch()
+    for name in ("enter", "leave", "compute", "_end_step"):
+        watch.around(Timeline, name)
+    for name in ("begin_pass", "begin_wait", "end_pass"):
+        watch.around(ReductionWaits, name)
+    distlog.init()
+    return watch
+
+
 def count_distlog():
     """Times each place at which a step enters distlog."""
-    import distlog
     from distlog.integrations.torch import backward, module_calls, optimizers
     from distlog.integrations.torch.ledger import calls, native
     from distlog.integrations.torchrec import inputs, phases, pipelining
@@ -48,8 +62,7 @@ def count_distlog():
     ):
         for name in names:
             watch.around(owner, name)
-    distlog.init()
-    return watch
+    return count_the_split(watch)
 
 
 def count_ids():
@@ -98,7 +111,8 @@ def main():
     # By chance one job would return its memory at each step and the other not, which costs 15%.
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-    pipes, processes, blocks = {}, {}, {count_distlog: [], None: [], count_ids: []}
+    pipes, processes = {}, {}
+    blocks = {count_distlog: [], None: [], count_ids: [], count_the_split: []}
     for recorded in blocks:
         pipes[recorded], theirs = multiprocessing.Pipe()
         process = multiprocessing.get_context("fork").Process(
@@ -132,6 +146,14 @@ def main():
         statistics.median(paired),
         at_most=0.5,
         detail=f"+- {noise:.1f}",
+    )
+    split_us = pipes[count_the_split].recv()[0] / STEPS * 1e6
+    detail = f"{split_us:.0f} us"
+    report(
+        "of that, the split of time, % of the step",
+        split_us / step_us * 100,
+        at_most=0.5,
+        detail=detail,
     )
     ids_us = pipes[count_ids].recv()[0] / STEPS * 1e6
     report(

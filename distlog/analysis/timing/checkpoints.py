@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,10 +10,13 @@ import msgspec
 from distlog.analysis.record import Record
 from distlog.events.timing import LOAD, SAVE, Checkpoint
 from distlog.interruptions import ignoring
+from distlog.merge.manifest import read_manifest
 from distlog.store import layout
+from distlog.store.layout import RunError, Segment
 from distlog.store.reader import parse_line, read_lines
 
-_MAX_SEARCHED_RUNS = 200
+_MAX_SEARCHED_RUNS, _MAX_SEARCHED_BYTES, _SEARCHED_RANKS = 200, 200 << 20, 8
+_CLOCK_SLACK_SECONDS = 60
 _MARK = f'"kind":"{Checkpoint.kind}"'.encode()
 
 
@@ -106,7 +108,7 @@ def origins(record: Record) -> dict[int, Origin]:
         loads = [t for t in own if (t.attempt, t.op, t.is_state) == (attempt.number, LOAD, True)]
         # A script may call `distlog.step` first. One rank's load may fail where another's works.
         if loads := [one for one in loads if not one.step]:
-            runs = itertools.chain([(record.path, own)], _earlier_runs(record))
+            runs = itertools.chain([(record.path, own)], _earlier_runs(record, loads))
             saved = next(filter(None, (_origin(loads, *run) for run in runs)), None)
             found[attempt.number] = saved or Origin(path=loads[-1].path)
     return found
@@ -138,20 +140,34 @@ def _is_same_file(save: Transfer, load: Transfer) -> bool:
     return save.path == load.path
 
 
-def _earlier_runs(record: Record) -> Iterator[tuple[Path, list[Transfer]]]:
+def _earlier_runs(record: Record, loads: list[Transfer]) -> Iterator[tuple[Path, list[Transfer]]]:
     """Newest first, and straight from their spools: merging each would take too long."""
-    folder = record.path.absolute().parent
-    names = [n for n in layout.names_in(folder) if layout.RUN_ID.fullmatch(n)]
+    folder, left_bytes = record.path.absolute().parent, _MAX_SEARCHED_BYTES
+    written = max(one.modified_ns / 1e9 if one.modified_ns else one.time for one in loads)
+    names = [name for name in layout.names_in(folder) if layout.RUN_ID.fullmatch(name)]
     for name in sorted(set(names) - {record.path.name}, reverse=True)[:_MAX_SEARCHED_RUNS]:
-        with ignoring(OSError):  # another user's
-            yield folder / name, _joined(_in_spools(folder / name))
+        segments: list[Segment] = []
+        with ignoring(OSError, RunError):  # another user's, or a damaged one
+            if (
+                left_bytes > 0
+                and read_manifest(folder / name).created < written + _CLOCK_SLACK_SECONDS
+            ):
+                segments = list(layout.run_segments(folder / name, layout.ESSENTIAL))
+        # Rank 0 takes part in nearly every save, and a large job has too much to read.
+        segments = [one for one in segments if one.writer.rank in range(_SEARCHED_RANKS)]
+        left_bytes -= sum(one.size for one in segments)
+        yield folder / name, _joined(seen for one in segments for seen in _in_segment(one))
 
 
-def _in_spools(run: os.PathLike[str]) -> Iterator[_Seen]:
-    for segment in layout.run_segments(Path(run), layout.ESSENTIAL):
-        attempt, rank = segment.writer.attempt, segment.writer.rank
-        for text in read_lines(segment.path) if rank is not None else ():
+def _in_segment(segment: Segment) -> Iterator[_Seen]:
+    attempt, rank = segment.writer.attempt, segment.writer.rank or 0
+    with ignoring(OSError, msgspec.ValidationError):
+        for text in read_lines(segment.path):
             if _MARK in text and (line := parse_line(text)):
-                with ignoring(msgspec.ValidationError):
-                    event = msgspec.convert(line.data, Checkpoint)
-                    yield attempt, rank or 0, line.us / 1e6, line.step, event
+                yield (
+                    attempt,
+                    rank,
+                    line.us / 1e6,
+                    line.step,
+                    msgspec.convert(line.data, Checkpoint),
+                )

@@ -9,7 +9,7 @@ import msgspec
 
 from distlog.analysis.plans.diff import Change, changes
 from distlog.analysis.record import Record
-from distlog.analysis.timing import memory, split, stretches
+from distlog.analysis.timing import checkpoints, memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Series, all_series, by_name
 from distlog.events.job import Model, Start
@@ -99,6 +99,7 @@ def _setup(record: Record) -> dict[str, Any]:
     attempt = record.manifest.attempts[-1]
     start = next((event.data for event in record.typed(Start, attempt.number)), None)
     node = next((event.data for event in record.typed(NodeSetup, attempt.number)), None)
+    origin = record.derived(checkpoints.origins).get(attempt.number)
     variables = (start.environment if start else {}) | (node.environment if node else {})
     optimizers = {e.data.name: e.data.settings for e in record.typed(Optimizer, attempt.number)}
     return {
@@ -106,6 +107,7 @@ def _setup(record: Record) -> dict[str, Any]:
         "world_size": attempt.world_size,
         "hosts": len(attempt.hosts),
         "launcher": attempt.launcher,
+        "resumed_from": origin.path if origin else "(none)",
         "versions": record.manifest.versions,
         "imported": node
         and {k: v for k, v in node.versions.items() if k not in record.manifest.versions},
@@ -204,7 +206,7 @@ def _metric(name: str, before: list[Series], after: list[Series]) -> Figure:
     holds = (before or after)[0].source in UNTIL_CHANGED
     step = max(ends) if holds else min(ends)
     (old, noise_a), (new, noise_b) = (_level(side, step, holds) for side in (before, after))
-    figure = Figure(name=name, before=old, after=new, step=step)
+    figure = Figure(name=name, before=old, after=new, step=None if holds else step)
     if old is not None and new is not None and math.isfinite(noise_a + noise_b + old + new):
         figure.noise = math.hypot(noise_a, noise_b)
         figure.is_within_noise = abs(new - old) <= figure.noise

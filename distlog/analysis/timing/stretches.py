@@ -129,11 +129,10 @@ def _undivided(record: Record, attempt: int) -> dict[int, list[Stretch]]:
 def _of_rank(
     windows: list[tuple[int | None, TimeWindow]], waits: list[tuple[int, float]]
 ) -> list[Stretch]:
-    pools: dict[tuple[int, int], list[Sampled]] = collections.defaultdict(list)
+    pools: dict[tuple[int, ...], list[Sampled]] = collections.defaultdict(list)
     for _, window in windows:
-        for sampled in window.sampled:
-            if sampled.measured in IN_A_STEP and sampled.told in range(len(PARTS)):
-                pools[_likeness(window, sampled.measured)].append(sampled)
+        for part in IN_A_STEP:
+            pools[_likeness(window, part)] += _looks(window, part)
     pooled = {key: _shares(own) for key, own in pools.items()}
     stretches, device_ms, has_stepped = [], list[float](), False
     for step, window in windows:
@@ -144,9 +143,9 @@ def _of_rank(
         made.is_startup, has_stepped = not has_stepped, has_stepped or window.steps > 0
         shares = {}
         for part in IN_A_STEP:
-            own = [s for s in window.sampled if s.measured == part and 0 <= s.told < len(PARTS)]
+            own = _looks(window, part)
             has_enough = sum(sampled.looks for sampled in own) >= _ENOUGH_LOOKS
-            shares[part] = _shares(own) if has_enough else pooled.get(_likeness(window, part), {})
+            shares[part] = _shares(own) if has_enough else pooled[_likeness(window, part)]
         device_ms = window.device_ms if len(window.device_ms) == len(PARTS) else device_ms
         host_ms = spent[OTHER]
         if sum(device_ms) > 0 and made.steps and not made.is_startup:
@@ -156,9 +155,17 @@ def _of_rank(
     return stretches
 
 
-def _likeness(window: TimeWindow, part: int) -> tuple[int, int]:
+def _looks(window: TimeWindow, part: int) -> list[Sampled]:
+    """Their `ms` add up to their number: in a pool, a window with few looks must not count most."""
+    own = [one for one in window.sampled if one.measured == part and one.told in range(len(PARTS))]
+    weight = sum(one.looks for one in own) / (sum(one.ms for one in own) or 1)
+    return [one._replace(ms=one.ms * weight) for one in own]
+
+
+def _likeness(window: TimeWindow, part: int) -> tuple[int, ...]:
     """Windows whose steps spend about as long in a part most likely do the same there."""
-    return part, round(math.log2(max(window.spent_ms[part] / max(window.steps, 1), 1)) / 2)
+    size = round(math.log2(max(window.spent_ms[part] / max(window.steps, 1), 1)) / 2)
+    return part, size, window.spent_ms[EVALUATION] > 0
 
 
 def _shares(sampled: list[Sampled]) -> dict[Line, float]:

@@ -72,7 +72,10 @@ def compared(comparison: Comparison) -> dict[str, list[list[str]]]:
             *(row(f"{f.name} in all", f, span) for f in comparison.spent_ms if f.name in PAUSES),
         ],
         "Peak": [row(f"{f.name} memory", f, size) for f in comparison.memory_bytes],
-        "Metrics": [row(f"{f.name} at step {f.step}", f, _value) for f in comparison.metrics],
+        "Metrics": [
+            row(f.name if f.step is None else f"{f.name} at step {f.step}", f, _value)
+            for f in comparison.metrics
+        ],
     }
 
 

@@ -94,9 +94,9 @@ class _Watchdog:
 
     def _interval(self) -> float:
         paused = time.monotonic() - self._moved if active().steps.count else 1
-        if self._looks_at_steps < _EARLY_SAMPLES and paused < 1:
-            return _EARLY_SECONDS
-        return _STEADY_SECONDS if paused < _EARLY_SECONDS else _TICK_SECONDS
+        longest = _STEADY_SECONDS if paused < _EARLY_SECONDS else _TICK_SECONDS
+        later_looks = max(self._looks_at_steps - _EARLY_SAMPLES, 0)
+        return min(_EARLY_SECONDS * (1 + later_looks / 10), longest) if paused < 1 else longest
 
     @guarded
     def _look(self) -> None:
