@@ -9,9 +9,11 @@ FBGEMM ?= $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-g
 BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 READY := $(VENV)/.ready
+FRAMEWORKS := $(VENV)/frameworks
+SITE := "import site; print(site.getsitepackages()[0])"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test lint bench compat env
+.PHONY: demo quick test lint bench compat env frameworks
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
@@ -19,7 +21,7 @@ demo: $(READY)
 quick: $(READY)
 	"$(BIN)/pytest" -n 2 -m "not slow"
 
-test: lint
+test: lint frameworks
 	"$(BIN)/pytest" -n 2
 
 lint: $(READY)
@@ -37,6 +39,8 @@ compat:
 
 env: $(READY)
 
+frameworks: $(FRAMEWORKS)/.ready
+
 # An editable install copies components/ and distlog.pth, so a change to them installs again.
 $(READY): pyproject.toml distlog.pth $(wildcard components/*.py)
 	$(PYTHON) -m venv "$(VENV)"
@@ -45,4 +49,13 @@ $(READY): pyproject.toml distlog.pth $(wildcard components/*.py)
 	@# torchrec asks for the CUDA build of FBGEMM, whose files would overwrite the CPU build's.
 	$(PIP) --no-deps torchrec==$(TORCHREC)
 	$(PIP) --no-warn-conflicts -e ".[torchx,dev]"
+	touch "$@"
+
+# In an environment on top of the other, since DuckDB and TorchRec import what these bring along.
+$(FRAMEWORKS)/.ready: | $(READY)
+	"$(BIN)/python" -m venv --without-pip "$(FRAMEWORKS)"
+	echo "import site; site.addsitedir('$$("$(BIN)/python" -c $(SITE))')" \
+		>"$$("$(FRAMEWORKS)/bin/python" -c $(SITE))/below.pth"
+	"$(FRAMEWORKS)/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts \
+		torch==$(TORCH) lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0 "ray[train]==2.61.0"
 	touch "$@"

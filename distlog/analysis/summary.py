@@ -22,6 +22,8 @@ class Summary(msgspec.Struct, kw_only=True):
     versions: dict[str, str]
     world_size: int
     hosts: dict[str, list[int]]
+    slurm_job_id: str | None
+    slurm_nodes: str | None  # of the last attempt
     attempts: int
     exit_codes: dict[int, int | None]  # of the last attempt, by rank
     complete: bool
@@ -42,17 +44,23 @@ def summarise(record: Record) -> Summary:
     last = manifest.attempts[-1]
     reached = [ending.state.step for ending in ended[-1].ranks.values() if ending.state]
     reached += [event.step for event in record.typed(Steps, last.number)]
+    job = ended[-1].slurm
+    # A rank that is killed may have recorded nothing for long, but its watchdog has written.
+    seen = [e.state.snapshot for e in ended[-1].ranks.values() if e.state and not e.exit]
+    until = max([manifest.last_time or 0, *(snapshot.us / 1e6 for snapshot in seen if snapshot)])
     return Summary(
         id=manifest.id,
         name=manifest.name,
         path=str(record.path),
         status=endings.status(record),
         started=manifest.created,
-        duration_seconds=max((manifest.last_time or 0) - manifest.created, 0),
+        duration_seconds=max(until - manifest.created, 0),
         command=manifest.command,
         versions=manifest.versions,
         world_size=last.world_size,
         hosts=last.hosts,
+        slurm_job_id=job.id if job else None,
+        slurm_nodes=job.nodes if job else None,
         attempts=len(manifest.attempts),
         exit_codes=dict(sorted(last.exit_codes.items())),
         complete=manifest.complete,

@@ -52,11 +52,13 @@ def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
     step_ms = typical_step_ms(record)
     pace = f", {wording.number(step_ms)} ms each" if step_ms else ""
     state = "complete" if summary.complete else "incomplete"
+    in_slurm = summary.slurm_job_id is not None
     return [
         ("run", summary.path),
         ("command", shlex.join(summary.command)),
         ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items())),
         ("ranks", f"{summary.world_size} on {wording.listing(hosts) or 'unknown hosts'}"),
+        ("Slurm", f"job {summary.slurm_job_id} on {summary.slurm_nodes}" if in_slurm else ""),
         ("attempts", str(summary.attempts) if summary.attempts > 1 else ""),
         ("exit codes", wording.exit_codes(summary.exit_codes)),
         ("steps", f"{summary.steps:,}{pace}" if summary.steps else ""),

@@ -41,6 +41,7 @@ class Abilities(Part, kw_only=True):
     names_the_run: bool = False  # before its ranks start, so they need not agree on one
     runs_node_process: bool = False  # which watches the ranks, ships their record and ends the job
     restarts_ranks: bool = False
+    outlives_ranks: bool = False  # and gives the verdict, though it is not their parent
 
 
 # The first release recorded a launcher's name alone.
@@ -56,6 +57,14 @@ def abilities_of(launcher: str, recorded: Abilities | None) -> Abilities:
     return recorded or _ABILITIES_BY_NAME.get(launcher, Abilities())
 
 
+class SlurmJob(Part, kw_only=True):
+    id: str
+    nodes: str  # as Slurm writes them: gpu[01-04]
+    restarts: int = 0
+    started: int | None = None  # this and the next in seconds since 1970
+    ends: int | None = None  # its time limit, as that stood when it started
+
+
 class Start(Payload, kw_only=True):
     """A launcher starts its ranks, or a rank with no launcher opens its record."""
 
@@ -67,6 +76,7 @@ class Start(Payload, kw_only=True):
     world_size: int
     versions: dict[str, str]
     environment: dict[str, str]
+    slurm: SlurmJob | None = None
 
 
 class Node(Payload, kw_only=True):
@@ -244,11 +254,11 @@ class Finish(Payload, kw_only=True):
 
 
 class Exit(Payload, kw_only=True):
-    """How a rank's process ended, as its launcher saw it."""
+    """How a rank's process ended, as its launcher or its watcher saw it."""
 
     kind: ClassVar[str] = "job.exit"
     rank: int
-    code: int | None = None  # negative for a signal
+    code: int | None = None  # negative for a signal, and None where it is not known
     stopped_by_launcher: bool = False
     state: RankState | None = None
     writer: str | None = None  # whose state that is
@@ -258,11 +268,18 @@ class Exit(Payload, kw_only=True):
 
 
 class Stopped(Payload, kw_only=True):
-    """The launcher itself got a signal."""
+    """The launcher itself got a signal. With no agent, a watcher or Lightning's handler did."""
 
     kind: ClassVar[str] = "job.stopped"
     signal: str
     first_rank: int  # of its node
+
+
+class SlurmStop(Payload, kw_only=True):
+    """Slurm said that it was ending the job."""
+
+    kind: ClassVar[str] = "job.slurm_stop"
+    cause: str | None = None  # time limit or preemption
 
 
 class LaunchFailure(Payload, kw_only=True):

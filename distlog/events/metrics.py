@@ -7,6 +7,7 @@ from distlog.events.codec import Part, Payload
 # What a series is of. Those of the first row are named by distlog, and the others by the job.
 LOSS, RATE, FUSED_RATE, NORM, SCALER = AUTOMATIC = ("loss", "lr", "fused_lr", "norm", "scaler")
 USER, TENSORBOARD, REC_METRICS = "user", "tensorboard", "rec_metrics"
+LIGHTNING, TRAINER, ACCELERATE, RAY = FRAMEWORKS = ("lightning", "trainer", "accelerate", "ray")
 SKIPPED_STEPS = "skipped_steps"
 
 

@@ -26,8 +26,11 @@ class AgentStore:
     def _key(self, name: str) -> str:
         return f"distlog/{self._job}/{name}"
 
-    def run(self, proposed: Identity) -> Identity:
-        return agree(self._store, f"{self._job}/run", proposed)
+    def run(self, proposed: Identity, first_attempt: int) -> tuple[Identity, int]:
+        """Both come from one agent: another may already see the new attempt in a shared folder."""
+        self._store.compare_set(self._key(f"first/{proposed.id}"), "", str(first_attempt))
+        agreed = agree(self._store, f"{self._job}/run", proposed)
+        return agreed, int(self._store.compare_set(self._key(f"first/{agreed.id}"), "", "0"))
 
     def attempt(self, previous: int) -> int:
         """TORCHELASTIC_RESTART_COUNT will not do: it differs between the nodes of one attempt."""

@@ -12,6 +12,9 @@ class Launcher(NamedTuple):
     abilities: Abilities
     # The rank that it gave this process, or None if it did not start this process as a rank.
     find_rank: Callable[[], int | None] = lambda: None
+    # Of one that only sets variables: how many ranks it started, and a text that only they share.
+    find_size: Callable[[], int | None] = lambda: None
+    find_launch: Callable[[], str] = lambda: ""
 
 
 def number_from(*variables: str) -> int | None:

@@ -1,10 +1,12 @@
 """Names a run, and has its processes agree on the name."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from distlog.launchers import requeueing, slurm
 from distlog.settings import Settings
 from distlog.store import layout
 from distlog.store.layout import Identity
@@ -22,6 +24,34 @@ def script_name(command: list[str]) -> str:
 def new_identity(settings: Settings, command: list[str]) -> Identity:
     name = settings.name or script_name(command)
     return Identity.new(name.encode(errors="replace").decode())
+
+
+def of_job(settings: Settings, command: list[str]) -> tuple[Identity, int]:
+    """The run and its next attempt, for a launcher. A requeued job goes on with its earlier run."""
+    identity, is_earlier = _in_slurm_job(settings, command)
+    last = requeueing.last_attempt(Path(settings.dir, identity.id)) if is_earlier else None
+    return identity, 0 if last is None else last + 1
+
+
+def of_task(settings: Settings, command: list[str], launch: str = "") -> tuple[Identity, int]:
+    """As `of_job`, for one of several ranks. Those of one `launch` get one run with no exchange."""
+    (identity, is_earlier), job = _in_slurm_job(settings, command), slurm.job()
+    if job and launch and not is_earlier:
+        stamp = "%Y%m%d-%H%M%S" if job.started else "%Y%m%d-000000"
+        stamp = time.strftime(stamp, time.localtime(job.started))
+        identity.id = stamp + identity.id[len(stamp) : -4] + requeueing.digest(launch)
+    return identity, job.restarts if job else 0
+
+
+def _in_slurm_job(settings: Settings, command: list[str]) -> tuple[Identity, bool]:
+    """The run, and whether it is an earlier one."""
+    identity = new_identity(settings, command)
+    if job := slurm.job():
+        label = requeueing.label(identity.name, job.id, command)
+        if job.restarts and (earlier := requeueing.earlier_run(settings.dir, label)):
+            return earlier, True
+        identity.id = layout.new_run_id(label)
+    return identity, False
 
 
 def agree(store: Any, key: str, mine: Identity) -> Identity:

@@ -1,25 +1,24 @@
 """What any launcher records about its ranks: torchrun's agent, `mp.spawn` or `run_ranks`."""
 
 import os
-import re
 import signal
+import socket
 import sys
+import traceback
 from pathlib import Path
 
 import msgspec
 
-from distlog.events.job import Exit, Start
+from distlog.events.job import Exit, LaunchFailure, Start
 from distlog.events.secrets import redact_command
 from distlog.integrations.process import setup
-from distlog.interruptions import ignoring
-from distlog.launchers import aborts
+from distlog.interruptions import ignoring, pass_on
+from distlog.launchers import aborts, slurm
+from distlog.node import remains
 from distlog.recording.patching import OUR_FILES
 from distlog.recording.place import Place
-from distlog.store import layout, progress, unfinished
-from distlog.store.files import replace_file
-
-_FAULT_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_NEWEST_SEGMENTS = 8
+from distlog.recording.recorder import warn_unwritable
+from distlog.store import layout
 
 
 def start_event(place: Place) -> Start:
@@ -34,6 +33,7 @@ def start_event(place: Place) -> Start:
         world_size=place.world_size,
         versions=setup.versions(),
         environment=setup.environment(),
+        slurm=slurm.job(),
     )
 
 
@@ -51,27 +51,30 @@ def told_by_rank(launcher: Place, pid: int) -> Place | None:
 
 
 def exit_event(place: Place, rank: int, code: int | None, stopped_by_launcher: bool) -> Exit:
-    """Takes along what the rank left outside its spool, since only spools are shipped."""
-    own = f"a{place.attempt}-r{rank}-"
-    event = Exit(rank=rank, code=code, stopped_by_launcher=stopped_by_launcher)
-    with ignoring(OSError):
-        for name, content in unfinished.segments_for(place.spools, own + "*").items():
-            replace_file(place.spools / name, content)
-    states = progress.read_states(place.spools, own + "*", with_ledger=True)
-    if writer := progress.latest_by_rank(states, place.attempt).get(rank):
-        event.state, event.writer = states[writer], writer.name
-        fault = place.spools / (writer.name + progress.FAULT_SUFFIX)
-        if fault.exists():
-            last_dump = fault.read_text(errors="replace").rpartition("most recent call first")[2]
-            frames = _FAULT_FRAME.findall(last_dump)
-            event.fault_stack = [
-                f"{file}:{line} in {name}"
-                for file, line, name in reversed(frames)
-                if not file.startswith(OUR_FILES)
-            ]
+    event = remains.exit_event(place, rank, code)
+    event.stopped_by_launcher = stopped_by_launcher
     if code == -signal.SIGABRT:
         event.abort_message = aborts.message_on_console(rank)
-    newest = sorted(layout.segments(place.spools, own), key=lambda segment: segment.modified)
-    last = {(segment.writer, segment.lane): segment for segment in newest[-_NEWEST_SEGMENTS:]}
-    event.segment_bytes = {segment.name: segment.size for segment in last.values()}
     return event
+
+
+def launch_failure(error: Exception, nodes: int, ranks_per_node: int) -> LaunchFailure:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
+    cause = error.__cause__
+    return LaunchFailure(
+        type=type(error).__name__,
+        message=f"{error} It began with {type(cause).__name__}: {cause}" if cause else str(error),
+        traceback="".join(report.format()),
+        host=socket.gethostname(),
+        nodes=nodes,
+        ranks_per_node=ranks_per_node,
+    )
+
+
+def create_run(place: Place) -> None:
+    try:
+        layout.create_run(place.run, place.identity)
+    except OSError as error:
+        pass_on(error)
+        warn_unwritable(place, error)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from distlog.events.job import Abilities
 from distlog.integrations.process import exceptions
-from distlog.launchers import aborts, reports
+from distlog.launchers import aborts, naming, reports
 from distlog.launchers.launcher import Launcher
 from distlog.recording import place
 from distlog.recording.guard import guarded
@@ -60,6 +60,9 @@ def _become_launcher(ranks: int) -> None:
         world_size=ranks,
         scratch=scratch,
     )
+    if before.is_presumed:  # each of the scheduler's tasks may start a job of its own
+        identity = naming.of_task(before.settings, ["python", *sys.argv])[0]
+        here = replace(here, identity=identity, is_presumed=False)
     aborts.begin_attempt()
     active().move(here)
     active().emit(reports.start_event(here))

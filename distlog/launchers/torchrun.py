@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from distlog.events.codec import Payload
 from distlog.events.job import Abilities, Integrations, Node, Stopped
-from distlog.interruptions import ignoring, pass_on
+from distlog.interruptions import ignoring
 from distlog.launchers import aborts, naming, reports, setting_checks
 from distlog.launchers.agent_store import AgentStore
 from distlog.launchers.launcher import Launcher, number_from
@@ -31,7 +31,6 @@ from distlog.recording.recorder import (
     dropped_by_ranks,
     new_scratch,
     open_spool,
-    warn_unwritable,
 )
 from distlog.shutdown.copying import Copying
 from distlog.shutdown.deadline import Deadline
@@ -152,21 +151,20 @@ class _Job:
         command = [script or spec.get_entrypoint_name(), *map(str, spec.args)]
         if command[0] == "run_script_path":
             command = command[1:]
-        proposed = naming.new_identity(self._settings, command)
-        base = earlier or self._first_place(store.run(proposed))
+        if earlier:
+            base, previous = earlier, earlier.attempt
+        else:
+            identity, first = store.run(*naming.of_job(self._settings, command))
+            base, previous = self._first_place(identity), first - 1
         self._place = here = replace(
             base,
-            attempt=store.attempt(earlier.attempt if earlier else -1),
+            attempt=store.attempt(previous),
             world_size=group.workers[0].world_size,
             redirected=_redirect(agent._logs_specs, self._settings.console == "merged"),
         )
         here.publish()
         aborts.begin_attempt()
-        try:
-            layout.create_run(here.run, here.identity)
-        except OSError as error:
-            pass_on(error)
-            warn_unwritable(here, error)
+        reports.create_run(here)
         if earlier:
             self._spool.close()
         self._spool = open_spool(here)

@@ -1,18 +1,16 @@
 """Leaves a run where torchrun gives up before it has started a rank, as at the rendezvous."""
 
 import atexit
-import socket
-import traceback
 from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.events.job import End, LaunchFailure
+from distlog.events.job import End
 from distlog.launchers import naming, reports, setting_checks, torchrun
 from distlog.recording import place as places
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import OUR_FILES, after, arguments_of, wrap
+from distlog.recording.patching import after, arguments_of, wrap
 from distlog.recording.place import Place
 from distlog.recording.recorder import claim_staging, open_spool
 from distlog.shutdown import without_node
@@ -52,29 +50,22 @@ def _wrap_launch(original: Any) -> Any:
 def _record(error: Exception, arguments: dict[str, Any]) -> None:
     config, settings = arguments["config"], setting_checks.read()[0]
     command = [str(arguments["entrypoint"]), *map(str, arguments["args"])]
+    identity, attempt = naming.of_job(settings, command)
     place = Place(
         settings=settings,
-        identity=naming.new_identity(settings, command),
+        identity=identity,
         folder=layout.new_folder(),
         launcher=torchrun.LAUNCHER.name,
         abilities=replace(torchrun.LAUNCHER.abilities, runs_node_process=False),
         role=places.LAUNCHER,
+        attempt=attempt,
         world_size=config.min_nodes * config.nproc_per_node,
     ).staged()
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
-    cause = error.__cause__
-    failure = LaunchFailure(
-        type=type(error).__name__,
-        message=f"{error} It began with {type(cause).__name__}: {cause}" if cause else str(error),
-        traceback="".join(report.format()),
-        host=socket.gethostname(),
-        nodes=config.min_nodes,
-        ranks_per_node=config.nproc_per_node,
-        node=config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None,
-        arrived=sorted(_arrived.values()),
-    )
+    failure = reports.launch_failure(error, config.min_nodes, config.nproc_per_node)
+    failure.node = config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None
+    failure.arrived = sorted(_arrived.values())
     lock = claim_staging(place)
+    reports.create_run(place)
     spool = open_spool(place)
     for event in (reports.start_event(place), failure, End()):
         spool.emit(event)

@@ -52,12 +52,13 @@ def _attempt(
                 hosts[host].update(ranks)
             case Process(host=host):
                 hosts[host].update(event.ranks)
-            case LaunchFailure():
+            case LaunchFailure() if not present:
                 never_started.update(range(min(attempt.world_size, MAX_RANK)))
             case Finish() | Gather():
                 finished.update(event.ranks)
             case Exit(rank=rank, code=code, segment_bytes=written, stopped_by_launcher=stopped):
-                attempt.exit_codes[rank] = code
+                if attempt.exit_codes.get(rank) is None:  # with no agent, several may tell of it
+                    attempt.exit_codes[rank] = code
                 if stopped and not written:  # a peer failed before this rank's Python was up
                     never_started.add(rank)
                 if all(sizes.get(name, 0) >= size for name, size in written.items()):

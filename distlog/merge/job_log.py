@@ -47,6 +47,7 @@ def _ending(manifest: Manifest) -> Iterator[str]:
         prefix = f"# attempt {attempt.number}: " if len(manifest.attempts) > 1 else "# "
         for code in dict.fromkeys(attempt.exit_codes.values()):
             ranks = [rank for rank, theirs in attempt.exit_codes.items() if theirs == code]
-            yield f"{prefix}{name_ranks(ranks)} exited with code {code}\n"
+            how = "an unknown code" if code is None else f"code {code}"
+            yield f"{prefix}{name_ranks(ranks)} exited with {how}\n"
     if not manifest.complete:
         yield "# The record is incomplete; `distlog doctor` says what is missing.\n"

@@ -17,6 +17,7 @@ from distlog.shutdown.processes import own_command, own_environment
 
 _MAX_STARTS = 10
 END_OF_VERDICT, END_OF_LAST_WORDS = b"\0", b"\4"  # in what the node process says to the agent
+STOP, AWAIT_CODE = b"stop", b"await code"  # what a rank with no agent tells its watcher at its end
 
 
 class Assignment(msgspec.Struct, kw_only=True):

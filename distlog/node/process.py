@@ -91,6 +91,8 @@ class _Node:
         assignment = self._assignment
         deadline = assignment.deadline or Deadline.from_now(assignment.place.settings.exit_seconds)
         self._uploading.hurry()
+        if assignment.node == 0 and assignment.failed:
+            wrap_up.note_slurm_stop(assignment.place, deadline)
         last_words = self._collect(deadline.for_other_nodes, tell_early)
         return deliver(
             last_words, assignment.place, assignment.node == 0, deadline, self._uploading

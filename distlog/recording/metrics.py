@@ -48,6 +48,13 @@ class Metrics:
                     self._emit(MetricName(number=made.number, name=made.name, source=source))
         return self._series.get(key)
 
+    def source_of(self, name: str, sources: tuple[str, ...]) -> str | None:
+        """The one of these that has a series of this name."""
+        for source in sources:
+            if (name, source) in self._series:
+                return source
+        return None
+
     def let_wait(self) -> None:
         self.is_safe_to_wait = True
         for made in list(self._series.values()):

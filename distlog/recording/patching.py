@@ -70,6 +70,24 @@ def after(observe: Callable[..., object]) -> Wrapper:
     return wrapper
 
 
+def before_eager(observe: Callable[..., object]) -> Wrapper:
+    """Like `before`, for a function that torch.compile may trace. There it observes nothing."""
+    safely = guarded(observe)
+
+    def wrapper(original: Any) -> Any:
+        is_compiling = sys.modules["torch"].compiler.is_compiling
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_compiling():
+                safely(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        never_compile(safely)
+        return call
+
+    return wrapper
+
+
 def after_eager(observe: Callable[..., object]) -> Wrapper:
     """Like `after`, for a function that torch.compile may trace. There it observes nothing."""
     safely = guarded(observe)

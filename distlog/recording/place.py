@@ -11,7 +11,7 @@ from distlog.settings import Settings
 from distlog.store import layout, staging
 from distlog.store.layout import Identity
 
-_VARIABLE = "_DISTLOG_PLACE"
+VARIABLE = "_DISTLOG_PLACE"
 LAUNCHER, RANK, CHILD = "launcher", "rank", "child"
 
 
@@ -28,6 +28,8 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     scratch: str | None = None  # a temporary directory that the launcher's processes share
     staging: str | None = None  # the local directory that stands in for DISTLOG_DIR
     redirected: bool = False  # torchrun sends the ranks' output to files
+    has_watcher: bool = False  # once it has peers: a process that watches this rank from outside
+    is_presumed: bool = False  # its run is a guess from a scheduler's variables, until its group
 
     @property
     def run(self) -> Path:
@@ -61,7 +63,16 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def speaks_for_job(self) -> bool:
         """Where there is no node process to do so."""
-        return self.looks_after_folder and self.rank in (None, 0)
+        if self.role == RANK and self.abilities.outlives_ranks:
+            return False
+        return self.looks_after_folder and (self.role == LAUNCHER or self.rank == 0)
+
+    def of_rank(self, rank: int) -> "Place":
+        """For a rank of this launcher. One that looks after its folder gets one of its own."""
+        given = replace(self, role=RANK, rank=rank)
+        if given.looks_after_folder:
+            return replace(given, folder=layout.new_folder(), staging=None).staged()
+        return given
 
     def staged(self) -> "Place":
         """With a staging directory if DISTLOG_DIR calls for one, and a budget that fits there."""
@@ -71,17 +82,17 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, staging=directory, settings=replace(self.settings, max_bytes=budget))
 
     def publish(self) -> None:
-        os.environ[_VARIABLE] = msgspec.json.encode(self).decode()
+        os.environ[VARIABLE] = msgspec.json.encode(self).decode()
 
 
 def inherited() -> Place | None:
-    text = os.environ.get(_VARIABLE)
+    text = os.environ.get(VARIABLE)
     return msgspec.json.decode(text, type=Place) if text else None
 
 
 def withdraw() -> None:
-    os.environ.pop(_VARIABLE, None)
+    os.environ.pop(VARIABLE, None)
 
 
 def environment_of_job() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != _VARIABLE}
+    return {name: value for name, value in os.environ.items() if name != VARIABLE}

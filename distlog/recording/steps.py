@@ -7,7 +7,7 @@ from distlog.events.job import Steps
 from distlog.store.progress import BETWEEN, PHASES, SETUP
 
 # What counts as a step, weakest first. Once a source has been seen, the weaker ones are ignored.
-BY_EVALUATION, BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_USER = 1, 2, 3, 4, 5
+BY_EVALUATION, BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_FRAMEWORK, BY_USER = range(1, 7)
 _MAX_INTERVAL = 512
 _MAX_UNREPORTED_SECONDS = 30
 _EARLY_STEPS = 256
@@ -33,6 +33,7 @@ class StepCounter:
         self.count = 0  # steps begun by this process, which may have resumed at any number
         self.beats = 0
         self.pipeline: object = None  # during its `progress()` call, which has phases of its own
+        self.begins_at_forward = False  # a framework that counts updates has ended its last step
         self.sampled = False
         self.compared = False
         self.checked = False  # this step's loss, which is one number, is looked at
@@ -65,6 +66,7 @@ class StepCounter:
         if number is None:
             number = 0 if self.number is None else self.number + 1
         self.number, self.source, self.phase = number, source, phase
+        self.begins_at_forward = False
         self.sampled = is_sampled(self.count)
         asked_for = self.every > 0 and number % self.every == 0
         period = 4 if self.count < _EARLY_STEPS else 16

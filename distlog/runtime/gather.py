@@ -6,11 +6,11 @@ from typing import Any
 from distlog.analysis.run import Run
 from distlog.events.job import Gather
 from distlog.interruptions import pass_on
+from distlog.launchers import rank_end
 from distlog.recording import recorder
 from distlog.recording.guard import guarded, is_device_fault
 from distlog.recording.notices import say_once
 from distlog.recording.place import Place
-from distlog.runtime import lifecycle
 from distlog.transport.collector import Collector
 from distlog.transport.outbox import Outbox
 
@@ -39,7 +39,7 @@ def _prepare() -> Place | None:
     if recorder.current is None:
         return None
     recorder.current.open()
-    lifecycle.flush()
+    rank_end.flush()
     recorder.current.emit(Gather())
     return recorder.current.place
 

@@ -2,11 +2,14 @@
 
 import os
 import sys
+import time
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.launchers import all_launchers, naming, plain, reports
+from distlog.interruptions import ignoring
+from distlog.launchers import all_launchers, naming, plain, reports, watcher
 from distlog.launchers.launcher import Launcher, number_from
 from distlog.recording import place
 from distlog.recording.guard import guarded
@@ -14,6 +17,7 @@ from distlog.recording.place import CHILD, LAUNCHER, RANK, Place
 from distlog.recording.recorder import active
 from distlog.settings import Settings
 from distlog.store import layout
+from distlog.store.layout import Identity
 
 _forked = False
 _agreed = False
@@ -49,22 +53,40 @@ def belongs_to_job() -> bool:
 def locate(settings: Settings) -> Place:
     if parent := place.inherited():
         rank = rank_given_by(parent)
-        return (
-            replace(parent, role=CHILD) if rank is None else replace(parent, role=RANK, rank=rank)
-        )
+        return replace(parent, role=CHILD) if rank is None else parent.of_rank(rank)
     launcher = _launcher_outside_distlog()
-    rank = launcher.find_rank() or 0
+    rank, tasks = launcher.find_rank() or 0, launcher.find_size() or 1
+    if tasks > 1:  # so that ranks which fail before they meet still leave one run
+        identity, attempt = naming.of_task(settings, _command(), launcher.find_launch())
+    else:
+        identity, attempt = naming.of_job(settings, _command())
     return Place(
         settings=settings,
-        identity=naming.new_identity(settings, ["python", *sys.argv]),
+        identity=_since_process_start(identity),
         folder=layout.new_folder(),
         launcher=launcher.name,
         abilities=launcher.abilities,
         role=RANK,
-        attempt=number_from("TORCHELASTIC_RESTART_COUNT") or 0,
+        attempt=attempt + (number_from("TORCHELASTIC_RESTART_COUNT") or 0),
         rank=rank,
-        world_size=max(number_from("WORLD_SIZE") or 1, rank + 1),
+        world_size=max(number_from("WORLD_SIZE") or tasks, rank + 1),
+        has_watcher=True,
+        is_presumed=tasks > 1,
     ).staged()
+
+
+def _command() -> list[str]:
+    return ["python", *sys.argv]
+
+
+def _since_process_start(identity: Identity) -> Identity:
+    """A process with no launcher may have run for long before it opens its record."""
+    with ignoring(OSError, AttributeError):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()
+        after_boot = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - after_boot
+        return replace(identity, created=min(identity.created, time.time() - age))
+    return identity
 
 
 def _launcher_outside_distlog() -> Launcher:
@@ -81,12 +103,27 @@ def _join(c10d: Any) -> None:
     """The first process group tells a process its true rank, and its peers."""
     global _agreed
     here, group = active().where(), c10d._get_default_group()
-    is_settled = here.abilities.names_the_run and here.role == RANK
-    if _agreed or is_settled or c10d.get_backend(group) == "fake":
+    if _agreed or c10d.get_backend(group) == "fake":
         return
     _agreed = True
-    here = replace(here, role=RANK, rank=group.rank(), world_size=group.size())
+    if not (here.abilities.names_the_run and here.role == RANK):
+        here = _as_in_group(here, group, c10d._get_default_store())
+        active().move(here)
+        reports.tell_launcher(here)
+    if here.has_watcher and not active().silenced:
+        if group.size() > 1 and not watcher.INTEGRATION.is_disabled:
+            watcher.start()
+        else:
+            active().move(replace(here, has_watcher=False))
+
+
+def _as_in_group(here: Place, group: Any, store: Any) -> Place:
+    identity = here.identity
+    if here.is_presumed:  # the scheduler's tasks may form several groups, or one after another
+        identity = _since_process_start(naming.of_task(here.settings, _command())[0])
     if not here.abilities.names_the_run:
-        here = replace(here, identity=naming.agree(c10d._get_default_store(), "run", here.identity))
-    active().move(here)
-    reports.tell_launcher(here)
+        identity = naming.agree(store, "run", identity)
+    rank, size = group.rank(), group.size()
+    return replace(
+        here, identity=identity, role=RANK, rank=rank, world_size=size, is_presumed=False
+    )

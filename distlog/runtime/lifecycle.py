@@ -6,14 +6,14 @@ import socket
 import sys
 import threading
 
-from distlog.events.job import End, Finish, Process
-from distlog.launchers import reports
+from distlog.events.job import Process
+from distlog.launchers import rank_end, reports, watcher
 from distlog.recording.guard import guarded
-from distlog.recording.place import CHILD, LAUNCHER, RANK, inherited
+from distlog.recording.place import CHILD, LAUNCHER, inherited
 from distlog.recording.recorder import active
 from distlog.shutdown import without_node
 
-_forked_outside_a_job = False
+_forked = _forked_outside_a_job = False
 
 
 def install() -> None:
@@ -21,15 +21,15 @@ def install() -> None:
     if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
         _after_fork()  # init() came after it
     active().on_open.append(_start)
-    active().on_tick.append(without_node.keep_alive)
+    active().on_tick.extend([without_node.keep_alive, watcher.keep_alive])
     # This one runs before other threads are joined, and also in multiprocessing's forked children.
     threading._register_atexit(_finish)  # type: ignore[attr-defined]
-    atexit.register(_exit)
+    atexit.register(rank_end.close)
 
 
 def _after_fork() -> None:
-    global _forked_outside_a_job
-    _forked_outside_a_job = inherited() is None
+    global _forked, _forked_outside_a_job
+    _forked, _forked_outside_a_job = True, inherited() is None
 
 
 @guarded
@@ -46,36 +46,11 @@ def _start() -> None:
 
 
 @guarded
-def flush() -> None:
-    recorder = active()
-    for callback in recorder.on_finish:
-        callback()
-    if recorder.spool:
-        recorder.metrics.flush()
-        recorder.steps.flush()
-
-
-@guarded
 def _finish() -> None:
-    recorder = active()
-    recorder.recover_lost_files()
-    flush()
-    if recorder.spool and recorder.place and recorder.place.role == RANK:
-        recorder.emit(Finish(phase=recorder.state().phase))
-        recorder.report_dropped()
-        # Ranks that a script forks by hand skip atexit, and no parent ends their job.
-        if _forked_outside_a_job and recorder.place.world_size > 1:
-            atexit.unregister(_exit)
-            _exit()
-
-
-@guarded
-def _exit() -> None:
-    flush()
-    place = active().place
-    if place and place.looks_after_folder and place.run.is_dir():
-        if place.speaks_for_job:
-            active().emit(End())
-        without_node.finish(place)
-        if place.staging and not place.run.is_dir():  # all is copied, and the disk answers
-            active().leave_staging()
+    place = active().place if rank_end.finish() else None
+    # Ranks that a script forks by hand skip atexit, and no parent ends their job.
+    if place and _forked_outside_a_job and place.world_size > 1:
+        atexit.unregister(rank_end.close)
+        rank_end.close()
+    elif _forked:
+        watcher.stop()

@@ -13,7 +13,7 @@ import msgspec
 
 from distlog.interruptions import ignoring
 from distlog.recording import notices
-from distlog.recording.place import Place
+from distlog.recording.place import RANK, Place
 from distlog.shutdown.deadline import Deadline, seconds_until
 from distlog.shutdown.processes import own_command, own_environment
 from distlog.store.descriptors import Descriptor
@@ -42,7 +42,7 @@ class ChildProcess:
         (its_input, commands), (answer, its_output) = os.pipe(), os.pipe()
         self._commands, self._answer = Descriptor(commands), Descriptor(answer)
         # Beside a script it is nobody's child, since scripts wait for all of theirs.
-        is_beside_script = deadline is None and place.looks_after_folder
+        is_beside_script = deadline is None and (place.looks_after_folder or place.role == RANK)
         try:
             self._process = subprocess.Popen(
                 own_command(module, as_orphan=is_beside_script),

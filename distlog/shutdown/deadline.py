@@ -23,6 +23,11 @@ class Deadline(msgspec.Struct, frozen=True):
         return self.began + min(self.seconds / 4, 2.0)
 
     @property
+    def seconds_for_scheduler(self) -> float:
+        """To answer why it ends the job."""
+        return min(self.seconds / 8, 2.0)
+
+    @property
     def for_other_nodes(self) -> float:
         """To send the rest of their records. The merge needs the time after that."""
         return self.began + self.seconds * 0.6

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from distlog.events.job import Finish, Gather
+from distlog.events.job import Exit, Finish, Gather
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say, unmerged_notice
 from distlog.recording.place import Place
-from distlog.shutdown import child_process
+from distlog.recording.recorder import open_spool
+from distlog.shutdown import child_process, slurm_stop
 from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
 from distlog.store import layout, staging
@@ -69,17 +70,29 @@ def _wait_for_peers(place: Place, deadline: Deadline, expected: int) -> None:
     follower, seen, finished = Follower(place.run, layout.ESSENTIAL), set(), set()
     while time.monotonic() < deadline.for_other_ranks:
         for writer, line in follower.poll():
-            seen.add(writer.rank)
+            if writer.attempt < place.attempt:
+                continue
+            if writer.rank is not None:
+                seen.add(writer.rank)
             if line.kind in (Finish.kind, Gather.kind):
                 finished.add(writer.rank)
+            elif line.kind == Exit.kind:
+                finished.add(line.data.get("rank"))
         if seen <= finished and len(seen) >= expected:
             return
         time.sleep(0.05)
 
 
-def _wrap_up(request: child_process.Request) -> str:
-    place, deadline, expected = request.place, request.deadline, 0
-    assert deadline
+@guarded
+def note_slurm_stop(place: Place, deadline: Deadline, is_job_alive: bool = True) -> None:
+    if stop := slurm_stop.ask(is_job_alive, deadline.seconds_for_scheduler):
+        open_spool(replace(place, rank=None)).emit(stop)
+
+
+def conclude(place: Place, deadline: Deadline, is_job_alive: bool = True) -> None:
+    """Ends a job that has no node process."""
+    note_slurm_stop(place, deadline, is_job_alive)
+    expected = 0
     here = {segment.writer.rank for segment in layout.run_segments(place.run)} - {None}
     if place.staging and len(here) < place.world_size:
         # The others have staging directories of their own, and their copies are a moment late.
@@ -89,6 +102,11 @@ def _wrap_up(request: child_process.Request) -> str:
         _wait_for_peers(place, deadline, expected)
     words = guarded(last_words)(place, say) or unmerged_notice(place.home)
     say(deliver(words, place, True, deadline))
+
+
+def _wrap_up(request: child_process.Request) -> str:
+    assert request.deadline
+    conclude(request.place, request.deadline)
     return ""
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from distlog.analysis.clocks import clock_offsets
-from distlog.analysis.failures import exceptions
+from distlog.analysis.failures import exceptions, without_agent
 from distlog.analysis.record import Record
 from distlog.analysis.wording import signal_name
 from distlog.events.collectives import Group, only_enqueues
@@ -22,7 +22,10 @@ from distlog.events.job import (
     ProcessGroup,
     RankState,
     Resumed,
+    SlurmJob,
+    SlurmStop,
     Stall,
+    Start,
     Stopped,
 )
 from distlog.events.ranks import MAX_RANK
@@ -31,9 +34,11 @@ from distlog.merge.rows import Typed
 from distlog.store import progress
 
 _STOP_SIGNALS = (-1, -2, -3, -15)
+_SLURMS_SIGNALS = (-15, -9, None)
 _LEAST_TIMEOUT_SECONDS = 10  # assumed, where the groups' own are not on record
 _OF_THE_TIMEOUT = 0.5  # a host may go on for a while after the call that times out
 _SIGNAL_SLACK_SECONDS = 0.5  # a scheduler may signal the ranks just before their launcher
+_LIMIT_SECONDS = 90  # Slurm looks at its time limits twice a minute
 
 
 @dataclass
@@ -82,9 +87,12 @@ class Ending:
         return "timeout" if has_waited else None
 
     @property
+    def by_keyboard(self) -> bool:
+        return self.failure is not None and self.failure.data.type == "KeyboardInterrupt"
+
+    @property
     def interrupted(self) -> bool:
-        by_keyboard = self.failure is not None and self.failure.data.type == "KeyboardInterrupt"
-        return by_keyboard or (self.code in _STOP_SIGNALS and not self.stopped_by_launcher)
+        return self.by_keyboard or (self.code in _STOP_SIGNALS and not self.stopped_by_launcher)
 
     @property
     def stopped_by_launcher(self) -> bool:
@@ -103,7 +111,9 @@ class Outcome:
     ranks: dict[int, Ending]
     stop_signal: str | None = None  # the job as a whole was stopped from outside
     stop_time: float | None = None
+    stop_cause: str | None = None  # where Slurm has told it
     launch_failure: LaunchFailure | None = None
+    slurm: SlurmJob | None = None
 
     @property
     def failed(self) -> bool:
@@ -148,7 +158,10 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
         of(rank).state = record.states[writer]
     for exited in record.typed(Exit, number):
         ending = of(exited.data.rank)
-        ending.exit, ending.exit_time = exited.data, exited.time + ending.clock_offset
+        if ending.exit and not attempt.launcher_abilities.sees_exit_codes:
+            ending.exit = without_agent.both(ending.exit, exited.data)
+        else:
+            ending.exit, ending.exit_time = exited.data, exited.time + ending.clock_offset
         ending.state = exited.data.state or ending.state
     for rank, ending in ranks.items():
         ending.memory = record.memory_samples.get((number, rank))
@@ -170,7 +183,10 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
         for rank in call.ranks:
             of(rank).exit_call = call.data
     outcome = Outcome(attempt, ranks)
-    for failure in record.typed(LaunchFailure, number):
+    for start in record.typed(Start, number):
+        outcome.slurm = start.data.slurm or outcome.slurm
+    has_ranks = any(w.attempt == number and w.rank is not None for w in record.manifest.writers)
+    for failure in () if has_ranks else record.typed(LaunchFailure, number):
         outcome.launch_failure = failure.data
     resumed = {(e.data.rank, e.data.after): e.time for e in record.typed(Resumed, number)}
     for stall in record.typed(Stall, number):
@@ -183,7 +199,11 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
         if pause.time > resumed.get((ending.rank, "pause"), 0) and not ending.state:
             ending.pause = pause.data
     _add_failures(record, outcome, resumed)
+    if not attempt.launcher_abilities.sees_exit_codes:
+        without_agent.add_signals(record, number, ranks)
+        without_agent.mark_victims(ranks)
     _find_stop(record, outcome)
+    _find_stop_cause(record, outcome)
     return outcome
 
 
@@ -233,9 +253,29 @@ def _find_stop(record: Record, outcome: Outcome) -> None:
         nodes = [event.data.ranks for event in record.typed(Node, number)]
         spared = {rank for ranks in nodes if firsts.isdisjoint(ranks) for rank in ranks}
         signalled = [ending for ending in signalled if ending.rank not in spared]
-    elif len(interrupted) == len(outcome.ranks) or any(ending.failure for ending in interrupted):
-        first = interrupted[0]
-        outcome.stop_signal = "SIGINT" if first.failure else signal_name(first.code or 0)
-        outcome.stop_time = first.failure.time if first.failure else first.exit_time
+    elif typed := [e.failure.time for e in interrupted if e.by_keyboard and e.failure]:
+        outcome.stop_signal, outcome.stop_time = "SIGINT", min(typed)
+    elif len(interrupted) == len(outcome.ranks):
+        outcome.stop_signal = signal_name(interrupted[0].code or 0)
+        outcome.stop_time = min(ending.exit_time or 0 for ending in interrupted)
+    elif (told := record.typed(SlurmStop, number)) and not _has_agent(outcome):
+        # The ranks handled its signal, or not all of their records show it.
+        deaths = [e.exit_time for e in signalled if e.exit_time and e.code in _SLURMS_SIGNALS]
+        outcome.stop_signal, outcome.stop_time = "SIGTERM", min([told[0].time, *deaths])
     for ending in signalled if outcome.stop_signal else ():
         ending.launcher_signalled = True
+
+
+def _has_agent(outcome: Outcome) -> bool:
+    return outcome.attempt.launcher_abilities.runs_node_process
+
+
+def _find_stop_cause(record: Record, outcome: Outcome) -> None:
+    ends = outcome.slurm.ends if outcome.slurm else None
+    if not (outcome.stop_signal and outcome.stop_time):
+        return
+    if told := record.typed(SlurmStop, outcome.attempt.number):
+        outcome.stop_cause = told[0].data.cause
+    elif ends and outcome.stop_signal == "SIGTERM":
+        is_at_limit = 0 <= outcome.stop_time - ends < _LIMIT_SECONDS
+        outcome.stop_cause = "time limit" if is_at_limit else None

@@ -166,8 +166,11 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
         finding.advice = "Give every rank the same number of batches, and the same reasons to stop."
     elif vanished:
         finding.code = "killed"
+        what = "vanished"
+        if not outcome.attempt.launcher_abilities.runs_node_process and culprits[0].state:
+            what = "was killed, or lost its host,"  # it wrote here, so nothing is on its way
         finding.summary = (
-            f"{who(vanished)} vanished {at_step(finding.step)}. No launcher recorded the signal."
+            f"{who(vanished)} {what} {at_step(finding.step)}. No launcher recorded the signal."
         )
         finding.advice = (
             "Check that host, its network and the scheduler's log. If it kept a record of its own,"

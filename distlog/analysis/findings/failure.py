@@ -31,6 +31,10 @@ def find(record: Record) -> Iterator[Finding]:
             yield in_its_attempt(finding, record, outcome.attempt.number)
 
 
+def verdicts(record: Record) -> list[Finding]:
+    return list(find(record))
+
+
 def _found_by_comparing(record: Record, attempt: int) -> list[int] | None:
     """The ranks of a finding that stands before the failure, and is its cause."""
     for by_attempt in (model_mismatch.by_attempt, feature_types.by_attempt):
@@ -51,7 +55,7 @@ def _make_an_effect(finding: Finding, at_fault: list[int]) -> None:
 
 def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     if outcome.launch_failure:
-        yield launch.finding(outcome.launch_failure)
+        yield launch.finding(outcome.launch_failure, outcome.attempt.launcher)
         return
     # By step first: it holds where the hosts' clocks do not agree.
     timed = [

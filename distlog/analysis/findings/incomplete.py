@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.failures import endings
+from distlog.analysis.findings import failure
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing
 from distlog.events.job import InternalError, Limit, Unavailable
 from distlog.events.ranks import name_ranks
+from distlog.merge.manifest import Attempt
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -62,7 +65,7 @@ def _absent_ranks(record: Record) -> Iterator[_Gap]:
             if not attempt.launcher_abilities.runs_node_process:
                 why = "With no torchrun agent, ranks need one DISTLOG_DIR or distlog.gather()."
             yield missing, f"all of {name_ranks(missing)}{suffix}", why, _MERGE
-        if partial := attempt.partial_ranks:
+        if partial := sorted(set(attempt.partial_ranks) - _cut_by_a_signal(record, attempt)):
             why = "No exit was recorded: the launcher was killed too, or its node stopped sending."
             if attempt.exit_codes.keys() >= set(partial):
                 why = "Their files are shorter here than they were when the ranks exited."
@@ -70,6 +73,19 @@ def _absent_ranks(record: Record) -> Iterator[_Gap]:
             if record.is_running and attempt is attempts[-1]:
                 why, advice = "The job is still running.", "Look again when it has ended."
             yield partial, f"the end of {name_ranks(partial)}{suffix}", why, advice
+
+
+def _cut_by_a_signal(record: Record, attempt: Attempt) -> set[int]:
+    """With no agent a rank's record ends where the rank does, and the verdict says why."""
+    if attempt.launcher_abilities.runs_node_process or record.unfinished_copies:
+        return set()
+    [outcome] = [o for o in record.derived(endings.by_attempt) if o.attempt is attempt]
+    verdicts = [f for f in record.derived(failure.verdicts) if f.attempt == attempt.number]
+    kills = [finding for finding in verdicts if finding.code == "killed"]
+    is_whole_job = any(not finding.ranks for finding in kills)
+    named = {rank for finding in kills for rank in finding.ranks}
+    wrote_here = [ending for ending in outcome.ranks.values() if ending.state]
+    return {e.rank for e in wrote_here if e.exit or is_whole_job or e.rank in named}
 
 
 def _not_yet_copied(record: Record) -> Iterator[_Gap]:

@@ -12,18 +12,25 @@ from distlog.analysis.wording import at_step, signal_name, size
 from distlog.events.ranks import name_ranks
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_UNKNOWN = "an unknown signal"  # only a process's parent, or a new kernel, tells which it was
+_UNTRACED = ("SIGKILL", _UNKNOWN)
 _NEARLY_FULL = 0.9
+_AFTER = {
+    "time limit": "Ask for more with --time, or save a checkpoint in time and resume from it.",
+    "preemption": "Save checkpoints, and submit the job with --requeue.",
+}
 
 
 def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
     groups = collections.defaultdict(list)
     for ending in outcome.ranks.values():
-        name = signal_name(ending.code or 0)
+        name = signal_name(ending.code) if ending.code else _UNKNOWN
         # A rank may fault just as the launcher turns to it, but the launcher sends no faults.
         by_itself = not ending.stopped_by_launcher or name in _FAULTS[:-1]
         explained = ending.failure or ending.trouble
         in_time = outcome.before_stop(ending, ending.exit_time)
-        if (ending.code or 0) < 0 and by_itself and in_time and not explained:
+        has_died = ending.exit and (ending.code is None or ending.code < 0)
+        if has_died and by_itself and in_time and not explained:
             groups[name].append(ending)
     for name, endings in groups.items():
         first = min(endings, key=lambda ending: ending.exit_time or 0)
@@ -40,6 +47,13 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
                 "A native thread aborted, and said why on stderr. distlog records that where stderr"
                 " is a file, or under torchrun --tee 3."
             )
+        is_order_known = outcome.attempt.launcher_abilities.sees_exit_codes
+        if name in _UNTRACED and len(endings) > 1 and not is_order_known:
+            finding.ranks = []
+            finding.evidence.append(
+                "They died together, so none is named. The whole job may have been killed, or one"
+                f" rank and then the rest. Rank {first.rank} was missed first."
+            )
         yield first.exit_time or 0, finding
 
 
@@ -53,15 +67,17 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
         advice = "Native code failed under the last line of the stack; check that call's inputs."
         if not evidence:
             advice = "Native code failed, perhaps in a thread of its own: read the rank's stderr."
-    elif name == "SIGKILL" and out_of_memory:
+    elif name in _UNTRACED and out_of_memory:
         reason = ", most likely for lack of memory."
         advice = "Use fewer DataLoader workers or smaller host tables, or ask for more memory."
     else:
         advice = "Something sent this signal: check the scheduler's log and `dmesg` on that host."
-        if name == "SIGKILL" and out_of_memory is False:
+        if name in _UNTRACED and out_of_memory is False:
             memory.append(
                 "Memory was not short at the last sample, and the kernel reported no OOM."
             )
+    if name == _UNKNOWN:
+        evidence.append("It left no trace, as with SIGKILL or an `exit()` in native code.")
     evidence += memory
     if seen and seen.stack and not (first.exit and first.exit.fault_stack):
         evidence.append(stack_text("Last seen, up to a second earlier, at:", seen.stack))
@@ -115,6 +131,9 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
         evidence=[f"The signal went to {target}, not to one rank.", *stacks],
         advice="If it was not you, look for a time limit or a preemption in the scheduler's log.",
     )
+    if outcome.stop_cause and outcome.slurm:
+        finding.summary += f" Slurm ended job {outcome.slurm.id} for its {outcome.stop_cause}."
+        finding.advice = _AFTER[outcome.stop_cause]
     _add_grace_period(finding, outcome)
     return finding
 
@@ -122,7 +141,8 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
 def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
     """A rank that handles the signal gets SIGKILL if it takes too long."""
     cut = [e for e in outcome.ranks.values() if e.code == -9 and e.stopped_by_launcher]
-    if not (cut and cut[0].exit_time and outcome.stop_time):
+    has_agent = outcome.attempt.launcher_abilities.sees_exit_codes
+    if not (has_agent and cut and cut[0].exit_time and outcome.stop_time):
         return
     seen = cut[0].state.snapshot if cut[0].state else None
     inside = f", in {line}" if seen and (line := own_line(seen.stack)) else ""
@@ -139,16 +159,18 @@ def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
 def with_launcher(outcome: Outcome) -> Iterator[Finding]:
     """Nobody was left to record how these ranks ended."""
     gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
-    was_watched = outcome.attempt.launcher_abilities.runs_node_process
-    if gone and was_watched and not outcome.attempt.exit_codes:
+    has_agent = outcome.attempt.launcher_abilities.runs_node_process
+    is_whole_job = len(gone) == len(outcome.ranks) > 1
+    if gone and (has_agent or is_whole_job) and not outcome.attempt.exit_codes:
+        and_launcher = ", and so does the launcher's" if has_agent else ""
         memory, is_short = max(map(_memory, gone), key=lambda told: bool(told[1]))
         reason = ", for lack of memory" if is_short else ""
         yield Finding(
             code="killed",
             severity=ERROR,
             step=gone[0].step,
-            summary=f"the record of {who(gone)} stops {at_step(gone[0].step)}, and so does the"
-            f" launcher's: the job was most likely killed as a whole{reason}.",
+            summary=f"the record of {who(gone)} stops {at_step(gone[0].step)}{and_launcher}: the"
+            f" job was most likely killed as a whole{reason}.",
             evidence=[*memory, "A copy of a run that is still going looks the same."],
             advice="Look for a memory limit, a time limit or a lost host in the scheduler's log.",
         )
@@ -162,7 +184,7 @@ def by_launcher(outcome: Outcome) -> Finding:
         step=stopped[0].step,
         summary=f"the launcher stopped {who(stopped)} {at_step(stopped[0].step)}, though no rank"
         " in this record had failed.",
-        evidence=["torchrun does so when it loses the rendezvous, or when nodes come or go."],
-        advice="Read torchrun's own error. If other nodes kept records of their own,"
+        evidence=["A launcher does so when it loses the rendezvous, or when nodes come or go."],
+        advice="Read the launcher's own error. If other nodes kept records of their own,"
         " `distlog merge DIR...` adds them.",
     )

@@ -1,4 +1,4 @@
-"""Why torchrun gave up before it had started a rank: a hang at the rendezvous, or its own error."""
+"""Why a launcher gave up before it had started a rank: a hang at the rendezvous, or an error."""
 
 import re
 
@@ -12,16 +12,16 @@ _NO_ANSWER = re.compile(r"client socket has (timed out|failed to connect)", re.I
 _SAME_MEETING = "See that every node was started, with the same endpoint, --rdzv-id and --nnodes."
 
 
-def finding(failure: LaunchFailure) -> Finding:
+def finding(failure: LaunchFailure, launcher: str) -> Finding:
     said = f"{failure.type}: {failure.message.strip()}".removesuffix(": ")[:600]
     found = Finding(
         code="killed" if failure.type == "SignalException" else "crash",
         severity=ERROR,
-        summary=f"torchrun on {failure.host} gave up before it started a rank: {said}",
+        summary=f"{launcher} on {failure.host} gave up before it started a rank: {said}",
         evidence=[f"Nodes that had arrived: {listing(failure.arrived, 12)}."]
         if failure.arrived
         else [],
-        advice="Mend this error in torchrun's own command or host.",
+        advice=f"Mend this error in {launcher}'s own command or host.",
     )
     if "address already in use" in said.lower():
         found.advice = "Another job has that port. Give torchrun another, or use --standalone."
@@ -33,7 +33,7 @@ def finding(failure: LaunchFailure) -> Finding:
         named = f"node{'s' if nodes[1:] else ''} {format_ranks(nodes)}"
         who = f"{named} ({name_ranks(found.ranks)}) never reached the rendezvous: " if nodes else ""
         found.summary = f"{who}{what}."
-        found.evidence.append(f"torchrun on {failure.host} raised {said}")
+        found.evidence.append(f"{launcher} on {failure.host} raised {said}")
     return found
 
 

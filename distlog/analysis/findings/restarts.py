@@ -12,8 +12,16 @@ def in_its_attempt(finding: Finding, record: Record, number: int) -> Finding:
     attempts = {attempt.number: attempt for attempt in record.manifest.attempts}
     has_recovered = endings.status(record) in ("succeeded", "running") and number != max(attempts)
     if has_recovered and finding.severity == ERROR:
-        attempt = attempts[number]
-        who = attempt.launcher if attempt.launcher_abilities.restarts_ranks else "The script"
+        who = _who_restarted(record, number)
         evidence = [*finding.evidence, f"{who} restarted the job, and it went on."]
         finding = replace(finding, severity=WARNING, evidence=evidence)
     return finding.of_attempt(number, len(attempts))
+
+
+def _who_restarted(record: Record, number: int) -> str:
+    outcomes = record.derived(endings.by_attempt)
+    ended, following = [outcome for outcome in outcomes if outcome.attempt.number >= number][:2]
+    if ended.slurm and following.slurm and following.slurm.restarts > ended.slurm.restarts:
+        return "Slurm"
+    attempt = ended.attempt
+    return attempt.launcher if attempt.launcher_abilities.restarts_ranks else "The script"

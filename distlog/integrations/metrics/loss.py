@@ -1,6 +1,5 @@
 """Records the loss that `backward` is called on, as a series for each set of weights it trains."""
 
-import functools
 import os
 import sys
 from typing import Any, NamedTuple
@@ -43,6 +42,7 @@ class _Losses:
         self.known: dict[tuple[object, ...], tuple[int, Series | None]] = {}
         self.number = self.step = 0  # of the latest
         self.passes = 0
+        self.parts = 1  # what a framework has divided the loss by, to accumulate gradients
         self.scaled: Scaled | None = None
         self._updates = self._since_update = 0
 
@@ -64,11 +64,13 @@ class _Losses:
         self.number, series = self.known[key]
         recorder = active()
         step = self.step = recorder.steps.in_training
+        parts = self.parts
         if not scaled and type(loss) is tensor and loss.is_cpu and not loss.ndim:
-            recorder.metrics.add(series, step, loss.tolist())  # the usual case, in the fewest calls
+            # The usual case, in the fewest calls.
+            recorder.metrics.add(series, step, loss.tolist() * parts)
         elif not module_calls.is_tracing():
             unscaled = scaled.undone(loss) if scaled else loss
-            values.read(unscaled, functools.partial(recorder.metrics.add, series, step))
+            values.read(unscaled, lambda value: recorder.metrics.add(series, step, value * parts))
 
     def _learn(self, key: tuple[object, ...], loss: Any) -> bool:
         if module_calls.is_tracing():

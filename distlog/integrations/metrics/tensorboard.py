@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from distlog.events.metrics import TENSORBOARD
+from distlog.events.metrics import FRAMEWORKS, TENSORBOARD
 from distlog.integrations.metrics import values
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, wrap
+from distlog.recording.recorder import active
 
 
 def _attach(module: Any) -> None:
@@ -22,7 +23,8 @@ def _one(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    values.record(str(tag), TENSORBOARD, scalar_value, global_step)
+    if not active().metrics.source_of(str(tag), FRAMEWORKS):  # a logger only passes it on
+        values.record(str(tag), TENSORBOARD, scalar_value, global_step)
 
 
 def _several(

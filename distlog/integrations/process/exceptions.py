@@ -12,6 +12,7 @@ from distlog.events.job import Failure, RankState, Resumed, Snapshot
 from distlog.integrations.logs import origins
 from distlog.integrations.process import stacks
 from distlog.integrations.torch import collectives
+from distlog.recording import threads
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import OUR_FILES, transparent, wrap
@@ -123,7 +124,7 @@ class _Handling:
         self._seen = self._recorded = 0  # ids: an exception would keep its frames' tensors alive
 
     def check(self) -> None:
-        found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        found: Any = sys._current_exceptions().get(threads.training().ident or 0)
         error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
         current = 0 if error is None or isinstance(error, _NO_FAILURE) else id(error)
         place = active().place

@@ -26,14 +26,17 @@ def _leave_stacks_at_signals() -> None:
     global _file, _catches_faults
     recorder = active()
     assert recorder.spool and recorder.place
-    if recorder.place.role != RANK or not recorder.place.abilities.sees_exit_codes:
-        return  # only a launcher could tell which signal it was
+    if recorder.place.role != RANK:
+        return
     with ignoring(OSError):
         path = recorder.spool.folder / (recorder.spool.writer.name + FAULT_SUFFIX)
         _file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
         # A Python handler would not run during a collective, and so would delay the rank's death.
-        faulthandler.register(signal.SIGTERM, _file.fd, all_threads=False, chain=True)
-        os.register_at_fork(after_in_child=_restore_sigterm)
+        # With no launcher, the stack is all that tells of the death, so the signal must be fatal.
+        is_fatal = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if is_fatal or recorder.place.abilities.sees_exit_codes:
+            faulthandler.register(signal.SIGTERM, _file.fd, all_threads=False, chain=True)
+            os.register_at_fork(after_in_child=_restore_sigterm)
         if _catches_faults or not faulthandler.is_enabled():
             _catches_faults = True
             faulthandler.enable(_file.fd, all_threads=False)

@@ -21,7 +21,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, wrap
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_MODEL
+from distlog.recording.steps import BY_FRAMEWORK, BY_MODEL
 from distlog.store.progress import BACKWARD, FORWARD
 
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
@@ -101,7 +101,11 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         last_called = id(root)
         if not _counted or steps.source < BY_MODEL:
             _counted = id(root)
-        if _counted != id(root) or not steps.begin(BY_MODEL, FORWARD):
+        if steps.begins_at_forward:
+            has_begun = steps.begin(BY_FRAMEWORK, FORWARD)
+        else:
+            has_begun = _counted == id(root) and steps.begin(BY_MODEL, FORWARD)
+        if not has_begun:
             steps.enter(FORWARD)
         if _counted == id(root) and steps.checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.Check(steps, args, kwargs)

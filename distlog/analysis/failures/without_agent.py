@@ -1,0 +1,64 @@
+"""What an agent would have recorded of ranks that had none, as far as their own traces tell."""
+
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from distlog.analysis.failures import fault_file
+from distlog.analysis.record import Record
+from distlog.events.job import Exit
+from distlog.store import progress
+
+if TYPE_CHECKING:
+    from distlog.analysis.failures.endings import Ending
+
+_SENT_TO_STOP = (None, -signal.SIGTERM, -signal.SIGKILL)
+
+
+def both(first: Exit, second: Exit) -> Exit:
+    """The rank itself, its watcher and what started it may each know a part."""
+    fuller = second if second.state else first
+    return replace(
+        fuller,
+        code=second.code if first.code is None else first.code,
+        stopped_by_launcher=first.stopped_by_launcher,
+    )
+
+
+def add_signals(record: Record, attempt: int, ranks: dict[int, "Ending"]) -> None:
+    """From the fault files, since a scheduler may kill a rank's watcher along with the rank."""
+    for rank, writer in progress.latest_by_rank(record.states, attempt).items():
+        ending, path = ranks[rank], record.files.get(writer.name + progress.FAULT_SUFFIX)
+        has_ended_well = ending.finished and not ending.failure
+        if path and not (ending.exit or has_ended_well) and (fault := fault_file.read(Path(path))):
+            ending.exit = Exit(rank=rank, code=fault.code, fault_stack=fault.stack)
+            ending.exit_time = fault.time
+
+
+def mark_victims(ranks: dict[int, "Ending"]) -> None:
+    """Whatever started the ranks may stop the rest when one fails, and tell nobody."""
+    for ending in ranks.values():
+        raised_at = ending.failure.time if ending.failure else 0
+        if ending.stopped_by_launcher and raised_at > (ending.exit_time or 0):
+            ending.failure = ending.failure if ending.trouble else None
+    errors = [e.failure.time for e in ranks.values() if e.failure and _failed_by_itself(e)]
+    deaths = [e.exit_time for e in ranks.values() if e.exit_time and _failed_by_itself(e)]
+    first_error, first_death = min(errors, default=None), min(deaths, default=None)
+    for ending in ranks.values():
+        if not (ending.exit and ending.exit_time and ending.code in _SENT_TO_STOP):
+            continue
+        seen = ending.state.snapshot if ending.state else None
+        # A death may be noticed late, so only a sign of life after another's puts this one second.
+        has_outlived = first_death and seen and seen.us / 1e6 > first_death
+        follows_error = first_error and first_error < ending.exit_time
+        if (has_outlived or follows_error) and not ending.failure:
+            ending.exit = replace(ending.exit, stopped_by_launcher=True)
+
+
+def _failed_by_itself(ending: "Ending") -> bool:
+    """SIGTERM reaches a cancelled job's ranks one after another, and is no failure of theirs."""
+    return ending.failed and not (
+        ending.trouble or ending.interrupted or ending.stopped_by_launcher
+    )

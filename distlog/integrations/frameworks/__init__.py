@@ -1,0 +1,1 @@
+"""Training frameworks: their own steps, and the values that they log."""

@@ -1,0 +1,59 @@
+"""What any framework's training loop tells the step counter and the metrics."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from distlog.events.metrics import FRAMEWORKS
+from distlog.integrations.metrics import values
+from distlog.integrations.metrics.loss import losses
+from distlog.recording.recorder import active
+from distlog.recording.steps import BY_FRAMEWORK, BY_OPTIMIZER
+from distlog.store.progress import BETWEEN, RUNNING
+
+_running_in = 0  # the process in which a loop that numbers its steps runs
+
+
+def is_running() -> bool:
+    return _running_in == os.getpid()
+
+
+def start() -> None:
+    global _running_in
+    _running_in = os.getpid()
+    recorder = active()
+    recorder.steps.begins_at_forward = False
+    if not recorder.silenced:
+        recorder.open()  # a job of one process is a job too
+
+
+def finish() -> None:
+    """A loop of the script's own may follow, and is counted on from here."""
+    global _running_in
+    _running_in, losses.parts, steps = 0, 1, active().steps
+    if steps.source == BY_FRAMEWORK:
+        steps.source = BY_OPTIMIZER
+
+
+def work_on(number: int, phase: int = RUNNING) -> None:
+    """Begins the step, unless an earlier batch of it has done so."""
+    steps = active().steps
+    if steps.source == BY_FRAMEWORK and steps.number == number and steps.phase != BETWEEN:
+        steps.enter(phase)
+        steps.beat()
+    else:
+        steps.begin(BY_FRAMEWORK, phase, number)
+
+
+def enter(phase: int) -> None:
+    steps = active().steps
+    if steps.source == BY_FRAMEWORK:
+        steps.enter(phase)
+
+
+def record(source: str, logged: Mapping[Any, Any]) -> None:
+    """One framework may pass its values on to another, as Lightning does to Ray."""
+    metrics = active().metrics
+    for name, value in list(logged.items()):
+        if metrics.source_of(str(name), FRAMEWORKS) in (None, source):
+            values.record(str(name), source, value)

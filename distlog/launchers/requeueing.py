@@ -1,0 +1,69 @@
+"""Finds the run that a requeued Slurm job goes on with. Run ids hold what that takes."""
+
+import _thread
+import functools
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from distlog.interruptions import ignoring
+from distlog.store import layout
+from distlog.store.layout import Identity
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 5
+
+
+def digest(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')) & 0xFFFF:04x}"
+
+
+def label(name: str, job: str, command: list[str]) -> str:
+    """What stands in a run's id for its name. One job may run a script with several arguments."""
+    return f"{name[:30]}-{job}.{digest(' '.join(command))}"
+
+
+@functools.cache
+def earlier_run(directory: str, wanted: str) -> Identity | None:
+    return _unless_frozen(lambda: _find(Path(directory), wanted))
+
+
+def last_attempt(run: Path) -> int | None:
+    def find() -> int | None:
+        return max((segment.writer.attempt for segment in layout.run_segments(run)), default=None)
+
+    return _unless_frozen(find)
+
+
+def _find(directory: Path, wanted: str) -> Identity | None:
+    """The newest with the same arguments, or the only one: a restart may add `--resume`."""
+    stem, _, arguments = layout.new_run_id(wanted)[16:-5].rpartition(".")
+    pattern = re.compile(rf"\d{{8}}-\d{{6}}-{re.escape(stem)}\.(\w{{4}})-\w{{4}}")
+    of_job = [match for name in layout.names_in(directory) if (match := pattern.fullmatch(name))]
+    alike = [match for match in of_job if match[1] == arguments or len(of_job) == 1]
+    manifests = (Path(directory, match[0], layout.MANIFEST).read_bytes() for match in alike)
+    identities = (msgspec.json.decode(content, type=Identity) for content in manifests)
+    newest = max(identities, key=lambda identity: identity.created, default=None)
+    return newest if newest and layout.RUN_ID.fullmatch(newest.id) else None
+
+
+def _unless_frozen(read: Callable[[], T]) -> T | None:
+    """DISTLOG_DIR may be on a network disk, and a second run is better than a job that hangs."""
+    results: list[T] = []
+    done = _thread.allocate_lock()
+    done.acquire()
+
+    def work() -> None:
+        try:
+            with ignoring(OSError, msgspec.DecodeError):
+                results.append(read())
+        finally:
+            done.release()
+
+    _thread.start_new_thread(work, ())
+    done.acquire(timeout=_PATIENCE_SECONDS)
+    return results[0] if results else None

@@ -1,0 +1,126 @@
+"""The watcher process: does for one rank that has no agent what the node process does for a node.
+
+It samples the rank's memory, notices its stalls and records its death. Rank 0's also speaks of
+hangs, and gives the verdict if rank 0 does not live to do so.
+"""
+
+import queue
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from distlog.events.job import End, Stopped
+from distlog.node import remains
+from distlog.node.handle import AWAIT_CODE, STOP, Assignment
+from distlog.node.process_end import ProcessEnd
+from distlog.node.watching import AttemptWatch
+from distlog.recording import guard
+from distlog.recording.guard import guarded
+from distlog.recording.place import LAUNCHER
+from distlog.recording.recorder import open_spool
+from distlog.shutdown import child_process, wrap_up
+from distlog.shutdown.deadline import Deadline
+from distlog.shutdown.processes import leave_signals_to_parent
+
+_TICK_SECONDS = 0.25
+_CONSOLE_AFTER_SECONDS = 2  # its imports take a second, which a short job need not pay
+_CLOSED = b"closed"  # the pipe from the rank
+
+
+class _Watcher:
+    def __init__(self, request: child_process.Request) -> None:
+        self._place, self._rank = request.place, request.place.rank or 0
+        self._end = ProcessEnd(request.parent)
+        self._own = replace(request.place, role=LAUNCHER, rank=None)
+        pids = {self._rank: request.parent}
+        self._attempt = AttemptWatch(Assignment(place=self._own, node=0, pids=pids, outputs={}))
+        guard.sink = self._attempt.spool.emit
+        signal.signal(signal.SIGTERM, self._note_signal)
+
+    def _note_signal(self, *arguments: Any) -> None:
+        """Only what signals every process of a job reaches this one, and SIGKILL may follow."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if not self._place.abilities.sees_exit_codes:
+            self._attempt.spool.emit(Stopped(signal="SIGTERM", first_rank=self._rank))
+
+    def run(self) -> None:
+        if self._rank == 0:
+            threading.Thread(target=guarded(self._speak_of_hangs), daemon=True).start()
+        command = self._watch()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if self._place.spools.is_dir():
+            self._attempt.watch(ending=True)
+        if command == AWAIT_CODE:
+            self._record_exit_code()
+        elif not command and not self._place.abilities.sees_exit_codes:
+            self._record_death()
+
+    def _watch(self) -> bytes:
+        """Returns the rank's last command, or nothing if it died without one."""
+        commands: queue.Queue[bytes] = queue.Queue()
+        threading.Thread(target=_read, args=(commands,), daemon=True).start()
+        is_closed = False
+        while True:
+            has_ended = self._end.has_come.wait(_TICK_SECONDS / 5)
+            if is_closed and not has_ended and not self._end.is_near():
+                return STOP  # the rank has become another program, or has closed its descriptors
+            try:
+                command = commands.get(timeout=_TICK_SECONDS / 5 if has_ended else _TICK_SECONDS)
+            except queue.Empty:
+                command = b""
+            if command in (STOP, AWAIT_CODE):
+                return command
+            if has_ended:
+                return b""
+            is_closed |= command == _CLOSED
+            if not is_closed:
+                self._attempt.watch()
+
+    def _speak_of_hangs(self) -> None:
+        """In a thread, since it reads the other ranks' records from what may be a network disk."""
+        time.sleep(_CONSOLE_AFTER_SECONDS)
+        from distlog.node.live_console import LiveConsole
+
+        console = LiveConsole(replace(self._place, staging=None), None)
+        while not self._end.has_come.wait(_TICK_SECONDS):
+            guarded(console.update)()
+
+    def _record_exit_code(self) -> None:
+        """The rank has ended its record, and its staging directory is gone."""
+        has_ended = self._end.has_come.wait(self._place.settings.exit_seconds * 2)
+        home = replace(self._own, staging=None)
+        child_process.die_at(Deadline.from_now(home.settings.exit_seconds).end)
+        if has_ended and (self._end.code or 0) > 0 and home.spools.is_dir():
+            event = remains.exit_event(home, self._rank, self._end.code)
+            open_spool(home).emit(event, us=self._end.us)
+
+    def _record_death(self) -> None:
+        deadline = Deadline.from_now(self._place.settings.exit_seconds)
+        child_process.die_at(deadline.end)
+        if not self._place.spools.is_dir():
+            return
+        event = remains.exit_event(self._place, self._rank, self._end.code)
+        self._attempt.spool.emit(event, us=self._end.us)
+        if self._place.speaks_for_job:
+            self._attempt.spool.emit(End())
+            wrap_up.conclude(self._place, deadline, is_job_alive=False)
+
+
+def _read(commands: "queue.Queue[bytes]") -> None:
+    for line in sys.stdin.buffer:
+        commands.put(line.strip())
+    commands.put(_CLOSED)
+
+
+def _work(request: child_process.Request) -> str:
+    guarded(_Watcher(request).run)()
+    return ""
+
+
+def main() -> None:
+    leave_signals_to_parent()
+    child_process.serve(_work)
