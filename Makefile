@@ -52,10 +52,12 @@ $(READY): pyproject.toml distlog.pth $(wildcard components/*.py)
 	touch "$@"
 
 # In an environment on top of the other, since DuckDB and TorchRec import what these bring along.
+# The older torchmetrics imports all of transformers, and Ray takes opentelemetry-proto for the API.
 $(FRAMEWORKS)/.ready: | $(READY)
 	"$(BIN)/python" -m venv --without-pip "$(FRAMEWORKS)"
 	echo "import site; site.addsitedir('$$("$(BIN)/python" -c $(SITE))')" \
 		>"$$("$(FRAMEWORKS)/bin/python" -c $(SITE))/below.pth"
 	"$(FRAMEWORKS)/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts \
-		torch==$(TORCH) lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0 "ray[train]==2.61.0"
+		torch==$(TORCH) lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0 "ray[train]==2.61.0" \
+		torchmetrics==1.9.0 opentelemetry-api
 	touch "$@"
