@@ -91,7 +91,12 @@ def _wrap_start(original: Any) -> Any:
     def start_workers(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _job:
             _job.prepare(self)
-        pids = original(self, *args, **kwargs)
+        try:
+            pids = original(self, *args, **kwargs)
+        except Exception as error:
+            if _job:
+                _job.could_not_start(self, error)
+            raise
         if _job:
             _job.started(self, pids)
         return pids
@@ -209,6 +214,17 @@ class _Job:
         by_rank = {ranks[local]: pid for local, pid in pids.items()}
         self._node.send(Assignment(place=self._place, node=node, pids=by_rank, outputs=outputs))
         self._meet_until = time.monotonic() + _MEET_SECONDS if nodes > 1 else 0.0
+
+    @guarded
+    def could_not_start(self, agent: Any, error: Exception) -> None:
+        """As when the program of --no-python is missing."""
+        if self._place:
+            group = agent._worker_group
+            failure = reports.launch_failure(error, group.group_world_size, len(group.workers))
+            for event in (reports.start_event(self._place), failure):
+                self._spool.emit(event)
+            # Node 0's part, since this node has nothing to ship and its own verdict to give.
+            self._node.send(Assignment(place=self._place, node=0, pids={}, outputs={}))
 
     @guarded
     def tick(self) -> None:

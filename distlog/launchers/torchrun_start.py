@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.events.job import End
+from distlog.events.job import End, LaunchFailure
 from distlog.launchers import naming, reports, setting_checks, torchrun
 from distlog.recording import place as places
 from distlog.recording.guard import guarded
@@ -21,6 +21,10 @@ _arrived: dict[object, str] = {}  # the host of each node that was seen at a c10
 
 def _attach_launcher(module: Any) -> None:
     wrap(module, "launch_agent", _wrap_launch)
+
+
+def _attach_command(module: Any) -> None:
+    wrap(module, "config_from_args", _wrap_config)
 
 
 def _attach_rendezvous(module: Any) -> None:
@@ -40,16 +44,41 @@ def _wrap_launch(original: Any) -> Any:
             return original(*args, **kwargs)
         except Exception as error:
             if torchrun.runs_opened == runs_before and not torchrun.INTEGRATION.is_disabled:
-                _record(error, arguments_of(original, args, kwargs))
+                _record_of_agent(error, arguments_of(original, args, kwargs))
             raise
 
     return launch_agent
 
 
+def _wrap_config(original: Any) -> Any:
+    def config_from_args(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            _record_of_options(error, *args[:1])
+            raise
+
+    return config_from_args
+
+
 @guarded
-def _record(error: Exception, arguments: dict[str, Any]) -> None:
-    config, settings = arguments["config"], setting_checks.read()[0]
-    command = [str(arguments["entrypoint"]), *map(str, arguments["args"])]
+def _record_of_options(error: Exception, options: Any) -> None:
+    """As with --nproc-per-node=gpu on a host whose GPUs have failed."""
+    command = [options.training_script, *options.training_script_args]
+    _record(reports.launch_failure(error, nodes=1, ranks_per_node=1), command)
+
+
+@guarded
+def _record_of_agent(error: Exception, arguments: dict[str, Any]) -> None:
+    config = arguments["config"]
+    failure = reports.launch_failure(error, config.min_nodes, config.nproc_per_node)
+    failure.node = config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None
+    failure.arrived = sorted(_arrived.values())
+    _record(failure, [str(arguments["entrypoint"]), *map(str, arguments["args"])])
+
+
+def _record(failure: LaunchFailure, command: list[str]) -> None:
+    settings = setting_checks.read()[0]
     identity, attempt = naming.of_job(settings, command)
     place = Place(
         settings=settings,
@@ -59,11 +88,8 @@ def _record(error: Exception, arguments: dict[str, Any]) -> None:
         abilities=replace(torchrun.LAUNCHER.abilities, runs_node_process=False),
         role=places.LAUNCHER,
         attempt=attempt,
-        world_size=config.min_nodes * config.nproc_per_node,
+        world_size=failure.nodes * failure.ranks_per_node,
     ).staged()
-    failure = reports.launch_failure(error, config.min_nodes, config.nproc_per_node)
-    failure.node = config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None
-    failure.arrived = sorted(_arrived.values())
     lock = claim_staging(place)
     reports.create_run(place)
     spool = open_spool(place)
@@ -82,6 +108,7 @@ INTEGRATION = Integration(
     "launchers.torchrun_start",
     {
         "torch.distributed.launcher.api": _attach_launcher,
+        "torch.distributed.run": _attach_command,
         "torch.distributed.elastic.rendezvous.dynamic_rendezvous": _attach_rendezvous,
     },
 )

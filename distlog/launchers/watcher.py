@@ -1,6 +1,7 @@
 """A rank's handle on its watcher process, which stands in for the node process of an agent."""
 
 import os
+import threading
 import time
 
 from distlog.integrations.process import exits
@@ -12,39 +13,66 @@ from distlog.shutdown.child_process import ChildProcess
 
 _MAX_STARTS = 10
 _STOP_SECONDS = 1.0
-_child: ChildProcess | None = None
-_owner = _starts = 0
+
+
+class _Handle:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._child: ChildProcess | None = None
+        self._starts = 0
+        self._changing = threading.Lock()  # the watchdog's thread also keeps it alive
+
+    def keep_alive(self) -> None:
+        if not self._changing.acquire(blocking=False):
+            return
+        try:
+            is_running = self._child and self._child.is_reachable
+            if not is_running and self._starts < _MAX_STARTS:
+                self._starts += 1
+                self._child = ChildProcess("distlog.node.watcher", active().where())
+        finally:
+            self._changing.release()
+
+    def stop(self) -> None:
+        place = active().where()
+        patience = min(_STOP_SECONDS, place.settings.exit_seconds / 10)
+        self._changing.acquire(timeout=patience)  # for good
+        if not self._child:
+            return
+        # The script may have caught the SystemExit, so only the exit code tells.
+        if exits.was_called and not place.abilities.sees_exit_codes:
+            self._child.tell(AWAIT_CODE)
+        else:
+            self._child.tell(STOP)
+            self._child.wait(time.monotonic() + patience)
+
+
+_handle: _Handle | None = None
+
+
+def _own() -> _Handle | None:
+    return _handle if _handle and _handle.owner == os.getpid() else None  # not in a forked child
 
 
 @guarded
 def start() -> None:
-    global _child, _owner, _starts
-    if _owner != os.getpid():
-        _child, _owner, _starts = None, os.getpid(), 0
-        keep_alive()
+    global _handle
+    _handle = _own() or _Handle()
+    _handle.keep_alive()
 
 
 def keep_alive() -> None:
-    global _child, _starts
-    place, is_running = active().place, _child and _child.is_reachable
-    if _owner == os.getpid() and place and not is_running and _starts < _MAX_STARTS:
-        _starts += 1
-        _child = ChildProcess("distlog.node.watcher", place)
+    if handle := _own():
+        handle.keep_alive()
 
 
 @guarded
 def stop() -> None:
     """Before the rank ends its record, so that the watcher's last events are in the merge."""
-    global _child, _starts
-    child, _child, _starts, place = _child, None, _MAX_STARTS, active().place
-    if not (child and place and _owner == os.getpid()):
-        return
-    # The script may have caught the SystemExit, so only the exit code tells.
-    if exits.was_called and not place.abilities.sees_exit_codes:
-        child.tell(AWAIT_CODE)
-    else:
-        child.tell(STOP)
-        child.wait(time.monotonic() + min(_STOP_SECONDS, place.settings.exit_seconds / 10))
+    global _handle
+    if handle := _own():
+        _handle = None
+        handle.stop()
 
 
 INTEGRATION = Integration.called_by_others("launchers.watcher", "sys")

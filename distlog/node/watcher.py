@@ -123,4 +123,5 @@ def _work(request: child_process.Request) -> str:
 
 def main() -> None:
     leave_signals_to_parent()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started it may block them all
     child_process.serve(_work)

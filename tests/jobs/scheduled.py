@@ -1,4 +1,4 @@
-"""A small DDP job as it is written for srun. Its argument says what rank 1 does at step 7."""
+"""A small job as it is written for srun. Its argument says what rank 1 does at step 7."""
 
 import os
 import signal
@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+import distlog
+
 FAULT = sys.argv[1] if os.environ.get("SLURM_RESTART_COUNT", "0") == "0" else "nothing"
 
 os.environ.setdefault("RANK", os.environ.get("SLURM_PROCID", ""))
@@ -18,8 +20,6 @@ os.environ.setdefault("MASTER_PORT", "29511")
 if FAULT == "raises-early":
     raise FileNotFoundError("no such data set")
 dist.init_process_group("gloo")
-torch.manual_seed(dist.get_rank())
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 
 
 def wait_for_data():
@@ -34,13 +34,17 @@ def wait_for_watcher():
 
 
 for step in range(20):
-    loss = model(torch.randn(8, 4)).square().mean()
+    distlog.step(step)  # DDP and the optimizers take seconds to import
     if step == 7 and dist.get_rank() == int(os.environ.get("AT_FAULT", 1)):
         if FAULT == "hangs":
             wait_for_data()
         elif FAULT == "is-killed":
             wait_for_watcher()
             os.kill(os.getpid(), signal.SIGKILL)
-    loss.backward()
+    if step == 19 and FAULT in ("exits", "leaves-at-once"):
+        wait_for_watcher()
+        dist.barrier()
+        sys.exit(3) if FAULT == "exits" else os._exit(0)
+    dist.all_reduce(torch.ones(4))
 dist.barrier()
 dist.destroy_process_group()

@@ -56,6 +56,22 @@ def test_a_port_that_is_taken_is_the_verdict():
     assert cli_json("show")["status"] == "failed"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (["missing.py"], "missing.py': [Errno 2] No such file or directory"),
+        (["--no-python", "missing"], "started a rank: FileNotFoundError"),
+        (["--nproc-per-node=gpu", "missing.py"], "started a rank: ValueError"),
+    ],
+    ids=["script", "program", "gpus"],
+)
+def test_what_is_missing_for_a_launch_is_the_verdict(arguments, error):
+    job = torchrun(*arguments, DISTLOG_EXIT_SECONDS=60).wait(1)
+    [finding] = distlog.load("missing").findings
+    assert error in finding.summary and finding.summary in verdict(job)
+    assert cli_json("show")["status"] == "failed"
+
+
 def test_a_stale_module_and_another_setting_are_named():
     job = script("""
         import os, sys

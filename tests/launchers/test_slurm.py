@@ -32,7 +32,9 @@ def has_ended(slurm):
 
 
 def test_a_hang_under_srun_is_told_at_once_and_scancel_ends_in_one_verdict(slurm):
-    job = slurm.start("srun", "-n2", sys.executable, JOB, "hangs", DISTLOG_STALL_SECONDS=2, **PATIENT)
+    job = slurm.start(
+        "srun", "-n2", sys.executable, JOB, "hangs", DISTLOG_STALL_SECONDS=2, **PATIENT
+    )
     until(lambda: "rank 1 stayed outside the collective" in verdict(job))
     assert "in wait_for_data" in job.stderr
     slurm.ask("scancel", "1")

@@ -44,14 +44,16 @@ def mark_victims(ranks: dict[int, "Ending"]) -> None:
         if ending.stopped_by_launcher and raised_at > (ending.exit_time or 0):
             ending.failure = ending.failure if ending.trouble else None
     errors = [e.failure.time for e in ranks.values() if e.failure and _failed_by_itself(e)]
-    deaths = [e.exit_time for e in ranks.values() if e.exit_time and _failed_by_itself(e)]
-    first_error, first_death = min(errors, default=None), min(deaths, default=None)
+    deaths = [(e.exit_time, e.rank) for e in ranks.values() if e.exit_time and _failed_by_itself(e)]
+    first_error, (first_death, first_dead) = min(errors, default=0), min(deaths, default=(0, None))
     for ending in ranks.values():
         if not (ending.exit and ending.exit_time and ending.code in _SENT_TO_STOP):
             continue
         seen = ending.state.snapshot if ending.state else None
         # A death may be noticed late, so only a sign of life after another's puts this one second.
-        has_outlived = first_death and seen and seen.us / 1e6 > first_death
+        has_outlived = (
+            first_dead not in (None, ending.rank) and seen and seen.us / 1e6 > first_death
+        )
         follows_error = first_error and first_error < ending.exit_time
         if (has_outlived or follows_error) and not ending.failure:
             ending.exit = replace(ending.exit, stopped_by_launcher=True)

@@ -1,6 +1,7 @@
 """crash: an exception, or an exit that nothing else explains."""
 
 import collections
+import re
 from collections.abc import Iterable, Iterator
 
 from distlog.analysis.failures.endings import Ending, Outcome
@@ -16,6 +17,7 @@ from distlog.merge.rows import Typed
 
 Timed = tuple[float, Finding]
 _LAST_LINES = 5
+_NO_SCRIPT = re.compile(r": (can't open file .*\[Errno \d+\].*)$")
 
 
 def who(endings: list[Ending]) -> str:
@@ -105,19 +107,22 @@ def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
             groups[ending.code].append(ending)
     for code, endings in groups.items():
         first = min(endings, key=lambda ending: ending.exit_time or 0)
-        yield (
-            first.exit_time or 0,
-            Finding(
-                code="crash",
-                severity=ERROR,
-                ranks=[ending.rank for ending in endings],
-                step=first.step,
-                summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, and the"
-                " record holds no exception.",
-                evidence=_last_words(record, outcome, first),
-                advice=f"`distlog logs --rank {first.rank}` shows what led up to it.",
-            ),
+        finding = Finding(
+            code="crash",
+            severity=ERROR,
+            ranks=[ending.rank for ending in endings],
+            step=first.step,
+            summary=f"{who(endings)} exited with code {code} {at_step(first.step)}, and the"
+            " record holds no exception.",
+            evidence=_last_words(record, outcome, first),
+            advice=f"`distlog logs --rank {first.rank}` shows what led up to it.",
         )
+        unopened = _NO_SCRIPT.search("".join(finding.evidence[-1:]))
+        if unopened and code == 2 and first.step is None and not first.exit_call:
+            finding.summary = f"{who(endings)} could not start: Python {unopened[1]}."
+            finding.evidence = []
+            finding.advice = "Check the script's path and the working directory on that host."
+        yield first.exit_time or 0, finding
 
 
 def _last_words(record: Record, outcome: Outcome, ending: Ending) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from agents import verdict
 from clusters import with_frameworks
-from launching import JOBS, alarms, cli_json, free_port, told
+from launching import JOBS, alarms, cli_json, free_port, told, until
 
 import distlog
 
@@ -58,6 +58,7 @@ def test_steps_and_metrics_are_the_framework_s_own():
 
 def test_lightning_s_own_ranks_make_one_run_with_one_verdict():
     job = with_frameworks(JOB, "lightning", "is-killed", **PATIENT).wait(None)
+    until(lambda: "distlog: next:" in job.stderr)  # Lightning may kill rank 0 before that
     [run] = cli_json("runs")["runs"]
     assert (run["name"], run["status"], run["world_size"]) == ("frameworks", "failed", 2)
     assert faults() == [("killed", [1], 7)]
