@@ -15,11 +15,12 @@ from msgspec.structs import replace
 from distlog.events.codec import Payload
 from distlog.events.job import Abilities, End, Exit, Stopped
 from distlog.integrations.process import exceptions
-from distlog.launchers import naming, rank_end, reports
+from distlog.launchers import naming, rank_end, reports, setting_checks
 from distlog.launchers.launcher import Launcher
 from distlog.recording import place, threads
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
+from distlog.recording.notices import say_once
 from distlog.recording.patching import after, arguments_of, before, wrap
 from distlog.recording.place import Place
 from distlog.recording.recorder import active, claim_staging, open_spool
@@ -35,10 +36,8 @@ _DEFAULT_NAME = re.compile(r"ray_train_run-[\d_-]+")
 
 def _place_of_fit() -> Place | None:
     found = place.inherited()
-    return found if found and (found.launcher, found.role) == _OF_A_FIT else None
-
-
-_OF_A_FIT = (LAUNCHER.name, place.LAUNCHER)
+    is_ours = found and (found.launcher, found.role) == (LAUNCHER.name, place.LAUNCHER)
+    return found if is_ours else None
 
 
 def _attach_variables(module: Any) -> None:
@@ -75,6 +74,8 @@ class _Fit:
     def __init__(self, trainer: Any) -> None:
         if _Fit.failed:
             _Fit.failed.finish()
+        for problem in setting_checks.read()[1]:
+            say_once(problem, problem)
         settings, name = active().settings, str(trainer.run_config.name or "")
         if not settings.name and not _DEFAULT_NAME.fullmatch(name):
             settings = replace(settings, name=name)
@@ -108,6 +109,7 @@ class _Fit:
         self._withdraw()
         if isinstance(error, Exception):  # this counts only where no worker came up
             self._spool.emit(reports.launch_failure(error, 1, self._place.world_size))
+        exceptions.pass_over(error)
         _Fit.failed = self
         atexit.register(self.finish)
 

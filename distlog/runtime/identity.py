@@ -56,8 +56,9 @@ def locate(settings: Settings) -> Place:
         return replace(parent, role=CHILD) if rank is None else parent.of_rank(rank)
     launcher = _launcher_outside_distlog()
     rank, tasks = launcher.find_rank() or 0, launcher.find_size() or 1
-    if tasks > 1:  # so that ranks which fail before they meet still leave one run
-        identity, attempt = naming.of_task(settings, _command(), launcher.find_launch())
+    launch = launcher.find_launch()  # so that ranks which fail before they meet leave one run
+    if tasks > 1:
+        identity, attempt = naming.of_task(settings, _command(), launch)
     else:
         identity, attempt = naming.of_job(settings, _command())
     return Place(
@@ -71,7 +72,7 @@ def locate(settings: Settings) -> Place:
         rank=rank,
         world_size=max(number_from("WORLD_SIZE") or tasks, rank + 1),
         has_watcher=True,
-        is_presumed=tasks > 1,
+        is_presumed=tasks > 1 and bool(launch),
     ).staged()
 
 

@@ -6,7 +6,7 @@ import subprocess
 from distlog.events.job import SlurmStop
 from distlog.interruptions import ignoring
 
-_ENDING = ("COMPLETING", "CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL", "DEADLINE")
+_CAUSES = {"TIMEOUT": "time limit", "PREEMPTED": "preemption"}
 
 
 def ask(is_job_alive: bool, seconds: float) -> SlurmStop | None:
@@ -25,14 +25,17 @@ def ask(is_job_alive: bool, seconds: float) -> SlurmStop | None:
 
 
 def stop_in(answer: str, job: str, is_job_alive: bool) -> SlurmStop | None:
-    """A job whose tasks have all ended by themselves is COMPLETING too."""
+    """A job is COMPLETING for as long as Slurm is ending it, and also once its tasks have ended.
+
+    A process that is alive after that is not the job's, and has only inherited its variables.
+    """
     rows = [line.split(maxsplit=2) for line in answer.splitlines()]
     # An array's own id lists all of its jobs.
     for _, state, reason in (row for row in rows if len(row) == 3 and row[0] == job):
-        if state == "TIMEOUT" or (state in _ENDING and reason == "TimeLimit"):
+        if state == "COMPLETING" and reason == "TimeLimit":
             return SlurmStop(cause="time limit")
-        if state == "PREEMPTED":
-            return SlurmStop(cause="preemption")
-        if state in _ENDING and is_job_alive:
+        if state == "COMPLETING" and is_job_alive:
             return SlurmStop()
+        if state in _CAUSES and not is_job_alive:
+            return SlurmStop(cause=_CAUSES[state])
     return None

@@ -84,6 +84,13 @@ def _causes(report: traceback.TracebackException | None) -> list[str]:
     return causes
 
 
+def pass_over(error: BaseException) -> None:
+    """For a launcher's report of its ranks' failure, which is no reason for a run of its own."""
+    global _last_uncaught
+    if not active().place:
+        _last_uncaught = id(error)
+
+
 def has_recorded_uncaught() -> bool:
     return bool(_last_uncaught)
 

@@ -20,6 +20,7 @@ from distlog.events.job import Collectives
 from distlog.integrations.process import stacks
 from distlog.integrations.torch.ledger import book
 from distlog.interruptions import ignoring, pass_on
+from distlog.recording import threads
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import flight_recorder_dump
@@ -161,7 +162,7 @@ def _line(frame: FrameType) -> str:
 def _main_thread_sleeps() -> bool:
     """Tells a backward pass that waits for its peers from one that computes."""
     try:
-        status = Path(f"/proc/self/task/{threading.main_thread().native_id}/stat").read_bytes()
+        status = Path(f"/proc/self/task/{threads.training().native_id}/stat").read_bytes()
     except OSError as error:
         pass_on(error)
         return True

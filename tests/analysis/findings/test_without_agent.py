@@ -76,7 +76,9 @@ def test_a_time_limit_is_named_only_where_slurm_lets_us_know(ends_in, told, is_l
         ("7 COMPLETING None", True, job.SlurmStop()),
         ("7 COMPLETING None", False, None),
         ("7 COMPLETING TimeLimit", False, job.SlurmStop(cause="time limit")),
-        ("8 TIMEOUT TimeLimit\n7 RUNNING None", True, None),
+        ("7 TIMEOUT TimeLimit", False, job.SlurmStop(cause="time limit")),
+        ("7 TIMEOUT TimeLimit", True, None),
+        ("8 COMPLETING TimeLimit\n7 RUNNING None", True, None),
         ("", True, None),
     ],
 )
