@@ -34,11 +34,11 @@ def finish() -> bool:
 def close() -> None:
     """With no node process, this also ends the job or hands in this rank's part of it."""
     flush()
-    watcher.stop()
     place = active().place
     if place and place.looks_after_folder and place.run.is_dir():
         if place.speaks_for_job:
             active().emit(End())
-        without_node.finish(place)
+        without_node.finish(place, watcher.stop)
         if place.staging and not place.run.is_dir():  # all is copied, and the disk answers
             active().leave_staging()
+    watcher.stop()

@@ -68,7 +68,7 @@ def keep_alive() -> None:
 
 @guarded
 def stop() -> None:
-    """Before the rank ends its record, so that the watcher's last events are in the merge."""
+    """Waits a moment for its last events, which belong in the merge and in the copies."""
     global _handle
     if handle := _own():
         _handle = None

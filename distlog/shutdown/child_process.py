@@ -38,14 +38,16 @@ class ChildProcess:
         subject: str = "",
         deadline: Deadline | None = None,
         has_console: bool = True,
+        as_orphan: bool = False,
     ) -> None:
         (its_input, commands), (answer, its_output) = os.pipe(), os.pipe()
         self._commands, self._answer = Descriptor(commands), Descriptor(answer)
         # Beside a script it is nobody's child, since scripts wait for all of theirs.
         is_beside_script = deadline is None and (place.looks_after_folder or place.role == RANK)
+        as_orphan = as_orphan or is_beside_script
         try:
             self._process = subprocess.Popen(
-                own_command(module, as_orphan=is_beside_script),
+                own_command(module, as_orphan),
                 env=own_environment(),
                 stdin=its_input,
                 stdout=its_output,
@@ -57,7 +59,7 @@ class ChildProcess:
         finally:
             os.close(its_input)
             os.close(its_output)
-        if is_beside_script:
+        if as_orphan:
             self._process.wait()
         request = Request(place=place, parent=os.getpid(), subject=subject, deadline=deadline)
         self.tell(msgspec.json.encode(request))

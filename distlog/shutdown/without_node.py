@@ -1,6 +1,7 @@
 """Ends a job that has no node process. The process that looks after a folder of spools does so."""
 
 import sys
+from collections.abc import Callable
 
 from distlog.interruptions import ignoring
 from distlog.recording.notices import say, unmerged_notice
@@ -25,17 +26,22 @@ def keep_alive() -> None:
         copying.keep_alive()
 
 
-def finish(place: Place) -> None:
+def finish(place: Place, stop_watcher: Callable[[], object] = lambda: None) -> None:
     deadline = Deadline.from_now(place.settings.exit_seconds)
     _uploading.hurry()
+    wrap_up = None
     if place.speaks_for_job:
         for stream in (sys.stdout, sys.stderr):  # so that our lines come last
             with ignoring(Exception):
                 stream.flush()
         # In a process of its own, so that the merge never takes the training process's memory.
-        wrap_up = ChildProcess("distlog.shutdown.wrap_up", place, deadline=deadline)
-        if wrap_up.result(deadline.for_last_words) is None:
-            say(unmerged_notice(place.home))
+        # As an orphan, since a scheduler may kill this rank's tree once another rank has failed.
+        wrap_up = ChildProcess(
+            "distlog.shutdown.wrap_up", place, deadline=deadline, as_orphan=place.has_watcher
+        )
+    stop_watcher()  # until now it would have given the verdict
+    if wrap_up and wrap_up.result(deadline.for_last_words) is None:
+        say(unmerged_notice(place.home))
     lines = _uploading.finish(deadline.for_copies, place.speaks_for_job)
     if copying := _copying.pop(place.folder, None):
         lines += copying.finish(place, deadline)
