@@ -43,7 +43,7 @@ class Slurm:
         return Job(*self._enter, *command, SLURM_CONF=self._conf, **variables)
 
     def ask(self, *command):
-        return self.start(*command).wait().stdout.strip()
+        return self.start(*command, DISTLOG=None).wait().stdout.strip()
 
 
 @contextlib.contextmanager

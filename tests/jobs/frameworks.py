@@ -179,22 +179,16 @@ def ray():
     import ray.train.torch
 
     def loop(config):
-        torch.manual_seed(0)
-        model = ray.train.torch.prepare_model(nn.Linear(4, 1))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        batches = ray.train.torch.prepare_data_loader(DataLoader(samples(), batch_size=BATCH))
-        restarted, losses = Path(config["folder"], "restarted"), []
+        import distlog
+
+        restarted = Path(config["folder"], "restarted")
         fault = "" if restarted.exists() else "raises"
-        for step, batch in zip(range(STEPS), batches, strict=False):
-            loss = mse_loss(model(batch["x"]), batch["labels"])
+        for step in range(STEPS):
+            distlog.step(step)  # DDP and the optimizers take seconds to import, in each worker
             fail_at(step, fault)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            dist.all_reduce(torch.ones(4))
             restarted.touch()
-            losses.append(loss.item())
-            ray.train.report({"train_loss": loss.item()})
-        keep(f"{config['folder']}/ray", losses)
+            ray.train.report({"train_loss": 1 / (step + 1), "split": "train"})
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))

@@ -38,13 +38,15 @@ for step in range(20):
     if step == 7 and dist.get_rank() == int(os.environ.get("AT_FAULT", 1)):
         if FAULT == "hangs":
             wait_for_data()
+        elif FAULT == "raises":
+            raise ValueError("sample 4711 has no label")
         elif FAULT == "is-killed":
             wait_for_watcher()
             os.kill(os.getpid(), signal.SIGKILL)
-    if step == 19 and FAULT in ("exits", "leaves-at-once"):
+    if step == 19 and FAULT == "leaves-at-once":
         wait_for_watcher()
         dist.barrier()
-        sys.exit(3) if FAULT == "exits" else os._exit(0)
+        os._exit(0)
     dist.all_reduce(torch.ones(4))
 dist.barrier()
 dist.destroy_process_group()

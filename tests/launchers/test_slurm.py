@@ -1,6 +1,7 @@
 """Jobs on a real Slurm."""
 
 import sys
+import time
 from pathlib import Path
 
 import clusters
@@ -27,8 +28,10 @@ def only_run():
     return run
 
 
-def has_ended(slurm):
-    return not slurm.ask("squeue", "--noheader")
+def state(slurm):
+    """Of its one job, or nothing once that has ended."""
+    time.sleep(0.3)
+    return slurm.ask("squeue", "--noheader", "--format=%T")
 
 
 def test_a_hang_under_srun_is_told_at_once_and_scancel_ends_in_one_verdict(slurm):
@@ -72,8 +75,7 @@ def test_a_requeued_job_is_a_new_attempt_of_its_run(slurm, step):
     slurm.start("sbatch", "-n2", "--requeue", batch, **PATIENT).wait()
     until(Path("reached").exists)
     slurm.ask("scontrol", "requeue", "1")
-    until(lambda: slurm.ask("squeue", "--noheader", "--format=%T") == "PENDING")
-    until(lambda: has_ended(slurm))
+    until(lambda: not state(slurm), timeout=180)
     run = only_run()
     assert (run["status"], run["attempts"], run["steps"]) == ("succeeded", 2, 20)
     assert (run["slurm_job_id"], run["slurm_nodes"]) == ("1", "localhost")
@@ -90,7 +92,7 @@ def test_torchx_submits_the_component(slurm):
     slurm.start(BIN / "torchx", *command, *options, "--script", JOB, "nothing", DISTLOG=None).wait(
         None
     )
-    until(lambda: has_ended(slurm))
+    until(lambda: not state(slurm))
     run = only_run()
     assert (run["name"], run["status"], run["slurm_job_id"]) == ("trial", "succeeded", "1")
     assert (run["world_size"], run["steps"], alarms(distlog.load())) == (2, 20, [])

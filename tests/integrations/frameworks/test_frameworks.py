@@ -68,20 +68,21 @@ def test_lightning_s_own_ranks_make_one_run_with_one_verdict():
 def test_accelerate_launch_gives_what_torchrun_does():
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
     port = f"--main_process_port={free_port()}"
-    job = with_frameworks(*launch, port, JOB, "accelerate", "raises", **PATIENT).wait(1)
+    job = with_frameworks(*launch, port, JOBS / "scheduled.py", "raises", **PATIENT).wait(1)
     [run] = cli_json("runs")["runs"]
-    assert (run["name"], run["exit_codes"]["1"]) == ("frameworks", 1)
+    assert (run["name"], run["exit_codes"]["1"]) == ("scheduled", 1)
     assert faults() == [("crash", [1], 7)] and job.stderr.count("distlog: next:") == 1
 
 
 def test_ray_s_restart_is_an_attempt_and_the_worker_s_error_its_cause():
     local = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
     quick = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": 0.05, "RAY_TRAIN_METRICS_ENABLED": 0}
+    quick["RAY_worker_niceness"] = 0  # or the other tests starve its workers
     job = with_frameworks(JOB, "ray", is_cut_off=True, **local, **quick, **PATIENT).wait(0, 400)
     [run] = cli_json("runs")["runs"]
     assert (run["name"], run["status"], run["attempts"]) == ("trial", "succeeded", 2)
     assert (run["world_size"], run["steps"], run["unavailable_hooks"]) == (2, 20, {})
     assert faults() == [("crash", [1], 7)] and job.stderr.count("distlog: next:") == 1
     assert "Ray Train restarted the job" in told(distlog.load().findings[0])
-    expected = dict(enumerate(logged("ray")))
+    expected = {step: 1 / (step + 1) for step in range(20)}
     assert series("train_loss", "--attempt", 1) == pytest.approx(expected, rel=1e-4)
