@@ -1,8 +1,6 @@
 """Leaves a run where torchrun gives up before it has started a rank, as at the rendezvous."""
 
 import atexit
-import socket
-import traceback
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +10,7 @@ from distlog.launchers import naming, reports, setting_checks, torchrun
 from distlog.recording import place as places
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import OUR_FILES, after, arguments_of, wrap
+from distlog.recording.patching import after, arguments_of, wrap
 from distlog.recording.place import Place
 from distlog.recording.recorder import claim_staging, open_spool
 from distlog.shutdown import without_node
@@ -23,6 +21,10 @@ _arrived: dict[object, str] = {}  # the host of each node that was seen at a c10
 
 def _attach_launcher(module: Any) -> None:
     wrap(module, "launch_agent", _wrap_launch)
+
+
+def _attach_command(module: Any) -> None:
+    wrap(module, "config_from_args", _wrap_config)
 
 
 def _attach_rendezvous(module: Any) -> None:
@@ -42,39 +44,54 @@ def _wrap_launch(original: Any) -> Any:
             return original(*args, **kwargs)
         except Exception as error:
             if torchrun.runs_opened == runs_before and not torchrun.INTEGRATION.is_disabled:
-                _record(error, arguments_of(original, args, kwargs))
+                _record_of_agent(error, arguments_of(original, args, kwargs))
             raise
 
     return launch_agent
 
 
+def _wrap_config(original: Any) -> Any:
+    def config_from_args(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            _record_of_options(error, *args[:1])
+            raise
+
+    return config_from_args
+
+
 @guarded
-def _record(error: Exception, arguments: dict[str, Any]) -> None:
-    config, settings = arguments["config"], setting_checks.read()[0]
-    command = [str(arguments["entrypoint"]), *map(str, arguments["args"])]
+def _record_of_options(error: Exception, options: Any) -> None:
+    """As with --nproc-per-node=gpu on a host whose GPUs have failed."""
+    command = [options.training_script, *options.training_script_args]
+    _record(reports.launch_failure(error, nodes=1, ranks_per_node=1), command)
+
+
+@guarded
+def _record_of_agent(error: Exception, arguments: dict[str, Any]) -> None:
+    config = arguments["config"]
+    failure = reports.launch_failure(error, config.min_nodes, config.nproc_per_node)
+    failure.node = config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None
+    failure.arrived = sorted(_arrived.values())
+    _record(failure, [str(arguments["entrypoint"]), *map(str, arguments["args"])])
+
+
+def _record(failure: LaunchFailure, command: list[str]) -> None:
+    settings = setting_checks.read()[0]
+    identity, attempt = naming.of_job(settings, command)
     place = Place(
         settings=settings,
-        identity=naming.new_identity(settings, command),
+        identity=identity,
         folder=layout.new_folder(),
         launcher=torchrun.LAUNCHER.name,
         abilities=replace(torchrun.LAUNCHER.abilities, runs_node_process=False),
         role=places.LAUNCHER,
-        world_size=config.min_nodes * config.nproc_per_node,
+        attempt=attempt,
+        world_size=failure.nodes * failure.ranks_per_node,
     ).staged()
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
-    cause = error.__cause__
-    failure = LaunchFailure(
-        type=type(error).__name__,
-        message=f"{error} It began with {type(cause).__name__}: {cause}" if cause else str(error),
-        traceback="".join(report.format()),
-        host=socket.gethostname(),
-        nodes=config.min_nodes,
-        ranks_per_node=config.nproc_per_node,
-        node=config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None,
-        arrived=sorted(_arrived.values()),
-    )
     lock = claim_staging(place)
+    reports.create_run(place)
     spool = open_spool(place)
     for event in (reports.start_event(place), failure, End()):
         spool.emit(event)
@@ -91,6 +108,7 @@ INTEGRATION = Integration(
     "launchers.torchrun_start",
     {
         "torch.distributed.launcher.api": _attach_launcher,
+        "torch.distributed.run": _attach_command,
         "torch.distributed.elastic.rendezvous.dynamic_rendezvous": _attach_rendezvous,
     },
 )
