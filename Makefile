@@ -13,15 +13,15 @@ FRAMEWORKS := $(VENV)/frameworks
 SITE := "import site; print(site.getsitepackages()[0])"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test lint bench compat env frameworks
+.PHONY: demo quick test lint bench compat env frameworks compiled
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
 
-quick: $(READY)
+quick: compiled
 	"$(BIN)/pytest" -n 2 -m "not slow"
 
-test: lint frameworks
+test: lint frameworks compiled
 	"$(BIN)/pytest" -n 2
 
 lint: $(READY)
@@ -30,7 +30,7 @@ lint: $(READY)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-bench: $(READY)
+bench: compiled
 	$(PIP) --no-warn-conflicts -e ".[bench]"
 	"$(BIN)/python" -m benchmarks
 
@@ -40,6 +40,10 @@ compat:
 env: $(READY)
 
 frameworks: $(FRAMEWORKS)/.ready
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of a test's processes would compile distlog anew.
+compiled: $(READY)
+	"$(BIN)/python" -m compileall -q distlog
 
 # An editable install copies components/ and distlog.pth, so a change to them installs again.
 $(READY): pyproject.toml distlog.pth $(wildcard components/*.py)

@@ -30,6 +30,7 @@ install() {
             pyre-extensions iopath && "${pip[@]}" --no-deps "torchrec==$torchrec" || return
     fi
     "${pip[@]}" -e ".[torchx,test]" "$@" || return
+    "$venv/bin/python" -m compileall -q distlog
     # Installing distlog must have left torch alone.
     "$venv/bin/python" -c "import torch; assert torch.__version__.startswith('$torch')"
 }

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import os
 
@@ -15,6 +16,7 @@ if importlib.util.find_spec("torchrec"):
 else:
     collect_ignore = ["integrations/torchrec", "integrations/torch/test_watching.py", "replan"]
     collect_ignore.append("recording/test_missing_targets.py")
+gc.freeze()  # or each forked rank's first collection would copy all of that
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

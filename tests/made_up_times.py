@@ -31,7 +31,7 @@ def _run(made, rank, began, spend, steps, batch, startup_ms):
         return now
 
     with (
-        mock.patch.multiple(timeline, perf_counter=clock, _process_age=lambda: 0),
+        mock.patch.multiple(timeline, perf_counter=clock, process_age=lambda: 0),
         mock.patch.object(timeline, "time", mock.Mock(time=clock)),
     ):
         counter = StepCounter(lambda *event: None)

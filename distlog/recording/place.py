@@ -67,6 +67,11 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
             return False
         return self.looks_after_folder and (self.role == LAUNCHER or self.rank == 0)
 
+    @property
+    def is_watched(self) -> bool:
+        """From outside, by a process that also speaks of what it sees."""
+        return self.abilities.runs_node_process or (self.has_watcher and self.world_size > 1)
+
     def of_rank(self, rank: int) -> "Place":
         """For a rank of this launcher. One that looks after its folder gets one of its own."""
         given = replace(self, role=RANK, rank=rank)

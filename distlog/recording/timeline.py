@@ -3,13 +3,12 @@
 `enter`, `leave`, `compute` and `_end_step` run in every step.
 """
 
-import os
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add, sub
-from threading import get_ident, main_thread
+from threading import get_ident
 from time import perf_counter
 from types import CodeType
 from typing import Any
@@ -23,7 +22,8 @@ from distlog.events.timing import (
     Sampled,
     TimeWindow,
 )
-from distlog.interruptions import ignoring
+from distlog.recording import threads
+from distlog.recording.process_start import process_age
 from distlog.recording.steps import BY_EVALUATION, StepCounter
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 30
@@ -48,7 +48,7 @@ class _Mark:
 class Timeline:
     def __init__(self, steps: StepCounter, emit: Callable[[TimeWindow, int | None], None]) -> None:
         self.part = OTHER
-        self.thread = main_thread().ident
+        self.thread = threads.training().ident
         self.looks: list[Look] = []  # the watchdog thread adds to it
         self.step_calls: dict[CodeType, int] = {}  # where each caller of a step makes its call
         self.model: Callable[[], Any] = lambda: None  # a weak reference to the one that trains
@@ -57,7 +57,7 @@ class Timeline:
         self.on_switch: Callable[[int], object] | None = None  # is given the part that ends
         self._steps, self._emit = steps, emit
         self._spent = [0.0] * len(PARTS)
-        self._since = perf_counter() - _process_age()
+        self._since = perf_counter() - process_age()
         self._step_began = self._mark()
         self._evaluated: _Mark | None = None
         self._window_began = self._window_ends = self._first_began = self._since
@@ -220,11 +220,3 @@ def _folded(looks: list[Look]) -> list[Sampled]:
     for measured, told, line, stood_for in looks:
         groups.setdefault((measured, told, line if line in named else ""), []).append(stood_for)
     return [Sampled(*key, len(own), round(sum(own) * 1000, 1)) for key, own in groups.items()]
-
-
-def _process_age() -> float:
-    """distlog may be switched on after the script's imports, which are start-up too."""
-    with ignoring(OSError, ValueError, IndexError), open("/proc/self/stat", "rb") as status:
-        ticks = int(status.read().rpartition(b") ")[2].split()[19])
-        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
-    return 0.0

@@ -3,17 +3,16 @@
 import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.interruptions import ignoring
 from distlog.launchers import all_launchers, naming, plain, reports, watcher
 from distlog.launchers.launcher import Launcher, number_from
 from distlog.recording import place
 from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD, LAUNCHER, RANK, Place
+from distlog.recording.process_start import process_age
 from distlog.recording.recorder import active
 from distlog.settings import Settings
 from distlog.store import layout
@@ -82,12 +81,7 @@ def _command() -> list[str]:
 
 def _since_process_start(identity: Identity) -> Identity:
     """A process with no launcher may have run for long before it opens its record."""
-    with ignoring(OSError, AttributeError):
-        fields = Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()
-        after_boot = int(fields[19]) / os.sysconf("SC_CLK_TCK")
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - after_boot
-        return replace(identity, created=min(identity.created, time.time() - age))
-    return identity
+    return replace(identity, created=min(identity.created, time.time() - process_age()))
 
 
 def _launcher_outside_distlog() -> Launcher:

@@ -12,7 +12,7 @@ from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
-from distlog.analysis.training.steps import typical_step_ms
+from distlog.analysis.training.steps import last_step, typical_step_ms
 from distlog.analysis.wording import count, number
 from distlog.events.collectives import COLLECTIVES, WaitTimes
 from distlog.events.job import Waits
@@ -21,6 +21,7 @@ from distlog.events.ranks import name_ranks
 _MIN_STEPS = 6
 _MIN_GAP = 0.3  # of the step
 _MIN_LOST_MS = 15  # below this, a busy host's scheduling looks the same
+_MIN_TOTAL_MS = 1000  # likewise, over the whole of a short job
 _MIN_SHARE_OF_STEPS = 0.2  # gradients may be reduced in only some, but a checkpoint is rarer
 _MIN_SHARE_OF_DELAYS = 0.75  # where ranks take turns at being late, none is a straggler
 _MIN_SIGMAS = 4
@@ -41,20 +42,21 @@ def find(record: Record) -> Iterator[Finding]:
     # Where calls only enqueue, a host that waits for its own device looks late and is not.
     timed = _wait_times(record, attempt.number, "device" if enqueues else "host")
     windows = {} if enqueues else _samples(record, attempt.number)
-    if not _keep_in_step(record):
-        timed = {}
     # To wait for a rank that saves or evaluates alone is no fault.
     paused, paused_share = _waits_for_pauses(record, attempt.number)
-    timed = {
-        rank: {s: ms for s, ms in own.items() if s not in paused} for rank, own in timed.items()
-    }
-    late = [
-        one for ranks in groups for one in _by_times({r: timed[r] for r in ranks if r in timed})
-    ]
+    ended = record.derived(endings.by_attempt)[-1].ranks.values()
+    reached = [ending.state.step or 0 for ending in ended if ending.state]
+    late: list[_Late] = []
+    # With uneven accumulation, one step's number means another moment on each rank.
+    if min(reached, default=0) >= _ALIKE_STEPS * max(reached, default=0):
+        for ranks in groups:
+            late += _by_times({r: timed[r] for r in ranks if r in timed}, paused)
     step_ms = typical_step_ms(record)
     if not late and step_ms and paused_share < _MIN_GAP / 3:  # as for waits inside compiled code
         for ranks in groups:
             late += _by_samples({r: windows[r] for r in ranks if r in windows}, step_ms)
+    steps = max([*reached, last_step(record, attempt.number) or 0])
+    late = [one for one in late if one.lost_ms * steps >= _MIN_TOTAL_MS]
     if not late:
         return
     ranks, slowest = sorted({one.rank for one in late}), max(late, key=lambda one: one.lost_ms)
@@ -71,13 +73,6 @@ def find(record: Record) -> Iterator[Finding]:
         evidence=evidence,
         advice="See why that rank is slower: its data, its shards, its device or its host.",
     )
-
-
-def _keep_in_step(record: Record) -> bool:
-    """Else one step's number means another moment on each rank, as with uneven accumulation."""
-    ended = record.derived(endings.by_attempt)[-1].ranks.values()
-    reached = [ending.state.step or 0 for ending in ended if ending.state]
-    return min(reached, default=0) >= _ALIKE_STEPS * max(reached, default=0)
 
 
 def _waits_for_pauses(record: Record, attempt: int) -> tuple[set[int], float]:
@@ -128,11 +123,11 @@ def _usual(values: list[float]) -> float:
     return sorted(values)[len(values) * 3 // 4]  # up to half of the ranks may be late
 
 
-def _by_times(timed: dict[int, Timed]) -> list[_Late]:
+def _by_times(timed: dict[int, Timed], paused: set[int]) -> list[_Late]:
     """The whole run, then its last part: a rank can turn slow late."""
     if len(timed) < 2:
         return []
-    steps = sorted(set.intersection(*(set(own) for own in timed.values())))
+    steps = sorted(set.intersection(*(set(own) for own in timed.values())) - paused)
     return _late_in(timed, steps) or _late_in(timed, steps[-max(len(steps) // 4, 16) :])
 
 

@@ -113,7 +113,7 @@ class MemorySampler:
         if place := active().place:
             notice = MemoryNotice(is_rising=self._is_rising, text=f"rank {place.rank}{text}")
             active().observe(notice)
-            if not place.abilities.runs_node_process:  # which speaks for all ranks
+            if not place.is_watched:
                 say_once(f"memory {self._is_rising}", notice.console_text, place.scratch)
 
 

@@ -4,11 +4,11 @@ import os
 import re
 import sys
 import sysconfig
-import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
+from distlog.recording import threads
 from distlog.recording.patching import OUR_FILES, WRAPPER_FILE
 
 _MAX_FRAMES = 50
@@ -51,7 +51,7 @@ def own_line(frame: FrameType | None) -> str | None:
 
 def main_frame() -> FrameType | None:
     """Never one of our wrappers, which stand between torch's Python code and its native code."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = sys._current_frames().get(threads.training().ident or 0)
     while frame and frame.f_back and frame.f_code.co_filename == WRAPPER_FILE:
         frame = frame.f_back
     return frame

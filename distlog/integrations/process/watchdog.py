@@ -152,12 +152,11 @@ class _Watchdog:
         if recorder.progress:
             recorder.progress.set_snapshot(snapshot)
         place = recorder.place
-        is_unwatched = place and not place.abilities.runs_node_process
-        if place and place.rank is not None and is_unwatched and counts:
+        if place and place.rank is not None and not place.is_watched and counts:
             self._report_stall(place.rank, snapshot)
 
     def _report_stall(self, rank: int, snapshot: Snapshot) -> None:
-        """A node process does this where there is one, and sees all ranks."""
+        """A node process or a watcher does this where there is one."""
         for event in self._stalls.check({rank: active().state()}):
             active().observe(event)
             if isinstance(event, Stall) and snapshot.stack:

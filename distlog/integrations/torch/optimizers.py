@@ -81,6 +81,7 @@ def _before_step(optimizer: Any) -> None:
             steps.begin(BY_OPTIMIZER, OPTIMIZER)
         else:
             steps.enter(OPTIMIZER)
+        active().timeline.compute(True)
     if not (known := _known.get(id(optimizer))):
         known = _known[id(optimizer)] = Known(optimizer)
         weakref.finalize(optimizer, _known.pop, id(optimizer), None).atexit = False
@@ -93,6 +94,7 @@ def _before_step(optimizer: Any) -> None:
 
 def _after_step(optimizer: Any) -> None:
     steps = active().steps
+    active().timeline.compute(False)
     # A pipeline or the user says for itself where a step ends.
     if steps.source <= BY_MODEL and steps.pipeline is None:
         steps.enter(BETWEEN)

@@ -90,13 +90,14 @@ def adopt_in_its_call(root: Any, wrapper: str) -> None:
 
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
     global _counted, last_called
-    steps, check = active().steps, None
+    steps, timeline, check = active().steps, active().timeline, None
     is_due = steps.checked or steps.compared or batches.epochs.is_wanted
     if steps.pipeline is not None and not is_due:
         return None  # the pipeline's own hook has done all there is
     if _calling.root not in (0, id(root)) or module_calls.is_tracing():
         return None
     readback.drain()
+    finish: Callable[[Any], None]
     if root.training and sys.modules["torch"].is_grad_enabled():
         last_called = id(root)
         if not _counted or steps.source < BY_MODEL:
@@ -111,14 +112,27 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
             check = finiteness.Check(steps, args, kwargs)
         if _counted == id(root) and (steps.compared or batches.epochs.is_wanted):
             batches.see(root, args, kwargs)
+            timeline.model = _roots[root]
+        if _counted == id(root) and steps.pipeline is None:
+            timeline.samples += timeline.batch_size
+        timeline.compute(True)
+        finish = functools.partial(_after_call, check=check) if check else _after_call
     else:
         steps.beat()
+        timeline.note_evaluation()
+        finish = _after_evaluation
     _calling.root = id(root)
-    return functools.partial(_after_call, check=check) if check else _after_call
+    return finish
+
+
+def _after_evaluation(output: Any) -> None:
+    _calling.root = 0
+    active().timeline.note_evaluation()
 
 
 def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
     _calling.root = 0
+    active().timeline.compute(False)
     steps = active().steps
     if output is not module_calls.FAILED and steps.phase == FORWARD:
         steps.enter(BACKWARD)

@@ -72,6 +72,13 @@ def test_a_straggler_waits_much_less_than_its_peers(waiting, expected):
     assert made.alarms() == expected
 
 
+def test_a_rank_that_cost_a_short_job_under_a_second_is_no_straggler():
+    made = MadeUp().add(job.Steps(count=20, total_ms=800, max_ms=50, phases_ms={}), 19)
+    for rank, count in enumerate((80, 5)):
+        made.add(job.Waits(steps=20, samples=100, waiting=count, busy_at={}), ranks=[rank])
+    assert made.alarms() == []
+
+
 def test_the_planners_error_is_no_plan_and_not_a_crash():
     error = sharding.PlannerFailure(type="PlannerError", message="nothing fits")
     made = MadeUp().add(sharding.PlannerCall(planner="P", duration_ms=1, error=error), ranks=[0])

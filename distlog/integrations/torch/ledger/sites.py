@@ -11,6 +11,7 @@ from distlog.integrations.process import stacks
 from distlog.integrations.process.stacks import OWN, PLUMBING, owner_of
 from distlog.integrations.torch import module_calls
 from distlog.integrations.torch.ledger.groups import Series
+from distlog.recording import threads
 
 _MAX_KNOWN = 4096
 _GLUE = ("_", "<", "wrapper", "wrapped", "inner", "decorate")  # how decorators' functions begin
@@ -92,7 +93,7 @@ class Sites:
 
 
 def _main_thread() -> int | None:
-    return threading.main_thread().ident
+    return threads.training().ident
 
 
 def _is_joining(frame: FrameType) -> bool:
