@@ -20,6 +20,7 @@ ALL = (
     "shipping",
     "gathering",
     "reporting",
+    "querying",
 )
 
 if unknown := set(sys.argv[1:]) - set(ALL):

@@ -35,19 +35,27 @@ def report(*arguments):
 
 
 @contextlib.contextmanager
-def opened(file, width=1280, **options):
-    """Yields the page, and then fails if it logged anything or asked for anything but itself."""
-    path, problems = _browser_path(), []
-    # One browser a page: Playwright's threads must be gone before a test forks ranks.
+def chromium():
+    """Fork no ranks meanwhile: they would inherit Playwright's threads."""
+    path = _browser_path()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
-        page = browser.new_page(viewport={"width": width, "height": 900}, offline=True, **options)
+        yield browser
+        browser.close()
+
+
+@contextlib.contextmanager
+def opened(browser, file, width=1280, **options):
+    """Yields the page, and then fails if it logged anything or asked for anything but itself."""
+    problems = []
+    with browser.new_page(
+        viewport={"width": width, "height": 900}, offline=True, **options
+    ) as page:
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", lambda sent: sent.url == file.as_uri() or problems.append(sent.url))
+        page.on("request", lambda sent: sent.url.startswith(file.as_uri()) or problems.append(sent))
         page.goto(file.as_uri(), timeout=120_000)
         yield page
-        browser.close()
     assert not problems
 
 

@@ -54,10 +54,17 @@ def find_run(given: str | os.PathLike[str] | None) -> Path:
         problem = f"{path} holds no distlog run."
     else:
         problem = f"{given} is neither a run's directory nor the name of a run in {home}."
-    for run, manifest in _runs_below(home) if given else ():
-        if str(given) in (run.name, getattr(manifest, "name", None)):
-            return run
+    if given and (run := named_run(str(given))):
+        return run
     raise RunError(problem)
+
+
+def named_run(name: str) -> Path | None:
+    """The newest run in DISTLOG_DIR with this name or id."""
+    for run, manifest in _runs_below(default_directory()):
+        if name in (run.name, getattr(manifest, "name", None)):
+            return run
+    return None
 
 
 def find_runs(given: str | None) -> list[Path]:

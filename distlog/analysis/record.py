@@ -8,15 +8,16 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
-from distlog.merge.database import connect, literal
+from distlog.merge.database import Connection, connect, literal
 from distlog.merge.fold import OnProgress
+from distlog.merge.manifest import Manifest
 from distlog.merge.merged import ensure_merged, merge_excerpt
 from distlog.merge.rows import Event, Rows, Typed
 from distlog.store import layout, memory_samples, progress, staging
@@ -26,6 +27,7 @@ P = TypeVar("P", bound=Payload)
 T = TypeVar("T")
 _ALIVE_SECONDS = 10  # a rank's watchdog writes at least once a second
 _SHOWN_AS_STORED = (Log, Span)  # and there may be millions
+_SMALL_BYTES = 256 << 10  # in a merged file below this, a query costs more than all its rows
 _open: "weakref.WeakSet[Record]" = weakref.WeakSet()
 
 
@@ -38,6 +40,17 @@ def _keep_for_ever() -> None:
 os.register_at_fork(after_in_child=_keep_for_ever)
 
 
+@cache
+def _typed_kinds() -> list[type[Payload]]:
+    return [kind for kind in built_in_kinds() if kind not in _SHOWN_AS_STORED]
+
+
+def open_ranks(manifest: Manifest) -> set[int]:
+    """Of the last attempt, those that are not known to have ended."""
+    last = manifest.attempts[-1:]
+    return {rank for one in last for rank in one.partial_ranks if rank not in one.exit_codes}
+
+
 class Record:
     def __init__(
         self,
@@ -45,7 +58,9 @@ class Record:
         on_progress: OnProgress = lambda done: None,
         force: bool = False,
         is_excerpt: bool = False,
+        db: Connection | None = None,
     ) -> None:
+        """Many records may share a `db`, which takes longer to start than a small run to read."""
         self.path = path
         with contextlib.ExitStack() as stack:
             if is_excerpt:  # enough for a verdict, and quick at any size
@@ -56,7 +71,8 @@ class Record:
             # Through a descriptor, since a later merge puts another file in its place.
             fd = os.open(self.parquet, os.O_RDONLY)
         weakref.finalize(self, os.close, fd).atexit = False
-        self.rows = Rows(connect(), Path(f"/dev/fd/{fd}"))
+        self.held_file = Path(f"/dev/fd/{fd}")
+        self.rows = Rows(db or connect(), self.held_file)
         self.files = {
             n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
         }
@@ -66,6 +82,7 @@ class Record:
         self.is_running = self._has_live_ranks()
         _open.add(self)
         self._derived: dict[Any, Any] = {}
+        self._is_small = os.fstat(fd).st_size < _SMALL_BYTES
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
         """`compute(self)`, worked out once."""
@@ -75,14 +92,25 @@ class Record:
 
     def typed(self, kind: type[P], attempt: int | None = None) -> list[Typed[P]]:
         if kind not in self._derived:
-            self._derived[kind] = self.rows.typed(kind) if kind.kind in self.kinds else []
+            self._read(kind)
         return [event for event in self._derived[kind] if attempt in (None, event.attempt)]
+
+    def _read(self, kind: type[Payload]) -> None:
+        """Of a small run, the other built-in kinds come along."""
+        wanted = {kind.kind: kind}
+        if self._is_small and kind.kind in self.kinds:
+            unread = (k for k in _typed_kinds() if k not in self._derived)
+            wanted = {k.kind: k for k in unread} | wanted
+        found: dict[type, list[Typed[Payload]]] = {one: [] for one in wanted.values()}
+        if present := [one for name, one in wanted.items() if name in self.kinds]:
+            for event in self.rows.typed(*present):
+                found[type(event.data)].append(event)
+        self._derived |= found
 
     def unreadable(self) -> list[Event]:
         """The built-in events whose fields do not fit their kind, without their data."""
-        for kind in built_in_kinds():
-            if kind not in _SHOWN_AS_STORED:
-                self.typed(kind)
+        for kind in _typed_kinds():
+            self.typed(kind)
         return [event for events in self.rows.unreadable.values() for event in events]
 
     @cached_property
@@ -91,16 +119,15 @@ class Record:
         return {kind for (kind,) in self.rows.fetch(query)}
 
     def _has_live_ranks(self) -> bool:
-        if not self.manifest.attempts:
+        if not (unended := open_ranks(self.manifest)):
             return False
         last = self.manifest.attempts[-1]
-        open_ranks = set(last.partial_ranks) - last.exit_codes.keys()
         # A lock tells only on the rank's own host, and only on the file that the rank writes.
         local = [] if self.unfinished_copies else last.hosts.get(socket.gethostname(), [])
         return any(
             self._is_alive(writer, is_local=writer.rank in local)
             for writer in self.states
-            if writer.attempt == last.number and writer.rank in open_ranks
+            if writer.attempt == last.number and writer.rank in unended
         )
 
     def _is_alive(self, writer: Writer, is_local: bool) -> bool:

@@ -10,29 +10,16 @@ import click
 
 from distlog.store.layout import RunError
 
-_COMMANDS = (
-    "runs",
-    "show",
-    "doctor",
-    "collectives",
-    "metrics",
-    "perf",
-    "top",
-    "logs",
-    "events",
-    "plan",
-    "diff",
-    "replan",
-    "ids",
-    "evictions",
-    "tensors",
-    "sql",
-    "report",
-    "export",
-    "merge",
-    "clean",
-    "check",
-)
+_BY_QUESTION = {
+    "What ran, and what is running?": ("runs", "show", "top", "logs", "events"),
+    "Why did it fail or hang?": ("doctor", "collectives"),
+    "Is it learning what I think?": ("metrics", "tensors", "ids", "evictions"),
+    "Where does the time go, and what changed?": ("perf", "diff"),
+    "How are the tables sharded, and what would be better?": ("plan", "replan"),
+    "How do I share runs, or ask my own question?": ("report", "sql", "export"),
+    "Does it work here, and how do I keep runs in order?": ("check", "merge", "clean"),
+}
+_COMMANDS = [name for names in _BY_QUESTION.values() for name in names]
 
 
 class _Commands(click.Group):
@@ -41,6 +28,14 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> Any:
         return import_module(f"distlog.cli.{name}").command if name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        column = max(map(len, _COMMANDS))
+        for question, names in _BY_QUESTION.items():
+            formatter.write(f"\n{question}\n")
+            commands = {name.ljust(column): self.get_command(ctx, name) for name in names}
+            with formatter.indentation():
+                formatter.write_dl([(n, c.get_short_help_str(200)) for n, c in commands.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

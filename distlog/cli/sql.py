@@ -2,6 +2,7 @@ import csv
 import itertools
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,31 +10,39 @@ from typing import Any
 
 import click
 
-from distlog.analysis.locate import find_runs
+from distlog.analysis.locate import find_runs, named_run
 from distlog.analysis.record import Record
-from distlog.analysis.sql import Answer, ask
+from distlog.analysis.sql import VIEWS, Answer, ask, parses
+from distlog.analysis.wording import listing
 from distlog.cli import terminal
+from distlog.events.urls import is_url, public
 from distlog.merge.lines import printable
 
 _FORMULA = re.compile(r"\s*[-=+@\uff0b\uff0d\uff1d\uff20]|[\t\r]")  # also in full width
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_NAME = re.compile(r"[\w.~/-]+")
 _SHOWN = 1000
 _READABLE = 20  # where columns would be narrower than this, each row becomes a list
+_EXAMPLE = "'FROM runs'"
+_HELP = f"""Query one run or all of them with DuckDB's SQL.
+
+The views are {listing(VIEWS, most=len(VIEWS))}. 'DESCRIBE shards' lists a view's columns. A QUERY
+of - is read from stdin.
+"""
 
 
-@click.command("sql")
+@click.command("sql", help=_HELP)
 @click.argument("words", nargs=-1, metavar="[RUN] QUERY")
 @click.option("--all", "everything", is_flag=True, help="Every run in DISTLOG_DIR, or in RUN.")
 @terminal.json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def command(words: tuple[str, ...], everything: bool, as_json: bool, as_csv: bool) -> None:
-    """Query one run or all of them with DuckDB's SQL.
-
-    The views are runs, workers, events, logs, plans, shards, estimates, evictions, steps, tensors
-    and findings. 'DESCRIBE shards' lists a view's columns. A QUERY of - is read from stdin.
-    """
-    if len(words) not in (1, 2) or (len(words) == 1 and os.path.isdir(words[0])):
-        raise click.UsageError("expected one query in quotes, such as: distlog sql 'FROM runs'")
+    if len(words) > 2:
+        raise click.UsageError(f"expected one query in quotes, such as: distlog sql {_EXAMPLE}")
+    if not words or (len(words) == 1 and _is_a_run(words[0])):
+        given = ["distlog", "sql", *(["--all"] if everything else []), *map(public, words)]
+        example = f"{printable(shlex.join(given))} {_EXAMPLE}"
+        raise click.UsageError(f"the query is missing. Give it last, as in: {example}")
     if as_json and as_csv:
         raise click.UsageError("choose either --json or --csv.")
     run = words[0] if len(words) == 2 else None
@@ -45,6 +54,15 @@ def command(words: tuple[str, ...], everything: bool, as_json: bool, as_csv: boo
         else:
             (_print_json if as_json else _print_table)(answer)
     sys.stdout.flush()
+
+
+def _is_a_run(word: str) -> bool:
+    """Also a mistyped one: a name or a path that is no SQL was not meant as a query."""
+    if os.path.isdir(word):
+        return True
+    if word == "-" or parses(word):
+        return False
+    return bool(is_url(word) or _NAME.fullmatch(word) or os.path.exists(word) or named_run(word))
 
 
 def _skip(run: Path, error: Exception) -> None:

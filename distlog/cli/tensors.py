@@ -4,6 +4,7 @@ import math
 import click
 
 from distlog.analysis.tensors.comparing import Comparison, compare
+from distlog.analysis.tensors.order import by_label
 from distlog.analysis.tensors.pooling import pool
 from distlog.analysis.tensors.summaries import (
     Regrouping,
@@ -95,11 +96,8 @@ def _print_steps(found: list[TensorSummary], every_step: bool, most: int | None)
         why = ", the first with NaN" if at in spoilt[:1] else ""
         ranks = name_ranks(item.rank for item in items)
         terminal.say(f"Step {at[1]}{attempt}{why}, {ranks}", bold=True)
-        by_label = collections.defaultdict(list)
-        for item in items:
-            by_label[item.label].append(item)
         headers = ["tensor", "shape", "min", "max", "mean", "std", "zeros", "NaN", "inf"]
-        terminal.table(headers, [_row(own) for own in by_label.values()], most)
+        terminal.table(headers, [_row(own) for own in by_label(items).values()], most)
     if not every_step:
         listed = listing((str(step) for _, step in by_step), most=16)
         terminal.say(f"Watched steps: {listed}. --step, --rank and --module pick others.")

@@ -12,7 +12,8 @@ if TYPE_CHECKING:  # a job checks the names as it starts, and must not load Duck
 
 Exporter = Callable[["Run", str | None], object]
 _GROUP = "distlog.exporters"
-_BUILT_IN = ("perfetto", "otlp", "parquet", "tensorboard")
+_BUILT_IN = ("perfetto", "otlp", "parquet", "tensorboard", "dataset")
+_SAME_NAMES_FOR_EACH_RUN = ("perfetto", "parquet", "tensorboard")
 
 
 def exporters() -> dict[str, metadata.EntryPoint]:
@@ -21,13 +22,25 @@ def exporters() -> dict[str, metadata.EntryPoint]:
     return {entry.name: entry for entry in [*metadata.entry_points(group=_GROUP), *ours]}
 
 
-def export(run: "Run", name: str, target: str | None) -> str:
-    """Returns a sentence that says where the run went. Any failure is a RunError."""
+def check_for_many(name: str, target: str | None) -> None:
+    """Raises if several runs cannot be exported so."""
+    _find(name)
+    if name in _SAME_NAMES_FOR_EACH_RUN and target and "{run}" not in target:
+        raise RunError(f"each run would overwrite the last one's {name} files: put {{run}} in -o.")
+
+
+def _find(name: str) -> metadata.EntryPoint:
     known = exporters()
     if name not in known:
         raise RunError(f"there is no exporter {public(name)!r}; choose from {', '.join(known)}.")
+    return known[name]
+
+
+def export(run: "Run", name: str, target: str | None) -> str:
+    """Returns a sentence that says where the run went. Any failure is a RunError."""
+    entry = _find(name)
     try:
-        exporter: Exporter = known[name].load()
+        exporter: Exporter = entry.load()
         where = exporter(run, target.replace("{run}", run.path.name) if target else None)
     except (Exception, SystemExit) as error:  # a plug-in may raise anything
         raise RunError(f"the {name} export failed: {explain(error, target or '')}.") from None

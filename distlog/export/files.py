@@ -16,8 +16,9 @@ def writing(folder: str, name: str) -> Iterator[Path]:
         from distlog.store.remote import Remote
 
         with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
-            yield Path(scratch, name)
-            Remote(folder).write(name, Path(scratch, name))
+            file = Path(scratch, Path(name).name)
+            yield file
+            Remote(folder).write(name, file)
         return
     path = Path(folder, name).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)

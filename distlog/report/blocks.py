@@ -49,6 +49,7 @@ class View(msgspec.Struct):
     name: str
     data: list[dict[str, Any]]
     layout: dict[str, Any]
+    caption: str = ""  # in place of the chart's
 
 
 class Chart(Block):

@@ -1,7 +1,8 @@
 """Plotly figures as plain data. The page's script adds the theme."""
 
 import html
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from distlog.merge.lines import printable
@@ -25,7 +26,13 @@ def label(text: str) -> str:
 
 
 def _rounded(values: Values, scale: float = 1) -> Values:
-    return [None if value is None else float(f"{value / scale:.5g}") for value in values]
+    """To keep the page small. A count stays exact."""
+    return [
+        value
+        if value is None or (type(value), scale) == (int, 1)
+        else float(f"{value / scale:.5g}")
+        for value in values
+    ]
 
 
 def _layout(x_title: str, unit: str, legend: bool) -> dict[str, Any]:
@@ -77,7 +84,7 @@ def by_rank(
 
 
 def stacked(
-    name: str, places: Sequence[int | str], series: Mapping[str, Values], title: str, unit: str
+    name: str, places: Sequence[float | str], series: Mapping[str, Values], title: str, unit: str
 ) -> View:
     """A bar at each place. A series with no values is left out, and still takes its colour."""
     data = [
@@ -85,21 +92,23 @@ def stacked(
         for (part, y), colour in zip(series.items(), COLOURS, strict=False)
         if any(y)
     ]
-    return View(name, data, _layout(title, unit, True) | {"barmode": "stack", "bargap": 0.15})
+    gap = 0.5 if len(places) < 4 else 0.15
+    return View(name, data, _layout(title, unit, True) | {"barmode": "stack", "bargap": gap})
 
 
-def over_steps(name: str, series: Mapping[str, Points], unit: str) -> View:
+def over_steps(name: str, series: Mapping[str, Points], unit: str, along: str = "step") -> View:
     data = [
         {
             "name": label(title),
             "mode": "lines+markers" if len(points) <= _MOST_MARKERS else "lines",
             "line": {"color": colour, "width": 2},
+            "marker": {"size": 5},
             "x": [step for step, _ in points],
             "y": _rounded([value for _, value in points]),
         }
         for (title, points), colour in zip(series.items(), COLOURS, strict=False)
     ]
-    layout = _layout("step", unit, True)
+    layout = _layout(along, unit, True)
     steps = [step for points in series.values() for step, _ in points if step is not None]
     if steps and max(steps) - min(steps) < 10:
         layout["xaxis"]["dtick"] = 1
@@ -108,8 +117,11 @@ def over_steps(name: str, series: Mapping[str, Points], unit: str) -> View:
     return View(name, data, layout)
 
 
-def thinned(items: list[T], most: int) -> list[T]:
-    """Evenly spaced, with the first and the last."""
+def thinned(items: list[T], most: int, weight: Callable[[T], float]) -> list[T]:
+    """The first, the last, and of each equal span between them the first that weighs most."""
     if len(items) <= most:
         return items
-    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
+    inner, spans = items[1:-1], most - 2
+    edges = [index * len(inner) // spans for index in range(spans + 1)]
+    kept = (max(inner[low:high], key=weight) for low, high in itertools.pairwise(edges))
+    return [items[0], *kept, items[-1]]

@@ -15,11 +15,11 @@ from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.analysis.timing import wording
 from distlog.analysis.timing.comparing import Comparison, compare
-from distlog.analysis.timing.split import STARTUP
 from distlog.analysis.wording import byte_unit, count, listing
 from distlog.events.ranks import format_ranks
 from distlog.report import charts, overview
 from distlog.report.blocks import Chart, Note, Row, Section, cut, facts, grid
+from distlog.report.timing import DRAWN_PARTS
 
 _COMMAND = "distlog diff --all"
 _SIDES = ["Before", "This run"]
@@ -63,13 +63,16 @@ def _add_comparison(made: Section, found: Comparison) -> None:
         made.blocks.append(Note(found.speed.sentence("This run")))
     rows = (Row([c.name, *(cut(text, 300) for text in c.texts())]) for c in found.setup)
     made.add_grid("Settings that changed", ["Setting", *_SIDES], rows, command=_COMMAND)
+    memory = [figure for figure in found.memory_bytes if "CUDA" not in figure.name]
+    peak = max((max(f.before or 0, f.after or 0) for f in memory), default=0)
     views = []
-    for name, figures, unit, scale in (
-        ("A step", found.step_ms, "ms", 1),
-        ("Wall time", sorted(found.spent_ms, key=lambda f: f.name == STARTUP), "s", 1000),
-        ("Peak memory", [f for f in found.memory_bytes if "CUDA" not in f.name], "GiB", 1 << 30),
+    for name, figures, order, (unit, scale) in (
+        ("A step", found.step_ms, DRAWN_PARTS, ("ms", 1)),
+        ("Wall time", found.spent_ms, DRAWN_PARTS, ("s", 1000)),
+        ("Peak host memory", memory, (), byte_unit(peak)),
     ):
-        parts = {f.name: [(f.before or 0) / scale, (f.after or 0) / scale] for f in figures}
+        parts: dict[str, charts.Values] = dict.fromkeys(order, ())
+        parts |= {f.name: [(f.before or 0) / scale, (f.after or 0) / scale] for f in figures}
         if any(f.before for f in figures) and any(f.after for f in figures):
             views.append(charts.stacked(name, _SIDES, parts, "", unit))
     if views:

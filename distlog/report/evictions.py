@@ -1,6 +1,5 @@
 """What ITEP and ZCH evicted, pass by pass."""
 
-import itertools
 from collections.abc import Callable
 
 from distlog.analysis.record import Record
@@ -11,6 +10,9 @@ from distlog.report.blocks import Chart, Row, Section, View, figure, percent
 
 _MOST_PASSES = 500
 _COLUMNS = ["Table", "Method", "Rows", "Ids", "Passes", "Evicted", "In use", "No own row", "Saved"]
+_PASS_COLUMNS = ["Table", "Attempt", "Step", "Iteration", "Evicted", "Of rows", "In use"]
+_PASS_COLUMNS += ["No own row"]
+_COMMAND = "distlog evictions --all"
 
 
 def section(record: Record) -> Section:
@@ -29,10 +31,13 @@ def section(record: Record) -> Section:
         )
     if any(len(table.passes) > _MOST_PASSES for table in drawn):
         made.left_out.append(
-            f"The eviction charts show {_MOST_PASSES} evenly spaced passes of a table."
-            " `distlog evictions --all` lists each."
+            f"The eviction charts show {_MOST_PASSES} passes of a table: of neighbouring ones, the"
+            f" one that evicted most. `{_COMMAND}` lists each."
         )
-    made.add_grid("Pruned tables", _COLUMNS, map(_row, tables), command="distlog evictions --all")
+    made.add_grid("Pruned tables", _COLUMNS, map(_row, tables), command=_COMMAND)
+    restarted = len(record.manifest.attempts) > 1
+    passes = (_pass_row(t.name, item, restarted) for t in pruned for item in t.passes)
+    made.add_grid("Each pass", _PASS_COLUMNS, passes, command=_COMMAND)
     return made
 
 
@@ -43,14 +48,26 @@ def _row(table: TableEvictions) -> Row:
     return Row([table.name, table.method, *map(figure, counts), *shares, saved])
 
 
+def _pass_row(table: str, item: Pass, restarted: bool) -> Row:
+    counts = (item.attempt if restarted else None, item.step, item.iteration, item.evicted_rows)
+    shares = (item.evicted_share, item.occupancy, item.unmapped_share)
+    return Row([table, *map(figure, counts), *(figure(share, percent) for share in shares)])
+
+
 def _charts(tables: list[TableEvictions]) -> list[Chart]:
+    # A module can prune where no step is counted, but it always counts its own iterations.
+    has_steps = all(item.step is not None for table in tables for item in table.passes)
+    along = "step" if has_steps else "iteration"
+
     def view(name: str, unit: str, read: Callable[[Pass], float | None]) -> View:
-        return charts.over_steps(name, {t.name: _points(t, read) for t in tables}, unit)
+        series = {table.name: _points(table, along, read) for table in tables}
+        return charts.over_steps(name, series, unit, along)
 
     evicted = [
         view("Rows", "rows", lambda item: item.evicted_rows),
         view("Share", charts.SHARE, lambda item: item.evicted_share),
     ]
+    evicted[0].layout["yaxis"]["hoverformat"] = ",d"
     use = [
         view("No own row", charts.SHARE, lambda item: item.unmapped_share),
         view("In use", charts.SHARE, lambda item: item.occupancy),
@@ -63,13 +80,15 @@ def _charts(tables: list[TableEvictions]) -> list[Chart]:
     return made
 
 
-def _points(table: TableEvictions, read: Callable[[Pass], float | None]) -> charts.Points:
-    """A restart counts its steps afresh, so the line breaks there."""
+def _points(
+    table: TableEvictions, along: str, read: Callable[[Pass], float | None]
+) -> charts.Points:
+    """The line breaks where a restart or a loaded checkpoint counts afresh."""
     points: charts.Points = []
-    for _, passes in itertools.groupby(
-        charts.thinned(table.passes, _MOST_PASSES), lambda item: item.attempt
-    ):
-        if points:
+    before = table.passes[0]
+    for item in charts.thinned(table.passes, _MOST_PASSES, lambda item: item.evicted_rows):
+        if item.attempt != before.attempt or getattr(item, along) < getattr(before, along):
             points.append((None, None))
-        points += [(item.step or 0, read(item)) for item in passes]
+        points.append((getattr(item, along), read(item)))
+        before = item
     return points

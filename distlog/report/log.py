@@ -1,35 +1,47 @@
 """The merged log, or as much of it as the page has room for."""
 
 import itertools
+import time
 from typing import NamedTuple
+
+import msgspec
 
 from distlog.analysis.findings import diagnose
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count
+from distlog.events.job import Failure, RankState
 from distlog.events.ranks import format_ranks
+from distlog.interruptions import ignoring
 from distlog.merge import levels
 from distlog.merge.lines import FOR_PEOPLE, Entry, printable
+from distlog.merge.rows import Event
 from distlog.report.blocks import Block, Section, cut, fit
+from distlog.report.chosen_ranks import chosen_ranks
 from distlog.settings import LEVELS
 
 _LOG_BYTES, _MOST_LINES, _LINE_CHARACTERS = 6_000_000, 60_000, 8000
+_MOST_DELAYS = 120_000
+_LATEST_US = 10**17  # a damaged time must still be a date
 
 
 class Line(NamedTuple):
     number: int  # in the whole log, from 1, so that the page can mark the gaps
-    clock: str
+    us: int
+    utc_offset_seconds: int
     attempt: int
     ranks: str
     step: int | None
     level: str
     levelno: int
     text: str
+    delays_us: dict[int, int]  # by rank, where it wrote the line later than the first rank did
 
 
 class Log(Block):
     lines: list[Line]
     total: int
     attempts: int
+    timed_ranks: list[int]  # those whose delays are here; empty for all
 
 
 def section(record: Record) -> Section:
@@ -40,18 +52,21 @@ def section(record: Record) -> Section:
         return made
     rows = _by_worth(record)
     chosen = f"file_row_number IN (SELECT unnest('{rows}'::BIGINT[]))"
-    numbering = f"""SELECT file_row_number, row_number() OVER (ORDER BY file_row_number)
+    numbering = f"""SELECT file_row_number, row_number() OVER (ORDER BY file_row_number), us
         FROM {record.rows.source} WHERE {FOR_PEOPLE} QUALIFY {chosen} ORDER BY 1"""
+    timed_ranks, delays = _delays(record, chosen)
     events = record.rows.events(chosen, "ORDER BY file_row_number")
     lines, long = {}, set()
-    for (row, number), event in zip(record.rows.fetch(numbering), events, strict=True):
-        entry = Entry.of(event.time, event.attempt, event.ranks, event.step, event.kind, event.data)
-        lines[row] = _line(number, entry)
+    for (row, number, us), event in zip(record.rows.fetch(numbering), events, strict=True):
+        entry = Entry.of(
+            event.time, event.attempt, event.ranks, _step(event), event.kind, event.data
+        )
+        lines[row] = _line(number, us, entry, delays.get(row, {}))
         if len(entry.text) > _LINE_CHARACTERS:
             long.add(number)
     kept = sorted(fit((lines[row] for row in rows), _LOG_BYTES))
     made.lead = f"{count(total, 'line')}. A line that several ranks wrote stands once."
-    made.blocks.append(Log(kept, total, len(record.manifest.attempts)))
+    made.blocks.append(Log(kept, total, len(record.manifest.attempts), timed_ranks))
     if len(kept) < total:
         made.left_out.append(
             f"{total - len(kept):,} of the log's {total:,} lines are left out. Errors, warnings,"
@@ -65,11 +80,35 @@ def section(record: Record) -> Section:
     return made
 
 
-def _line(number: int, entry: Entry) -> Line:
-    clock = Entry(entry.time, 0, [], None, "", 0, "").log_text().partition(" ")[0]
+def _step(event: Event) -> int | None:
+    """An error that is raised between two steps belongs to the next, as its finding says."""
+    if event.kind == Failure.kind:
+        with ignoring(msgspec.ValidationError):
+            return msgspec.convert(event.data.get("state"), RankState, strict=False).current_step
+    return event.step
+
+
+def _line(number: int, us: int, entry: Entry, delays_us: dict[int, int]) -> Line:
+    us = min(max(us, 0), _LATEST_US)
+    when = (us, time.localtime(us / 1e6).tm_gmtoff, entry.attempt)
     text, level = printable(cut(entry.text, _LINE_CHARACTERS)), printable(entry.level[:40])
     ranks = format_ranks(entry.ranks)
-    return Line(number, clock, entry.attempt, ranks, entry.step, level, entry.levelno, text)
+    return Line(number, *when, ranks, entry.step, level, entry.levelno, text, delays_us)
+
+
+def _delays(record: Record, chosen: str) -> tuple[list[int], dict[int, dict[int, int]]]:
+    """The ranks whose own times fit on the page, and their delays by row."""
+    shared = f"FROM {record.rows.source} WHERE len(ranks) > 1 AND {chosen}"
+    [(lines, delays)] = record.rows.fetch(f"SELECT count(*), sum(len(ranks) - 1) {shared}")
+    ranks = chosen_ranks(record, _MOST_DELAYS // lines) if (delays or 0) > _MOST_DELAYS else []
+    wanted = f"rank IN {ranks}" if ranks else "true"
+    query = f"""FROM (
+        SELECT file_row_number, unnest(ranks) AS rank, unnest(delays_us) AS delay {shared}
+    ) WHERE delay != 0 AND {wanted}"""
+    found: dict[int, dict[int, int]] = {}
+    for row, rank, delay in record.rows.fetch(query):
+        found.setdefault(row, {})[rank] = delay
+    return ranks, found
 
 
 def _by_worth(record: Record) -> list[int]:

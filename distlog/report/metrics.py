@@ -21,7 +21,7 @@ from distlog.events.metrics import LOSS, UNTIL_CHANGED
 from distlog.report import charts
 from distlog.report.blocks import Chart, Section, View, fit
 
-_MOST_POINTS, _MOST_MARKS, _VIEWS_BYTES = 400, 12, 1_500_000
+_MOST_POINTS, _MOST_MARKS, _VIEWS_BYTES = 400, 10, 1_500_000
 _CAPTION = "The line is the mean, and the band the range over ranks and nearby steps."
 _Mark = tuple[int, str, str]  # step, label and colour
 
@@ -60,14 +60,15 @@ def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -
         label = f"attempt {attempt}" if series[0].attempt != series[-1].attempt else name
         data += _traces(drawn, label, colour, holds=series[0].source in UNTIL_CHANGED)
     if bad := [spread.step for spread in spreads if not math.isfinite(spread.mean)]:
-        restarts.append((bad[0], "not finite", "--error"))
+        restarts.insert(0, (bad[0], "not finite", "--error"))
     view = charts.over_steps(
         name, {name: [(spread.step, None) for spread in spreads]}, charts.label(name)
     )
     view.data = data
     if marks:  # they widen the axis
         view.layout["xaxis"].pop("dtick", None)
-    view.layout |= {"showlegend": len(data) > 3} | _marks([*marks, *restarts])
+    shown = [*marks[: _MOST_MARKS // 2], *restarts][:_MOST_MARKS]
+    view.layout |= {"showlegend": len(data) > 3} | _marks(shown, spreads)
     finite = [spread for spread in spreads if math.isfinite(spread.min)]
     is_log = finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite))
     if is_log:
@@ -96,9 +97,11 @@ def _traces(spreads: list[Spread], label: str, colour: str, holds: bool) -> list
     return [trace("min", "lowest", 0), band, trace("mean", charts.label(label), 2)]
 
 
-def _marks(marks: list[_Mark]) -> dict[str, Any]:
+def _marks(marks: list[_Mark], spreads: list[Spread]) -> dict[str, Any]:
+    steps = [spread.step for spread in spreads]
+    middle = (min(steps) + max(steps)) / 2
     by_step: dict[int, _Mark] = {}
-    for mark in marks[:_MOST_MARKS]:
+    for mark in marks:
         by_step.setdefault(mark[0], mark)
     shapes, labels = [], []
     for place, (step, text, colour) in enumerate(by_step.values()):
@@ -114,6 +117,8 @@ def _marks(marks: list[_Mark]) -> dict[str, Any]:
                 "line": line,
             }
         )
-        where = {"x": step, "y": 1 - 0.08 * place, "yref": "paper", "xanchor": "right"}
-        labels.append(where | {"text": text, "showarrow": False, "font": {"color": colour}})
+        side = "left" if step < middle else "right"  # so that the label stays inside the chart
+        where = {"x": step, "y": 0.92 - 0.09 * place, "yref": "paper", "xanchor": side}
+        look = {"showarrow": False, "font": {"color": colour}, "bgcolor": "--card", "opacity": 0.9}
+        labels.append(where | look | {"text": text, "yanchor": "top"})
     return {"shapes": shapes, "annotations": labels}

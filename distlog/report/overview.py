@@ -7,7 +7,7 @@ import msgspec
 
 from distlog.analysis import wording
 from distlog.analysis.findings import diagnose
-from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.findings.finding import ERROR, NOTE, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary
@@ -17,6 +17,7 @@ from distlog.report.blocks import Block, Section, cut, facts, fit
 
 _FINDINGS_BYTES = 300_000
 _MOST_EVIDENCE, _MOST_HOSTS = 20, 16
+_ENDS = ("crash", "killed", "hang")  # the findings that tell how a job ended
 
 
 class Findings(Block):
@@ -34,13 +35,25 @@ def section(record: Record, summary: Summary) -> Section:
     kept = fit(map(_shortened, found), _FINDINGS_BYTES)
     blocks: list[Block] = [
         Findings(*_verdict(summary, found), kept),
-        Tiles([(name, text) for name, text in headline_figures(record, summary).items() if text]),
+        Tiles(_tiles(record, summary, found)),
         facts(_details(summary), folded="Command, hosts and versions"),
     ]
     made = Section("findings", "Findings", blocks=blocks)
     if kept != found:
         made.left_out.append("Long findings are cut. `distlog doctor` prints them whole.")
     return made
+
+
+def _tiles(record: Record, summary: Summary, findings: list[Finding]) -> list[tuple[str, str]]:
+    """Steps count from 0, so their number would seem to contradict the step of a failure."""
+    figures = headline_figures(record, summary)
+    last = record.manifest.attempts[-1].number
+    ends = [f for f in findings if (f.attempt, f.severity) == (last, ERROR) and f.code in _ENDS]
+    tiles = [(name, text) for name, text in figures.items() if text]
+    if summary.status == "failed" and ends and ends[0].step is not None:
+        failed = ("Failed at step", str(ends[0].step))
+        return [failed if name == "Steps" else (name, text) for name, text in tiles]
+    return tiles
 
 
 def _shortened(finding: Finding) -> Finding:
@@ -66,14 +79,15 @@ def _verdict(summary: Summary, findings: list[Finding]) -> tuple[str, str]:
 def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
     """A figure that the run lacks is empty."""
     pace, sourced = typical_step_ms(record), current_plan(record)
+    unfinished = "growing" if summary.status == "running" else "incomplete"
     return {
         "Ranks": f"{summary.world_size:,}",
         "Attempts": f"{summary.attempts:,}" if summary.attempts > 1 else "",
         "Duration": wording.duration(summary.duration_seconds),
         "Steps": f"{summary.steps:,}" if summary.steps else "",
-        "Step time": f"{wording.number(pace)} ms" if pace else "",
+        "Mean step": f"{wording.number(pace)} ms" if pace else "",
         "Tables": f"{len(sourced.configs):,}" if sourced else "",
-        "Record": "complete" if summary.complete else "incomplete",
+        "Record": "complete" if summary.complete else unfinished,
     }
 
 

@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
-from distlog.events.ranks import name_ranks
+from distlog.events.ranks import format_ranks, name_ranks
 from distlog.merge.lines import printable
 from distlog.report import (
     collectives,
@@ -42,7 +42,7 @@ def render(record: Record, against: Record | None = None) -> bytes:
         metrics.section(record),
         timing.section(record),
         plan.section(record, sourced) if sourced else None,
-        ranks.section(record, sourced.plan if sourced else None),
+        ranks.section(sourced.plan) if sourced else None,
         ids.section(record),
         evictions.section(record),
         tensors.section(record),
@@ -73,8 +73,8 @@ def _hash(script: str) -> str:
 
 
 def _prose(text: str) -> Markup:
-    """Escaped, with `commands` set as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(printable(text)))))
+    """Escaped, with `commands` set as code. The backticks stay, since they may be the user's."""
+    return Markup(re.sub(r"`[^`\n]+`", r"<code>\g<0></code>", str(escape(printable(text)))))
 
 
 def _templates() -> jinja2.Environment:
@@ -87,5 +87,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters["json"] = lambda data: Markup(to_json(data).decode())
-    templates.filters |= {"prose": _prose, "ranks": name_ranks}
+    templates.filters |= {"prose": _prose, "ranks": name_ranks, "spans": format_ranks}
     return templates

@@ -3,14 +3,15 @@
 import collections
 from collections.abc import Iterator
 
-from distlog.analysis.findings import diagnose
 from distlog.analysis.record import Record
+from distlog.analysis.tensors import order
 from distlog.analysis.tensors.pooling import pool
 from distlog.analysis.tensors.summaries import TensorSummary, regroupings, tensors, watch_gaps
 from distlog.analysis.wording import count, listing
 from distlog.events.ranks import name_ranks
 from distlog.report import charts
 from distlog.report.blocks import Chart, Note, Row, Section, View, cut, figure, fit, percent
+from distlog.report.chosen_ranks import chosen_ranks
 
 _MOST_RANKS, _MOST_STEPS, _VIEWS_BYTES = 16, 100, 1_000_000
 _COLUMNS = ["Tensor", "Shape", "Type", "Min", "Max", "Mean", "Std", "Zeros", "NaN", "Inf"]
@@ -19,9 +20,10 @@ _ByStep = dict[int, list[TensorSummary]]
 
 def section(record: Record) -> Section:
     made = Section("tensors", "Tensors")
-    ranks = _chosen_ranks(record)
+    spoilt = order.first_nan(record)
+    ranks = chosen_ranks(record, _MOST_RANKS, first=[item.rank for item in spoilt])
     if found := tensors(record, ranks=ranks):
-        _add_watched(made, found)
+        _add_watched(made, found, spoilt)
         if ranks:
             made.left_out.append(
                 f"Tensor statistics are of {name_ranks(ranks)} only. `distlog tensors` takes all."
@@ -32,28 +34,19 @@ def section(record: Record) -> Section:
     return made
 
 
-def _chosen_ranks(record: Record) -> list[int]:
-    """Of a large job, the ranks at fault and then the first ones. Empty means all."""
-    world = max(attempt.world_size for attempt in record.manifest.attempts)
-    if world <= _MOST_RANKS:
-        return []
-    blamed = [rank for finding in diagnose(record) for rank in finding.ranks[:4]]
-    return sorted(list(dict.fromkeys([*blamed, *range(_MOST_RANKS)]))[:_MOST_RANKS])
-
-
-def _add_watched(made: Section, found: list[TensorSummary]) -> None:
-    spoilt = next((item for item in found if item.nans), None)
-    focus = spoilt or found[-1]
+def _add_watched(made: Section, found: list[TensorSummary], spoilt: list[TensorSummary]) -> None:
+    focus = spoilt[0] if spoilt else found[-1]
     by_label: dict[str, _ByStep] = collections.defaultdict(lambda: collections.defaultdict(list))
-    for item in found:
-        if item.attempt == focus.attempt:
-            by_label[item.label][item.step].append(item)
-    steps = {step for own in by_label.values() for step in own}
+    of_attempt = [item for item in found if item.attempt == focus.attempt]
+    for item in of_attempt:
+        by_label[item.label][item.step].append(item)
+    steps = {item.step for item in of_attempt}
     made.lead = f"{count(len(by_label), 'watched tensor')} at {count(len(steps), 'step')}."
     if spoilt:
-        made.lead += f" The first NaN is in {cut(focus.label, 200)}, at step {focus.step}."
+        where = f"{cut(focus.label, 200)} on {name_ranks(item.rank for item in spoilt)}"
+        made.lead += f" The first NaN is in {where}, at step {focus.step}."
     # The chart opens on the first NaN, or else on the last output, which is often the loss.
-    first = spoilt or next((item for item in reversed(found) if not item.gradient), focus)
+    first = focus if spoilt else next((t for t in reversed(of_attempt) if not t.gradient), focus)
     labels = sorted(by_label, key=lambda label: label != first.label)
     views = fit((_view(label, by_label[label]) for label in labels), _VIEWS_BYTES)
     caption = "Over the finite values of the ranks together."
@@ -61,12 +54,12 @@ def _add_watched(made: Section, found: list[TensorSummary]) -> None:
     made.add_grid(
         f"Step {focus.step}, the {'first with NaN' if spoilt else 'last one watched'}",
         _COLUMNS,
-        (_row(own[focus.step]) for own in by_label.values() if focus.step in own),
+        map(_row, order.by_label(t for t in of_attempt if t.step == focus.step).values()),
         command="distlog tensors --all",
     )
     omissions = {
         f"{len(labels) - len(views):,} tensors": len(views) < len(labels),
-        f"all but {_MOST_STEPS} evenly spaced steps": len(steps) > _MOST_STEPS,
+        f"all but {_MOST_STEPS} steps": len(steps) > _MOST_STEPS,
         f"all attempts but {focus.attempt}": found[0].attempt != found[-1].attempt,
     }
     if what := listing(text for text, applies in omissions.items() if applies):
@@ -76,7 +69,11 @@ def _add_watched(made: Section, found: list[TensorSummary]) -> None:
 
 
 def _view(label: str, by_step: _ByStep) -> View:
-    pooled = {step: pool(by_step[step]) for step in charts.thinned(sorted(by_step), _MOST_STEPS)}
+    def gravity(step: int) -> int:
+        return max(2 if part.nans else 1 if part.infinities else 0 for part in by_step[step])
+
+    drawn = charts.thinned(sorted(by_step), _MOST_STEPS, gravity)
+    pooled = {step: pool(by_step[step]) for step in drawn}
     series: dict[str, charts.Points] = {
         name: [(step, getattr(whole, name)) for step, whole in pooled.items()]
         for name in ("mean", "std", "max", "min")

@@ -1,43 +1,62 @@
 """Where the time and the memory went."""
 
+import collections
+
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
 from distlog.analysis.timing.goodput import goodput
 from distlog.analysis.timing.memory import RankMemory
-from distlog.analysis.timing.split import SHOWN_PARTS, Split
+from distlog.analysis.timing.split import SHOWN_PARTS, RankTime, Split
 from distlog.analysis.timing.wording import span
-from distlog.analysis.wording import byte_unit, size
+from distlog.analysis.training.steps import StepTimes, phases_text, step_times
+from distlog.analysis.wording import byte_unit, number, size
 from distlog.events.ranks import format_ranks
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, View, cut, facts, figure
 
-_PERIODS, _MOST_POINTS, _DRAWN_RANKS = 60, 300, 4
+_PERIODS, _MOST_POINTS, _DRAWN_RANKS, _MOST_PHASES = 60, 300, 4, 5
 _COMMAND = "distlog perf --all"
-# Start-up is the seventh part. It comes last, so that the others have one colour in all charts.
-_DRAWN_PARTS = (*SHOWN_PARTS[1:], SHOWN_PARTS[0])
+_RANK_COLUMNS = ["Rank", "Steps", "Median", "95th percentile", "Slowest", "Samples a second"]
+# In every chart in this order, which gives each part one colour.
+DRAWN_PARTS = (*SHOWN_PARTS[1:], SHOWN_PARTS[0])
 
 
 def section(record: Record) -> Section:
     found, made = split.of_last_attempt(record), Section("time", "Time and memory")
-    if not (found.ranks and stretches.is_divided(record)):
+    if not found.ranks:
         return made
     pace, kept = wording.pace(found), goodput(record)
-    made.lead = f"A step takes {pace}." if pace else ""
+    leads = [f"A step takes {pace}."] if pace else []
+    if len(record.manifest.attempts) > 1:
+        leads.insert(0, f"Of attempt {found.attempt}, the last.")
+    made.lead = " ".join(leads)
+    is_divided = stretches.is_divided(record)
     origin = record.derived(checkpoints.origins).get(found.attempt)
     told = [("Resumed from", origin.text if origin else "")]
-    told.append(("Kept", wording.kept(kept) if kept and kept.has_losses else ""))
+    told.append(("Kept", wording.kept(kept) if is_divided and kept and kept.has_losses else ""))
     if (known := facts(told)).pairs:
         made.blocks.append(known)
-    made.blocks += filter(None, [_time(record, found), _memory(record, found.attempt)])
+    views = [*(_split_views(record, found) if is_divided else ()), *_phases(step_times(record))]
+    if views:
+        made.blocks.append(Chart("The split of time", "", views))
+    made.blocks += filter(None, [_memory(record, found.attempt)])
     lines = (
         Row([one.line, one.part, figure(one.ms, span), cut(format_ranks(one.ranks), 60)])
         for one in found.lines
     )
     made.add_grid("Outside the model", ["Line", "Part", "Time", "Ranks"], lines, command=_COMMAND)
+    ranks = map(_rank_row, found.ranks)
+    made.add_grid("Each rank's steps", _RANK_COLUMNS, ranks, command=_COMMAND, folded=True)
     columns = ["Path", "What", "Attempt", "Step", "Rank", "Size", "Took"]
     rows = (_row(one) for one in reversed(record.derived(checkpoints.transfers)) if one.is_state)
     made.add_grid("Checkpoints", columns, rows, command=_COMMAND, folded=True)
     return made
+
+
+def _rank_row(one: RankTime) -> Row:
+    times = (figure(ms, span) for ms in (one.median_step_ms, one.p95_step_ms, one.max_step_ms))
+    rate = figure(one.samples_per_second, number)
+    return Row([figure(one.rank, str), figure(one.steps), *times, rate])
 
 
 def _row(one: checkpoints.Transfer) -> Row:
@@ -47,16 +66,39 @@ def _row(one: checkpoints.Transfer) -> Row:
     return Row(cells, marked=not one.is_complete)
 
 
-def _time(record: Record, found: Split) -> Chart:
+def _split_views(record: Record, found: Split) -> list[View]:
     ranks, views = [one.rank for one in found.ranks], []
     if len(periods := split.periods(record, found.attempt, _PERIODS)) > 1:
-        parts = {name: [p.step_ms[name] or None for p in periods] for name in _DRAWN_PARTS[:-1]}
-        middles = [(period.first_step + period.last_step) // 2 for period in periods]
+        parts = {name: [p.step_ms[name] or None for p in periods] for name in DRAWN_PARTS[:-1]}
+        # The last period may be shorter, and bars that stand unevenly would all be as thin as it.
+        half = (periods[0].last_step - periods[0].first_step) // 2
+        middles = [period.first_step + half for period in periods]
         views.append(charts.stacked("Over the steps", middles, parts, "step", "ms a step"))
-    spent = {name: [one.spent_ms[name] or None for one in found.ranks] for name in _DRAWN_PARTS}
+    spent = {name: [one.spent_ms[name] or None for one in found.ranks] for name in DRAWN_PARTS}
     views.append(charts.by_rank("Each rank", ranks, spent, "s", scale=1000, stacked=True))
-    caption = f"Of the wall time: {wording.shares(found.spent_ms)}. {found.clock_text}"
-    return Chart("The split of time", caption, views)
+    for view in views:
+        view.caption = f"Of the wall time: {wording.shares(found.spent_ms)}. {found.clock_text}"
+    return views
+
+
+def _phases(times: list[StepTimes]) -> list[View]:
+    """Forward, backward and a pipeline's own phases, which the split does not tell apart."""
+    spent = collections.defaultdict[str, float](float)
+    for own in times:
+        for name, ms in own.phases_ms.items():
+            spent[name] += ms
+    names = sorted(spent.keys() - {"other"}, key=lambda name: (-spent[name], name))[:_MOST_PHASES]
+    if not names:
+        return []
+    phases = {name: [own.phases_ms.get(name, 0) for own in times] for name in names}
+    rest = [sum(ms for n, ms in own.phases_ms.items() if n not in names) for own in times]
+    phases |= {"other": rest} if any(rest) else {}
+    view = charts.by_rank("By phase", [t.rank for t in times], phases, "ms a step", stacked=True)
+    view.caption = (
+        "Host times, waits included. A pipeline's phases are of sampled steps, and need not add up"
+        f" to the mean. {phases_text(names)}"
+    )
+    return [view]
 
 
 def _memory(record: Record, attempt: int) -> Chart | None:
@@ -79,7 +121,7 @@ def _memory_view(name: str, series: list[RankMemory], peak: int) -> View:
     }
     highest = sorted(sizes, key=lambda rank: -max((value for _, value in sizes[rank]), default=0))
     drawn: dict[str, charts.Points] = {
-        f"rank {rank}": list(charts.thinned(sizes[rank], _MOST_POINTS))
+        f"rank {rank}": list(charts.thinned(sizes[rank], _MOST_POINTS, lambda point: point[1]))
         for rank in sorted(highest[:_DRAWN_RANKS])
     }
     return charts.over_steps(name[0].upper() + name[1:], drawn, unit)

@@ -1,6 +1,6 @@
 """SQL over one run or many."""
 
-from distlog.analysis.sql.query import Answer, ask
+from distlog.analysis.sql.query import Answer, ask, parses
 from distlog.analysis.sql.views import VIEWS
 
-__all__ = ["VIEWS", "Answer", "ask"]
+__all__ = ["VIEWS", "Answer", "ask", "parses"]

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import duckdb
 
 from distlog.analysis.record import Record
-from distlog.analysis.sql.database import OnDamaged, open_views
+from distlog.analysis.sql.collecting import OnDamaged
+from distlog.analysis.sql.database import open_views
 from distlog.analysis.sql.views import VIEWS
-from distlog.merge.database import Connection
+from distlog.interruptions import ignoring
+from distlog.merge.database import Connection, connect
 from distlog.store.layout import RunError
 
 
@@ -39,6 +41,13 @@ def ask(
             yield _answer(db)
     except duckdb.Error as error:
         raise RunError(_reason(error)) from error
+
+
+def parses(query: str) -> bool:
+    with connect() as db, ignoring(duckdb.Error):
+        db.extract_statements(query.encode(errors="replace").decode())
+        return True
+    return False
 
 
 def _answer(db: Connection) -> Answer:

@@ -7,7 +7,7 @@ function colour(name) {
 }
 
 function drawChart(plot, view) {
-  const painted = (key, value) => (key === "color" ? colour(value) : value);
+  const painted = (key, value) => (key === "color" || key === "bgcolor" ? colour(value) : value);
   const { data, layout } = JSON.parse(JSON.stringify(view), painted);
   const [ink, soft, rule, card] = ["--ink", "--soft", "--rule", "--card"].map(colour);
   const axis = { gridcolor: rule, zerolinecolor: rule, linecolor: rule, automargin: true };
@@ -31,9 +31,12 @@ function drawChart(plot, view) {
 }
 
 function setUpChart(card) {
-  const { views } = dataOf(card);
+  const { views, caption } = dataOf(card);
   let shown = 0;
-  const draw = () => drawChart(card.querySelector(".plot"), views[shown]);
+  const draw = () => {
+    card.querySelector("figcaption").textContent = views[shown].caption || caption;
+    drawChart(card.querySelector(".plot"), views[shown]);
+  };
   onSwitch(card, (index) => {
     shown = index;
     draw();

@@ -15,6 +15,10 @@ function thousands(number) {
   return number.toLocaleString("en-US");
 }
 
+function counted(amount, noun) {
+  return `${thousands(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
 /** Calls `choose` with the index of each option that is picked from the card's switch. */
 function onSwitch(card, choose) {
   const control = card.querySelector(".switch");
@@ -28,28 +32,27 @@ function onSwitch(card, choose) {
   );
 }
 
-/** Hands `draw` one page of a list at a time. */
+/** Hands `draw` one page of a list at a time. The last page is a full one. */
 function pager(size, draw) {
   let items = [];
-  let page = 0;
+  let start = 0;
   let describe = String;
-  const last = () => Math.max(Math.ceil(items.length / size) - 1, 0);
+  const last = () => Math.max(items.length - size, 0);
   const status = element("span", { role: "status" });
-  const moves = { First: () => 0, Previous: () => page - 1, Next: () => page + 1, Last: last };
-  const buttons = Object.entries(moves).map(([name, target]) =>
-    element("button", { type: "button", onclick: () => go(target()) }, name),
+  const [Previous, Next] = [() => start - size, () => start + size];
+  const buttons = Object.entries({ First: () => 0, Previous, Next, Last: last }).map(
+    ([name, target]) => element("button", { type: "button", onclick: () => go(target()) }, name),
   );
 
   function go(target) {
-    page = Math.min(Math.max(target, 0), last());
-    const start = page * size;
+    start = Math.min(Math.max(target, 0), last());
     const end = Math.min(start + size, items.length);
     const range = last() ? `${thousands(start + 1)}–${thousands(end)} of ` : "";
     status.textContent = range + describe(items.length);
     buttons.forEach((button, index) => {
       button.hidden = !last();
       // A disabled button would drop the keyboard's focus.
-      button.setAttribute("aria-disabled", page === (index < 2 ? 0 : last()));
+      button.setAttribute("aria-disabled", start === (index < 2 ? 0 : last()));
     });
     draw(items.slice(start, end), items[start - 1]);
   }
@@ -60,5 +63,6 @@ function pager(size, draw) {
       [items, describe] = [list, words];
       go(0);
     },
+    centre: (index) => go(index - size / 2),
   };
 }

@@ -1,5 +1,5 @@
 const ROWS_A_PAGE = 12;
-const NUMBER = /^(-|<?-?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|ms|s))?)$/;
+const NUMBER = /^(-|<?[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?)$/;
 const inNameOrder = new Intl.Collator("en", { numeric: true }).compare;
 
 // A cell is a text, or a number's text and value.
@@ -65,13 +65,14 @@ function setUpGrid(card) {
     body.replaceChildren(...rows.map((row) => tableRow(row, classes))),
   );
   const search = element("input", { type: "search", placeholder: "Filter", oninput: show });
+  search.autocomplete = "off";
   search.setAttribute("aria-label", `Filter: ${block.title}`);
 
   function show() {
     const wanted = search.value.trim().toLowerCase();
     const has = (cell) => textOf(cell).toLowerCase().includes(wanted);
     const rows = block.rows.filter((row) => row.cells.some(has));
-    pages.show(rows, (amount) => `${thousands(amount)} ${amount === 1 ? "row" : "rows"}`);
+    pages.show(rows, (amount) => counted(amount, "row"));
   }
 
   function sortBy(at, head) {
@@ -87,6 +88,7 @@ function setUpGrid(card) {
     element("button", { type: "button", onclick: (e) => sortBy(at, e.target.parentNode) }, title);
   const titles = block.columns.map((title, at) => title && sorter(title, at));
   const frame = element("div", { className: "scroll" }, table(titles, classes, body));
+  frame.classList.toggle("few", titles.length <= 4);
   card.append(...(block.rows.length > ROWS_A_PAGE ? [search, frame, pages.bar] : [frame]));
   show();
 }

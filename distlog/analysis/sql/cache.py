@@ -1,0 +1,77 @@
+"""Keeps the rows that were worked out for a run, so that the next query of many runs is quick."""
+
+import functools
+import hashlib
+import os
+import shutil
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from distlog.interruptions import ignoring
+from distlog.merge.merged import cache_dir
+from distlog.store import layout
+from distlog.store.files import replace_file
+
+_MOST_BYTES = 32 << 20
+_PACKAGE = Path(__file__).parents[2]
+
+
+def _digest(facts: object) -> bytes:
+    return hashlib.sha256(ascii(facts).encode()).digest()
+
+
+def _state(path: str | Path) -> tuple[str, int, int] | None:
+    with ignoring(FileNotFoundError):
+        stat = os.stat(path)
+        return str(path), stat.st_size, stat.st_ctime_ns  # unlike mtime, no copy can keep it
+    return None
+
+
+@functools.cache
+def _code() -> bytes:
+    """Another distlog may derive other rows, also where its version is the same."""
+    return _digest([_state(path) for path in sorted(_PACKAGE.rglob("*.py"))])
+
+
+class Cache:
+    """For the runs of one directory. Whatever goes wrong here only costs time."""
+
+    def __init__(self, directory: Path) -> None:
+        self._folder = cache_dir(f"views of {directory.resolve()}")
+        names: list[str] = []
+        with ignoring(OSError):
+            names = layout.names_in(directory)
+            for gone in set(layout.names_in(self._folder)).difference(names):
+                shutil.rmtree(self._folder / gone)
+        self._neighbours = _digest(names)
+
+    def of(self, run: Path) -> "Entries":
+        spools = (f"{f}/{name}" for f in layout.folders(run) for name in layout.names_in(f))
+        files = [_state(path) for path in (run / layout.MANIFEST, run / layout.EVENTS, *spools)]
+        alone = _digest([_code(), os.path.realpath(run), files])
+        return Entries(self._folder / run.name, alone, _digest([alone, self._neighbours]))
+
+
+class Entries(NamedTuple):
+    """Each begins with a digest of all that it was made from, and counts only while that holds."""
+
+    folder: Path | None = None  # with none, nothing is kept
+    alone: bytes = b""
+    with_neighbours: bytes = b""
+
+    def read(self, name: str) -> bytes | None:
+        with ignoring(OSError, zlib.error):
+            content = (self.folder / name).read_bytes() if self.folder else b""
+            if content and content.startswith((self.alone, self.with_neighbours)):
+                return zlib.decompress(content[len(self.alone) :])
+        return None
+
+    def write(self, name: str, rows: bytes, needs_neighbours: bool = False) -> None:
+        if not self.folder or len(rows) > _MOST_BYTES:
+            return
+        stamp = self.with_neighbours if needs_neighbours else self.alone
+        with ignoring(OSError):
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(exist_ok=True)
+            replace_file(self.folder / name, stamp + zlib.compress(rows, 1))

@@ -1,0 +1,37 @@
+"""The order in which watched tensors were computed, over all ranks, and the first with a NaN."""
+
+import itertools
+from collections.abc import Iterable
+
+from distlog.analysis.record import Record
+from distlog.analysis.tensors.summaries import TensorSummary, tensors
+
+
+def by_label(of_a_step: Iterable[TensorSummary]) -> dict[str, list[TensorSummary]]:
+    """In the order in which they ran, also where a module runs on some ranks only."""
+    order: list[str] = []
+    found: dict[str, list[TensorSummary]] = {}
+    for _, own in itertools.groupby(of_a_step, lambda item: item.rank):
+        new: list[str] = []
+        for item in own:
+            if item.label not in found:
+                new.append(item.label)
+            elif new and item.label not in new:
+                place = order.index(item.label)
+                order[place:place], new = new, []
+            found.setdefault(item.label, []).append(item)
+        order += new
+    return {label: found[label] for label in order}
+
+
+def first_nan(record: Record) -> list[TensorSummary]:
+    """The first tensor that held a NaN, from each rank on which it did. Empty if none did."""
+    query = f"""SELECT DISTINCT attempt, step FROM {record.rows.source}
+        WHERE kind = 'torch.tensors' AND step IS NOT NULL AND regexp_matches(data, '"nans":[1-9]')
+        ORDER BY attempt, step"""
+    for attempt, step in list(record.rows.fetch(query)):
+        seen = (item for item in tensors(record, steps=(step, step)) if item.attempt == attempt)
+        for parts in by_label(seen).values():
+            if spoilt := [part for part in parts if part.nans]:
+                return spoilt
+    return []

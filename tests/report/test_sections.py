@@ -1,0 +1,113 @@
+"""What the sections hold, on made-up records and without a browser."""
+
+from launching import cli
+from made_up import MadeUp
+from made_up_times import GIB, timed, with_memory
+
+from distlog.cli.terminal import open_record
+from distlog.events.job import Steps
+from distlog.events.tensors import Statistics, Tensors
+from distlog.events.training import Eviction, ShardEviction
+from distlog.report import comparison, evictions, tensors, timing
+
+
+def record(made):
+    return open_record(made.load().path)
+
+
+def block(section, title):
+    [found] = (one for one in section.blocks if getattr(one, "title", "").startswith(title))
+    return found
+
+
+def traces(view):
+    return {trace["name"]: trace for trace in view.data}
+
+
+def column(grid, name):
+    cells = (row.cells[grid.columns.index(name)] for row in grid.rows)
+    return [cell if isinstance(cell, str) else cell[0] for cell in cells]
+
+
+def output(module, nans=0, infinities=0):
+    figures = dict.fromkeys(["min", "max", "mean", "std"], 1.0)
+    values = Statistics(
+        name="", shape=[4], dtype="float32", nans=nans, infinities=infinities, **figures
+    )
+    return Tensors(module=module, call=0, gradient=False, tensors=[values])
+
+
+def eviction(iteration, rows):
+    sizes = {"row_offset": 0, "rows": 10**8, "logical_rows": 10**9}
+    shard = ShardEviction(table="t_item", evicted_rows=rows, **sizes)
+    return Eviction(method="itep", iteration=iteration, shards=[shard])
+
+
+def test_the_first_nan_is_in_the_module_that_ran_first_on_whichever_rank():
+    made = MadeUp(20)  # more than the page has room for
+    others = range(19)
+    made.add(output("embed"), 3).add(output("expert", nans=1), 3, [19])
+    made.add(output("mix", nans=4), 3, others).add(output("mix", nans=2), 3, [19])
+    section = tensors.section(record(made))
+    assert section.lead.endswith("The first NaN is in expert on rank 19, at step 3.")
+    assert block(section, "Statistics").views[0].name == "expert"
+    assert column(block(section, "Step 3"), "Tensor") == ["embed", "expert", "mix"]
+    printed = cli("tensors", made.path)
+    assert printed.index("embed") < printed.index("expert") < printed.index("mix")
+
+
+def test_a_thinned_chart_keeps_the_step_with_the_nan_also_among_infinite_masks():
+    made = MadeUp(1)
+    for step in range(700):
+        made.add(output("plain", nans=int(step in (302, 555))), step)
+        made.add(output("masked", nans=int(step == 303), infinities=1), step)
+    plain, masked = map(traces, block(tensors.section(record(made)), "Statistics").views)
+    assert len(plain["mean"]["x"]) == 100 and plain["NaN or infinity"]["x"] == [302, 555]
+    assert 303 in masked["mean"]["x"]
+
+
+def test_thinned_charts_keep_the_largest_pass_and_the_peak_of_memory():
+    made = with_memory(
+        lambda place, rank: 2048 * (place == 602), timed(lambda *_: {"data": 1}), 1500
+    )
+    for step in range(2000):
+        made.add(eviction(step, 900 if step == 1001 else 5), step)
+    opened = record(made)
+    [evicted] = block(evictions.section(opened), "Evicted").views[0].data
+    assert len(evicted["x"]) == 500 and evicted["x"][evicted["y"].index(900)] == 1001
+    memory = block(timing.section(opened), "Memory").views[0].data[0]
+    assert len(memory["y"]) == 300 and max(memory["y"]) * GIB == 3 * GIB
+
+
+def test_passes_with_no_step_stand_at_their_iterations_with_exact_counts():
+    made = MadeUp(1).add(eviction(10, 1_234_567)).add(eviction(20, 7_654_321))
+    section = evictions.section(record(made.add(eviction(10, 3))))  # a checkpoint was loaded
+    view = block(section, "Evicted").views[0]
+    assert view.layout["xaxis"]["title"]["text"] == "iteration"
+    assert view.data[0]["x"] == [10, 20, None, 10]
+    assert view.data[0]["y"] == [1_234_567, 7_654_321, None, 3]
+    assert column(block(section, "Each pass"), "Evicted") == ["1,234,567", "7,654,321", "3"]
+
+
+def test_the_line_of_passes_breaks_at_a_restart():
+    made = MadeUp(1).add(eviction(1, 5), 1).raises(0, "bad batch").restart(1).add(eviction(2, 6), 2)
+    section = evictions.section(record(made))
+    assert block(section, "Evicted").views[0].data[0]["x"] == [1, None, 2]
+    assert column(block(section, "Each pass"), "Attempt") == ["0", "1"]
+
+
+def test_a_part_of_the_time_has_one_colour_in_all_charts():
+    opened = record(timed(lambda *_: {"communication": 3, "compute": 20, "other": 5}, steps=20))
+    views = block(timing.section(opened), "The split").views
+    views += block(comparison.section(opened, opened), "Time and memory").views
+    colours = {(t["name"], t["marker"]["color"]) for view in views for t in view.data}
+    assert len(views) == 4 and len(colours) == len(dict(colours)) == 4
+
+
+def test_a_run_whose_time_was_not_divided_still_has_its_phases():
+    window = Steps(count=10, total_ms=90, max_ms=9, phases_ms={"forward": 30, "backward": 60})
+    [view] = block(timing.section(record(MadeUp().add(window, 9))), "The split").views
+    assert {name: t["y"] for name, t in traces(view).items()} == {
+        "forward": [3, 3],
+        "backward": [6, 6],
+    }
