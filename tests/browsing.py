@@ -36,26 +36,32 @@ def report(*arguments):
 
 @contextlib.contextmanager
 def chromium():
-    """Fork no ranks meanwhile: they would inherit Playwright's threads."""
+    """Yields a tab. Fork no ranks meanwhile: they would inherit Playwright's threads."""
     path = _browser_path()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
-        yield browser
+        yield browser.new_page(offline=True)
         browser.close()
 
 
 @contextlib.contextmanager
-def opened(browser, file, width=1280, **options):
+def opened(tab, file, width=1280, color_scheme="light"):
     """Yields the page, and then fails if it logged anything or asked for anything but itself."""
     problems = []
-    with browser.new_page(
-        viewport={"width": width, "height": 900}, offline=True, **options
-    ) as page:
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", lambda sent: sent.url.startswith(file.as_uri()) or problems.append(sent))
-        page.goto(file.as_uri(), timeout=120_000)
-        yield page
+    listeners = {
+        "console": lambda message: problems.append(message.text),
+        "pageerror": lambda error: problems.append(str(error)),
+        "request": lambda sent: sent.url == file.as_uri() or problems.append(sent.url),
+    }
+    tab.goto("about:blank")
+    tab.set_viewport_size({"width": width, "height": 900})
+    tab.emulate_media(color_scheme=color_scheme)
+    with contextlib.ExitStack() as stack:
+        for event, listener in listeners.items():
+            tab.on(event, listener)
+            stack.callback(tab.remove_listener, event, listener)
+        tab.goto(file.as_uri(), timeout=120_000)
+        yield tab
     assert not problems
 
 

@@ -75,7 +75,7 @@ def _add_comparison(made: Section, found: Comparison) -> None:
         parts |= {f.name: [(f.before or 0) / scale, (f.after or 0) / scale] for f in figures}
         if any(f.before for f in figures) and any(f.after for f in figures):
             views.append(charts.stacked(name, _SIDES, parts, "", unit))
-    if views:
+    if views and any(figure.after for figure in found.step_ms):
         made.blocks.append(Chart("Time and memory", "", views))
     figures_rows = (Row(row) for rows in wording.compared(found).values() for row in rows)
     columns = ["Figure", *_SIDES, "Change"]

@@ -8,7 +8,7 @@ from distlog.analysis.wording import count, size
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, View, figure, percent
 
-_MOST_PASSES = 500
+_MOST_TABLES, _MOST_PASSES = 6, 500
 _COLUMNS = ["Table", "Method", "Rows", "Ids", "Passes", "Evicted", "In use", "No own row", "Saved"]
 _PASS_COLUMNS = ["Table", "Attempt", "Step", "Iteration", "Evicted", "Of rows", "In use"]
 _PASS_COLUMNS += ["No own row"]
@@ -22,7 +22,7 @@ def section(record: Record) -> Section:
         "evictions", "Evictions", f"{evicted} evicted from {count(len(tables), 'table')}."
     )
     pruned = [table for table in tables if table.passes]
-    if drawn := pruned[: len(charts.COLOURS)]:
+    if drawn := pruned[:_MOST_TABLES]:
         made.blocks += _charts(drawn)
     if len(drawn) < len(pruned):
         made.left_out.append(

@@ -36,8 +36,9 @@ def section(record: Record) -> Section:
     told.append(("Kept", wording.kept(kept) if is_divided and kept and kept.has_losses else ""))
     if (known := facts(told)).pairs:
         made.blocks.append(known)
-    views = [*(_split_views(record, found) if is_divided else ()), *_phases(step_times(record))]
-    if views:
+    stepped = [one for one in found.ranks if one.steps]
+    views = _split_views(record, found) if is_divided and stepped else []
+    if views := views + _phases(step_times(record)):
         made.blocks.append(Chart("The split of time", "", views))
     made.blocks += filter(None, [_memory(record, found.attempt)])
     lines = (
@@ -45,7 +46,7 @@ def section(record: Record) -> Section:
         for one in found.lines
     )
     made.add_grid("Outside the model", ["Line", "Part", "Time", "Ranks"], lines, command=_COMMAND)
-    ranks = map(_rank_row, found.ranks)
+    ranks = map(_rank_row, stepped)
     made.add_grid("Each rank's steps", _RANK_COLUMNS, ranks, command=_COMMAND, folded=True)
     columns = ["Path", "What", "Attempt", "Step", "Rank", "Size", "Took"]
     rows = (_row(one) for one in reversed(record.derived(checkpoints.transfers)) if one.is_state)

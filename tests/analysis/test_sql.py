@@ -10,6 +10,7 @@ import re
 import shutil
 from pathlib import Path
 
+import click
 import pytest
 import torch
 from click.testing import CliRunner
@@ -187,6 +188,23 @@ def test_a_bad_query_gets_one_line(team, query, cause):
     with pytest.raises(RunError, match=cause) as caught:
         cli("sql", run_of(team, "failing").path, query)
     assert "\n" not in str(caught.value)
+
+
+def test_a_run_with_no_query_is_told_what_is_missing(team):
+    path = run_of(team, "failing").path
+    spaced = shutil.copytree(path, Path("runs", "my run"))
+    shutil.copytree(path, Path("runs", path.name))
+    files = (path, spaced / "manifest.json", "runs/mistyped", "file:///runs")
+    for given in [[], ["--all"], *([run] for run in ("failing", "my run", path.name, *files))]:
+        with pytest.raises(click.UsageError, match=r"query is missing.* 'FROM runs'$"):
+            cli("sql", *given)
+    assert "findings" in cli("sql", "describe")
+
+
+def test_the_help_names_every_documented_view():
+    assert set(re.findall(r"^### (\w+)", DOCS, re.MULTILINE)) <= set(
+        re.findall(r"\w+", cli("sql", "--help"))
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -84,6 +85,15 @@ def test_runs_lists_the_run(run):
 def test_bad_input_gets_one_line(run, arguments, cause):
     Path("empty").mkdir()
     assert cause in refusal(*arguments)
+
+
+def test_the_help_has_every_command_once_under_a_question():
+    sections = re.findall(r"^(\w.*\?)\n((?:  .*\n)+)", cli("--help"), re.MULTILINE)
+    listed = {question: re.findall(r"^  (\w+)", rows, re.MULTILINE) for question, rows in sections}
+    assert "doctor" in listed["Why did it fail or hang?"]
+    modules = Path(distlog.__file__).with_name("cli").glob("*.py")
+    commands = [path.stem for path in modules if "@click.command(" in path.read_text()]
+    assert sorted(name for names in listed.values() for name in names) == sorted(commands)
 
 
 def test_with_no_runs_the_line_says_how_to_make_one():

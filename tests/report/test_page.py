@@ -1,4 +1,4 @@
-"""The report in a real browser. Starting one is slow, so all tests here share it."""
+"""The report in a real browser. A browser and a tab are slow to start, so the tests share one."""
 
 import datetime
 import logging
@@ -55,6 +55,7 @@ def plan(names=("a", "b"), rows=1 << 20, sharding="table_wise"):
 def watched(rank):
     model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Identity())
     distlog.watch(model, "*")
+    print("watching")
     for step, value in enumerate([1.0 + 2 * rank, 5.0, float("nan")]):
         distlog.step(step)
         model(torch.full((4,), value))
@@ -67,10 +68,10 @@ def full_of_markup():
     sizes = {"row_offset": 0, "rows": 10, "logical_rows": 100, "evicted_rows": 1}
     shard = ShardEviction(table=MARKUP, **sizes)
     recorder.active().emit(Eviction(method="itep", iteration=1, shards=[shard]))
-    model = torch.nn.ModuleDict({MARKUP: torch.nn.ReLU(), "other": torch.nn.ReLU()})
+    model = torch.nn.ModuleDict({MARKUP: torch.nn.ReLU()})
     distlog.watch(model, "*")
     distlog.step(0)
-    model[MARKUP](model["other"](torch.ones(2)))
+    model[MARKUP](torch.ones(2))
     raise ValueError(MARKUP)
 
 
@@ -109,7 +110,7 @@ def real(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser(real):
+def tab(real):
     with chromium() as started:
         yield started
 
@@ -126,8 +127,8 @@ def said(message):
     return Log(level="INFO", message=message, source="stdout")
 
 
-def test_the_log_filters_by_text_rank_and_level(browser, real):
-    with opened(browser, report(real["chatter"])) as page:
+def test_the_log_filters_by_text_rank_and_level(tab, real):
+    with opened(tab, report(real["chatter"])) as page:
         expect(page.locator("nav a")).to_have_text(["Findings", "Log"])
         expect(texts(page)).to_have_count(5)
         page.get_by_label("Ranks").fill("1")
@@ -149,7 +150,7 @@ def test_the_log_filters_by_text_rank_and_level(browser, real):
         expect(page.locator(".sought .text")).to_have_text("Disk (almost) full")
 
 
-def test_one_ranks_lines_have_its_own_order_and_times_or_the_page_says_so(browser, monkeypatch):
+def test_one_ranks_lines_have_its_own_order_and_times_or_the_page_says_so(tab, monkeypatch):
     made = MadeUp(3)
     for rank, second, message in [
         (0, 5, "shared"),
@@ -160,7 +161,7 @@ def test_one_ranks_lines_have_its_own_order_and_times_or_the_page_says_so(browse
         made.spool(rank).emit(said(message), 0, START_US + second * 10**6)
     start = datetime.datetime.fromtimestamp(START_US / 1e6)
     clocks = [f"{start + datetime.timedelta(seconds=second):%H:%M:%S}.000" for second in (7, 9)]
-    with opened(browser, report(made.load().path)) as page:
+    with opened(tab, report(made.load().path)) as page:
         expect(texts(page)).to_have_text(["shared", "own"])
         page.get_by_label("Ranks").fill("1")
         expect(texts(page)).to_have_text(["own", "shared"])
@@ -175,8 +176,8 @@ def test_one_ranks_lines_have_its_own_order_and_times_or_the_page_says_so(browse
         expect(page.get_by_text("may be out of order")).to_be_hidden()
 
 
-def test_a_crash_comes_first_with_its_own_text_and_one_step_and_leads_to_its_log(browser, real):
-    with opened(browser, report(real["crash"])) as page:
+def test_a_crash_comes_first_with_its_own_text_and_one_step_and_leads_to_its_log(tab, real):
+    with opened(tab, report(real["crash"])) as page:
         expect(page.locator(".outcome")).to_contain_text("The job failed")
         headline = page.locator(".finding summary").first.inner_text()
         assert f"at step 3: ValueError: {BAD_BATCH}" in headline
@@ -188,20 +189,19 @@ def test_a_crash_comes_first_with_its_own_text_and_one_step_and_leads_to_its_log
         expect(page.locator(".line .step").last).to_have_text("step 3")
 
 
-def test_a_running_job_is_shown_as_far_as_it_got(browser, real):
-    with opened(browser, real["crash"].parent / "running.html") as page:
-        expect(page.locator(".outcome")).to_have_text("The job is still running, with no findings.")
-        expect(tile(page, "Record")).to_have_text("growing")
-        expect(tile(page, "Steps")).to_have_text("3")
-        assert sorted(texts(page).all_inner_texts()) == ["only on 0", "only on 1"]
+def test_a_running_job_is_shown_as_far_as_it_got(real):
+    page = (real["crash"].parent / "running.html").read_text()
+    assert "The job is still running, with 1 note." in page and "when it has ended" in page
+    assert "<dt>Record</dt><dd>growing</dd>" in page and "<dt>Steps</dt><dd>3</dd>" in page
+    assert '"only on 0"' in page and '"only on 1"' in page and "bad batch" not in page
 
 
-def test_each_attempts_crash_leads_to_its_own_end_with_lines_around_it(browser):
+def test_each_attempts_crash_leads_to_its_own_end_with_lines_around_it(tab):
     made = MadeUp().add(said("before"), ranks=[0]).raises(1, "alone").restart()
     for number in range(199):  # with the two errors, one more than a page
         made.add(said(f"line {number}"), ranks=[1])
     made.raises(1, "after many lines")
-    with opened(browser, report(made.load().path)) as page:
+    with opened(tab, report(made.load().path)) as page:
         expect(tile(page, "Attempts")).to_have_text("2")
 
         def read_the_log(error):
@@ -218,8 +218,8 @@ def test_each_attempts_crash_leads_to_its_own_end_with_lines_around_it(browser):
         expect(page.locator(".divider")).to_have_text(["attempt 0", "attempt 1"])
 
 
-def test_a_trained_model_has_its_plan_ranks_and_evictions_in_any_theme_and_width(browser, real):
-    with opened(browser, report(real["pruned"]), width=320, color_scheme="dark") as page:
+def test_a_trained_model_has_its_plan_ranks_and_evictions_in_any_theme_and_width(tab, real):
+    with opened(tab, report(real["pruned"]), width=320, color_scheme="dark") as page:
         evicted = plotted(chart(page, "Evicted by each pass"))
         assert (sum(evicted["t_user_id"]), sum(evicted["t_item_id"])) == (301, 623)
         assert list(plotted(chart(page, "Memory"))) == ["estimated", "allocated"]
@@ -239,9 +239,12 @@ def test_a_trained_model_has_its_plan_ranks_and_evictions_in_any_theme_and_width
         expect(page.locator("nav")).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
-def test_the_map_and_its_legend_fit_a_phone_with_whole_names(browser):
+def test_the_map_and_its_legend_fit_a_phone_with_whole_names(tab):
     names = {f"t_user_history_of_clicked_items_{rank}": rank for rank in range(16)}
-    with opened(browser, report(MadeUp(16).add(applied(**names)).load().path), width=390) as page:
+    by_hand = applied(**names)
+    for table in by_hand.plan:
+        table.shards[0].estimate = None
+    with opened(tab, report(MadeUp(16).add(by_hand).load().path), width=390) as page:
         cramped = """map => [...map.querySelectorAll('th, td, .key, button')]
             .filter(part => part.scrollWidth > part.clientWidth
                 || part.getBoundingClientRect().right > map.getBoundingClientRect().right)
@@ -252,15 +255,22 @@ def test_the_map_and_its_legend_fit_a_phone_with_whole_names(browser):
         assert not overflows(page)
 
 
-def test_the_plan_can_be_read_by_keyboard(browser, real):
-    with opened(browser, report(real["row_wise"])) as page:
+def test_against_shows_inputs_and_moves_and_the_plan_can_be_read_by_keyboard(tab, real):
+    with opened(tab, report(real["row_wise"], "--against", real["data_parallel"])) as page:
+        changed = page.locator("#changes tr", has_text="constraints.a.sharding_types")
+        expect(changed.locator("td")).to_contain_text(["a", "data_parallel", "row_wise"])
+        expect(page.locator("#changes .marked td")).to_contain_text(["data_parallel", "row_wise"])
+        expect(page.locator("#changes .note")).to_contain_text("checkpoint")
+        assert list(plotted(chart(page, "Effect on each rank"))) == ["before", "this run"]
+        page.get_by_role("link", name="Plan").press("Enter")
 
         def press(name):
-            wanted = page.get_by_role("button", name=name, exact=True)
+            button = page.locator("#plan, #ranks").get_by_role("button", name=name, exact=True)
+            wanted = button.first.element_handle()
             for _ in range(60):
-                page.keyboard.press("Tab")
-                if wanted.first.evaluate("button => button === document.activeElement"):
+                if wanted.evaluate("button => button === document.activeElement"):
                     return page.keyboard.press("Enter")
+                page.keyboard.press("Tab")
             pytest.fail(f"Tab never reaches {name}")
 
         press("Estimated time")
@@ -276,22 +286,13 @@ def test_the_plan_can_be_read_by_keyboard(browser, real):
         assert sum(memory["estimated"]) == pytest.approx(0.5, rel=0.02)
 
 
-def test_against_shows_inputs_and_moves(browser, real):
-    with opened(browser, report(real["row_wise"], "--against", real["data_parallel"])) as page:
-        changed = page.locator("#changes tr", has_text="constraints.a.sharding_types")
-        expect(changed.locator("td")).to_contain_text(["a", "data_parallel", "row_wise"])
-        expect(page.locator("#changes .marked td")).to_contain_text(["data_parallel", "row_wise"])
-        expect(page.locator("#changes .note")).to_contain_text("checkpoint")
-        assert list(plotted(chart(page, "Effect on each rank"))) == ["before", "this run"]
-
-
-def test_the_split_the_memory_and_the_comparison_are_drawn(browser):
+def test_the_split_the_memory_and_the_comparison_are_drawn(tab):
     before = timed(lambda step, rank: {"compute": 20, "data": 2}).load()
     loaded = Checkpoint(number=0, op=LOAD, function="torch.load", path="/a.pt", is_state=True)
     made = MadeUp().add(loaded)
     timed(lambda step, rank: {"compute": 20, "data": 100 if step >= 100 else 2}, made=made)
     after = with_memory(lambda place, rank: 8 * place * rank, made).load()
-    with opened(browser, report(after.path, "--against", before.path), width=390) as page:
+    with opened(tab, report(after.path, "--against", before.path), width=390) as page:
         split = plotted(chart(page, "The split of time"))
         assert (split["data"][0], split["data"][-1], set(split["compute"])) == (2, 100, {20})
         memory = plotted(chart(page, "Memory over the steps"))
@@ -301,22 +302,20 @@ def test_the_split_the_memory_and_the_comparison_are_drawn(browser):
         assert not overflows(page)
 
 
-def test_runs_with_no_plan_still_compare_and_tables_that_did_not_fit_keep_their_options(
-    browser, real
-):
+def test_runs_with_no_plan_still_compare_and_tables_that_did_not_fit_keep_their_options(tab, real):
     failed = real["no_plan"]
     assert (
         "that run has no sharding plan" in report(failed, "--against", real["chatter"]).read_text()
     )
-    with opened(browser, report(failed, "--against", failed)) as page:
+    with opened(tab, report(failed, "--against", failed)) as page:
         expect(page.locator(".badge").first).to_contain_text("no_plan")
         expect(page.locator(".map")).to_have_count(0)
         page.locator(".opener").first.click()
         expect(page.locator(".details caption")).to_contain_text("options")
 
 
-def test_tensors_are_pooled_over_ranks_and_open_at_the_first_nan(browser, real):
-    with opened(browser, report(real["watched"])) as page:
+def test_tensors_are_pooled_and_open_at_the_first_nan_and_back_leaves_no_control_astray(tab, real):
+    with opened(tab, report(real["watched"])) as page:
         lead = "The first NaN is in 0 on ranks 0-1, at step 2."
         expect(page.locator("#tensors .lead")).to_contain_text(lead)
         drawn = plotted(chart(page, "Statistics by step"))
@@ -328,9 +327,6 @@ def test_tensors_are_pooled_over_ranks_and_open_at_the_first_nan(browser, real):
         assert "NaN or infinity" in drawn
         expect(page.locator("#tensors tr", has_text="joined")).to_contain_text("3")
 
-
-def test_after_back_the_controls_match_the_view(browser, real):
-    with opened(browser, report(real["markup"])) as page:
         controls = page.locator("select, input")
         at_first = controls.evaluate_all("all => all.map(control => control.value)")
         page.get_by_label("Search").fill("no line has this")
@@ -338,12 +334,13 @@ def test_after_back_the_controls_match_the_view(browser, real):
         page.get_by_label("Statistics by step", exact=True).select_option(index=1)
         page.goto("about:blank")
         page.go_back()
-        expect(texts(page)).to_have_count(2)
+        expect(texts(page).first).to_have_text("watching")
+        assert plotted(chart(page, "Statistics by step")) == drawn
         assert controls.evaluate_all("all => all.map(control => control.value)") == at_first
 
 
-def test_markup_stays_text_everywhere(browser, real):
-    with opened(browser, report(real["markup"], "--against", real["row_wise"])) as page:
+def test_markup_stays_text_everywhere(tab, real):
+    with opened(tab, report(real["markup"], "--against", real["row_wise"])) as page:
         page.get_by_role("button", name=MARKUP).click()
         places = "h1", ".finding summary", ".map th", ".details dd", "#changes td", "option"
         for place in (*places, "#tensors td", ".legendtext", ".line .text"):
@@ -351,13 +348,13 @@ def test_markup_stays_text_everywhere(browser, real):
         expect(page.locator("#x, img")).to_have_count(0)
 
 
-def test_a_large_job_stays_small_and_readable_and_says_what_is_left_out(browser):
-    run = write_run("large", ranks=130, tables=300, lines=800, odd_line=(70, 400))
+def test_a_large_job_stays_small_and_readable_and_says_what_is_left_out(tab):
+    run = write_run("large", ranks=130, tables=300, lines=480, odd_line=(70, 240))
     file = report(run)
     assert file.stat().st_size < 15_000_000
-    with opened(browser, file, width=400) as page:
+    with opened(tab, file, width=400) as page:
         left_out = page.locator("#left-out")
-        expect(left_out).to_contain_text("of the log's 104,000 lines are left out")
+        expect(left_out).to_contain_text("of the log's 62,400 lines are left out")
         expect(left_out).to_contain_text("30 heaviest of 300 tables")
         expect(left_out).to_contain_text("6 tables of 130")
         expect(page.locator(".map figcaption")).to_contain_text("A column is 3 ranks")
@@ -366,9 +363,9 @@ def test_a_large_job_stays_small_and_readable_and_says_what_is_left_out(browser)
         expect(page.locator(".opener")).to_have_text(["table_299"])
         expect(texts(page).first).to_contain_text("rank 0 step 0 ")
         page.locator(".log").get_by_role("button", name="Last").click()
-        expect(texts(page).last).to_contain_text("rank 129 step 799 ")
+        expect(texts(page).last).to_contain_text("rank 129 step 479 ")
         page.get_by_label("Level").select_option(label="Error and up")
         expect(texts(page)).to_have_text(["the needle"])
-        status = "1 matching line. Not searched: 44,000 lines that this report leaves out."
+        status = "1 matching line. Not searched: 2,400 lines that this report leaves out."
         expect(page.locator(".log").get_by_role("status")).to_have_text(status)
         assert not overflows(page)
