@@ -30,7 +30,8 @@ def section(record: Record) -> Section:
     groups = by_name(record.derived(all_series))
     made = Section("metrics", "Metrics", f"{count(len(groups), 'metric')} over the steps.")
     found = [f for f in diagnose(record) if f.severity != NOTE] if groups else []
-    marks = [(f.step, f.code, "--error") for f in found if f.step is not None]
+    label = "{0.code}, attempt {0.attempt}" if len(record.manifest.attempts) > 1 else "{0.code}"
+    marks = [(f.step, label.format(f), "--error") for f in found if f.step is not None]
     of_loss = [name for name, own in groups.items() if own[0].source == LOSS]
     others = [name for name in groups if name not in of_loss]
     for title, names in (("Loss", of_loss), ("Other metrics" if of_loss else "Metrics", others)):

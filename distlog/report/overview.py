@@ -24,6 +24,7 @@ class Findings(Block):
     verdict: str
     tone: str  # error, warning, note or good
     findings: list[Finding]
+    endings: tuple[str, ...] = _ENDS  # these lead to the log, also where the job got over them
 
 
 class Tiles(Block):
@@ -50,10 +51,10 @@ def _tiles(record: Record, summary: Summary, findings: list[Finding]) -> list[tu
     last = record.manifest.attempts[-1].number
     ends = [f for f in findings if (f.attempt, f.severity) == (last, ERROR) and f.code in _ENDS]
     tiles = [(name, text) for name, text in figures.items() if text]
+    steps = ("Last attempt's steps" if summary.attempts > 1 else "Steps", figures["Steps"])
     if summary.status == "failed" and ends and ends[0].step is not None:
-        failed = ("Failed at step", str(ends[0].step))
-        return [failed if name == "Steps" else (name, text) for name, text in tiles]
-    return tiles
+        steps = ("Failed at step", str(ends[0].step))
+    return [steps if name == "Steps" else (name, text) for name, text in tiles]
 
 
 def _shortened(finding: Finding) -> Finding:

@@ -66,7 +66,7 @@ def test_the_findings_of_a_resumed_run_follow_its_neighbours(opened):
     ask("FROM findings")
     ask("FROM findings")
     assert len(opened) == 2
-    Path("another").mkdir()
+    Path("20260101-000000-another-0000").mkdir()
     ask("FROM findings")
     assert opened[2:] == [resumed]
 

@@ -201,7 +201,7 @@ def test_each_attempts_crash_leads_to_its_own_end_with_lines_around_it(tab):
     for number in range(199):  # with the two errors, one more than a page
         made.add(said(f"line {number}"), ranks=[1])
     made.raises(1, "after many lines")
-    with opened(tab, report(made.load().path)) as page:
+    with opened(tab, report(made.ends().path)) as page:
         expect(tile(page, "Attempts")).to_have_text("2")
 
         def read_the_log(error):
@@ -216,6 +216,8 @@ def test_each_attempts_crash_leads_to_its_own_end_with_lines_around_it(tab):
         read_the_log("alone")
         expect(page.locator(".lines").get_by_text("before", exact=True)).to_be_in_viewport()
         expect(page.locator(".divider")).to_have_text(["attempt 0", "attempt 1"])
+    recovered = report(made.restart().load().path).read_text()
+    assert "The job succeeded" in recovered and recovered.count("Read the log of rank 1") == 2
 
 
 def test_a_trained_model_has_its_plan_ranks_and_evictions_in_any_theme_and_width(tab, real):

@@ -44,11 +44,12 @@ class Cache:
             names = layout.names_in(directory)
             for gone in set(layout.names_in(self._folder)).difference(names):
                 shutil.rmtree(self._folder / gone)
-        self._neighbours = _digest(names)
+        self._neighbours = _digest(list(filter(layout.RUN_ID.fullmatch, names)))
 
     def of(self, run: Path) -> "Entries":
         spools = (f"{f}/{name}" for f in layout.folders(run) for name in layout.names_in(f))
-        files = [_state(path) for path in (run / layout.MANIFEST, run / layout.EVENTS, *spools)]
+        merged = (f"{run}/{name}" for name in (layout.MANIFEST, layout.EVENTS))
+        files = [_state(path) for path in [*merged, *spools]]
         alone = _digest([_code(), os.path.realpath(run), files])
         return Entries(self._folder / run.name, alone, _digest([alone, self._neighbours]))
 
