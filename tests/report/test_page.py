@@ -296,7 +296,9 @@ def test_the_split_the_memory_and_the_comparison_are_drawn(tab):
     after = with_memory(lambda place, rank: 8 * place * rank, made).load()
     with opened(tab, report(after.path, "--against", before.path), width=390) as page:
         split = plotted(chart(page, "The split of time"))
-        assert (split["data"][0], split["data"][-1], set(split["compute"])) == (2, 100, {20})
+        tick = 0.001  # ms; the made-up clock is a float of seconds since 1970
+        assert [split["data"][0], split["data"][-1]] == pytest.approx([2, 100], abs=tick)
+        assert split["compute"] == pytest.approx([20] * len(split["data"]), abs=tick)
         memory = plotted(chart(page, "Memory over the steps"))
         assert (memory["rank 0"][-1], memory["rank 1"][-1]) == (1, pytest.approx(1.77, abs=0.01))
         assert plotted(chart(page, "Time and memory"))["data"] == [2, pytest.approx(51, abs=1)]
