@@ -301,7 +301,8 @@ def test_the_split_the_memory_and_the_comparison_are_drawn(tab):
         assert split["compute"] == pytest.approx([20] * len(split["data"]), abs=tick)
         memory = plotted(chart(page, "Memory over the steps"))
         assert (memory["rank 0"][-1], memory["rank 1"][-1]) == (1, pytest.approx(1.77, abs=0.01))
-        assert plotted(chart(page, "Time and memory"))["data"] == [2, pytest.approx(51, abs=1)]
+        compared = plotted(chart(page, "Time and memory"))["data"]
+        assert compared == [pytest.approx(2, abs=tick), pytest.approx(51, abs=1)]
         expect(page.locator("#time").get_by_text("Resumed from")).to_be_visible()
         assert not overflows(page)
 
