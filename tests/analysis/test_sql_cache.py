@@ -68,7 +68,7 @@ def test_the_findings_of_a_resumed_run_follow_its_neighbours(opened):
     assert len(opened) == 2
     Path("20260101-000000-another-0000").mkdir()
     ask("FROM findings")
-    assert opened[2:] == [resumed]
+    assert [path.name for path in opened[2:]] == [resumed.name]
 
 
 def test_a_cache_that_is_damaged_or_cannot_be_written_changes_no_answer():
