@@ -11,6 +11,7 @@ ALL = (
     "events",
     "collectives",
     "steps",
+    "tiny_steps",
     "plans",
     "advice",
     "tensors",

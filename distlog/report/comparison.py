@@ -60,7 +60,7 @@ def section(before: Record, after: Record) -> Section:
 
 def _add_comparison(made: Section, found: Comparison) -> None:
     if found.speed:
-        made.blocks.append(Note(found.speed.sentence("This run")))
+        made.blocks.append(Note(found.speed.sentence("this run")))
     rows = (Row([c.name, *(cut(text, 300) for text in c.texts())]) for c in found.setup)
     made.add_grid("Settings that changed", ["Setting", *_SIDES], rows, command=_COMMAND)
     memory = [figure for figure in found.memory_bytes if "CUDA" not in figure.name]

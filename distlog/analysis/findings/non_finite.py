@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
+from distlog.analysis.tensors.order import by_label
 from distlog.analysis.tensors.summaries import TensorSummary, tensors
 from distlog.analysis.training.metrics import Series, all_series, losses
 from distlog.analysis.wording import listing
@@ -172,13 +173,11 @@ def _first_module(record: Record, attempt: int, step: int) -> TensorSummary | No
     """From the step before on, since a bad gradient spoils the next step's weights."""
     seen = [t for t in tensors(record, steps=(step - 2, step)) if t.attempt == attempt]
     masks = {t.label for t in seen if t.step < step and t.infinities and not t.gradient}
-    order = {t.label: index for index, t in reversed(list(enumerate(seen)))}
-    bad = [
-        t
-        for t in seen
-        if t.step >= step - 1 and (t.nans or (t.infinities and t.label not in masks))
-    ]
-    return min(bad, key=lambda t: (t.step, order[t.label]), default=None)
+    for at in (step - 1, step):
+        for label, parts in by_label(t for t in seen if t.step == at).items():
+            if bad := [t for t in parts if t.nans or (t.infinities and label not in masks)]:
+                return bad[0]
+    return None
 
 
 CHECK = Check(
