@@ -47,8 +47,8 @@ class Speed(msgspec.Struct, kw_only=True):
         verdict = "within" if self.is_within_noise else "beyond"
         share = self.slower_by if self.slower_by > 0 else self.before_ms / self.after_ms - 1
         return (
-            f"On average, {second_run} is {share:.1%} {way} for each {self.per}, which is {verdict} the"
-            f" runs' own noise of {self.noise:.1%}."
+            f"On average, {second_run} is {share:.1%} {way} for each {self.per}, which is"
+            f" {verdict} the runs' own noise of {self.noise:.1%}."
         )
 
 
