@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -197,3 +198,21 @@ def test_what_only_looks_like_a_secret_is_kept():
     environment = {"SORT_KEY": "user_id", "TOKENIZERS_PARALLELISM": "false", "SECRET": "/usr/key"}
     assert redact_command(command) == command
     assert find_secrets(environment, command) == []
+
+
+@pytest.mark.parametrize("leave", [lambda: None, lambda: os._exit(0)], ids=["returns", "os._exit"])
+def test_an_event_that_the_watchdog_is_writing_is_not_cut_off_by_the_ranks_end(leave):
+    def job():
+        recorder, has_begun = distlog.recording.recorder.active(), threading.Event()
+
+        def write_slowly():
+            if not has_begun.is_set():
+                has_begun.set()
+                time.sleep(0.2)  # as when it has lost the GIL
+                distlog.event("from the thread")
+
+        recorder.on_tick.append(write_slowly)
+        has_begun.wait()
+        leave()
+
+    assert len(distlog.testing.run_ranks(job, 1).events("from the thread")) == 1

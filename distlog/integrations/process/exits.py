@@ -10,7 +10,7 @@ from typing import Any
 
 from distlog.events.job import Exit, ExitCall
 from distlog.integrations.logs import console
-from distlog.integrations.process import exceptions, stacks
+from distlog.integrations.process import exceptions, stacks, watchdog
 from distlog.recording import threads
 from distlog.recording.integration import Integration
 from distlog.recording.patching import before, wrap
@@ -32,6 +32,7 @@ def _before_sys_exit(status: object = None, *args: Any, **kwargs: Any) -> None:
 
 def _before_os_exit(status: object = None, *args: Any, **kwargs: Any) -> None:
     console.flush()
+    watchdog.flush()
     _record("os._exit", status)
     place = active().place
     # With no launcher, this is all that tells the rank's end from a kill.

@@ -24,6 +24,7 @@ from distlog.recording.stalls import StallWatch
 _TICK_SECONDS, _STEADY_SECONDS = 0.25, 0.6  # the second while steps go by: each look holds the GIL
 _EARLY_SECONDS, _EARLY_SAMPLES = 0.04, 80  # faster at first, so that a short job has samples too
 _NAME_AFTER_SECONDS = 1.5
+_LOOK_SECONDS = 1  # the longest that the job waits for one, as it ends
 _GOLDEN = 0.6180339887  # spreads the samples over a step of any length, with no random draw
 
 _running: "_Watchdog | None" = None
@@ -31,7 +32,7 @@ _running: "_Watchdog | None" = None
 
 def _attach(module: object) -> None:
     active().on_open.append(start)
-    active().on_finish.append(_flush)
+    active().on_finish.append(flush)
     os.register_at_fork(after_in_child=_forget)
     # A daemon thread inside torch's C++ at interpreter exit aborts the process.
     atexit.register(stop)
@@ -54,10 +55,14 @@ def stop() -> None:
 
 
 @guarded
-def _flush() -> None:
-    if _running:
-        _running.waits.flush()
-        _running.memory.flush()
+def flush() -> None:
+    """This waits for a look that is under way, whose event the process's end would cut off."""
+    if _running and _running.looking.acquire(timeout=_LOOK_SECONDS):
+        try:
+            _running.waits.flush()
+            _running.memory.flush()
+        finally:
+            _running.looking.release()
 
 
 def _forget() -> None:
@@ -68,6 +73,7 @@ def _forget() -> None:
 class _Watchdog:
     def __init__(self) -> None:
         self.stopping, self.stopped = threading.Event(), threading.Event()
+        self.looking = threading.RLock()
         self._gpu_memory = GpuMemory()
         self.waits = WaitSampler()
         self.memory = memory.MemorySampler(self._gpu_memory)
@@ -85,7 +91,10 @@ class _Watchdog:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
         spread = 0.0
         while True:
-            with ignoring(RuntimeError):  # a GPU fault, which the job will meet itself
+            with (
+                self.looking,
+                ignoring(RuntimeError),
+            ):  # a GPU fault, which the job meets too
                 self._look()
             spread = (spread + _GOLDEN) % 1
             if self.stopping.wait(self._interval() * (0.5 + spread)):
