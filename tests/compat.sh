@@ -4,6 +4,8 @@
 # It needs python3.10 and python3.13 on PATH for their rows, and about 6 GB of disk for each row.
 set -u
 cd "$(dirname "$0")/.."
+# Python compiles what the tests import, once. pip would compile all of torch, which takes minutes.
+unset PYTHONDONTWRITEBYTECODE
 
 # FBGEMM has no build for the newest torch, so TorchRec cannot run there.
 #     name         python      torch   fbgemm  torchrec
@@ -22,7 +24,7 @@ floors() {
 }
 
 install() {
-    local pip=("$venv/bin/python" -m pip install --quiet --no-warn-conflicts)
+    local pip=("$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts)
     "$python" -m venv "$venv" && "${pip[@]}" "torch==$torch" numpy tqdm || return
     if [ "$torchrec" != none ]; then
         # torchrec asks for the CUDA build of FBGEMM, whose files would overwrite the CPU build's.
@@ -30,7 +32,6 @@ install() {
             pyre-extensions iopath && "${pip[@]}" --no-deps "torchrec==$torchrec" || return
     fi
     "${pip[@]}" -e ".[torchx,test]" "$@" || return
-    "$venv/bin/python" -m compileall -q distlog
     # Installing distlog must have left torch alone.
     "$venv/bin/python" -c "import torch; assert torch.__version__.startswith('$torch')"
 }
