@@ -52,9 +52,12 @@ def growths(points: Sequence[MemoryPoint]) -> Iterator[Growth]:
 
 
 def _while_training(points: Sequence[MemoryPoint]) -> list[MemoryPoint]:
-    """One for each step: its first, which is before its evaluation or checkpoint."""
+    """One for each step: its first, which is before its evaluation or checkpoint.
+
+    The first step also sets things up, and the last lasts while the script frees all that it held.
+    """
     by_step = itertools.groupby(points, lambda point: point.step)
-    return [next(own) for step, own in by_step if step is not None][1:]
+    return [next(own) for step, own in by_step if step is not None][1:-1]
 
 
 def _growth(kind: str, points: Sequence[MemoryPoint], sizes: Sequence[int]) -> Growth | None:

@@ -14,7 +14,7 @@ def test_a_leak_has_its_rank_its_step_its_rate_and_its_end():
     [finding] = with_memory(size_at).load().findings
     assert (finding.code, finding.ranks, finding.step) == ("memory_growth", [1], 400)
     assert "by 2.0 MiB a step (20.0 MiB a second)" in finding.summary
-    assert "runs out in 17 min, near step 11,230" in finding.summary  # 20 GiB at that rate
+    assert "runs out in 17 min, near step 11,220" in finding.summary  # 20 GiB at that rate
 
 
 def test_ranks_on_one_host_use_up_its_memory_together():
@@ -36,6 +36,7 @@ LEAKS = {
     "once an epoch": lambda place, rank: 100 * (place // 10),
     "ever faster": lambda place, rank: place**2 / 5,
     "after a checkpoint's peak": lambda place, rank: 10 * place + 5000 * (place == 30),
+    "that is freed as the script ends": lambda place, rank: 10 * place * (place < 99),
     "late": lambda place, rank: 40 * max(place - 80, 0),
 }
 HEALTHY = {
