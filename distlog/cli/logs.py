@@ -15,8 +15,6 @@ from distlog.merge.lines import LOG_KINDS, Entry, printable_json
 from distlog.settings import parse_level
 from distlog.store import layout, progress
 
-_QUIET_SECONDS = 60  # for a job that was killed with its launcher; a restart takes less
-
 
 @click.command("logs")
 @terminal.run_argument
@@ -85,4 +83,4 @@ def _is_quiet(run: Path) -> bool:
     """Ranks rewrite their progress records while they live."""
     files = [path for folder in layout.folders(run) for path in folder.glob(f"*{progress.SUFFIX}")]
     written = max(path.stat().st_mtime for path in [*files, run / layout.MANIFEST])
-    return time.time() - written > _QUIET_SECONDS
+    return time.time() - written > terminal.QUIET_SECONDS

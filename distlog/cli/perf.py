@@ -102,7 +102,9 @@ def _print_ranks(found: Split, everything: bool) -> None:
             span(rank.median_step_ms),
             *(_cell(rank.spent_ms[name]) for name in SHOWN_PARTS),
         ]
-        for rank in (sorted(ranks, key=lambda rank: -rank.own_step_ms) if is_cut else ranks)
+        for rank in (
+            sorted(ranks, key=lambda rank: -split.own_ms(rank.step_ms)) if is_cut else ranks
+        )
     ]
     terminal.table(["rank", "step", *SHOWN_PARTS], rows, _SHOWN_RANKS if is_cut else None)
 

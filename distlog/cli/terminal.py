@@ -23,6 +23,8 @@ from distlog.events.ranks import parse_ranks
 from distlog.merge.lines import printable
 from distlog.store.layout import RunError
 
+# Following a job ends after this, if it was killed with its launcher. A restart takes less.
+QUIET_SECONDS = 60
 _NUMERIC = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?|nan|-?inf")
 
 

@@ -17,7 +17,6 @@ from distlog.cli.doctor import headline
 _SHOWN_RANKS, _SHOWN_FINDINGS = 6, 2
 _REFRESH_SECONDS, _BUSY_SHARE = 1, 0.25  # it may share its cores with the job
 _STALE_SECONDS, _IDLE_SECONDS = 5, 3
-_QUIET_SECONDS = 60  # for a job that was killed with its launcher; a restart takes less
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 
@@ -38,7 +37,7 @@ def command(run: str | None) -> None:
         lines = screen.getvalue().splitlines()[: shutil.get_terminal_size().lines - 1]
         click.echo(_HOME_AND_CLEAR + "\n".join(lines))
         last_running = began if seen.status == "running" else last_running
-        if seen.has_ended or began - last_running > _QUIET_SECONDS:
+        if seen.has_ended or began - last_running > terminal.QUIET_SECONDS:
             return
         time.sleep(max(_REFRESH_SECONDS, (time.monotonic() - began) / _BUSY_SHARE))
 
@@ -114,6 +113,6 @@ def _print_slowest(ranks: list[RankNow]) -> None:
     terminal.heading("The slowest ranks, which wait least for the others")
     rows = [
         [rank.rank, rank.host, rank.step, *map(span, rank.step_ms.values())]
-        for rank in sorted(ranks, key=lambda rank: -rank.own_step_ms)[:_SHOWN_RANKS]
+        for rank in sorted(ranks, key=lambda rank: -split.own_ms(rank.step_ms))[:_SHOWN_RANKS]
     ]
     terminal.table(["rank", "host", "step", *ranks[0].step_ms], rows)

@@ -1,6 +1,5 @@
 """A job as it is now: what `distlog top` shows. It reads only the ends of long spools."""
 
-import math
 import time
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings import examine
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.timing import memory, stretches
-from distlog.analysis.timing.stretches import IN_A_STEP, Stretch
+from distlog.analysis.timing import memory, split, stretches
+from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Spread, across_ranks, by_name, losses
 from distlog.events.job import End
-from distlog.events.timing import COMMUNICATION, PARTS, MemoryPoint
+from distlog.events.timing import MemoryPoint
 
 _RECENT_SECONDS, _LOSS_POINTS = 10, 30
 
@@ -26,10 +25,6 @@ class RankNow(msgspec.Struct, kw_only=True):
     idle_seconds: float  # since it last made progress
     step_ms: dict[str, float]  # the mean of its recent steps
     memory: MemoryPoint | None
-
-    @property
-    def own_step_ms(self) -> float:
-        return sum(self.step_ms.values()) - self.step_ms.get(PARTS[COMMUNICATION], 0)
 
 
 class Now(msgspec.Struct, kw_only=True):
@@ -65,13 +60,10 @@ def now(run: Path) -> Now:
                 host=ending.host,
                 step=ending.state.step if ending.state else reached.get(rank),
                 idle_seconds=seen.paused_seconds if seen else idle_seconds,
-                step_ms={PARTS[p]: stretches.ms_a_step(own, p) for p in IN_A_STEP} if own else {},
+                step_ms=split.mean_step(own) if own else {},
                 memory=points.get(rank),
             )
         )
-    rates = [
-        sum(s.samples for s in own) / sum(s.stepping_ms for s in own) for own in recent.values()
-    ]
     newest = max((own[-1].end for own in recent.values()), default=None)
     end = time.time() if status == "running" else record.manifest.last_time or 0
     main_loss = next(iter(by_name(losses(record, attempt)).values()), [])
@@ -87,7 +79,7 @@ def now(run: Path) -> Now:
         seconds=max(end - record.manifest.created, 0),
         age_seconds=newest and max(end - newest, 0),
         median_step_ms=stretches.step_quantile((s for own in recent.values() for s in own), 0.5),
-        samples_per_second=math.fsum(rates) * 1000 or None,
+        samples_per_second=sum(split.sample_rate(own) or 0 for own in recent.values()) or None,
         loss=across_ranks(main_loss, _LOSS_POINTS),
         ranks=ranks,
         findings=findings,

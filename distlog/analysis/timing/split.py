@@ -36,11 +36,6 @@ class RankTime(msgspec.Struct, kw_only=True):
     step_ms: Spent  # the mean step
     phases_ms: dict[str, float]  # of a TorchRec pipeline's sampled steps
 
-    @property
-    def own_step_ms(self) -> float:
-        """All ranks' steps take as long. The slowest rank is the one that waits least."""
-        return sum(self.step_ms.values()) - self.step_ms[PARTS[COMMUNICATION]]
-
 
 class Period(msgspec.Struct, kw_only=True):
     """The mean of the ranks."""
@@ -105,6 +100,21 @@ def of_last_attempt(record: Record) -> Split:
 def mean_of(splits: list[Spent]) -> Spent:
     names = dict.fromkeys(name for one in splits for name in one)
     return {name: sum(one.get(name, 0) for one in splits) / len(splits) for name in names}
+
+
+def mean_step(steady: list[Stretch]) -> Spent:
+    return {PARTS[part]: stretches.ms_a_step(steady, part) for part in IN_A_STEP}
+
+
+def own_ms(step_ms: Spent) -> float:
+    """All ranks' steps take as long. The slowest rank is the one that waits least."""
+    return sum(step_ms.values()) - step_ms[PARTS[COMMUNICATION]]
+
+
+def sample_rate(steady: list[Stretch]) -> float | None:
+    """One rank's samples a second."""
+    samples, stepping_ms = sum(s.samples for s in steady), sum(s.stepping_ms for s in steady)
+    return samples / stepping_ms * 1000 if samples and stepping_ms else None
 
 
 def named(stretch: Stretch) -> Spent:
@@ -177,7 +187,6 @@ def _of_rank(rank: int, own: list[Stretch], last_seen: float, phases: dict[str, 
     unrecorded_ms = max(lived_ms - recorded_ms, 0)
     spent[PARTS[OTHER]] += unrecorded_ms + (0 if steps else spent.pop(STARTUP))
     steady = [one for one in own if one.is_steady]
-    samples, stepping_ms = sum(s.samples for s in steady), sum(s.stepping_ms for s in steady)
     spent = {name: round(spent.get(name, 0), 3) for name in SHOWN_PARTS}
     return RankTime(
         rank=rank,
@@ -189,8 +198,8 @@ def _of_rank(rank: int, own: list[Stretch], last_seen: float, phases: dict[str, 
         median_step_ms=stretches.step_quantile(steady, 0.5),
         p95_step_ms=stretches.step_quantile(steady, _TAIL),
         max_step_ms=stretches.step_quantile(steady, 1),
-        samples_per_second=samples / stepping_ms * 1000 if samples and stepping_ms else None,
-        step_ms={PARTS[part]: stretches.ms_a_step(steady, part) for part in IN_A_STEP},
+        samples_per_second=sample_rate(steady),
+        step_ms=mean_step(steady),
         phases_ms=phases,
     )
 

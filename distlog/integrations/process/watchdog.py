@@ -91,10 +91,8 @@ class _Watchdog:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
         spread = 0.0
         while True:
-            with (
-                self.looking,
-                ignoring(RuntimeError),
-            ):  # a GPU fault, which the job meets too
+            # That error is a GPU fault, which the job will meet itself.
+            with self.looking, ignoring(RuntimeError):
                 self._look()
             spread = (spread + _GOLDEN) % 1
             if self.stopping.wait(self._interval() * (0.5 + spread)):
