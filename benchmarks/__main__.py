@@ -19,6 +19,7 @@ ALL = (
     "merging",
     "writers",
     "shipping",
+    "scale",
     "gathering",
     "reporting",
     "querying",

@@ -1,6 +1,7 @@
 """Interleaved timing, and the lines that the benchmarks print."""
 
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -33,20 +34,35 @@ def seconds(function, *arguments):
     return time.perf_counter() - start
 
 
-def run(*command, **variables):
+def run(*command, output=os.devnull, code=0, **variables):
     """A command's wall time in seconds, and its peak memory in MB."""
     start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, **quiet)
+    with open(output, "w") as file:
+        streams = {"stdout": file, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, **streams)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode != code:
         raise RuntimeError(f"{command} exited with {process.returncode}")
     return time.perf_counter() - start, usage.ru_maxrss / 1000
 
 
 def python(code, **variables):
     return run(sys.executable, "-c", code, **variables)[0]
+
+
+def only_on_loopback(name):
+    """Runs this benchmark again in a network namespace, where one can be made.
+
+    TCPStore looks up each client's name, which is slow where a resolver must time out first.
+    """
+    isolate = ["unshare", "--net", "--map-root-user", "sh", "-c"]
+    if len(socket.if_nameindex()) > 1 and "--isolated" not in sys.argv:
+        again = f'ip link set lo up && exec "$0" -m benchmarks.{name} --isolated'
+        if not subprocess.run(
+            ["env", *isolate, "ip link set lo up"], capture_output=True
+        ).returncode:
+            sys.exit(subprocess.run([*isolate, again, sys.executable]).returncode)
 
 
 class Stopwatch:

@@ -4,15 +4,13 @@ import multiprocessing
 import os
 import socket
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import torch.distributed  # noqa: F401  (once, for the forked processes)
 
-from benchmarks.measuring import report
+from benchmarks.measuring import only_on_loopback, report
 from distlog.store import layout
 from distlog.store.reader import parse_line, read_lines
 from distlog.store.spool import Spool
@@ -60,7 +58,7 @@ def simulate(nodes, address, ready):
         for spool in spools:
             spool.write("batch", fields, tick, True)
     for shipper in shippers:
-        shipper.finishing.set()
+        shipper.finish()
     for shipper in shippers:
         shipper.join(30)
 
@@ -108,10 +106,5 @@ def main():
     report("  collector, % of a core", share, at_most=50)
 
 
-# TCPStore looks up each client's name, which is slow where a resolver must time out first.
-ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c"]
-if len(socket.if_nameindex()) > 1 and "--isolated" not in sys.argv:
-    again = 'ip link set lo up && exec "$0" -m benchmarks.shipping --isolated'
-    if not subprocess.run(["env", *ISOLATE, "ip link set lo up"], capture_output=True).returncode:
-        sys.exit(subprocess.run([*ISOLATE, again, sys.executable]).returncode)
+only_on_loopback("shipping")
 main()

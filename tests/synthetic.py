@@ -53,7 +53,7 @@ def _table(index, ranks, row_wise):
     return config, placement, sharding.Candidates(**named, offered={}, options=options)
 
 
-def _allocation(plan, rank):
+def allocation(plan, rank):
     held = [
         measured.AllocatedShard(
             table=placement.name,
@@ -68,10 +68,8 @@ def _allocation(plan, rank):
     return measured.Allocation(**WHERE, device_memory_bytes=80 << 30, shards=held)
 
 
-def write_run(path, *, ranks, tables, lines, row_wise=4, odd_line=None):
-    """Each rank logs `lines` lines of its own. `odd_line` is an error's rank and step."""
-    layout.create_run(Path(path), layout.Identity.new("large"))
-    folder = Path(path, layout.SPOOLS, layout.new_folder())
+def plan_events(ranks, tables, row_wise):
+    """The planner's, and that of each rank."""
     configs, plan, candidates = zip(
         *(_table(i, ranks, row_wise) for i in range(tables)), strict=True
     )
@@ -99,7 +97,16 @@ def write_run(path, *, ranks, tables, lines, row_wise=4, odd_line=None):
         tables=configs,
         plan=plan,
     )
-    inputs = measured.Inputs(**WHERE, samples=512, ids={c.features[0]: 512 for c in configs})
+    return planner, applied
+
+
+def write_run(path, *, ranks, tables, lines, row_wise=4, odd_line=None):
+    """Each rank logs `lines` lines of its own. `odd_line` is an error's rank and step."""
+    layout.create_run(Path(path), layout.Identity.new("large"))
+    folder = Path(path, layout.SPOOLS, layout.new_folder())
+    planner, applied = plan_events(ranks, tables, row_wise)
+    ids = {table.features[0]: 512 for table in applied.tables}
+    inputs = measured.Inputs(**WHERE, samples=512, ids=ids)
     start = job.Start(
         launcher="none",
         command=["train.py"],
@@ -111,7 +118,12 @@ def write_run(path, *, ranks, tables, lines, row_wise=4, odd_line=None):
     for rank in range(ranks):
         draw = random.Random(rank)
         with contextlib.closing(Spool(folder, layout.Writer.new(0, rank), 1 << 30)) as spool:
-            for payload in [start, *[planner] * (rank == 0), applied, _allocation(plan, rank)]:
+            for payload in [
+                start,
+                *[planner] * (rank == 0),
+                applied,
+                allocation(applied.plan, rank),
+            ]:
                 spool.emit(payload, us=START_US)
             spool.emit(inputs, 0, START_US)
             for step in range(lines):

@@ -50,7 +50,7 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
     parts = collections.defaultdict(list)  # by file: where each part starts, and its name
     for name in filter(_SPOOL_FILE.fullmatch, sizes):
         whole, offset = split_tail(name)
-        if layout.Writer.of(posixpath.basename(whole)):
+        if layout.is_spool_file(posixpath.basename(whole)):
             parts[whole].append((offset, name))
     grown = []
 
@@ -63,7 +63,7 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
                 with ignoring(FileNotFoundError):  # a running job has removed it
                     head = path.read_bytes()[:offset] if offset else b""
                     replace_file(path, head + remote.read(posixpath.join(folder, name)))
-                    grown.append(layout.is_segment_name(path.name))
+                    grown.append(layout.holds_events(path.name))
 
     run.mkdir(parents=True, exist_ok=True)
     remote.each(update_file, parts)

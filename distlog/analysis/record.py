@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from distlog.analysis import skimming
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
@@ -20,7 +21,7 @@ from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
 from distlog.merge.merged import ensure_merged, merge_excerpt
 from distlog.merge.rows import Event, Rows, Typed
-from distlog.store import layout, memory_samples, progress, staging
+from distlog.store import layout, memory_samples, progress, ring, staging
 from distlog.store.layout import Writer
 
 P = TypeVar("P", bound=Payload)
@@ -58,9 +59,13 @@ class Record:
         on_progress: OnProgress = lambda done: None,
         force: bool = False,
         is_excerpt: bool = False,
+        may_skim: bool = False,
         db: Connection | None = None,
     ) -> None:
-        """Many records may share a `db`, which takes longer to start than a small run to read."""
+        """Many records may share a `db`, which takes longer to start than a small run to read.
+
+        One that `may_skim` gives the series of only some ranks, if the run is very large.
+        """
         self.path = path
         with contextlib.ExitStack() as stack:
             if is_excerpt:  # enough for a verdict, and quick at any size
@@ -76,13 +81,15 @@ class Record:
         self.files = {
             n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
         }
-        self.states = progress.of_run(path, with_ledger=True)  # of the ranks that wrote here
+        calls = ring.calls_to_read(max((a.world_size for a in self.manifest.attempts), default=1))
+        self.states = progress.of_run(path, calls)  # of the ranks that wrote here
         self.memory_samples = memory_samples.of_run(path)
         self.unfinished_copies = staging.unfinished_copies(path)
         self.is_running = self._has_live_ranks()
         _open.add(self)
         self._derived: dict[Any, Any] = {}
         self._is_small = os.fstat(fd).st_size < _SMALL_BYTES
+        self.skim = skimming.choose(self.rows, self.manifest) if may_skim or is_excerpt else None
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
         """`compute(self)`, worked out once."""
@@ -96,16 +103,28 @@ class Record:
         return [event for event in self._derived[kind] if attempt in (None, event.attempt)]
 
     def _read(self, kind: type[Payload]) -> None:
-        """Of a small run, the other built-in kinds come along."""
-        wanted = {kind.kind: kind}
-        if self._is_small and kind.kind in self.kinds:
+        """The other built-in kinds come along where a query costs more than they do."""
+        wanted, skim = {kind.kind: kind}, self.skim
+        if (self._is_small or skim) and kind.kind in self.kinds:
             unread = (k for k in _typed_kinds() if k not in self._derived)
             wanted = {k.kind: k for k in unread} | wanted
         found: dict[type, list[Typed[Payload]]] = {one: [] for one in wanted.values()}
         if present := [one for name, one in wanted.items() if name in self.kinds]:
-            for event in self.rows.typed(*present):
+            for event in self.rows.typed(*present, where=skim.sql if skim else "true"):
+                if skim and event.data.kind in skimming.KINDS:
+                    event.ranks = sorted(skim.ranks.intersection(event.ranks))
+                    if not event.ranks:
+                        continue
                 found[type(event.data)].append(event)
         self._derived |= found
+
+    def has_series_of(self, rank: int) -> bool:
+        return not self.skim or rank in self.skim.ranks
+
+    def scale(self, attempt: int) -> float:
+        """What turns a sum over the ranks whose series were read into one over all ranks."""
+        size = next(one.world_size for one in self.manifest.attempts if one.number == attempt)
+        return self.skim.scale(size) if self.skim else 1
 
     def unreadable(self) -> list[Event]:
         """The built-in events whose fields do not fit their kind, without their data."""

@@ -35,7 +35,7 @@ def command(
     """Draw the loss, learning rates and other metrics."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv.")
-    record = terminal.open_record(run)
+    record = terminal.open_record(run, may_skim=not (ranks or everything or as_json or as_csv))
     terminal.check_ranks(record, ranks)
     known = all_series(record)
     named = [one for one in known if not patterns or any(_matches(one, p) for p in patterns)]
@@ -55,6 +55,7 @@ def command(
         print_csv(_CSV_COLUMNS, rows)
     elif chosen:
         _print(chosen, bool(patterns), everything)
+        terminal.tell_of(record.skim)
     else:
         terminal.say("There are no metrics here: no backward pass on a loss, and none logged.")
 

@@ -80,6 +80,7 @@ class Payload(Part):
 
     kind: ClassVar[str]
     essential: ClassVar[bool] = True
+    alike_on_ranks: ClassVar[bool] = False  # so a large one is stored once for all on a node
 
 
 class Line(msgspec.Struct, omit_defaults=True, gc=False):

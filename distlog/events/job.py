@@ -168,9 +168,8 @@ class RankState(Part, kw_only=True):
     beats: int = 0
     dropped_to_seq: int = 0
     snapshot: Snapshot | None = None
-    # These two only at a stall and at the end.
-    ledger: Ledger | None = None
-    metrics: list[Waiting] = []
+    ledger: Ledger | None = None  # only at a stall and at the end
+    metrics: list[Waiting] = []  # only at the end
 
     @property
     def current_step(self) -> int | None:

@@ -32,6 +32,7 @@ class CheckedWeights(Payload, kw_only=True):
     """What a model's checksums are of, from here on."""
 
     kind: ClassVar[str] = "torch.checked_weights"
+    alike_on_ranks: ClassVar[bool] = True
     model: int
     groups: list[str]  # the ranks that should hold equal weights
     weights: list[Checked]

@@ -47,6 +47,11 @@ class Inputs(Payload, kw_only=True):
     evaluating: bool = False
 
 
+def turns_of(ranks: int) -> int:
+    """One in so many ranks records each `Inputs`. It is odd, so as not to match a node's size."""
+    return ranks // 64 | 1
+
+
 class Served(Payload, kw_only=True):
     """One sampled batch's ids that reached this rank's row-wise shards, which depends on skew."""
 

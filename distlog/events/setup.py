@@ -18,6 +18,7 @@ class Replica(Payload, kw_only=True):
     """A model as it is handed to DDP or FSDP, before those compare or split it."""
 
     kind: ClassVar[str] = "torch.replica"
+    alike_on_ranks: ClassVar[bool] = True
     wrapper: str
     ranks: str  # that should have the same model
     number: int  # among the replicas of those ranks

@@ -141,6 +141,7 @@ class PlannerFailure(Part, kw_only=True):
 
 class PlannerCall(Payload, kw_only=True):
     kind: ClassVar[str] = "torchrec.planner"
+    alike_on_ranks: ClassVar[bool] = True
     planner: str
     duration_ms: float
     topology: Topology | None = None
@@ -165,6 +166,7 @@ class Sharding(Payload, kw_only=True):
     """One module's plan, written just before the rank applies it."""
 
     kind: ClassVar[str] = "torchrec.sharding"
+    alike_on_ranks: ClassVar[bool] = True
     call: int  # counts the rank's sharding calls; one call may shard several modules
     route: str
     module: str

@@ -80,6 +80,7 @@ class Features(Payload, kw_only=True):
     """The layout of a sharded module's first batch, and each change of it."""
 
     kind: ClassVar[str] = "torchrec.features"
+    alike_on_ranks: ClassVar[bool] = True
     call: int
     module: str
     first: bool

@@ -212,7 +212,9 @@ class _Job:
             rank: (context.stdouts[local], context.stderrs[local]) for local, rank in ranks.items()
         }
         by_rank = {ranks[local]: pid for local, pid in pids.items()}
-        self._node.send(Assignment(place=self._place, node=node, pids=by_rank, outputs=outputs))
+        self._node.send(
+            Assignment(place=self._place, node=node, nodes=nodes, pids=by_rank, outputs=outputs)
+        )
         self._meet_until = time.monotonic() + _MEET_SECONDS if nodes > 1 else 0.0
 
     @guarded

@@ -22,10 +22,12 @@ OnProgress = Callable[[float], None]
 
 
 def fold(
-    segments: list[Segment], target: Path, scratch: Path, on_progress: OnProgress
+    segments: list[Segment],
+    large: LargeEvents,
+    target: Path,
+    scratch: Path,
+    on_progress: OnProgress,
 ) -> list[WriterRecord]:
-    large = LargeEvents(scratch)
-    segments = [large.take_from(segment) for segment in segments]
     size = sum(segment.size for segment in segments)
     writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
     packed = scratch / "small.jsonl"

@@ -1,33 +1,45 @@
-"""Takes large events out of the spools for the merge, and keeps one copy of each.
+"""Keeps one copy of each large event apart for the merge, which folds stubs in its place.
 
-Every rank records the whole plan. DuckDB works on thousands of rows at once, and cannot hold that
-many plans.
+DuckDB works on thousands of rows at once, and cannot hold that many plans.
 """
 
-import hashlib
+import collections
 from pathlib import Path
 
 import msgspec
 
+from distlog.store import shared
 from distlog.store.layout import ESSENTIAL, Segment
-from distlog.store.reader import parse_line, read_lines
+from distlog.store.reader import DAMAGE, parse_line, read_lines
 
 _LARGE_BYTES = 32 << 10
 _MOST_BYTES = 100 << 20  # any further ones stay in their lines
 
 
 class LargeEvents:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, files: list[shared.File]) -> None:
         self.file = scratch / "large.jsonl"  # of {"stub": text, "data": what it stands for}
         self._folder = scratch / "stubbed"
-        self._stubs: dict[bytes, bytes] = {}
+        self._digests: set[str] = set()
         self._room = _MOST_BYTES
+        holders = collections.defaultdict(list)
+        for file in files:
+            holders[file.digest].append(file.path.parent)
+        for digest, folders in holders.items():
+            if data := shared.read(digest, folders):
+                self._add(digest, data)
 
     def __bool__(self) -> bool:
-        return bool(self._stubs)
+        return bool(self._digests)
+
+    def _add(self, digest: str, data: bytes) -> None:
+        self._digests.add(digest)
+        entry = {"stub": shared.stub(digest).decode(), "data": msgspec.Raw(data)}
+        with open(self.file, "ab") as file:
+            file.write(msgspec.json.encode(entry) + b"\n")
 
     def take_from(self, segment: Segment) -> Segment:
-        """The segment, with a stub in place of each large event's data."""
+        """For format 1, in which each rank's spool has the whole plan: a copy with stubs."""
         if segment.lane != ESSENTIAL or segment.size < _LARGE_BYTES:
             return segment
         self._folder.mkdir(exist_ok=True)
@@ -38,17 +50,12 @@ class LargeEvents:
 
     def _stubbed(self, text: bytes) -> bytes:
         try:
-            fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            stubbed, digest, data = shared.split(text)
+        except (*DAMAGE, KeyError):
             return text
-        data = fields.get("data", msgspec.Raw())
-        digest = hashlib.sha256(memoryview(data)).digest()
-        if digest not in self._stubs:
+        if digest not in self._digests:
             if len(data) > self._room or not parse_line(text):
                 return text
             self._room -= len(data)
-            self._stubs[digest] = msgspec.json.encode({"sha256": digest.hex()})
-            with open(self.file, "ab") as file:
-                entry = {"stub": self._stubs[digest].decode(), "data": data}
-                file.write(msgspec.json.encode(entry) + b"\n")
-        return msgspec.json.encode(fields | {"data": msgspec.Raw(self._stubs[digest])}) + b"\n"
+            self._add(digest, data)
+        return stubbed

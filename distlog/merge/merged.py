@@ -13,10 +13,11 @@ from distlog.interruptions import pass_on
 from distlog.merge import attempts, excerpt, job_log
 from distlog.merge.database import connect
 from distlog.merge.fold import OnProgress, fold
+from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
-from distlog.store import layout, progress, staging, unfinished
+from distlog.store import layout, progress, shared, staging, unfinished
 from distlog.store.files import replace_file, replacing
 from distlog.store.layout import RunError, Segment
 
@@ -28,6 +29,7 @@ class _Spools:
 
     def __init__(self, run: Path) -> None:
         self.segments = [segment for segment in layout.run_segments(run) if segment.size]
+        self.shared = shared.of_run(run)
         self._unfinished = {
             name: content
             for folder in layout.folders(run)
@@ -35,10 +37,22 @@ class _Spools:
         }
         self.sizes = {segment.name: segment.size for segment in self.segments}
         listing = "".join(f"{segment.name} {segment.size}\n" for segment in self.segments)
+        listing += "".join(f"{file.name} {file.size}\n" for file in self.shared)
         listing += "".join(f"{name} {len(content)}\n" for name, content in self._unfinished.items())
         self.fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:16]
 
-    def unfinished_lines(self, scratch: Path) -> list[Segment]:
+    def fold(
+        self, segments: list[Segment], manifest: Manifest, scratch: Path, on_progress: OnProgress
+    ) -> Path:
+        """Makes the Parquet file in `scratch`, and gives the manifest its writers."""
+        events, large = scratch / layout.EVENTS, LargeEvents(scratch, self.shared)
+        if manifest.format == 1:
+            segments = [large.take_from(segment) for segment in segments]
+        segments = segments + self._unfinished_lines(scratch)
+        manifest.writers = fold(segments, large, events, scratch, on_progress)
+        return events
+
+    def _unfinished_lines(self, scratch: Path) -> list[Segment]:
         (folder := scratch / "unfinished").mkdir()
         for name, content in self._unfinished.items():
             (folder / name).write_bytes(content)
@@ -67,11 +81,10 @@ def _holds_merge_of(folder: Path, spools: _Spools) -> bool:
 
 def merge_excerpt(run: Path, scratch: Path) -> tuple[Manifest, Path]:
     """As `ensure_merged`, but with most of a long log left out, and nothing written to the run."""
-    manifest, spools, events = read_manifest(run), _Spools(run), scratch / layout.EVENTS
+    manifest, spools = read_manifest(run), _Spools(run)
     if not spools.segments:
         raise RunError(f"{run} holds no events yet.")
-    segments = excerpt.of(spools.segments, scratch) + spools.unfinished_lines(scratch)
-    manifest.writers = fold(segments, events, scratch, lambda done: None)
+    events = spools.fold(excerpt.of(spools.segments, scratch), manifest, scratch, lambda done: None)
     with connect() as db:
         attempts.describe(manifest, Rows(db, events), spools.sizes)
     return manifest, events
@@ -126,9 +139,7 @@ def _merge(
     manifest: Manifest, run: Path, spools: _Spools, target: Path, on_progress: OnProgress
 ) -> tuple[Manifest, Path]:
     with scratch_in(target) as scratch, connect() as db:
-        events = scratch / layout.EVENTS
-        segments = spools.segments + spools.unfinished_lines(scratch)
-        manifest.writers = fold(segments, events, scratch, on_progress)
+        events = spools.fold(spools.segments, manifest, scratch, on_progress)
         rows = Rows(db, events)
         totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
         [(manifest.rows, manifest.last_time)] = db.execute(totals).fetchall()
@@ -160,7 +171,7 @@ def copy_spools(source: Path, target: Path) -> None:
         copy = target / layout.SPOOLS / folder.name
         copy.mkdir(parents=True, exist_ok=True)
         for path in folder.iterdir():
-            if not layout.Writer.of(path.name) or not path.is_file():
+            if not layout.is_spool_file(path.name) or not path.is_file():
                 continue
             there = copy / path.name
             if not there.exists() or there.stat().st_size < path.stat().st_size:

@@ -67,11 +67,11 @@ class Rows:
             except (msgspec.DecodeError, RecursionError):
                 yield Event(us / 1e6, attempt, ranks, step, kind, {"unreadable": data})
 
-    def typed(self, *kinds: type[P]) -> list[Typed[P]]:
+    def typed(self, *kinds: type[P], where: str = "true") -> list[Typed[P]]:
         """Built-in events, less any whose fields were damaged or cut beyond use."""
         decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
         query = f"""SELECT us, attempt, ranks, step, kind, data FROM {self.source}
-            WHERE kind IN ({", ".join(map(literal, decoders))})"""
+            WHERE kind IN ({", ".join(map(literal, decoders))}) AND {where}"""
         found = []
         self.unreadable |= {kind: [] for kind in decoders}
         for us, attempt, ranks, step, kind, data in self.fetch(query):

@@ -25,6 +25,7 @@ class Assignment(msgspec.Struct, kw_only=True):
 
     place: Place
     node: int
+    nodes: int = 1
     pids: dict[int, int]  # by rank
     outputs: dict[int, tuple[str, str]]  # torchrun's files for stdout and stderr, or ""
     collector: tuple[str, int] | None = None

@@ -4,28 +4,27 @@ import contextlib
 import time
 from pathlib import Path
 
-import msgspec
-
 from distlog.analysis.collectives import ledgers, reading
 from distlog.analysis.findings import collective_mismatch, hang, plan_mismatch
 from distlog.analysis.findings.finding import Finding, verdict, wrap
+from distlog.analysis.live_events import LiveEvents
 from distlog.analysis.live_log import LiveLog
+from distlog.events.codec import Payload
 from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall, Start
 from distlog.events.sharding import Sharding
 from distlog.events.timing import MemoryNotice
 from distlog.recording import notices
 from distlog.recording.place import Place
-from distlog.store.layout import ESSENTIAL
-from distlog.store.reader import Follower, StoredLine
+from distlog.transport.collector import Collector
 
 _POLL_SECONDS = 0.7
 _SETTLE_SECONDS = 1.0  # for the other ranks' side of the story to arrive
-_LEDGER_KINDS = {kind.kind: kind for kind in ledgers.KINDS}
+_KINDS = (Start, Stall, MemoryNotice, Resumed, Sharding, Failure, *ledgers.KINDS)
 
 
 class LiveConsole:
     def __init__(self, place: Place, stdout_fd: int | None) -> None:
-        self._essentials = Follower(place.run, ESSENTIAL)
+        self._events = LiveEvents(place.run, _KINDS)
         self._stdout_fd = stdout_fd
         # A node process that takes over from a dead one must not print the job's lines again.
         self._bookmark = Path(place.scratch, "shown") if place.scratch else None
@@ -33,7 +32,7 @@ class LiveConsole:
         with contextlib.suppress(OSError, ValueError):
             shown = float(self._bookmark.read_text()) if self._bookmark else 0.0
         self._log = LiveLog(place.run, wanted=lambda e: e.time > shown) if stdout_fd else None
-        self._polled = 0.0
+        self._poll_at = 0.0
         self._world_size = place.world_size
         self._start_attempt(place.attempt)
 
@@ -57,18 +56,19 @@ class LiveConsole:
             if not ending:
                 return
 
-    def update(self) -> None:
+    def update(self, collector: Collector | None = None) -> None:
         self.show_lines()
         now = time.monotonic()
-        if now - self._polled < _POLL_SECONDS:
+        if now < self._poll_at:
             return
-        self._polled = now
-        for writer, line in self._essentials.poll():
+        with collector.paused() if collector else contextlib.nullcontext(set[str]()) as quiet:
+            events = list(self._events.poll(skipping=quiet))
+        for writer, step, event in events:
             if writer.attempt > self._attempt:
                 self._start_attempt(writer.attempt)
             if writer.attempt == self._attempt:
-                with contextlib.suppress(msgspec.ValidationError):  # damaged, or cut to size
-                    self._see(writer.rank, line)
+                self._see(writer.rank, step, event)
+        self._poll_at = time.monotonic() + _POLL_SECONDS
         if self._new_plans and not self._told_plans and (finding := self._plans.finding()):
             self._told_plans = True
             notices.say(verdict([finding]))
@@ -91,26 +91,26 @@ class LiveConsole:
             return collective_mismatch.finding_of(difference)
         return hang.while_stalled(self._stalls, self._world_size, self._raised, known, difference)
 
-    def _see(self, rank: int | None, line: StoredLine) -> None:
-        if line.kind == Start.kind:  # an elastic job may have changed its size
-            self._world_size = msgspec.convert(line.data, Start).world_size
-        elif line.kind == Sharding.kind and rank is not None:
-            self._plans.add([rank], msgspec.convert(line.data, Sharding, strict=False))
-            self._new_plans = True
-        elif line.kind in _LEDGER_KINDS and rank is not None:
-            self._facts[rank].add(msgspec.convert(line.data, _LEDGER_KINDS[line.kind]), line.step)
-        elif line.kind == Failure.kind and rank is not None:
-            self._raised[rank] = msgspec.convert(line.data, Failure)
-        elif line.kind == Stall.kind:
-            stall = msgspec.convert(line.data, Stall)
-            self._stalls[stall.rank], self._stalled_at = stall, time.monotonic()
-            raised = self._raised.get(stall.rank)
-            if raised and raised.state.beats + DEAD_THREAD_STEPS < stall.state.beats:
-                del self._raised[stall.rank]
-        elif line.kind == MemoryNotice.kind:
-            self._tell_of_memory(rank, msgspec.convert(line.data, MemoryNotice))
-        elif line.kind == Resumed.kind:
-            self._resume(msgspec.convert(line.data, Resumed))
+    def _see(self, rank: int | None, step: int | None, event: Payload) -> None:
+        match event:
+            case Start():  # an elastic job may have changed its size
+                self._world_size = event.world_size
+            case Stall():
+                self._stalls[event.rank], self._stalled_at = event, time.monotonic()
+                raised = self._raised.get(event.rank)
+                if raised and raised.state.beats + DEAD_THREAD_STEPS < event.state.beats:
+                    del self._raised[event.rank]
+            case MemoryNotice():
+                self._tell_of_memory(rank, event)
+            case Resumed():
+                self._resume(event)
+            case Sharding() if rank is not None:
+                self._plans.add([rank], event)
+                self._new_plans = True
+            case Failure() if rank is not None:
+                self._raised[rank] = event
+            case _ if rank is not None:
+                self._facts[rank].add(event, step)
 
     def _tell_of_memory(self, rank: int | None, notice: MemoryNotice) -> None:
         """Of the first rank whose memory rises, and of the last one whose memory no longer does."""

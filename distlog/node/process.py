@@ -59,10 +59,12 @@ class _Node:
 
     @guarded
     def tick(self) -> None:
-        self._attempt.watch()
+        has_stalled = self._attempt.watch()
         self._connect()
+        if has_stalled and self._shipper:
+            self._shipper.hurry()
         if self._assignment.node == 0:
-            self._console.update()
+            self._console.update(self._collector)
         elif not self._assignment.collector:
             self._console.show_lines()
 
@@ -80,7 +82,7 @@ class _Node:
         if assignment.collector and not self._shipper and self._shippers < _MAX_SHIPPERS:
             self._shippers += 1
             self._shipper = Shipper(
-                place.run.name, place.spools, assignment.collector, self._on_clock
+                place.run.name, place.spools, assignment.collector, self._on_clock, assignment.nodes
             )
             self._shipper.start()
 
@@ -103,7 +105,7 @@ class _Node:
         self._attempt.watch(ending=True)
         self._connect()
         if shipper := self._shipper:
-            shipper.finishing.set()
+            shipper.finish()
             while time.monotonic() < patience and not (shipper.delivered or shipper.refused):
                 time.sleep(0.01)
             if shipper.delivered:

@@ -5,7 +5,7 @@ from distlog.events.job import Exit
 from distlog.interruptions import ignoring
 from distlog.recording.patching import OUR_FILES
 from distlog.recording.place import Place
-from distlog.store import layout, progress, unfinished
+from distlog.store import layout, progress, ring, unfinished
 from distlog.store.files import replace_file
 
 _NEWEST_SEGMENTS = 8
@@ -17,7 +17,7 @@ def exit_event(place: Place, rank: int, code: int | None) -> Exit:
     with ignoring(OSError):
         for name, content in unfinished.segments_for(place.spools, own + "*").items():
             replace_file(place.spools / name, content)
-    states = progress.read_states(place.spools, own + "*", with_ledger=True)
+    states = progress.read_states(place.spools, own + "*", ring.calls_to_read(place.world_size))
     if writer := progress.latest_by_rank(states, place.attempt).get(rank):
         event.state, event.writer = states[writer], writer.name
         if fault := fault_file.read(place.spools / (writer.name + progress.FAULT_SUFFIX)):

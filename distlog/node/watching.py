@@ -10,7 +10,7 @@ from distlog.node.native_output import NativeOutput
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import open_spool
 from distlog.recording.stalls import StallWatch
-from distlog.store import memory_samples, progress
+from distlog.store import memory_samples, progress, ring
 
 
 class AttemptWatch:
@@ -25,11 +25,12 @@ class AttemptWatch:
         self._sampled = 0.0
 
     @guarded
-    def watch(self, ending: bool = False) -> None:
+    def watch(self, ending: bool = False) -> bool:
+        """Returns whether a rank has just stalled."""
         for output in self._outputs:
             output.read(ending)
         if not ending and time.monotonic() - self._sampled < 0.45:
-            return
+            return False
         self._sampled = time.monotonic()
         with contextlib.suppress(OSError):
             self.spool.reopen_if_deleted()
@@ -40,8 +41,12 @@ class AttemptWatch:
         states = progress.read_states(self.place.spools, f"a{self.place.attempt}-*")
         writers = progress.latest_by_rank(states, self.place.attempt)
         alive = {rank: states[writer] for rank, writer in writers.items() if rank in self._memory}
-        for event in self._stalls.check(alive):
+        events = self._stalls.check(alive)
+        for event in events:
             if isinstance(event, Stall):
                 path = self.place.spools / (writers[event.rank].name + progress.SUFFIX)
-                event.state = progress.read_state(path, with_ledger=True) or event.state
+                calls = ring.calls_to_read(self.place.world_size)
+                event.state = progress.read_state(path, calls) or event.state
+                event.state.metrics = []  # its exit or a later batch has them
             self.spool.emit(event)
+        return any(type(event) is Stall for event in events)

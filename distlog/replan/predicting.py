@@ -30,7 +30,7 @@ def add_lookups(sourced: SourcedPlan, recorded: Plan, ids: Mapping[str, TableIds
         if not spread and table.sharding_type in ROW_WISE and len(table.shards) > 1:
             guessed.append(table.name)
         reaching = functools.partial(_reaching, table, spread or ([0, 1], [0, 1]))
-        set_lookups(table, dict.fromkeys(range(plan.world_size), sent), reaching)
+        set_lookups(table, plan.world_size, sent, {}, reaching)
     plan.ranks = rank_totals(plan, sourced.call)
     return guessed
 

@@ -12,7 +12,7 @@ import msgspec
 from distlog.interruptions import ignoring, pass_on
 from distlog.store.files import replace_file
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 EVENTS = "events.parquet"
 JOB_LOG = "job.log"
@@ -21,11 +21,13 @@ EXPORTS = "exports"
 MERGED = (EVENTS, JOB_LOG, MANIFEST)  # the last vouches for the others
 ESSENTIAL, BULK = "essential", "bulk"
 FIRST_SEGMENT = "-000000.jsonl"  # the end of its name
+SHARED_SUFFIX = ".json.gz"
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[\w.-]{1,60}", re.ASCII)
 FOLDER = re.compile(r"[0-9a-f]{8}")
 _WRITER = r"a(\d{1,6})-r(\d{1,7}|x)-p(\d{1,10})-([0-9a-f]{6})"
 _SEGMENT = re.compile(rf"{_WRITER}\.({ESSENTIAL}|{BULK})-(\d{{6,9}})\.jsonl", re.ASCII)
+_SHARED = re.compile(r"[0-9a-f]{32}" + re.escape(SHARED_SUFFIX))
 
 
 class RunError(Exception):
@@ -75,8 +77,18 @@ class Segment(NamedTuple):
         return os.path.basename(self.path)
 
 
-def is_segment_name(name: str) -> bool:
-    return bool(_SEGMENT.fullmatch(name))
+def is_shared_name(name: str) -> bool:
+    return bool(_SHARED.fullmatch(name))
+
+
+def holds_events(name: str) -> bool:
+    """A segment or a shared file. Any copy of one is the start of the original."""
+    return bool(_SEGMENT.fullmatch(name)) or is_shared_name(name)
+
+
+def is_spool_file(name: str) -> bool:
+    """Anything that a copy of a folder of spools takes along."""
+    return Writer.of(name) is not None or is_shared_name(name)
 
 
 def is_trimmed(path: Path) -> bool:

@@ -11,7 +11,6 @@ from pathlib import Path
 from distlog.interruptions import ignoring
 from distlog.store import layout, progress
 from distlog.store.files import replacing
-from distlog.store.layout import Writer
 
 _Stamp = tuple[int, int]  # a file's size and time
 
@@ -28,7 +27,7 @@ class Mirror:
     def copy_spools(self, folder: str) -> bool:
         """Returns whether anything was new."""
         source = self.source / layout.SPOOLS / folder
-        names = [name for name in layout.names_in(source) if Writer.of(name)]
+        names = list(filter(layout.is_spool_file, layout.names_in(source)))
         names.sort(key=lambda name: layout.BULK in name)  # what a verdict needs goes first
         copied = [name for name in names if self._copy_if_changed(source / name)]
         return bool(copied)
@@ -59,7 +58,7 @@ class Mirror:
             copy = self._copy_of(path)
             if path not in self._copied:
                 copy.parent.mkdir(parents=True, exist_ok=True)
-            if layout.is_segment_name(path.name):
+            if layout.holds_events(path.name):
                 _write_into(copy, path, only_the_end=True)
             elif path.suffix == progress.SUFFIX:  # often, and a rename costs a file server more
                 _write_into(copy, path, only_the_end=False)

@@ -127,10 +127,11 @@ def is_abandoned(path: Path) -> bool:
     return is_locked(path) is False
 
 
-def read_state(path: Path, with_ledger: bool = False) -> RankState | None:
+def read_state(path: Path, calls: int = 0) -> RankState | None:
+    """With so many of the ledger's latest calls. With none, it leaves out the metrics too."""
     try:
         with open(path, "rb") as file:
-            content = file.read(_SIZE if with_ledger else _LINES_AT)
+            content = file.read(_SIZE if calls else _LINES_AT)
         step, phase, beats = _POSITION.unpack_from(content)
         body = _checked(content, _SNAPSHOT_AT)
         return RankState(
@@ -139,7 +140,7 @@ def read_state(path: Path, with_ledger: bool = False) -> RankState | None:
             beats=beats,
             dropped_to_seq=_DROPPED.unpack_from(content, _DROPPED_AT)[0],
             snapshot=msgspec.json.decode(body, type=Snapshot) if body else None,
-            ledger=ring.read(content[_RING_AT:]),
+            ledger=ring.read(content[_RING_AT:], calls),
             metrics=ring.read_metrics(content[_RING_AT:]),
         )
     except (OSError, struct.error, IndexError, msgspec.DecodeError) as error:
@@ -147,16 +148,14 @@ def read_state(path: Path, with_ledger: bool = False) -> RankState | None:
         return None
 
 
-def read_states(
-    folder: Path, pattern: str = "*", with_ledger: bool = False
-) -> dict[Writer, RankState]:
+def read_states(folder: Path, pattern: str = "*", calls: int = 0) -> dict[Writer, RankState]:
     paths = folder.glob(pattern + SUFFIX)
-    pairs = ((Writer.of(path.name), read_state(path, with_ledger)) for path in paths)
+    pairs = ((Writer.of(path.name), read_state(path, calls)) for path in paths)
     return {writer: state for writer, state in pairs if writer and state}
 
 
-def of_run(run: Path, with_ledger: bool = False) -> dict[Writer, RankState]:
-    found = (read_states(folder, with_ledger=with_ledger) for folder in folders(run))
+def of_run(run: Path, calls: int = 0) -> dict[Writer, RankState]:
+    found = (read_states(folder, calls=calls) for folder in folders(run))
     return {writer: state for states in found for writer, state in states.items()}
 
 

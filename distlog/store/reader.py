@@ -1,6 +1,6 @@
 """Reads spools line by line. A damaged line costs only itself."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,14 +24,14 @@ class StoredLine(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 _decoder = msgspec.json.Decoder(StoredLine)
-_DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _BLOCK_BYTES = 1 << 16
 
 
 def parse_line(text: bytes) -> StoredLine | None:
     try:
         return _decoder.decode(text)
-    except _DAMAGE:
+    except DAMAGE:
         return None
 
 
@@ -43,7 +43,7 @@ def is_intact(path: str | Path) -> bool:
                 block += file.readline(MAX_LINE_BYTES)
                 if len(_decoder.decode_lines(block)) != block.count(b"\n"):
                     return False
-    except (OSError, *_DAMAGE) as error:
+    except (OSError, *DAMAGE) as error:
         pass_on(error)
         return False
     return True
@@ -68,14 +68,18 @@ class Follower:
         self._offsets: dict[str, int] = {}
 
     def poll(self) -> Iterator[tuple[Writer, StoredLine]]:
-        for segment in layout.run_segments(self._run, self._lane):
-            offset = self._offsets.get(segment.name, 0)
+        return ((writer, line) for writer, text in self.new_lines() if (line := parse_line(text)))
+
+    def new_lines(self, skipping: Container[str] = ()) -> Iterator[tuple[Writer, bytes]]:
+        """`skipping` has the names of folders that are known to have none."""
+        folders = (folder for folder in layout.folders(self._run) if folder.name not in skipping)
+        for segment in (one for folder in folders for one in layout.segments(folder, self._lane)):
+            offset = self._offsets.get(name := segment.name, 0)
             if offset >= segment.size:
                 continue
             for text in read_lines(segment.path, offset):
                 unfinished = not text.endswith(b"\n") and len(text) <= MAX_LINE_BYTES
                 if unfinished or offset >= segment.size:
                     break
-                offset = self._offsets[segment.name] = offset + len(text)
-                if line := parse_line(text):
-                    yield segment.writer, line
+                offset = self._offsets[name] = offset + len(text)
+                yield segment.writer, text

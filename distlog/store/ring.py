@@ -10,6 +10,8 @@ from distlog.events.job import Ledger, LedgerEntry
 from distlog.events.metrics import Waiting
 
 SLOTS, MAX_DIMENSIONS = 256, 5
+PROMPT_PATTERN_EVENTS = 20  # after so many, a change of pattern is for a while only in the ring
+_CALLS_OF_ALL_RANKS, _FEWEST_CALLS = 1 << 19, 16
 # An entry's state. One that raised stays where it was.
 CALLING, ISSUED, WAITING, RETURNED = range(4)
 
@@ -51,16 +53,25 @@ class Ring:
         _COUNT.pack_into(self.buffer, _PATTERN_EVENTS_AT, count)
 
 
-def read(content: bytes) -> Ledger | None:
+def calls_to_read(world_size: int) -> int:
+    """Of each rank's ledger. A verdict compares those of all ranks, and has to be quick."""
+    return min(max(_CALLS_OF_ALL_RANKS // world_size, _FEWEST_CALLS), SLOTS)
+
+
+def read(content: bytes, calls: int = SLOTS) -> Ledger | None:
     if len(content) < SIZE:  # the first release had none
         return None
     *slots, inside = _SLOT.iter_unpack(content[:_PATTERN_EVENTS_AT])
     used = sorted((slot for slot in slots if slot[-1]), key=lambda slot: slot[-1])
+    kept = used[-calls:]
+    [pattern_events] = _COUNT.unpack_from(content, _PATTERN_EVENTS_AT)
+    # The calls that are left out may hold a change, which then counts as an event that is missing.
+    may_lack_change = len(kept) < len(used) and pattern_events >= PROMPT_PATTERN_EVENTS
     return Ledger(
-        entries=[_entry(slot) for slot in used],
+        entries=[_entry(slot) for slot in kept],
         inside=_entry(inside) if inside[-1] else None,
-        is_whole=not used or used[0][-1] == 1,
-        pattern_events=_COUNT.unpack_from(content, _PATTERN_EVENTS_AT)[0],
+        is_whole=not kept or kept[0][-1] == 1,
+        pattern_events=pattern_events + may_lack_change,
     )
 
 

@@ -5,6 +5,7 @@ Nothing here blocks on a lock, so a signal handler or `__del__` may write in the
 
 import errno
 import os
+import shutil
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,14 +27,17 @@ from distlog.events.job import Interrupted, Log, Steps
 from distlog.events.secrets import Secrets
 from distlog.events.timing import MemorySeries, TimeWindow
 from distlog.interruptions import ignoring, pass_on
-from distlog.store import layout
+from distlog.store import layout, shared
 from distlog.store.descriptors import Descriptor
+from distlog.store.files import replacing
 from distlog.store.layout import BULK, ESSENTIAL, Writer
 
 _MAX_SEGMENT_BYTES = 16 << 20
 _ESSENTIAL_FLOOR_BYTES = 1 << 20
-_FAVOURED_BYTES = 4 << 20  # a verdict reads the whole essential lane, and has to be quick
-_FAVOURED_KINDS = (Steps, TimeWindow, MemorySeries)  # a verdict and `top` need these too
+# A verdict reads the whole essential lane of all ranks, and has to be quick. So errors and times,
+# which it needs too, go there only until the lane holds these parts of a rank's share.
+_ERRORS_PART, _TIMES_PART, _FAVOURED_BYTES = 1 / 16, 1 / 128, 4 << 20
+_TIMES = (Steps, TimeWindow, MemorySeries)
 
 
 class _Lane:
@@ -70,6 +74,7 @@ class Spool:
         self._last_seq = -1
         self._essential, self._bulk = _Lane(ESSENTIAL), _Lane(BULK)
         self._rotating = threading.RLock()
+        self._shared_names: set[str] = set()
 
     def emit(self, payload: Payload, step: int | None = None, us: int | None = None) -> None:
         # A flood of errors, then of anything else, overflows into the lane that can be trimmed.
@@ -78,8 +83,8 @@ class Spool:
             has_room = lane.written < max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
         else:
             is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
-            is_favoured = is_error or type(payload) in _FAVOURED_KINDS
-            has_room = is_favoured and lane.written < min(self.share_bytes // 16, _FAVOURED_BYTES)
+            part = _ERRORS_PART if is_error else _TIMES_PART if type(payload) in _TIMES else 0
+            has_room = lane.written < min(self.share_bytes * part, _FAVOURED_BYTES)
         self.write(payload.kind, payload, step, is_plain(payload), lane if has_room else None, us)
 
     def write(
@@ -107,11 +112,21 @@ class Spool:
                     text = b""
             if not text or (len(text) > MAX_EVENT_BYTES and len(text) > size_limit(data)):
                 text = encode_carefully(line, self.secrets.redact) + b"\n"
+            if len(text) >= shared.LEAST_BYTES and lane is self._essential and data.alike_on_ranks:
+                text = self._share(text)
             self._append(lane, text, seq)
         except BaseException:
             if seq is not None:
                 self._fill_gap(lane, text, Line(seq, time_ns() // 1000, Interrupted.kind, {}, step))
             raise
+
+    def _share(self, text: bytes) -> bytes:
+        with ignoring(OSError):  # the line then stays whole, and its write tells of the disk
+            text, name = shared.keep(self.folder, text)
+            if name not in self._shared_names:
+                self._shared_names.add(name)
+                self._essential.taken += (self.folder / name).stat().st_size
+        return text
 
     def _append(self, lane: _Lane, text: bytes, seq: int) -> None:
         try:
@@ -198,8 +213,14 @@ class Spool:
     def move(self, folder: Path, writer: Writer) -> None:
         """Renames this writer's files, which stay open."""
         folder.mkdir(parents=True, exist_ok=True)
+        for name in self._shared_names.difference(layout.names_in(folder)):
+            with ignoring(FileNotFoundError), replacing(folder / name) as copy:
+                shutil.copyfile(self.folder / name, copy)
         for path in self.folder.glob(f"{self.writer.name}.*"):
             path.rename(folder / path.name.replace(self.writer.name, writer.name))
+        if not layout.segments(self.folder):  # no other writer needs them there
+            for name in self._shared_names:
+                (self.folder / name).unlink(missing_ok=True)
         self.folder, self.writer = folder, writer
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from distlog.store import layout, progress
+from distlog.store import layout, progress, shared
 from distlog.store.layout import Segment
 from distlog.store.remote import Remote, split_tail, tail_name
 
@@ -37,6 +37,7 @@ class Upload:
         if layout.MANIFEST not in self._stamps:
             self._send_first_manifest()
         segments = layout.segments(self._folder)
+        self._remote.each(self._send_changed, (file.path for file in shared.files(self._folder)))
         self._remote.each(self._send_new_bytes, layout.essential_first(segments))
         self._remote.each(self._send_changed, self._folder.glob(f"*{progress.SUFFIX}"))
         self._remove_trimmed()
@@ -58,8 +59,12 @@ class Upload:
     def send_collected(self) -> None:
         """What other nodes shipped here but did not upload themselves."""
         theirs = [s for s in layout.run_segments(self._run) if Path(s.path).parent != self._folder]
+        own = {file.name for file in shared.files(self._folder)}
+        by_size = sorted(shared.of_run(self._run), key=lambda file: file.size)
+        longest = {file.name: file for file in by_size if file.name not in own}
         if theirs:
             self._sent |= self._listed(layout.SPOOLS)
+            self._remote.each(self._send_whole, longest.values())
             self._remote.each(self._send_whole, layout.essential_first(theirs))
 
     def withdraw(self) -> None:
@@ -84,7 +89,7 @@ class Upload:
         elif segment.size > whole + self._sent.get(tail, 0):
             self._send(tail, segment, whole)
 
-    def _send_whole(self, segment: Segment) -> None:
+    def _send_whole(self, segment: Segment | shared.File) -> None:
         name = self._name(segment.path)
         before = self._sent.get(name, 0)
         if segment.size > before:
@@ -92,7 +97,7 @@ class Upload:
             if self._sent.get(name, 0) > before and tail_name(name, before) in self._sent:
                 self._remove(tail_name(name, before))
 
-    def _send(self, name: str, segment: Segment, offset: int) -> None:
+    def _send(self, name: str, segment: Segment | shared.File, offset: int) -> None:
         try:
             content = Path(segment.path).read_bytes()[offset:]
         except FileNotFoundError:  # trimmed meanwhile

@@ -1,9 +1,11 @@
 """Writes batches into the run. Offsets make a repeated batch harmless."""
 
+import contextlib
 import datetime
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from distlog.interruptions import ignoring, pass_on
@@ -20,10 +22,23 @@ class Collector:
         self.on_error: Callable[[OSError], None] = lambda error: None
         self._run, self._max_bytes = run, max_bytes
         self._room = 0
+        self._working = threading.Lock()
+        self._senders: set[str] = set()
+        self._with_news: set[str] = set()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[set[str]]:
+        """For a reader in this process, beside which each system call would wait for the GIL.
+
+        It is given the folders that have sent nothing essential since the last pause.
+        """
+        with self._working:
+            quiet, self._with_news = self._senders - self._with_news, set()
+            yield quiet
 
     def accept(self, batch: wire.Batch) -> dict[str, int] | None:
         """The size of each segment afterwards, or None for a batch that is refused."""
-        names_are_ours = all(layout.is_segment_name(chunk.name) for chunk in batch.chunks)
+        names_are_ours = all(layout.holds_events(chunk.name) for chunk in batch.chunks)
         if not (names_are_ours and layout.FOLDER.fullmatch(batch.folder)):
             return None
         folder, sizes = self._run / layout.SPOOLS / batch.folder, {}
@@ -33,6 +48,9 @@ class Collector:
             except OSError as error:
                 pass_on(error)
                 self.on_error(error)
+        self._senders.add(batch.folder)
+        if any(layout.ESSENTIAL in name for name in sizes):
+            self._with_news.add(batch.folder)
         if batch.final:
             self.finished.add(batch.folder)
         return sizes
@@ -76,7 +94,8 @@ class Collector:
         while True:
             with ignoring(DistStoreError):  # an hour of silence
                 batch = wire.decode_batch(queues.queue_pop(wire.INBOX))
-                sizes = self.accept(batch) if batch and batch.run == self._run.name else None
+                with self._working:
+                    sizes = self.accept(batch) if batch and batch.run == self._run.name else None
                 if batch and sizes is not None:
                     ack = wire.Ack(sizes, time.time_ns() // 1000)
                     queues.queue_push(f"ack/{batch.reply_to}", wire.encode(ack))

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from distlog.interruptions import pass_on
-from distlog.store import layout
+from distlog.store import layout, shared
 from distlog.transport.wire import MAX_BATCH_BYTES, MAX_CHUNKS, Chunk
+
+File = layout.Segment | shared.File
 
 
 class Outbox:
@@ -12,13 +14,13 @@ class Outbox:
         self._folder, self._containing = folder, containing
         self._delivered: dict[str, int] = {}
 
-    def waiting(self) -> list[layout.Segment]:
-        """Segments with new bytes, the essential ones first."""
-        found = layout.segments(self._folder, self._containing)
-        new = [segment for segment in found if segment.size > self._delivered.get(segment.name, 0)]
-        return layout.essential_first(new)
+    def waiting(self) -> list[File]:
+        """Those with new bytes. Shared files come before the lines that name them."""
+        segments = layout.essential_first(layout.segments(self._folder, self._containing))
+        found: list[File] = [*shared.files(self._folder), *segments]
+        return [file for file in found if file.size > self._delivered.get(file.name, 0)]
 
-    def take(self, waiting: list[layout.Segment], room: int = MAX_BATCH_BYTES) -> list[Chunk]:
+    def take(self, waiting: list[File], room: int = MAX_BATCH_BYTES) -> list[Chunk]:
         chunks: list[Chunk] = []
         for segment in waiting:
             offset = self._delivered.get(segment.name, 0)

@@ -16,22 +16,30 @@ from distlog.store import layout
 from distlog.transport import wire
 from distlog.transport.outbox import Outbox
 
-INTERVAL_SECONDS = 0.5
-_TIMEOUT_SECONDS = 10
+_SHORTEST_SECONDS = 0.5
+_BATCHES_A_SECOND = 500  # that the collector gets from all nodes together
+_PATIENCE = 20  # intervals. To send again too soon would only add to a busy collector's work.
 
 
 class Shipper(threading.Thread):
     """A call to a frozen server ignores its timeout, so an owner replaces a `stuck` shipper."""
 
     def __init__(
-        self, run: str, folder: Path, address: tuple[str, int], on_clock: Callable[[int], None]
+        self,
+        run: str,
+        folder: Path,
+        address: tuple[str, int],
+        on_clock: Callable[[int], None],
+        nodes: int = 2,
     ) -> None:
         super().__init__(daemon=True)
         self.address = address
         self.delivered = False
         self.refused = False
         self.abandoned = False
-        self.finishing = threading.Event()
+        self._is_finishing = False
+        self._hurried = threading.Event()
+        self._interval = max(nodes / _BATCHES_A_SECOND, _SHORTEST_SECONDS)
         self._run, self._folder, self._on_clock = run, folder, on_clock
         self._outbox = Outbox(folder)
         self._calling_since: float | None = None
@@ -40,15 +48,24 @@ class Shipper(threading.Thread):
     @property
     def stuck(self) -> bool:
         since = self._calling_since
-        return since is not None and time.monotonic() - since > 2 * _TIMEOUT_SECONDS
+        return since is not None and time.monotonic() - since > 2 * _PATIENCE * self._interval
 
     def measure_clock_again(self) -> None:
         self._quickest = 1 << 62
 
+    def hurry(self) -> None:
+        """For what a verdict waits for."""
+        self._hurried.set()
+
+    def finish(self) -> None:
+        """Sends all that there is, after which it has `delivered`."""
+        self._is_finishing = True
+        self.hurry()
+
     def run(self) -> None:
         from torch.distributed import TCPStore
 
-        timeout = datetime.timedelta(seconds=_TIMEOUT_SECONDS)
+        timeout = datetime.timedelta(seconds=_PATIENCE * self._interval)
         while not (self.abandoned or self.delivered):
             try:
                 # TCPStore would go on retrying where nobody listens.
@@ -58,12 +75,13 @@ class Shipper(threading.Thread):
                 self._ship(queues_of(store))
             except (OSError, RuntimeError) as error:
                 self.refused, self._calling_since = isinstance(error, ConnectionRefusedError), None
-                time.sleep(INTERVAL_SECONDS)
+                time.sleep(_SHORTEST_SECONDS)
 
     def _ship(self, queues: Any) -> None:
         reply_to = layout.new_folder()  # so that no ack from an earlier connection is taken
         while not (self.abandoned or self.delivered):
-            finishing = self.finishing.is_set()
+            self._hurried.clear()
+            finishing = self._is_finishing
             chunks = self._outbox.take(self._outbox.waiting())
             final = finishing and not chunks
             moved = False
@@ -76,7 +94,7 @@ class Shipper(threading.Thread):
             self._calling_since = None
             backlog = sum(len(chunk.data) for chunk in chunks) > wire.MAX_BATCH_BYTES // 2
             if not (final or (moved and (backlog or finishing))):
-                (time.sleep if finishing else self.finishing.wait)(INTERVAL_SECONDS)
+                self._hurried.wait(_SHORTEST_SECONDS if finishing else self._interval)
 
     def _exchange(self, queues: Any, batch: wire.Batch) -> dict[str, int]:
         message = wire.encode(batch)

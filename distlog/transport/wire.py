@@ -1,5 +1,9 @@
-"""What travels between nodes: MessagePack, never pickle."""
+"""What travels between nodes: MessagePack, never pickle.
 
+A batch is deflated as a whole, so that what a node's ranks have recorded alike travels once.
+"""
+
+import zlib
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -34,15 +38,16 @@ class Ack(msgspec.Struct):
     us: _Count
 
 
-encode = msgspec.msgpack.encode
+def encode(message: Batch | Ack) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(message), level=1)
 
 
 def _decode(message: bytes, kind: type[M]) -> M | None:
-    if len(message) > 2 * MAX_BATCH_BYTES:
-        return None
+    inflater = zlib.decompressobj()
     try:
-        return msgspec.msgpack.decode(message, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        content = inflater.decompress(message, max_length=2 * MAX_BATCH_BYTES)
+        return msgspec.msgpack.decode(content, type=kind) if inflater.eof else None
+    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
 

@@ -200,7 +200,7 @@ def test_shipping_resumes_over_a_link_that_was_cut_and_past_a_malformed_batch():
                     "inbox", b"\xc1garbage"
                 )
                 link.up = True
-        shipper.finishing.set()
+        shipper.finish()
         until(lambda: shipper.delivered)
         os._exit(0)  # the collector's thread never returns
 

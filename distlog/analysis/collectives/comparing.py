@@ -34,20 +34,33 @@ class Clash(NamedTuple):
 def first_clash(group: GroupCalls, only_certain: bool) -> Clash | None:
     if group.is_creation or len(group.calls) < 2:
         return None
-    counted_well = _is_counted_well(group)
-    for position in sorted(set().union(*group.calls.values())):
+    for position in _doubtful_positions(group):
         calls = group.at(position)
         if len(calls) > 1 and (clash := _clash(group, position, calls)):
-            clash = clash._replace(is_certain=clash.is_certain and counted_well)
+            clash = clash._replace(is_certain=clash.is_certain and _is_counted_well(group))
             if clash.is_certain or not only_certain:
                 return clash
     return None
 
 
+def _doubtful_positions(group: GroupCalls) -> list[int]:
+    """Rules out most positions in one pass, since there may be thousands of ranks."""
+    kinds, surplus = set(), collections.defaultdict[int, int](int)
+    for own in group.calls.values():
+        for position, _, made, _, _, shape, values, received, seen in own.values():
+            size = values if received < 0 else None
+            what = made.op, made.dtype, made.root, made.issuer, made.joined, seen and seen.op
+            kinds.add((position, what, size, shape is None))
+            if received >= 0:
+                surplus[position] += values - received
+    counts = collections.Counter(position for position, *_ in kinds)
+    return sorted(position for position, count in counts.items() if count > 1 or surplus[position])
+
+
 def _is_counted_well(group: GroupCalls) -> bool:
     """Threads that share a group, and sends from C++, can put a call at a wrong position."""
-    has_threads = any(call.made.in_thread for own in group.calls.values() for call in own.values())
-    return len(set(group.issued.values())) == 1 and not has_threads
+    in_threads = (call.made.in_thread for own in group.calls.values() for call in own.values())
+    return len(set(group.issued.values())) == 1 and not any(in_threads)
 
 
 def _clash(group: GroupCalls, position: int, calls: dict[int, Call]) -> Clash | None:

@@ -167,24 +167,16 @@ class Ledgers:
                 group.issued[rank] = positions.get(str(number), 0)
 
         def enter(entry: LedgerEntry, made: CallSite) -> None:
-            group, last = groups[made.group], entry.position + entry.calls - 1
-            own, step = group.calls.setdefault(rank, {}), None if entry.step < 0 else entry.step
-            time, is_native = entry.us / 1e6 + offset, made.issuer or made.op == UNKNOWN_OP
-            shape = None if is_native else entry.shape
-            for position in range(max(entry.position, last - _MOST_OF_A_RUN + 1), last + 1):
-                seen = facts.seen.get((made.group, position)) if is_native else None
-                own[position] = Call(
-                    position,
-                    step,
-                    made,
-                    entry.state,
-                    time,
-                    shape,
-                    entry.values,
-                    entry.received,
-                    seen,
-                )
-            group.issued[rank] = max(group.issued.get(rank, 0), last)
+            _, first, calls, step, us, state, values, received, sizes = entry
+            group, last, time = groups[made.group], first + calls - 1, us / 1e6 + offset
+            own, when = group.calls.setdefault(rank, {}), None if step < 0 else step
+            is_native = made.issuer or made.op == UNKNOWN_OP
+            shape = None if is_native else sizes
+            for at in range(max(first, last - _MOST_OF_A_RUN + 1), last + 1):
+                seen = facts.seen.get((made.group, at)) if is_native else None
+                own[at] = Call(at, when, made, state, time, shape, values, received, seen)
+            if last >= group.issued.get(rank, 0):
+                group.issued[rank] = last
 
         known = {n: made for n, made in facts.sites.items() if made.group in groups}
         for entry in ledger.entries:

@@ -122,4 +122,4 @@ def _follows_a_failure(difference: Difference, outcome: Outcome) -> bool:
             began.append(ending.failure.time)
         elif ending.exit_time and (ending.code or 0) < 0 and ending.code != -signal.SIGABRT:
             began.append(ending.exit_time)
-    return any(time < clash.time - _SLACK_SECONDS for time in began)
+    return bool(began) and min(began) < clash.time - _SLACK_SECONDS

@@ -42,9 +42,8 @@ def find(record: Record) -> Iterator[Finding]:
     places = [line for line, ms in lines[:1] if ms > waited_ms / 3]
     if loader and loader.workers and loader.reads_at:  # the rank itself only waits for them
         places = [loader.reads_at]
-    who = (
-        "every rank waits" if len(waiting) == attempt.world_size else f"{name_ranks(waiting)} wait"
-    )
+    everyone = sum(map(record.has_series_of, range(attempt.world_size)))
+    who = "every rank waits" if len(waiting) == everyone else f"{name_ranks(waiting)} wait"
     until = "on" if own[-1] is ranks[rank][-1] else f"to step {own[-1].last_step}"
     clock = "GPU's" if own[-1].clock == DEVICE else "host's"
     yield Finding(

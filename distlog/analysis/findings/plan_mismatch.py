@@ -23,10 +23,15 @@ class Comparison:
     def __init__(self) -> None:
         self._modules: dict[object, dict[bytes, tuple[Sharding, set[int]]]]
         self._modules = collections.defaultdict(dict)
+        # By the event's id, since thousands of ranks may bring one and the same.
+        self._holders: dict[int, tuple[Sharding, set[int]]] = {}
 
     def add(self, ranks: list[int], event: Sharding) -> None:
-        versions = self._modules[event.call, event.group, event.module]
-        versions.setdefault(msgspec.json.encode(event), (event, set()))[1].update(ranks)
+        if id(event) not in self._holders:
+            versions = self._modules[event.call, event.group, event.module]
+            version = versions.setdefault(msgspec.json.encode(event), (event, set()))
+            self._holders[id(event)] = event, version[1]
+        self._holders[id(event)][1].update(ranks)
 
     def _differences(self) -> Iterator[tuple[str, _Views]]:
         for versions in self._modules.values():

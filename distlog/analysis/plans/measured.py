@@ -8,6 +8,7 @@ from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table, rank_totals
 from distlog.analysis.record import Record
 from distlog.analysis.training.steps import last_step, step_times
 from distlog.events.measured import Allocation, Inputs, LearningRates, Served
+from distlog.events.ranks import parse_ranks
 from distlog.events.sharding import Sharding
 from distlog.merge.rows import Typed
 
@@ -31,7 +32,11 @@ def add(record: Record, sourced: SourcedPlan) -> None:
         inputs = _in_training(_of(record.typed(Inputs, plan.attempt), part))
         batch_sizes += [event.data.samples for event in inputs]
         served = _in_training(_of(record.typed(Served, plan.attempt), part))
-        traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt))
+        groups = {
+            p.group for p in sourced.applied if (p.call, p.module) == (part.call, part.module)
+        }
+        senders = len({rank for group in groups for rank in parse_ranks(group)})
+        traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt), senders)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
     plan.ranks = rank_totals(plan, sourced.call)
     times = {own.rank: own for own in step_times(record, plan.attempt)}

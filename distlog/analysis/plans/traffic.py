@@ -3,7 +3,7 @@
 import collections
 import itertools
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from distlog.analysis.plans.shapes import Drift, Shard, Table
 from distlog.events.measured import Inputs, Served
@@ -17,11 +17,13 @@ _DRIFT_RATIO, _DRIFT_IDS, _SETTLED_SAMPLES = 1.5, 1.0, 3
 
 
 def add(
-    tables: Iterable[Table],
+    tables: Collection[Table],
     inputs: list[Typed[Inputs]],
     served: list[Typed[Served]],
     last_step: int | None,
+    ranks: int,
 ) -> None:
+    """All of the `ranks` send ids, though the samples may be of only some."""
     weight = _steps_by_sample(inputs, last_step)
     samples = sum(e.data.samples * len(e.ranks) * weight[e.step] for e in inputs)
     if not samples:
@@ -30,12 +32,16 @@ def add(
     for event in inputs:
         for feature, count in event.data.ids.items():
             ids[feature] += count * len(event.ranks) * weight[event.step]
-    sent, received = _means(inputs, last_step), _means(served, last_step)
+    batches = sum(len(event.ranks) * weight[event.step] for event in inputs)
+    usual = {feature: count / batches for feature, count in ids.items()}
+    replicated = [f for t in tables if t.sharding_type == DATA_PARALLEL for f in t.features]
+    sent = _means(inputs, last_step, set(replicated))
+    received = _means(served, last_step, set(ids))
     by_step = _ids_a_sample_by_step(inputs)
     for table in tables:
         table.ids_per_sample = {f: round(ids[f] / samples, 9) for f in table.features}
         table.drift = _drift({s: _of_table(table, own) for s, own in by_step.items()})
-        set_lookups(table, sent, _as_served(table, received))
+        set_lookups(table, ranks, usual, sent, _as_served(table, received))
 
 
 def _steps_by_sample(events: _Sampled, last_step: int | None) -> dict[int | None, float]:
@@ -51,14 +57,14 @@ def _steps_by_sample(events: _Sampled, last_step: int | None) -> dict[int | None
     return weights
 
 
-def _means(events: _Sampled, last_step: int | None) -> _ByRank:
+def _means(events: _Sampled, last_step: int | None, features: set[str]) -> _ByRank:
     weight = _steps_by_sample(events, last_step)
     sums: dict[int, dict[str, list[float]]] = collections.defaultdict(dict)
     for event in events:
         for rank in event.ranks:
-            for feature, count in event.data.ids.items():
+            for feature in features.intersection(event.data.ids):
                 own = sums[rank].setdefault(feature, [0, 0])
-                own[0] += count * weight[event.step]
+                own[0] += event.data.ids[feature] * weight[event.step]
                 own[1] += weight[event.step]
     return {r: {f: ids / steps for f, (ids, steps) in own.items()} for r, own in sums.items()}
 
@@ -105,14 +111,20 @@ def _as_served(table: Table, served: _ByRank) -> Callable[[Shard, float], float]
     return reaching
 
 
-def set_lookups(table: Table, sent: _ByRank, reaching: Callable[[Shard, float], float]) -> None:
-    """`reaching` says how many of all ranks' ids reach a row-wise shard."""
+def set_lookups(
+    table: Table,
+    ranks: int,
+    usual: Mapping[str, float],
+    sent: _ByRank,
+    reaching: Callable[[Shard, float], float],
+) -> None:
+    """`usual` is the mean of all `ranks`. `reaching` gives the ids that reach a row-wise shard."""
     # Each replica of a table, as under DMPCollection, serves its own group's ids.
     copies = sum(shard.sizes[0] * shard.sizes[1] for shard in table.shards) / table.rows / table.dim
-    everyones = sum(_of_table(table, own) for own in sent.values()) / max(round(copies), 1)
+    everyones = _of_table(table, usual) * ranks / max(round(copies), 1)
     for shard in table.shards:
         if table.sharding_type == DATA_PARALLEL:
-            ids = _of_table(table, sent.get(shard.rank, {}))
+            ids = _of_table(table, sent.get(shard.rank, usual))
         elif table.sharding_type in ROW_WISE:
             ids = reaching(shard, everyones)
         else:

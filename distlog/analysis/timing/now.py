@@ -9,6 +9,7 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings import examine
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
+from distlog.analysis.skimming import Skim
 from distlog.analysis.timing import memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Spread, across_ranks, by_name, losses
@@ -39,6 +40,7 @@ class Now(msgspec.Struct, kw_only=True):
     loss: list[Spread]
     ranks: list[RankNow]
     findings: list[Finding]
+    skim: Skim | None
 
 
 def now(run: Path) -> Now:
@@ -64,6 +66,7 @@ def now(run: Path) -> Now:
                 memory=points.get(rank),
             )
         )
+    rate = sum(split.sample_rate(own) or 0 for own in recent.values())
     newest = max((own[-1].end for own in recent.values()), default=None)
     end = time.time() if status == "running" else record.manifest.last_time or 0
     main_loss = next(iter(by_name(losses(record, attempt)).values()), [])
@@ -79,10 +82,11 @@ def now(run: Path) -> Now:
         seconds=max(end - record.manifest.created, 0),
         age_seconds=newest and max(end - newest, 0),
         median_step_ms=stretches.step_quantile((s for own in recent.values() for s in own), 0.5),
-        samples_per_second=sum(split.sample_rate(own) or 0 for own in recent.values()) or None,
+        samples_per_second=rate * record.scale(attempt) or None,
         loss=across_ranks(main_loss, _LOSS_POINTS),
         ranks=ranks,
         findings=findings,
+        skim=record.skim,
     )
 
 

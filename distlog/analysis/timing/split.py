@@ -56,6 +56,7 @@ class Split(msgspec.Struct, kw_only=True):
     attempt: int
     ranks: list[RankTime]
     lines: list[CodeLine]
+    scale: float = 1  # above 1 where `ranks` are only some of the job's
 
     @property
     def median_step_ms(self) -> float | None:
@@ -68,7 +69,7 @@ class Split(msgspec.Struct, kw_only=True):
     @property
     def samples_per_second(self) -> float | None:
         """Of all ranks together."""
-        return sum(rank.samples_per_second or 0 for rank in self.ranks) or None
+        return sum(rank.samples_per_second or 0 for rank in self.ranks) * self.scale or None
 
     @property
     def spent_ms(self) -> Spent:
@@ -168,7 +169,7 @@ def _split(record: Record, attempt: int) -> Split:
         _of_rank(rank, own, _last_seen(ended.get(rank)), phases.get(rank, {}))
         for rank, own in by_rank.items()
     ]
-    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank))
+    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank), scale=record.scale(attempt))
 
 
 def _last_seen(ending: endings.Ending | None) -> float:

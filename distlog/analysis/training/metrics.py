@@ -94,7 +94,9 @@ def _waiting(record: Record) -> Iterator[tuple[_Key, int, Window]]:
     for outcome in record.derived(endings.by_attempt) if names else ():
         attempt = outcome.attempt.number
         for rank, ending in outcome.ranks.items():
-            for number, serial, step, us, value in ending.state.metrics if ending.state else ():
+            if not (ending.state and record.has_series_of(rank)):
+                continue
+            for number, serial, step, us, value in ending.state.metrics:
                 if named := names.get((attempt, rank, number)):
                     yield (*named, attempt, rank), serial, Window(step, step, us, 1, *[value] * 3)
 

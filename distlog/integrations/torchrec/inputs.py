@@ -5,7 +5,8 @@ import weakref
 from typing import Any
 
 from distlog.events.learning import FeaturesWithIds
-from distlog.events.measured import Inputs, LearningRates, Served
+from distlog.events.measured import Inputs, LearningRates, Served, turns_of
+from distlog.events.ranks import parse_ranks
 from distlog.events.sharding import ROW_WISE, Sharding
 from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torchrec import allocation, ids, jagged, pipelining
@@ -31,6 +32,10 @@ class _Tracked:
         self.empty: set[str] | None = None  # the features that have had no id so far
         self.batch_type: type | None = None
         self.inside = False  # a subclass calls its base
+        # A sample has a count for each feature, so the ranks of a large group take turns.
+        group, rank = parse_ranks(event.group), active().where().rank
+        self.turns = turns_of(len(group))
+        self.turn = group.index(rank) if rank in group else 0
         self.has_row_wise = any(table.sharding_type in ROW_WISE for table in event.plan)
 
 
@@ -111,7 +116,9 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
         sent = Inputs(
             call=event.call, module=event.module, samples=samples, ids=counts, evaluating=evaluating
         )
-        active().observe(sent, step)
+        if tracked.turn % tracked.turns == 0:
+            active().observe(sent, step)
+        tracked.turn += 1
         if tracked.empty is None:
             used = (feature for table in event.tables for feature in table.features)
             tracked.empty = {feature for feature in used if counts.get(feature) == 0}

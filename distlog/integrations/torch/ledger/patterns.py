@@ -9,7 +9,7 @@ from collections.abc import Callable
 from distlog.events.collectives import UNKNOWN_PATTERN, FrequentPatterns, Patterns
 from distlog.store import ring
 
-_PROMPT_EVENTS, _ESSENTIAL_EVENTS = 20, 200
+_ESSENTIAL_EVENTS = 200
 _MAX_PATTERNS, _MAX_CALLS, _MAX_BATCH = 500, 20_000, 1000
 
 
@@ -42,7 +42,7 @@ class PatternLog:
 
     def _is_due(self, calls_per_step: int) -> bool:
         is_pressing = self._ring.written + calls_per_step >= self._due_at
-        is_cheap = self._events < _PROMPT_EVENTS
+        is_cheap = self._events < ring.PROMPT_PATTERN_EVENTS
         return is_pressing or is_cheap or len(self._changes) >= _MAX_BATCH
 
     def flush(self) -> None:

@@ -1,0 +1,90 @@
+"""Large data that all ranks record alike, such as a plan, lies once in each folder of spools.
+
+The file is named by the data's digest, and each rank's line holds only that.
+"""
+
+import gzip
+import hashlib
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from distlog.events.codec import MAX_LINE_BYTES, encode
+from distlog.interruptions import ignoring
+from distlog.store import layout
+from distlog.store.files import replace_file
+
+LEAST_BYTES = 16 << 10
+_STUB = re.compile(rb'\{"<shared>":"([0-9a-f]{32})"\}')
+
+
+class File(NamedTuple):
+    path: Path
+    size: int
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def digest(self) -> str:
+        return self.name.removesuffix(layout.SHARED_SUFFIX)
+
+
+def files(folder: Path) -> list[File]:
+    found = []
+    for name in filter(layout.is_shared_name, layout.names_in(folder)):
+        with ignoring(OSError):
+            found.append(File(folder / name, (folder / name).stat().st_size))
+    return found
+
+
+def of_run(run: Path) -> list[File]:
+    return [file for folder in layout.folders(run) for file in files(folder)]
+
+
+def stub(digest: str) -> bytes:
+    """What a line has in place of the data."""
+    return encode({"<shared>": digest})
+
+
+def digest_in(data: bytes) -> str | None:
+    """None for data that is no stub."""
+    match = _STUB.fullmatch(data)
+    return match[1].decode() if match else None
+
+
+def _digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def split(line: bytes) -> tuple[bytes, str, bytes]:
+    """The line with a stub, the digest and the data."""
+    fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    data = bytes(fields["data"])
+    digest = _digest_of(data)
+    return msgspec.json.encode(fields | {"data": msgspec.Raw(stub(digest))}) + b"\n", digest, data
+
+
+def keep(folder: Path, line: bytes) -> tuple[bytes, str]:
+    """Returns the line with a stub, and the name of the file, which is whole by then."""
+    stubbed, digest, data = split(line)
+    path = folder / (digest + layout.SHARED_SUFFIX)
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(path, gzip.compress(data, compresslevel=3, mtime=0))
+    return stubbed, path.name
+
+
+def read(digest: str, folders: Iterable[Path]) -> bytes | None:
+    """From the first folder that has it whole: a copy may be damaged, or still on its way."""
+    for folder in folders:
+        path = folder / (digest + layout.SHARED_SUFFIX)
+        with ignoring(OSError, EOFError, zlib.error), gzip.open(path) as file:
+            if _digest_of(data := file.read(MAX_LINE_BYTES)) == digest:
+                return data
+    return None
