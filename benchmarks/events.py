@@ -37,6 +37,16 @@ def floor(kind, /, **fields):
     os.write(FLOOR_FD, encode({"time": time.time(), "kind": kind, "data": fields}) + b"\n")
 
 
+def careful_floor(kind, /, **fields):
+    """With the least that keeps a NaN, lets equal events fold, and spares the job's own files."""
+    for value in fields.values():
+        if type(value) is float and value - value:
+            raise ValueError("this would be written as null")
+    line = encode_sorted({"time": time.time(), "kind": kind, "data": fields})
+    os.lseek(FLOOR_FD, 0, os.SEEK_CUR)
+    os.write(FLOOR_FD, line + b"\n")
+
+
 def logging_line(logger, recorded):
     def measure():
         # distlog's hook is the class's `handle`, which an instance can shadow.
@@ -59,6 +69,7 @@ def logger_with(name, handler):
 
 
 FLOOR_FD, encode = os.open("floor.jsonl", os.O_WRONLY | os.O_CREAT), msgspec.json.Encoder().encode
+encode_sorted = msgspec.json.Encoder(order="deterministic").encode
 off = interleaved({"off": microseconds(distlog.event), "empty": microseconds(empty)}, ROUNDS)
 report(
     "event, off / empty function",
@@ -87,12 +98,14 @@ with open("structlog.jsonl", "wb") as file:
     loggers = {
         "distlog": distlog.event,
         "floor": floor,
+        "careful": careful_floor,
         "structlog": structlog.get_logger().bind().info,
         "loguru": loguru.logger.info,
     }
     us = interleaved({name: microseconds(log) for name, log in loggers.items()}, ROUNDS)
 ours = us["distlog"]
-report("event / msgspec and os.write", ours / us["floor"], at_most=1.5, detail=f"{ours:.2f} us")
+report("event / msgspec and os.write", ours / us["floor"], at_most=1.4, detail=f"{ours:.2f} us")
+report("  the least with its checks / the same", us["careful"] / us["floor"], at_most=1.4)
 report("structlog / event", us["structlog"] / ours, at_least=2, detail=f"{us['structlog']:.1f} us")
 report("loguru / event", us["loguru"] / ours, at_least=12, detail=f"{us['loguru']:.1f} us")
 

@@ -30,9 +30,7 @@ RANKS_A_NODE, TABLES, ROW_WISE, ODD_RANK = 8, 2000, 10, 1001
 _VARIANTS = 61
 _ESSENTIAL = {kind.kind for kind in built_in_kinds() if kind.essential}
 _DECIMAL = re.compile(rb"(?<=[:,\[ ])\d+\.\d+(?![\de])")
-_OWN_NUMBER = re.compile(
-    _DECIMAL.pattern + rb'|"(fingerprint|pid|first_values|limit_bytes)":[1-9]\d*'
-)
+_OWN_NUMBER = re.compile(_DECIMAL.pattern + rb'|"(fingerprint|first_values|limit_bytes)":[1-9]\d*')
 
 
 class Cue(NamedTuple):
@@ -95,6 +93,8 @@ class Template:
         """None where this rank does not record it."""
         if cue.kind == PlannerCall.kind and rank:
             return None
+        if cue.kind == job.Process.kind:
+            return encode(job.Process(host=f"gpu{rank // RANKS_A_NODE}", pid=rank))
         if cue.kind == measured.Allocation.kind:
             return encode(synthetic.allocation([*self._row_wise, *self._whole[rank]], rank))
         if cue.kind == measured.Inputs.kind:

@@ -1,5 +1,6 @@
 """Merging a large run, and reading it."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -24,16 +25,21 @@ def merge():
 
 
 spools.write_run(path, RANKS, EVENTS)
-times = interleaved({"ours": merge, "heapq": lambda: run(sys.executable, "-c", BASELINE)[0]}, 3)
+on_one_core = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)))
+contenders = {
+    "ours": merge,
+    "one core": lambda: run(*on_one_core, BIN / "distlog", "merge", path)[0],
+    "heapq": lambda: run(*on_one_core, sys.executable, "-c", BASELINE)[0],
+}
+times = interleaved(contenders, 3)
 if read_manifest(path).rows != int(Path("rows").read_text()):
     sys.exit("the two merges disagree on the number of rows")
-detail = f"{times['heapq']:.1f} s and {times['ours']:.1f} s"
-report(
-    "heapq.merge / merge, 2 million events",
-    times["heapq"] / times["ours"],
-    at_least=8,
-    detail=detail,
-)
+for name, what in (
+    ("one core", "heapq.merge / merge, 2 million events"),
+    ("ours", "  on all cores"),
+):
+    detail = f"{times['heapq']:.1f} s and {times[name]:.1f} s"
+    report(what, times["heapq"] / times[name], at_least=8, detail=detail)
 report("  peak MB", max(peaks), at_most=600)
 raw, merged = sum(s.size for s in layout.run_segments(path)), (path / layout.EVENTS).stat().st_size
 report(

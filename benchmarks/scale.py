@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from benchmarks.large_job import ODD_RANK, RANKS_A_NODE, Node, Template
 from benchmarks.measuring import BIN, ROOT, only_on_loopback, report, run
 from distlog.events.job import Abilities
 from distlog.merge.manifest import read_manifest
+from distlog.node import process as node_process
 from distlog.node.live_console import LiveConsole
 from distlog.recording import notices
 from distlog.recording.place import LAUNCHER, Place
@@ -176,6 +176,5 @@ def read(written):
 
 if __name__ == "__main__":
     only_on_loopback("scale")
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    node_process.prepare_for_many_nodes()
     read(play(Template(record_real_job(), RANKS, "shared")))

@@ -1,7 +1,6 @@
 """A merged run as it stood when it was opened. Nothing that happens to its files changes it."""
 
 import contextlib
-import ctypes
 import os
 import socket
 import tempfile
@@ -16,6 +15,7 @@ from distlog.analysis import skimming
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
+from distlog.keeping import never_free
 from distlog.merge.database import Connection, connect, literal
 from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
@@ -35,7 +35,7 @@ _open: "weakref.WeakSet[Record]" = weakref.WeakSet()
 def _keep_for_ever() -> None:
     """Closing a database joins its threads. A forked child has none of them, and would segfault."""
     for record in _open:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record.rows.db))
+        never_free(record.rows.db)
 
 
 os.register_at_fork(after_in_child=_keep_for_ever)
@@ -89,7 +89,9 @@ class Record:
         _open.add(self)
         self._derived: dict[Any, Any] = {}
         self._is_small = os.fstat(fd).st_size < _SMALL_BYTES
-        self.skim = skimming.choose(self.rows, self.manifest) if may_skim or is_excerpt else None
+        self.skim = (
+            skimming.choose(self.held_file, self.manifest) if may_skim or is_excerpt else None
+        )
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
         """`compute(self)`, worked out once."""
@@ -111,11 +113,8 @@ class Record:
         found: dict[type, list[Typed[Payload]]] = {one: [] for one in wanted.values()}
         if present := [one for name, one in wanted.items() if name in self.kinds]:
             for event in self.rows.typed(*present, where=skim.sql if skim else "true"):
-                if skim and event.data.kind in skimming.KINDS:
-                    event.ranks = sorted(skim.ranks.intersection(event.ranks))
-                    if not event.ranks:
-                        continue
-                found[type(event.data)].append(event)
+                if not skim or skim.keeps(event):
+                    found[type(event.data)].append(event)
         self._derived |= found
 
     def has_series_of(self, rank: int) -> bool:

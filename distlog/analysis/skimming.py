@@ -3,17 +3,18 @@
 They are evenly spread ones, and those that stand out. DuckDB finds these among all ranks.
 """
 
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from distlog.events.collectives import WaitTimes
-from distlog.events.job import Steps, Waits
+from distlog.events.job import Exit, Steps, Waits
 from distlog.events.learning import Batch, Checksums
 from distlog.events.measured import Phases, Served
 from distlog.events.metrics import LOSS, MetricValues
 from distlog.events.timing import COMMUNICATION, MemorySeries, TimeWindow
-from distlog.merge.database import literal
+from distlog.merge.database import connect, literal
 from distlog.merge.manifest import Manifest
-from distlog.merge.rows import Rows
+from distlog.merge.rows import Rows, Typed
 
 _SERIES = (
     Batch,
@@ -27,8 +28,9 @@ _SERIES = (
     Waits,
     WaitTimes,
 )
-KINDS = frozenset(kind.kind for kind in _SERIES)
-_MOST_EVENTS = 150_000  # about 400 MB, with what is made of them
+_KINDS = frozenset(kind.kind for kind in _SERIES)
+_MOST_EVENTS = 100_000  # about 300 MB, with what is made of them
+_MEMORY_MB = 1000
 _FEWEST_RANKS, _NEIGHBOURS, _OUTLIERS = 64, 8, 8
 
 # By kind: the fields to read, and what is highest on a rank that stands out.
@@ -68,20 +70,35 @@ class Skim(NamedTuple):
     @property
     def sql(self) -> str:
         """True for each row that may be needed."""
-        kinds, ranks = ", ".join(map(literal, KINDS)), ", ".join(map(str, self.ranks))
+        kinds, ranks = ", ".join(map(literal, _KINDS)), ", ".join(map(str, self.ranks))
         return f"(kind NOT IN ({kinds}) OR len(ranks) > 1 OR ranks[1] IN ({ranks}))"
+
+    def keeps(self, event: Typed[Any]) -> bool:
+        """Takes out of it what is of the other ranks' series, and says whether any is left."""
+        data = event.data
+        if isinstance(data, Exit) and data.state and data.rank not in self.ranks:
+            data.state.metrics = []
+        if data.kind not in _KINDS:
+            return True
+        event.ranks = sorted(self.ranks.intersection(event.ranks))
+        return bool(event.ranks)
 
     def scale(self, world_size: int) -> float:
         """For a sum over the ranks of an attempt."""
         return world_size / max(sum(rank < world_size for rank in self.ranks), 1)
 
 
-def choose(rows: Rows, manifest: Manifest) -> Skim | None:
+def choose(events: Path, manifest: Manifest) -> Skim | None:
     """None where all can be read."""
     world_size = max((attempt.world_size for attempt in manifest.attempts), default=0)
-    if world_size <= 2 * _FEWEST_RANKS or sum(w.events for w in manifest.writers) <= _MOST_EVENTS:
+    if world_size <= 2 * _FEWEST_RANKS or manifest.events <= _MOST_EVENTS:
         return None
-    counting = f"SELECT sum(len(ranks)) FROM {rows.source} WHERE kind IN {tuple(KINDS)}"
+    with connect(_MEMORY_MB) as db:  # of its own, whose memory is then free again
+        return _choose(Rows(db, events), world_size)
+
+
+def _choose(rows: Rows, world_size: int) -> Skim | None:
+    counting = f"SELECT sum(len(ranks)) FROM {rows.source} WHERE kind IN {tuple(_KINDS)}"
     [(events,)] = rows.fetch(counting)
     if (events or 0) <= _MOST_EVENTS:
         return None

@@ -1,5 +1,6 @@
 """The `distlog` command. Each module here is one command, loaded when it is used."""
 
+import gc
 import io
 import os
 import sys
@@ -53,6 +54,7 @@ def main() -> None:
         recorder.switch_off()  # DISTLOG=1 is exported in this shell, but this is no job
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may not fit this terminal
+    gc.set_threshold(100_000)  # a large run is millions of objects, and none is in a cycle
     try:
         sys.exit(distlog.main(sys.argv[1:] or ["--help"], standalone_mode=False))
     except click.Abort:

@@ -3,6 +3,8 @@
 import collections
 from typing import Any
 
+import msgspec
+
 from distlog.events.job import (
     Exit,
     Finish,
@@ -18,11 +20,17 @@ from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
 
 
+class _BareExit(Exit, kw_only=True):
+    """Its state is not decoded, which for thousands of ranks takes seconds."""
+
+    state: msgspec.Raw = msgspec.Raw()  # type: ignore[assignment]
+
+
 def describe(manifest: Manifest, rows: Rows, sizes: dict[str, int]) -> None:
     """Fills in the manifest's attempts, command and versions. `sizes` is by segment name."""
     by_attempt: dict[int, list[Typed[Any]]] = {writer.attempt: [] for writer in manifest.writers}
     for event in rows.typed(
-        Start, Node, Process, ProcessGroup, Exit, Finish, Gather, LaunchFailure
+        Start, Node, Process, ProcessGroup, _BareExit, Finish, Gather, LaunchFailure
     ):
         by_attempt[event.attempt].append(event)
         if isinstance(event.data, Start) and not manifest.command:

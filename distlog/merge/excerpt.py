@@ -3,11 +3,15 @@
 import collections
 from pathlib import Path
 
+from distlog.events.timing import MemorySeries, TimeWindow
 from distlog.interruptions import ignoring
 from distlog.store.layout import BULK, Segment
 
 _ALL_ENDS_BYTES = 4 << 20
 _LONGEST_END_BYTES, _SHORTEST_END_BYTES = 256 << 10, 4 << 10
+# `top` needs each rank's last times and memory, even where other lines fill its end.
+_LATEST = [f'"kind":"{kind.kind}"'.encode() for kind in (TimeWindow, MemorySeries)]
+_SEARCHED_BYTES = 16 << 10
 
 
 def of(segments: list[Segment], scratch: Path) -> list[Segment]:
@@ -30,7 +34,12 @@ def of(segments: list[Segment], scratch: Path) -> list[Segment]:
 
 def _end_of(segment: Segment, size: int, scratch: Path) -> Segment:
     with open(segment.path, "rb") as file:
-        file.seek(segment.size - size)
-        lines = file.read(size).partition(b"\n")[2]
+        start = file.seek(max(segment.size - size - _SEARCHED_BYTES, 0))
+        content = file.read(segment.size - start)
+    earlier, last = content[:-size], content[-size:]
+    rest_of_line, newline, last = last.partition(b"\n")
+    whole_lines = (earlier + rest_of_line + newline).splitlines(keepends=True)[bool(start) :]
+    latest = [line for mark in _LATEST for line in [x for x in whole_lines if mark in x][-2:]]
+    lines = b"".join(latest) + last
     (copy := scratch / f"end-of-{segment.name}").write_bytes(lines)
     return segment._replace(path=str(copy), size=len(lines))

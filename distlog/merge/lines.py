@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from distlog.events.job import BUILT_IN_PREFIXES
+from distlog.events.job import BUILT_IN_PREFIXES, RankState
 from distlog.events.ranks import format_ranks
+from distlog.interruptions import ignoring
 from distlog.merge.levels import level_of
 
 LOG_KINDS = ("log", "job.exception")
@@ -59,6 +60,9 @@ class Entry(msgspec.Struct):
             text = str(data.get("traceback"))
             if data.get("origin") == "handling":
                 text = f"being handled: {text}"
+            # One that is raised between two steps belongs to the next, as its finding says.
+            with ignoring(msgspec.ValidationError):
+                step = msgspec.convert(data.get("state"), RankState, strict=False).current_step
         return cls(at, attempt, ranks, step, *level_of(kind, data), text.rstrip("\n"))
 
     def _label(self) -> str:

@@ -86,7 +86,7 @@ def merge_excerpt(run: Path, scratch: Path) -> tuple[Manifest, Path]:
         raise RunError(f"{run} holds no events yet.")
     events = spools.fold(excerpt.of(spools.segments, scratch), manifest, scratch, lambda done: None)
     with connect() as db:
-        attempts.describe(manifest, Rows(db, events), spools.sizes)
+        _describe(manifest, Rows(db, events), spools)
     return manifest, events
 
 
@@ -141,11 +141,8 @@ def _merge(
     with scratch_in(target) as scratch, connect() as db:
         events = spools.fold(spools.segments, manifest, scratch, on_progress)
         rows = Rows(db, events)
-        totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
-        [(manifest.rows, manifest.last_time)] = db.execute(totals).fetchall()
-        manifest.events = sum(writer.events for writer in manifest.writers)
+        _describe(manifest, rows, spools)
         _count_dropped_tails(manifest, run, rows)
-        attempts.describe(manifest, rows, spools.sizes)
         replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
         events.replace(target / layout.EVENTS)
     # Last, since it vouches for the other two.
@@ -154,10 +151,17 @@ def _merge(
     return manifest, target / layout.EVENTS
 
 
+def _describe(manifest: Manifest, rows: Rows, spools: _Spools) -> None:
+    totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
+    [(manifest.rows, manifest.last_time)] = rows.db.execute(totals).fetchall()
+    manifest.events = sum(writer.events for writer in manifest.writers)
+    attempts.describe(manifest, rows, spools.sizes)
+
+
 def _count_dropped_tails(manifest: Manifest, run: Path, rows: Rows) -> None:
     """Events lost after a writer's last line leave no gap, but its progress record counts them."""
     states = {writer.name: state for writer, state in progress.of_run(run).items()}
-    for event in rows.typed(Exit):
+    for event in rows.typed(Exit, where="contains(data, 'dropped_to_seq')"):
         if event.data.state and event.data.writer:
             states[event.data.writer] = event.data.state
     for writer in manifest.writers:

@@ -53,7 +53,7 @@ class Rows:
         try:
             with self.db.cursor() as cursor:
                 cursor.execute(query)
-                while batch := cursor.fetchmany(2000):
+                while batch := cursor.fetchmany(500):
                     yield from batch
         except duckdb.Error as error:
             raise damaged(error) from error
@@ -67,16 +67,14 @@ class Rows:
             except (msgspec.DecodeError, RecursionError):
                 yield Event(us / 1e6, attempt, ranks, step, kind, {"unreadable": data})
 
-    def typed(self, *kinds: type[P], where: str = "true") -> list[Typed[P]]:
+    def typed(self, *kinds: type[P], where: str = "true") -> Iterator[Typed[P]]:
         """Built-in events, less any whose fields were damaged or cut beyond use."""
         decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
         query = f"""SELECT us, attempt, ranks, step, kind, data FROM {self.source}
             WHERE kind IN ({", ".join(map(literal, decoders))}) AND {where}"""
-        found = []
         self.unreadable |= {kind: [] for kind in decoders}
         for us, attempt, ranks, step, kind, data in self.fetch(query):
             try:
-                found.append(Typed(us / 1e6, attempt, ranks, step, decoders[kind].decode(data)))
+                yield Typed(us / 1e6, attempt, ranks, step, decoders[kind].decode(data))
             except (msgspec.DecodeError, RecursionError):
                 self.unreadable[kind].append(Event(us / 1e6, attempt, ranks, step, kind, {}))
-        return found

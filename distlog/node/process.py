@@ -5,6 +5,7 @@ can block while it holds the GIL.
 """
 
 import contextlib
+import gc
 import os
 import resource
 import select
@@ -131,11 +132,16 @@ class _Node:
         return wrap_up.own_verdict(self._assignment.place, self._attempt.ranks)
 
 
-def main() -> None:
-    leave_signals_to_parent()
+def prepare_for_many_nodes() -> None:
+    gc.set_threshold(100_000)  # their ledgers are millions of objects
     with contextlib.suppress(ValueError, OSError):  # the collector has a socket for each node
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def main() -> None:
+    leave_signals_to_parent()
+    prepare_for_many_nodes()
     # TCPStore prints C++ stacks on every hiccup, so only our own lines keep the real stderr.
     notices.console_fd = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -4,17 +4,12 @@ import itertools
 import time
 from typing import NamedTuple
 
-import msgspec
-
 from distlog.analysis.findings import diagnose
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count
-from distlog.events.job import Failure, RankState
 from distlog.events.ranks import format_ranks
-from distlog.interruptions import ignoring
 from distlog.merge import levels
 from distlog.merge.lines import FOR_PEOPLE, Entry, printable
-from distlog.merge.rows import Event
 from distlog.report.blocks import Block, Section, cut, fit
 from distlog.report.chosen_ranks import chosen_ranks
 from distlog.settings import LEVELS
@@ -58,9 +53,7 @@ def section(record: Record) -> Section:
     events = record.rows.events(chosen, "ORDER BY file_row_number")
     lines, long = {}, set()
     for (row, number, us), event in zip(record.rows.fetch(numbering), events, strict=True):
-        entry = Entry.of(
-            event.time, event.attempt, event.ranks, _step(event), event.kind, event.data
-        )
+        entry = Entry.of(event.time, event.attempt, event.ranks, event.step, event.kind, event.data)
         lines[row] = _line(number, us, entry, delays.get(row, {}))
         if len(entry.text) > _LINE_CHARACTERS:
             long.add(number)
@@ -78,14 +71,6 @@ def section(record: Record) -> Section:
             f"The middle of {count(shortened, 'long line')} is left out. `distlog logs` has it."
         )
     return made
-
-
-def _step(event: Event) -> int | None:
-    """An error that is raised between two steps belongs to the next, as its finding says."""
-    if event.kind == Failure.kind:
-        with ignoring(msgspec.ValidationError):
-            return msgspec.convert(event.data.get("state"), RankState, strict=False).current_step
-    return event.step
 
 
 def _line(number: int, us: int, entry: Entry, delays_us: dict[int, int]) -> Line:

@@ -1,6 +1,5 @@
 """A rank's progress record: a small file that is rewritten in place and outlives a kill."""
 
-import ctypes
 import fcntl
 import functools
 import mmap
@@ -15,6 +14,7 @@ import msgspec
 
 from distlog.events.job import RankState, Snapshot
 from distlog.interruptions import ignoring, pass_on
+from distlog.keeping import never_free
 from distlog.store import disks, ring
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer, folders
@@ -50,7 +50,7 @@ class ProgressFile:
         if disks.can_map(path):
             self._map = mmap.mmap(self._file.fd, _SIZE)
             # Freeing a map closes a descriptor of its own, whose number may be the job's by then.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._map))
+            never_free(self._map)
             self.set_position = functools.partial(_POSITION.pack_into, self._map, 0)
             self.ring_buffer = memoryview(self._map)[_RING_AT:]
 

@@ -1,7 +1,7 @@
 """What rank 0's node says while the job runs."""
 
 from launching import until
-from made_up import MadeUp, at
+from made_up import MadeUp, applied, at
 
 from distlog.events import job
 from distlog.node.live_console import LiveConsole
@@ -10,15 +10,29 @@ from distlog.settings import Settings
 from distlog.store.layout import Identity
 
 
-def test_an_elastic_job_that_has_shrunk_misses_no_rank(capfd):
-    made = MadeUp(4)
+def console_of(made):
     identity = Identity(format=1, id=made.path.name, name="", created=0)
     about = {"folder": "", "launcher": "torchrun", "abilities": job.Abilities(), "role": LAUNCHER}
-    console = LiveConsole(
-        Place(settings=Settings(dir="."), identity=identity, world_size=4, **about), None
+    place = Place(
+        settings=Settings(dir="."), identity=identity, world_size=len(made.ranks), **about
     )
+    return LiveConsole(place, None)
+
+
+def test_an_elastic_job_that_has_shrunk_misses_no_rank(capfd):
+    made = MadeUp(4)
+    console = console_of(made)
     for rank in made.restart(2).ranks:
         state = at(3, waiting=True)
         made.by_launcher(job.Stall(rank=rank, idle_seconds=130, responsive=True, state=state))
     said = until(lambda: console.update() or capfd.readouterr().err)
     assert "all ranks wait in the same collective" in " ".join(said.replace("distlog:", "").split())
+
+
+def test_a_rank_with_another_large_plan_is_named_while_the_job_runs(capfd):
+    made = MadeUp(3)
+    usual, odd = ({f"t{n}": int(n == moved) for n in range(200)} for moved in (None, 7))
+    made.add(applied(**usual), ranks=[0, 2]).add(applied(**odd), ranks=[1])
+    console_of(made).update()
+    said = " ".join(capfd.readouterr().err.replace("distlog:", "").split())
+    assert "different plans for t7" in said and "held by 1] on rank 1" in said

@@ -2,8 +2,12 @@
 
 format-1 is tests/jobs/pruned_model.py on two ranks under torchrun, inside a span and with `head`
 watched. After it both ranks record an event and print a line, and then rank 1 raises.
+
+format-2 is 12 steps of examples/dlrm.py on two ranks under torchrun, with the ids of `cat_20`
+profiled. Its planner's event is in a shared file.
 """
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -18,11 +22,20 @@ STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture(params=["as stored", "merged again"])
-def path(request):
-    copy = Path(shutil.copytree(STORED / "format-1", "copy"))
-    if request.param == "merged again":
-        (copy / "events.parquet").unlink()
+def copy_of(request):
+    def copy(number):
+        path = Path(shutil.copytree(STORED / f"format-{number}", "copy"))
+        if request.param == "merged again":
+            (path / "events.parquet").unlink()
+        return path
+
     return copy
+
+
+def data_of(line, path):
+    if digest := line["data"].get("<shared>"):
+        return json.loads(gzip.decompress(next(path.rglob(f"{digest}.json.gz")).read_bytes()))
+    return line["data"]
 
 
 def test_there_is_a_run_of_every_format():
@@ -30,15 +43,29 @@ def test_there_is_a_run_of_every_format():
     assert sorted(formats) == list(range(1, layout.FORMAT + 1))
 
 
-def test_every_line_of_the_spools_is_there(path):
+@pytest.mark.parametrize("number", range(1, layout.FORMAT + 1))
+def test_every_line_of_the_spools_is_there(copy_of, number):
+    path = copy_of(number)
     lines = [json.loads(line) for file in path.rglob("*.jsonl") for line in file.open()]
     events = distlog.load(path).events()
-    written = [(line["kind"], line.get("step"), line["data"]) for line in lines]
+    written = [(line["kind"], line.get("step"), data_of(line, path)) for line in lines]
     read = [(e.kind, e.step, e.data) for e in events for _ in e.ranks or [None]]
     assert sorted(map(json.dumps, read)) == sorted(map(json.dumps, written))
 
 
-def test_it_still_explains_itself(path):
+def test_format_2_still_explains_itself(copy_of):
+    path = copy_of(2)
+    assert distlog.load(path).findings[0].code == "pooling_mismatch"
+    assert "column_wise" in cli("plan", path, "--why", "cat_20")
+    series = cli_json("metrics", path, "--name", "loss")["series"]
+    assert [len(one["points"]) for one in series] == [12, 12]
+    assert [rank["steps"] for rank in cli_json("perf", path)["ranks"]] == [12, 12]
+    assert cli_json("collectives", path)["groups"][0]["ranks"] == [0, 1]
+    assert cli_json("ids", path)["tables"] and cli_json("show", path)["complete"]
+
+
+def test_format_1_still_explains_itself(copy_of):
+    path = copy_of(1)
     run = distlog.load(path)
     cause = run.findings[0]
     assert (cause.code, cause.ranks, cause.step) == ("crash", [1], 80)

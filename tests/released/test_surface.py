@@ -118,6 +118,8 @@ def json_fields(run, other):
     planned = distlog.testing.run_ranks(plan_one_table, 1, dir="planned").path
     calls = {name: [name, run] for name in ("runs", "show", "doctor", "logs", "events", "plan")}
     calls |= {name: [name, run] for name in ("evictions", "tensors")}
+    later = shutil.copytree(STORED.with_name("format-2"), "later")
+    calls |= {name: [name, later] for name in ("collectives", "ids", "metrics", "perf")}
     calls["plan --why"] = ["plan", planned, "--why", "t_item"]
     calls["replan"] = ["replan", planned]
     calls["diff"] = ["diff", run, other]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -208,3 +209,23 @@ def test_shipping_resumes_over_a_link_that_was_cut_and_past_a_malformed_batch():
     arrived = Follower(Path("far", run.path.name)).poll()
     texts = [line.data["text"] for _, line in arrived if line.kind == "n"]
     assert texts == [f"number {number}" for number in range(300)]
+
+
+def test_a_node_of_a_large_job_sends_seldom_unless_it_is_hurried():
+    def job():
+        run, listener = distlog.load().path, socket.create_server(("127.0.0.1", 0))
+        address, collector = listener.getsockname(), Collector(Path("far", run.name), 1 << 30, 1)
+        arguments = (listener.fileno(), *address)
+        threading.Thread(target=collector.serve, args=arguments, daemon=True).start()
+        distlog.event("n", text="the first")
+        shipper = Shipper(run.name, layout.folders(run)[0], address, int, nodes=500_000)
+        shipper.start()
+        until(lambda: has_arrived("far", "the first"))
+        distlog.event("n", text="the second")
+        time.sleep(1)
+        assert not has_arrived("far", "the second")
+        shipper.hurry()
+        until(lambda: has_arrived("far", "the second"))
+        os._exit(0)
+
+    assert distlog.testing.run_ranks(job, 1).events("n")

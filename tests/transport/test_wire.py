@@ -1,5 +1,7 @@
 """The collector takes what is well formed, once, and writes nowhere but in its run."""
 
+import random
+import zlib
 from pathlib import Path
 
 import pytest
@@ -52,7 +54,7 @@ def test_a_sender_cannot_outgrow_the_budget(collector):
     "message",
     [
         pytest.param(b"", id="empty, found by atheris"),
-        pytest.param(b"\x81\xa1x" + b"\x91" * 10**6, id="deep"),
+        pytest.param(zlib.compress(b"\x81\xa1x" + b"\x91" * 10**6), id="deep"),
         pytest.param(wire.encode(batch((NAME, -1, b"x"))), id="negative offset"),
         pytest.param(wire.encode(batch((NAME, 0, bytes(9 << 20)))), id="oversized"),
         pytest.param(wire.encode(batch(*[(NAME, 0, b"")] * 5000)), id="too many chunks"),
@@ -66,3 +68,18 @@ def test_a_malformed_message_is_refused(message):
 @given(st.integers(1, 60))
 def test_a_truncated_batch_is_refused(missing):
     assert wire.decode_batch(wire.encode(batch((NAME, 0, b"line\n")))[:-missing]) is None
+
+
+def test_what_a_nodes_ranks_record_alike_travels_once():
+    lines = random.Random(0).randbytes(5000)
+    one, eight = (wire.encode(batch(*[(NAME, 0, lines)] * ranks)) for ranks in (1, 8))
+    assert len(eight) < 1.2 * len(one)
+
+
+def test_a_reader_is_told_which_folders_have_nothing_essential(collector):
+    essential = NAME.replace("bulk", "essential")
+    collector.accept(batch((essential, 0, b"x"), folder="0000000a"))
+    collector.accept(batch((NAME, 0, b"x"), folder="0000000b"))
+    for expected in ({"0000000b"}, {"0000000a", "0000000b"}):
+        with collector.paused() as quiet:
+            assert quiet == expected

@@ -81,10 +81,10 @@ def _possible(sourced: SourcedPlan, pieces: Mapping[Key, int], evened: list[Tabl
     even = {table.key for table in evened}
     for table in plan.tables:
         stays = table.sharding_type in (DATA_PARALLEL, *ROW_WISE)
+        lookups = table.lookups / len(table.shards)
         for shard, piece in zip(table.shards, _pieces(table, 1), strict=True):
             work[shard.rank] += piece.work
             if table.key in even or (call and table.sharding_type in ROW_WISE):
-                lookups = table.lookups / len(table.shards)
                 excess = 0 if table.key in even else piece.lookups - lookups
                 unforeseen[shard.rank] = _add(
                     unforeseen[shard.rank], _Piece(excess * table.dim, excess, 0)

@@ -28,6 +28,7 @@ from distlog.events.timing import (
 HOST, DEVICE = "host", "device"
 IN_A_STEP = (DATA, COMMUNICATION, COMPUTE, OTHER)
 _ENOUGH_LOOKS = 8  # a stretch with fewer borrows those of the stretches that are like it
+_STARTUP_WINDOWS = 2
 _PAUSE_MS, _PAUSED_STEPS = 20, 2
 Line = tuple[int, str]  # a part, and a line of the user's code
 
@@ -134,7 +135,8 @@ def _of_rank(
         for part in IN_A_STEP:
             pools[_likeness(window, part)] += _looks(window, part)
     pooled = {key: _shares(own) for key, own in pools.items()}
-    stretches, device_ms, has_stepped = [], list[float](), False
+    stretches, device_ms = [], list[float]()
+    has_stepped = windows[0][1].number > _STARTUP_WINDOWS  # an excerpt may lack the first ones
     for step, window in windows:
         spent = [max(ms, 0) for ms in window.spent_ms]
         made = Stretch(step, window.steps, window.end_us / 1e6, spent, window.lengths_ms)

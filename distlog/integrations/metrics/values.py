@@ -1,6 +1,5 @@
 """Takes a number in any form. One on a GPU stays there, and is read later with many others."""
 
-import ctypes
 import functools
 import numbers
 import operator
@@ -15,6 +14,7 @@ from distlog.events.metrics import USER
 from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torch.tensors import leaves
 from distlog.interruptions import ignoring
+from distlog.keeping import never_free
 from distlog.recording import recorder
 from distlog.recording.calls import is_off
 from distlog.recording.guard import guarded
@@ -128,7 +128,7 @@ def _send_all() -> None:
 
 def _abandon() -> None:
     """Freeing a GPU's tensor may call CUDA, which aborts a forked child."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(_batches)))
+    never_free(dict(_batches))
     _batches.clear()
 
 

@@ -5,7 +5,6 @@ that part, or stood idle for it. The events are read in a later step, once they 
 """
 
 import collections
-import ctypes
 import itertools
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 from distlog.events.timing import CHECKPOINT, EVALUATION, OTHER, PARTS
 from distlog.integrations.torch import backward, module_calls
+from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
@@ -88,7 +88,7 @@ def start(device: Any) -> None:
 def _abandon() -> None:
     """Freeing its CUDA events would abort a forked child."""
     global _clock
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_clock))
+    never_free(_clock)
     _clock = None
 
 

@@ -74,14 +74,15 @@ def held_weights() -> set[int]:
 
 def _before_step(optimizer: Any) -> None:
     global _counted, updates, last_stepped
-    steps = active().steps
+    recorder = active()
+    steps = recorder.steps
     if steps.pipeline is None:
         if steps.source <= BY_OPTIMIZER and _counted in (0, id(optimizer)):
             _counted = id(optimizer)
             steps.begin(BY_OPTIMIZER, OPTIMIZER)
         else:
             steps.enter(OPTIMIZER)
-        active().timeline.compute(True)
+        recorder.timeline.compute(True)
     if not (known := _known.get(id(optimizer))):
         known = _known[id(optimizer)] = Known(optimizer)
         weakref.finalize(optimizer, _known.pop, id(optimizer), None).atexit = False
@@ -93,11 +94,13 @@ def _before_step(optimizer: Any) -> None:
 
 
 def _after_step(optimizer: Any) -> None:
-    steps = active().steps
-    active().timeline.compute(False)
-    # A pipeline or the user says for itself where a step ends.
-    if steps.source <= BY_MODEL and steps.pipeline is None:
-        steps.enter(BETWEEN)
+    recorder = active()
+    steps = recorder.steps
+    # A pipeline says for itself where a step ends, and so does the user.
+    if steps.pipeline is None:
+        recorder.timeline.compute(False)
+        if steps.source <= BY_MODEL:
+            steps.enter(BETWEEN)
 
 
 def choose_again() -> None:

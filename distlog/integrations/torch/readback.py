@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.interruptions import pass_on
+from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
@@ -26,8 +27,7 @@ def _prepare() -> None:
 def _abandon() -> None:
     """Freeing pinned memory or an event calls CUDA, which aborts a forked child."""
     if _pending:
-        ctypes = sys.modules["ctypes"]  # torch has imported it
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_pending)))
+        never_free(list(_pending))
         _pending.clear()
 
 

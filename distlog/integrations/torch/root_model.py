@@ -90,7 +90,8 @@ def adopt_in_its_call(root: Any, wrapper: str) -> None:
 
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
     global _counted, last_called
-    steps, timeline, check = active().steps, active().timeline, None
+    recorder = active()
+    steps, timeline, check = recorder.steps, recorder.timeline, None
     is_due = steps.checked or steps.compared or batches.epochs.is_wanted
     if steps.pipeline is not None and not is_due:
         return None  # the pipeline's own hook has done all there is
@@ -132,8 +133,9 @@ def _after_evaluation(output: Any) -> None:
 
 def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
     _calling.root = 0
-    active().timeline.compute(False)
-    steps = active().steps
+    recorder = active()
+    recorder.timeline.compute(False)
+    steps = recorder.steps
     if output is not module_calls.FAILED and steps.phase == FORWARD:
         steps.enter(BACKWARD)
     if check and output is not module_calls.FAILED:

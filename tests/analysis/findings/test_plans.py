@@ -3,6 +3,7 @@
 import pytest
 from launching import cli
 from made_up import WHERE, MadeUp, applied, batch, planned
+from msgspec.structs import replace
 
 from distlog.events import measured
 
@@ -108,3 +109,13 @@ def test_ids_a_sample_that_only_vary_are_no_drift():
     for step in range(12):
         made.add(batch(a=1 + 9 * (step % 2), b=1, c=1, d=1), step)
     assert [table.drift for table in made.load().plans[-1].tables] == [None] * 4
+
+
+def test_where_ranks_take_turns_at_sampling_the_lookups_are_still_those_of_all():
+    plan = replace(applied(a=0, b=1), group="0-191")
+    made = MadeUp(192).add(plan)
+    turns = measured.turns_of(192)
+    for step in range(6):
+        made.add(batch(a=3, b=1), step, [r for r in made.ranks if (r + step) % turns == 0])
+    assert turns == 3
+    assert [table.lookups for table in made.load().plans[0].tables] == [192 * 8 * 3, 192 * 8]

@@ -4,6 +4,7 @@ import itertools
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
@@ -17,6 +18,8 @@ import distlog
 from distlog.events import job
 from distlog.events.collectives import WaitTimes
 from distlog.events.timing import PARTS, Checkpoint, Sampled, TimeWindow
+from distlog.merge import excerpt
+from distlog.store import spool
 
 STORED = Path(__file__).parents[2] / "stored" / "format-1"
 
@@ -113,8 +116,8 @@ def test_perf_and_top_fit_a_screen_with_1024_ranks_and_top_merges_nothing():
         return {"compute": 20, "other" if rank == 700 else "communication": 30}
 
     made = with_memory(lambda place, rank: rank, timed(spend, 6, 1024), points=2)
-    for spool in made._spools.values():
-        spool.close()
+    for own in made._spools.values():
+        own.close()
     screen = cli("top", made.path).splitlines()
     assert len(screen) < 24 and max(map(len, screen)) <= 100
     assert not (made.path / "events.parquet").exists()
@@ -176,3 +179,15 @@ def test_runs_with_other_batches_are_compared_by_the_sample():
     assert (speed["per"], speed["slower_by"]) == ("sample", pytest.approx(-0.2))
     with pytest.raises(click.BadParameter, match=r"could mean 0\.05% or 5%"):
         cli("diff", a, b, "--fail-slower", "0.05")
+
+
+def test_top_has_each_ranks_times_where_its_log_has_crowded_them_out(monkeypatch):
+    monkeypatch.setattr(excerpt, "_ALL_ENDS_BYTES", 0)  # as with thousands of ranks
+    made = MadeUp(2)
+    for rank in made.ranks:
+        made.spool(rank).share_bytes = 1 << 13  # no room for times in the essential lane
+        made.spool(rank).emit(job.Process(host="host-a", pid=1))
+    with mock.patch.object(spool, "segment_bytes", lambda share: 1 << 30):
+        timed(lambda step, rank: {"compute": 50}, steps=100, made=made)
+        made.add(job.Log(level="INFO", message="x" * 5000, source="stdout"))
+    assert "50 ms a step, 640 samples a second" in cli("top", made.path)  # 16 in 50 ms on each

@@ -1,6 +1,5 @@
 """Writes a rank's calls into its ring. `enter` runs for every collective of the job."""
 
-import ctypes
 import os
 import sys
 from time import time_ns
@@ -13,6 +12,7 @@ from distlog.integrations.torch.ledger.groups import Groups, Series
 from distlog.integrations.torch.ledger.patterns import PatternLog
 from distlog.integrations.torch.ledger.sites import Sites
 from distlog.integrations.torch.ledger.timing import ReductionWaits, WaitTimer
+from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
@@ -37,7 +37,7 @@ class Book:
         self.ring, self._steps = recorder.ring, recorder.steps
         self.timeline = recorder.timeline
         self.reductions = ReductionWaits(recorder.timeline)
-        self.groups, self.sites = Groups(_emit), Sites(_emit)
+        self.groups, self.sites = Groups(_emit), Sites(_emit, recorder.timeline)
         self.patterns, self.timer = PatternLog(self.ring, _emit), WaitTimer(_emit)
         # By the id of a call's handle: its series, and where its state is.
         self.handles: dict[int, tuple[Series, int]] = {}
@@ -70,8 +70,8 @@ class Book:
 
     def catch_up(self, series: Series, state: int = RETURNED) -> None:
         """Notes the calls that C++ has issued since the last one that is known."""
-        issued = series.issued()
-        if issued > series.position:
+        sequence = series.sequence
+        if sequence and (issued := sequence() - series.offset) > series.position:
             first, calls, series.position = series.position + 1, issued - series.position, issued
             site = series.issuer
             if site is None:
@@ -120,8 +120,9 @@ class Book:
     @guarded
     def _end_step(self) -> None:
         steps = self._steps
-        for series in self.groups.all():
-            self.catch_up(series)
+        for own in tuple(self.groups.by_id.values()):
+            for series in own:
+                self.catch_up(series)
         self.patterns.end_step(steps.number)
         self.timer.end_step(steps.number, steps.count)
         if is_sampled(steps.count) and (loop := loops.around(sys._getframe())) != self._loop:
@@ -167,5 +168,5 @@ def _finish() -> None:
 def _abandon() -> None:
     """Freeing its CUDA events would abort a forked child."""
     global current
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(current))
+    never_free(current)
     current = None

@@ -1,8 +1,8 @@
 """Numbers the places from which calls are made, and describes each one once."""
 
 import sys
-import threading
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -12,6 +12,7 @@ from distlog.integrations.process.stacks import OWN, PLUMBING, owner_of
 from distlog.integrations.torch import module_calls
 from distlog.integrations.torch.ledger.groups import Series
 from distlog.recording import threads
+from distlog.recording.timeline import Timeline
 
 _MAX_KNOWN = 4096
 _GLUE = ("_", "<", "wrapper", "wrapped", "inner", "decorate")  # how decorators' functions begin
@@ -19,8 +20,8 @@ _JOIN = "torch/distributed/algorithms/join.py"
 
 
 class Sites:
-    def __init__(self, emit: Callable[[CallSite], None]) -> None:
-        self._emit = emit
+    def __init__(self, emit: Callable[[CallSite], None], timeline: Timeline) -> None:
+        self._emit, self._timeline = emit, timeline
         self._known: dict[tuple[object, ...], int] = {}
         self._codes: list[object] = []  # alive, so that their ids stay theirs
         self._count = 0
@@ -30,14 +31,15 @@ class Sites:
     ) -> int:
         """Runs for every call, and so looks no further up than the caller of the user's line."""
         start: FrameType | None = sys._getframe(2)
-        if threading.get_ident() != _main_thread() and module_calls.in_backward():
+        if get_ident() != self._timeline.thread and module_calls.in_backward():
             start = stacks.main_frame()  # a GPU's backward pass has a thread with no user's code
         key: tuple[object, ...] = (series, op, tensor is None or tensor.dtype, root, issuer)
         frame, has_own = start, False
         while frame is not None:
-            owner = owner_of[frame.f_code.co_filename]
+            code = frame.f_code
+            owner = owner_of[code.co_filename]
             if owner is not PLUMBING:
-                key += (id(frame.f_code), frame.f_lasti)
+                key += (id(code), frame.f_lasti)
                 if has_own:
                     break
                 has_own = owner is OWN
@@ -81,7 +83,7 @@ class Sites:
             via=_called_function(frames),
             stack=stacks.without_plumbing(start),
             in_handler=sys.exc_info()[1] is not None,
-            in_thread=threading.get_ident() != _main_thread(),
+            in_thread=get_ident() != threads.training().ident,
             joined=any(_is_joining(frame) for frame in frames),
         )
         return self._add(site)
@@ -90,10 +92,6 @@ class Sites:
         site.number, self._count = self._count, self._count + 1
         self._emit(site)
         return site.number
-
-
-def _main_thread() -> int | None:
-    return threads.training().ident
 
 
 def _is_joining(frame: FrameType) -> bool:
