@@ -9,6 +9,9 @@ from hypothesis import settings
 
 from distlog.analysis import findings
 
+QUICK_START = os.path.join(os.path.dirname(__file__), "quick_start")
+gc.set_threshold(50_000)  # as there
+
 # Once, for every rank that a test forks. `make compat` also runs some tests with no TorchRec.
 importlib.import_module("torch.distributed.optim")
 if importlib.util.find_spec("torchrec"):
@@ -31,6 +34,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("DISTLOG_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
     failed_checks, not_checked = [], findings._not_checked
     monkeypatch.setattr(
         findings, "_not_checked", lambda *why: failed_checks.append(why[1]) or not_checked(*why)
