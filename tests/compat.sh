@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # `make compat`: the integration tests on other versions of the stack. Arguments pick rows by name,
 # and WHOLE=1 runs all of those tests, not only the ones marked `every_torch`.
+# INSTALL_ONLY=1 runs no test.
 # It needs python3.10 and python3.13 on PATH for their rows, and about 6 GB of disk for each row.
 set -u
 cd "$(dirname "$0")/.."
@@ -50,6 +51,8 @@ while read -r name python torch fbgemm torchrec; do
     fi
     if ! install "${pins[@]}" </dev/null; then
         results+=("$name: did not install")
+    elif [ -n "${INSTALL_ONLY:-}" ]; then
+        results+=("$name: installed")
     elif PATH=$venv/bin:$PATH "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then
         results+=("$name: passed")
     else

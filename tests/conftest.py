@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, request):
     """Each test works in its own folder, and fails if distlog swallowed an error there."""
     for name in [name for name in os.environ if "DISTLOG" in name]:
         monkeypatch.delenv(name)
@@ -34,7 +34,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("DISTLOG_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
+    if not request.node.get_closest_marker("whole_exit"):
+        monkeypatch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
     failed_checks, not_checked = [], findings._not_checked
     monkeypatch.setattr(
         findings, "_not_checked", lambda *why: failed_checks.append(why[1]) or not_checked(*why)

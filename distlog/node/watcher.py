@@ -6,7 +6,6 @@ hangs, and gives the verdict if rank 0 does not live to do so.
 
 import queue
 import signal
-import sys
 import threading
 import time
 from typing import Any
@@ -61,8 +60,7 @@ class _Watcher:
 
     def _watch(self) -> bytes:
         """Returns the rank's last command, or nothing if it died without one."""
-        commands: queue.Queue[bytes] = queue.Queue()
-        threading.Thread(target=_read, args=(commands,), daemon=True).start()
+        commands = child_process.commands_from_parent(at_end=_CLOSED)
         is_closed = False
         while True:
             has_ended = self._end.has_come.wait(_TICK_SECONDS / 5)
@@ -108,12 +106,6 @@ class _Watcher:
         if self._place.speaks_for_job:
             self._attempt.spool.emit(End())
             wrap_up.conclude(self._place, deadline, is_job_alive=False)
-
-
-def _read(commands: "queue.Queue[bytes]") -> None:
-    for line in sys.stdin.buffer:
-        commands.put(line.strip())
-    commands.put(_CLOSED)
 
 
 def _work(request: child_process.Request) -> str:

@@ -98,13 +98,15 @@ class ChildProcess:
         return answer
 
 
-def commands_from_parent() -> "queue.Queue[bytes]":
+def commands_from_parent(at_end: bytes | None = None) -> "queue.Queue[bytes]":
     """In the child: the lines that it is told."""
     commands: queue.Queue[bytes] = queue.Queue()
 
     def read() -> None:
         for line in sys.stdin.buffer:
             commands.put(line.strip())
+        if at_end:
+            commands.put(at_end)
 
     threading.Thread(target=read, daemon=True).start()
     return commands

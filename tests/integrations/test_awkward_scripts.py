@@ -16,6 +16,7 @@ import distlog
 from distlog.testing import run_ranks
 
 AWKWARD = JOBS / "awkward.py"
+pytestmark = pytest.mark.whole_exit
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""In each process that a test starts. Collecting garbage is a third of torch's import and exit."""
+"""In the processes that a test starts, unless it is marked `whole_exit`.
+
+Collecting garbage is nearly half of the time that Python takes to import torch and to exit.
+"""
 
 import atexit
 import gc

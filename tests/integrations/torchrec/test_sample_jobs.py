@@ -44,6 +44,7 @@ def timeless(lines):
     return sorted(re.sub(r"\d{4} [\d:.]+ \d+ ", "", line) for line in lines)
 
 
+@pytest.mark.whole_exit
 def test_losses_and_console_are_the_same_with_distlog_on_and_off():
     command = script(DRIVER), JOBS / "click_model.py", JOBS / "pruned_model.py"
     on, off = torchrun(*command).wait(), torchrun(*command, DISTLOG=None).wait()
@@ -99,14 +100,23 @@ def test_two_nodes_give_rank_0_the_plans_pipelines_and_evictions(shardings):
     ("name", "options", "tables"), [("dlrm.py", [], 26), ("itep.py", ["--cpu-stand-ins"], 3)]
 )
 def test_an_example_trains(name, options, tables):
+    run = example(name, "--steps=10", *options)
+    assert len(run.plans[-1].tables) == tables
+    assert any(table.evicted_rows for table in run.evictions) == (name == "itep.py")
+    assert cli_json("show")["steps"] == 10
+
+
+def test_the_mismatch_example_names_rank_0():
+    cause = example("mismatch.py", ranks=3, check=False, timeout=30).findings[0]
+    assert (cause.code, cause.ranks, cause.step) == ("collective_mismatch", [0], 40)
+
+
+def example(name, *arguments, **options):
     # The examples start their own process group, which forked ranks have already.
     job = script(f"""
         import runpy, sys, torch.distributed as dist
         sys.path.insert(0, {str(EXAMPLES)!r})
-        dist.init_process_group = lambda backend: None
+        dist.init_process_group = lambda backend, timeout: None
         runpy.run_path({str(EXAMPLES / name)!r}, run_name="__main__")
     """)
-    run = forked(Path(job).absolute(), "--steps=10", *options)
-    assert len(run.plans[-1].tables) == tables
-    assert any(table.evicted_rows for table in run.evictions) == (name == "itep.py")
-    assert cli_json("show")["steps"] == 10
+    return forked(Path(job).absolute(), *arguments, **options)
