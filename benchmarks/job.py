@@ -28,7 +28,8 @@ for step in range(600):
 """
 # What a rank does before its script, less what `import torchrec` would import anyway.
 START = """
-import time, torchrec.distributed
+import gc, time, torchrec.distributed
+gc.collect()  # or one that is due anyway may fall into the measured part
 start = time.perf_counter()
 import distlog
 distlog.init()

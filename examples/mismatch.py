@@ -1,6 +1,6 @@
 """A DDP job with a common mistake: only rank 0 averages its loss for the log.
 
-    DISTLOG=1 torchrun --standalone --nproc-per-node 3 examples/mismatch.py
+DISTLOG=1 torchrun --standalone --nproc-per-node 3 examples/mismatch.py
 """
 
 import ranks
