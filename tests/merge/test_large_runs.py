@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 import distlog
 from distlog.merge import fold
@@ -15,9 +16,9 @@ from distlog.merge.scratch import scratch_in
 from distlog.store import layout
 
 
-def write_run(lines_by_rank, lane):
+def write_run(lines_by_rank, lane, format=layout.FORMAT):
     run = Path("run")
-    layout.create_run(run, layout.Identity.new("large"))
+    layout.create_run(run, replace(layout.Identity.new("large"), format=format))
     folder = run / layout.SPOOLS / layout.new_folder()
     folder.mkdir(parents=True)
     for rank, lines in enumerate(lines_by_rank):
@@ -29,7 +30,8 @@ def line(seq, data):
     return json.dumps({"seq": seq, "us": 1000 + seq, "kind": "n", "data": data}) + "\n"
 
 
-def test_equal_ones_fold_unequal_ones_do_not_and_a_damaged_one_costs_only_itself():
+@pytest.mark.parametrize("format", [1, layout.FORMAT])
+def test_equal_ones_fold_unequal_ones_do_not_and_a_damaged_one_costs_only_itself(format):
     plan, other = ({"tables": [f"{prefix}{n}" for n in range(10_000)]} for prefix in "ab")
     small = {"text": "between"}
     run = write_run(
@@ -40,6 +42,7 @@ def test_equal_ones_fold_unequal_ones_do_not_and_a_damaged_one_costs_only_itself
             [line(0, plan).replace('"us": 1000', '"us": 1.5'), line(1, small)],
         ],
         layout.ESSENTIAL,
+        format,
     )
     assert [(event.ranks, event.data) for event in distlog.load(run).events()] == [
         ([0, 1], plan),
