@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 from pathlib import Path
 from unittest import mock
 
@@ -64,7 +65,7 @@ def test_a_second_gather_sends_only_what_is_new():
     def job(rank):
         sent = []
         for size in (500_000, 10):
-            distlog.event("hello", text="x" * size)
+            distlog.event("hello", text=random.Random(0).randbytes(size).hex())  # hard to deflate
             with mock.patch.object(dist, "gather", wraps=dist.gather) as spy:
                 distlog.gather()
             sent.append(sum(call.args[0].numel() for call in spy.call_args_list))
