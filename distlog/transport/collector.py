@@ -10,7 +10,7 @@ from pathlib import Path
 
 from distlog.interruptions import ignoring, pass_on
 from distlog.recording.torch_versions import queues_of, store_on_socket
-from distlog.store import layout, spool
+from distlog.store import layout, shared, spool
 from distlog.store.layout import Writer
 from distlog.transport import wire
 
@@ -82,6 +82,7 @@ class Collector:
         """Trimming keeps honest senders within the budget. This stops any other."""
         if size > self._room:
             used = sum(segment.size for segment in layout.run_segments(self._run))
+            used += sum(file.size for file in shared.of_run(self._run))
             self._room = max(2 * self._max_bytes, 64 << 20) - used
         self._room -= size
         return self._room >= 0

@@ -42,12 +42,13 @@ def test_a_name_that_is_not_a_spools_is_refused(collector, folder, name):
     assert not list(Path().iterdir())
 
 
-def test_a_sender_cannot_outgrow_the_budget(collector):
+@pytest.mark.parametrize("name", [NAME, f"{0:032}.json.gz"])
+def test_a_sender_cannot_outgrow_the_budget(collector, name):
     size = 0
     for _ in range(20):
-        size = collector.accept(batch((NAME, size, bytes(wire.MAX_BATCH_BYTES))))[NAME]
-    assert SEGMENT.stat().st_size == size <= 64 << 20
-    SEGMENT.unlink()
+        size = collector.accept(batch((name, size, bytes(wire.MAX_BATCH_BYTES))))[name]
+    assert SEGMENT.with_name(name).stat().st_size == size <= 64 << 20
+    SEGMENT.with_name(name).unlink()
 
 
 @pytest.mark.parametrize(
