@@ -81,7 +81,7 @@ class Record:
         self.files = {
             n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
         }
-        calls = ring.calls_to_read(max((a.world_size for a in self.manifest.attempts), default=1))
+        calls = ring.calls_to_read(self.manifest.most_ranks)
         self.states = progress.of_run(path, calls)  # of the ranks that wrote here
         self.memory_samples = memory_samples.of_run(path)
         self.unfinished_copies = staging.unfinished_copies(path)
@@ -123,7 +123,7 @@ class Record:
     def scale(self, attempt: int) -> float:
         """What turns a sum over the ranks whose series were read into one over all ranks."""
         size = next(one.world_size for one in self.manifest.attempts if one.number == attempt)
-        return self.skim.scale(size) if self.skim else 1
+        return size / max(sum(map(self.has_series_of, range(size))), 1) if self.skim else 1
 
     def unreadable(self) -> list[Event]:
         """The built-in events whose fields do not fit their kind, without their data."""

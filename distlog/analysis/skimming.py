@@ -83,14 +83,10 @@ class Skim(NamedTuple):
         event.ranks = sorted(self.ranks.intersection(event.ranks))
         return bool(event.ranks)
 
-    def scale(self, world_size: int) -> float:
-        """For a sum over the ranks of an attempt."""
-        return world_size / max(sum(rank < world_size for rank in self.ranks), 1)
-
 
 def choose(events: Path, manifest: Manifest) -> Skim | None:
     """None where all can be read."""
-    world_size = max((attempt.world_size for attempt in manifest.attempts), default=0)
+    world_size = manifest.most_ranks
     if world_size <= 2 * _FEWEST_RANKS or manifest.events <= _MOST_EVENTS:
         return None
     with connect(_MEMORY_MB) as db:  # of its own, whose memory is then free again

@@ -92,7 +92,7 @@ def tell_of(skim: Skim | None) -> None:
 
 
 def check_ranks(record: Record, ranks: list[int]) -> None:
-    size = max(attempt.world_size for attempt in record.manifest.attempts)
+    size = record.manifest.most_ranks
     if ranks and ranks[0] >= size:
         raise RunError(f"this run has no rank {ranks[0]}: its world size is {size}.")
 

@@ -45,6 +45,11 @@ class Manifest(Identity, kw_only=True):
     writers: list[WriterRecord] = []
 
     @property
+    def most_ranks(self) -> int:
+        """The world size of its largest attempt."""
+        return max((attempt.world_size for attempt in self.attempts), default=1)
+
+    @property
     def complete(self) -> bool:
         gaps = any(attempt.missing_ranks or attempt.partial_ranks for attempt in self.attempts)
         return not gaps and not any(w.dropped or w.damaged_lines for w in self.writers)

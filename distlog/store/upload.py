@@ -59,10 +59,10 @@ class Upload:
     def send_collected(self) -> None:
         """What other nodes shipped here but did not upload themselves."""
         theirs = [s for s in layout.run_segments(self._run) if Path(s.path).parent != self._folder]
-        own = {file.name for file in shared.files(self._folder)}
-        by_size = sorted(shared.of_run(self._run), key=lambda file: file.size)
-        longest = {file.name: file for file in by_size if file.name not in own}
         if theirs:
+            own = {file.name for file in shared.files(self._folder)}
+            by_size = sorted(shared.of_run(self._run), key=lambda file: file.size)
+            longest = {file.name: file for file in by_size if file.name not in own}
             self._sent |= self._listed(layout.SPOOLS)
             self._remote.each(self._send_whole, longest.values())
             self._remote.each(self._send_whole, layout.essential_first(theirs))

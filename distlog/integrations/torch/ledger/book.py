@@ -70,8 +70,8 @@ class Book:
 
     def catch_up(self, series: Series, state: int = RETURNED) -> None:
         """Notes the calls that C++ has issued since the last one that is known."""
-        sequence = series.sequence
-        if sequence and (issued := sequence() - series.offset) > series.position:
+        issued = series.issued()
+        if issued > series.position:
             first, calls, series.position = series.position + 1, issued - series.position, issued
             site = series.issuer
             if site is None:
@@ -120,9 +120,8 @@ class Book:
     @guarded
     def _end_step(self) -> None:
         steps = self._steps
-        for own in tuple(self.groups.by_id.values()):
-            for series in own:
-                self.catch_up(series)
+        for series in self.groups.all():
+            self.catch_up(series)
         self.patterns.end_step(steps.number)
         self.timer.end_step(steps.number, steps.count)
         if is_sampled(steps.count) and (loop := loops.around(sys._getframe())) != self._loop:

@@ -126,7 +126,7 @@ _stop_timing = guarded(lambda book, started: book.timer.stop(started))
 def _enter_collective(
     operation: Operation, book: Book, group: Any, args: tuple[Any, ...]
 ) -> Entered | None:
-    if not (own := book.groups.by_id.get(id(group)) or book.series_of(group)):
+    if not (own := book.series_of(group)):
         return None
     name, measure, root_at = operation
     try:
