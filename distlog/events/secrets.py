@@ -5,10 +5,11 @@ import itertools
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
-from distlog.events.codec import REDACTED
+from distlog.events.codec import REDACTED, encode
 
 _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|credentials?|(^|_)(pass|auth|authorization|pat|sas)"
@@ -109,9 +110,19 @@ def _escaped(text: str) -> Iterator[str]:
 
 
 class Secrets:
-    def __init__(self, values: Sequence[str]) -> None:
+    def __init__(self, values: Sequence[str] = ()) -> None:
         """`values` has the longest first."""
         self._values = values
+        self._encoded = [encode(value.encode(errors="replace").decode())[1:-1] for value in values]
+
+    @classmethod
+    def of_process(cls, ignored_variable: str) -> "Secrets":
+        environment = {name: v for name, v in os.environ.items() if name != ignored_variable}
+        return cls(find_secrets(environment, [*sys.orig_argv, *getattr(sys, "argv", [])]))
+
+    def may_be_in(self, line: bytes) -> bool:
+        """Tells quickly whether an encoded event has to be redacted."""
+        return any(secret in line for secret in self._encoded)
 
     def redact(self, text: str) -> str:
         if not self._values:

@@ -97,7 +97,3 @@ def inherited() -> Place | None:
 
 def withdraw() -> None:
     os.environ.pop(VARIABLE, None)
-
-
-def environment_of_job() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != VARIABLE}

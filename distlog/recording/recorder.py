@@ -2,7 +2,6 @@
 
 import collections
 import os
-import sys
 import tempfile
 import threading
 import time
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from distlog.events.codec import Payload
 from distlog.events.job import RankState, Snapshot
-from distlog.events.secrets import find_secrets
+from distlog.events.secrets import Secrets
 from distlog.interruptions import ignoring, pass_on
 from distlog.recording import place as places
 from distlog.recording.metrics import Metrics
@@ -229,7 +228,7 @@ def open_spool(place: Place, on_drop: Callable[[OSError, int], None] | None = No
         place.spools,
         Writer.new(place.attempt, place.rank),
         place.share_bytes,
-        find_secrets(places.environment_of_job(), [*sys.orig_argv, *getattr(sys, "argv", [])]),
+        Secrets.of_process(ignored_variable=places.VARIABLE),
         on_drop or (lambda error, seq: warn_unwritable(place, error)),
     )
 

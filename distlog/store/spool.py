@@ -7,7 +7,7 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from time import time_ns
 from typing import Any
@@ -17,7 +17,6 @@ from distlog.events.codec import (
     UNENCODABLE,
     Line,
     Payload,
-    encode,
     encode_carefully,
     encode_lines,
     is_plain,
@@ -62,14 +61,13 @@ class Spool:
         folder: Path,
         writer: Writer,
         share_bytes: int,
-        secrets: Sequence[str] = (),
+        secrets: Secrets | None = None,
         on_drop: Callable[[OSError, int], None] = lambda error, seq: None,
     ) -> None:
         self.folder, self.writer = folder, writer
         self.share_bytes = share_bytes
         self.dropped = 0
-        self.secrets = Secrets(secrets)
-        self._encoded_secrets = [encode(s.encode(errors="replace").decode())[1:-1] for s in secrets]
+        self.secrets = secrets or Secrets()
         self._on_drop = on_drop
         self._last_seq = -1
         self._essential, self._bulk = _Lane(ESSENTIAL), _Lane(BULK)
@@ -107,9 +105,8 @@ class Spool:
             except UNENCODABLE as error:
                 pass_on(error)
                 text = b""
-            for secret in self._encoded_secrets:
-                if text.partition(secret)[1]:  # quicker than `in`
-                    text = b""
+            if self.secrets.may_be_in(text):
+                text = b""
             if not text or (len(text) > MAX_EVENT_BYTES and len(text) > size_limit(data)):
                 text = encode_carefully(line, self.secrets.redact) + b"\n"
             if len(text) >= shared.LEAST_BYTES and lane is self._essential and data.alike_on_ranks:
