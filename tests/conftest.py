@@ -12,12 +12,17 @@ from distlog.analysis import findings
 QUICK_START = os.path.join(os.path.dirname(__file__), "quick_start")
 gc.set_threshold(50_000)  # as there
 
+ON_FAKE_GPUS = "FAKE_GPU_STATE" in os.environ  # as under `make gpu`
+collect_ignore = [] if ON_FAKE_GPUS else ["gpu"]
+
 # Once, for every rank that a test forks. `make compat` also runs some tests with no TorchRec.
 importlib.import_module("torch.distributed.optim")
-if importlib.util.find_spec("torchrec"):
+if ON_FAKE_GPUS:
+    pass  # Importing TorchRec starts CUDA, which a forked rank then cannot use.
+elif importlib.util.find_spec("torchrec"):
     importlib.import_module("torchrec.distributed")
 else:
-    collect_ignore = ["integrations/torchrec", "integrations/torch/test_watching.py", "replan"]
+    collect_ignore += ["integrations/torchrec", "integrations/torch/test_watching.py", "replan"]
     collect_ignore.append("recording/test_missing_targets.py")
 gc.freeze()  # or each forked rank's first collection would copy all of that
 
@@ -33,7 +38,8 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISTLOG_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if not ON_FAKE_GPUS:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("whole_exit"):
         monkeypatch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
     failed_checks, not_checked = [], findings._not_checked
