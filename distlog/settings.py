@@ -27,7 +27,7 @@ _PREFIX = "DISTLOG_"
 class Settings(msgspec.Struct, frozen=True):
     dir: str = "distlog-runs"
     name: str = ""
-    level: int = 0
+    level: int = 0  # 0 where none was asked for
     console: str = "plain"
     stall_seconds: float = 120.0
     export: tuple[str, ...] = ()  # each is NAME or NAME=TARGET
@@ -128,7 +128,7 @@ def _tables(text: str) -> tuple[str, ...]:
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "dir": _directory,
     "name": str,
-    "level": parse_level,
+    "level": lambda text: max(parse_level(text), 1),
     "console": _console,
     "stall_seconds": _seconds,
     "export": _exports,
