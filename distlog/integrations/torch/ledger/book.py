@@ -1,7 +1,9 @@
 """Writes a rank's calls into its ring. `enter` runs for every collective of the job."""
 
+import functools
 import os
 import sys
+import weakref
 from time import time_ns
 from typing import Any
 
@@ -39,8 +41,9 @@ class Book:
         self.reductions = ReductionWaits(recorder.timeline)
         self.groups, self.sites = Groups(_emit), Sites(_emit, recorder.timeline)
         self.patterns, self.timer = PatternLog(self.ring, _emit), WaitTimer(_emit)
-        # By the id of a call's handle: its series, and where its state is.
-        self.handles: dict[int, tuple[Series, int]] = {}
+        # The calls that may yet be waited for, by their handle's id, with series and serial.
+        self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
+        self._serials = [0] * SLOTS  # which call each slot holds now
         self._loop: Loop | None = None
         self._steps.before_step.append(self._end_step)
 
@@ -56,7 +59,7 @@ class Book:
         values: int = -1,
         received: int = -1,
     ) -> int:
-        """Notes a call that is about to be made. Returns where its state is."""
+        """Notes a call that is about to be made. Returns its serial number."""
         if sequence := series.sequence:
             issued = sequence() - series.offset
             if issued > series.position:
@@ -67,6 +70,17 @@ class Book:
         if len(shape) > MAX_DIMENSIONS:
             shape = (shape.numel(),)
         return self._write(site, 1, series.position, CALLING, shape, values, received)
+
+    def mark(self, serial: int, state: int) -> None:
+        """Sets a call's state, unless a later call has taken its slot."""
+        slot = serial % SLOTS
+        if self._serials[slot] == serial:
+            self.ring.buffer[slot * SLOT_BYTES + STATE_AT] = state
+
+    def remember(self, work: Any, series: Series, serial: int) -> None:
+        """Keeps a call by its handle until the handle is freed, since another may get its id."""
+        forget = functools.partial(self.handles.pop, id(work))
+        self.handles[id(work)] = series, serial, weakref.ref(work, forget)
 
     def catch_up(self, series: Series, state: int = RETURNED) -> None:
         """Notes the calls that C++ has issued since the last one that is known."""
@@ -101,21 +115,16 @@ class Book:
     ) -> int:
         ring, step, size = self.ring, self._steps.number, len(shape)
         ring.written = serial = ring.next_serial()
-        at = serial % SLOTS * SLOT_BYTES
+        slot = serial % SLOTS
+        self._serials[slot] = serial
         step = -1 if step is None else step
         PACKERS[size](
-            ring.buffer, at, *shape,
+            ring.buffer, slot * SLOT_BYTES, *shape,
             state, size, site, calls, position, step, time_ns() // 1000, values, got, serial,
         )  # fmt: skip
-        if not at:  # once in each round of the ring
-            self._forget_old_handles()
+        if slot == 0:  # once in each round of the ring
             self.patterns.limit()
-        return at + STATE_AT
-
-    def _forget_old_handles(self) -> None:
-        """Of calls that were never waited for."""
-        if len(self.handles) > SLOTS // 2:
-            self.handles = dict(list(self.handles.items())[-SLOTS // 2 :])
+        return serial
 
     @guarded
     def _end_step(self) -> None:

@@ -31,7 +31,7 @@ from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 from distlog.store.ring import ISSUED, RETURNED, WAITING
 
-Entered = tuple[Series, int]  # and where the call's state is
+Entered = tuple[Series, int]  # and the call's serial number
 Enter = Callable[[Book, Any, tuple[Any, ...]], Entered | None]
 _TRANSFERS = ("send", "recv", "recv_anysource")
 
@@ -83,15 +83,19 @@ def _recording(enter: Enter) -> Wrapper:
                 survive(error, "recording a collective")
             if book is None or entered is None:
                 return original(self, *args, **kwargs)
-            started = _start_timing(book, entered[0]) if book.timer.is_on else None
+            series, serial = entered
+            started = _start_timing(book, series) if book.timer.is_on else None
             work = original(self, *args, **kwargs)
             if work is None:
-                book.ring.buffer[entered[1]] = RETURNED
+                book.mark(serial, RETURNED)
                 if started:
                     _stop_timing(book, started)
-            else:
-                book.ring.buffer[entered[1]] = ISSUED
-                book.handles[id(work)] = entered
+                return None
+            book.mark(serial, ISSUED)
+            try:
+                book.remember(work, series, serial)
+            except TypeError as error:  # a backend in Python may return what is no handle
+                pass_on(error)
             return work
 
         return call
@@ -102,16 +106,18 @@ def _recording(enter: Enter) -> Wrapper:
 def _wrap_wait(original: Any) -> Any:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         book = books.current
-        if book is None or not (entered := book.handles.pop(id(self), None)):
+        if book is None or not (call := book.handles.get(id(self))):
             return original(self, *args, **kwargs)
-        book.ring.buffer[entered[1]] = WAITING
-        started = _start_timing(book, entered[0]) if book.timer.is_on else None
+        series, serial, _ = call
+        book.mark(serial, WAITING)
+        started = _start_timing(book, series) if book.timer.is_on else None
         outer = book.timeline.enter(COMMUNICATION)
         try:
             result = original(self, *args, **kwargs)
         finally:
             book.timeline.leave(outer)
-        book.ring.buffer[entered[1]] = RETURNED
+        book.handles.pop(id(self), None)  # only now, as a wait that timed out may be tried again
+        book.mark(serial, RETURNED)
         if started:
             _stop_timing(book, started)
         return result
@@ -222,10 +228,10 @@ def _enter_creation(arguments: dict[str, Any]) -> Callable[[Any], None] | None:
     active().steps.beat()  # the pause of a slow start is over, if there was one
     creation = book.groups.creation(name, ranks)
     op = "new_group" if listed else "init_process_group"
-    state_at = book.enter(creation, book.sites.number(creation, op, None, None))
+    serial = book.enter(creation, book.sites.number(creation, op, None, None))
 
     def finish(result: Any) -> None:
-        book.ring.buffer[state_at] = RETURNED
+        book.mark(serial, RETURNED)
         active().steps.beat()
         if id(result[0]) not in book.groups.by_id:
             book.groups.add(result[0], name, ranks, timeout and timeout.total_seconds())
