@@ -81,6 +81,10 @@ class MemoryNotice(Payload, kw_only=True):
         return f"warning: memory_growth: {self.text}" if self.is_rising else self.text
 
 
+# What a save holds. One with both weights and an optimizer's state counts as weights.
+WEIGHTS, OPTIMIZER, NO_WEIGHTS = "weights", "optimizer", "other"
+
+
 class Checkpoint(Payload, kw_only=True):
     """A save or load. One that has no second event, with its duration, never ended."""
 
@@ -94,3 +98,7 @@ class Checkpoint(Payload, kw_only=True):
     size_bytes: int | None = None
     modified_ns: int | None = None  # with the size, this tells a file that has been moved
     error: str | None = None
+    holds: str | None = None  # None where that is unknown
+    keys_digest: int | None = None  # equal for two saves of the same weights
+    inode: int | None = None
+    is_gone: bool = False  # by the next step, it had been deleted or moved far away

@@ -19,6 +19,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
 
 STEPS, BATCH, FAULT_AT = 20, 8, 7
+ROTATING = {"save_strategy": "steps", "save_steps": 3, "save_total_limit": 1}
 
 
 def samples(count=1024):
@@ -92,12 +93,19 @@ def lightning_in_epochs():
     keep("lightning", lightning(**options)[1].losses)
 
 
+def lightning_that_saves_and_raises():
+    from pytorch_lightning.callbacks import ModelCheckpoint
+
+    saving = ModelCheckpoint("saved", filename="{step}", every_n_train_steps=3)
+    lightning("raises", "pytorch_lightning", enable_checkpointing=True, callbacks=[saving])
+
+
 def lightning_resumed():
     lightning(devices=1, max_steps=12)[0].save_checkpoint("twelve.ckpt")
     lightning(devices=1, ckpt_path="twelve.ckpt")
 
 
-def trainer(fault="", resume=None, **options):
+def trainer(fault="", resume=None, output="trained", **options):
     from transformers import Trainer, TrainingArguments
 
     class Model(nn.Module):
@@ -112,7 +120,7 @@ def trainer(fault="", resume=None, **options):
     torch.manual_seed(0)
     options = {"max_steps": STEPS, "save_strategy": "no", "logging_steps": 5, **options}
     arguments = TrainingArguments(
-        "trained",
+        output,
         use_cpu=True,
         ddp_backend="gloo" if "RANK" in os.environ else None,
         learning_rate=0.05,
@@ -159,12 +167,12 @@ def forked():
 
     jobs = {
         "lightning": (2, lightning_in_epochs),
-        "lightning-raises": (2, lambda: lightning("raises", "pytorch_lightning")),
+        "lightning-raises": (2, lightning_that_saves_and_raises),
         "lightning-manual": (1, lambda: lightning(devices=1, is_manual=True)),
         "lightning-resumed": (1, lightning_resumed),
         "trainer": (2, trainer_with_evaluation),
         "trainer-resumed": (2, lambda: trainer(resume="trained/checkpoint-14")),
-        "trainer-raises": (2, lambda: trainer("raises")),
+        "trainer-raises": (2, lambda: trainer("raises", output="failed", **ROTATING)),
         "accelerate": (2, accelerate),
         "accelerate-raises": (2, lambda: accelerate("raises")),
         "accelerate-two": (2, lambda: accelerate(models=2)),

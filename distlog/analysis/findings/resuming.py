@@ -10,12 +10,15 @@ from distlog.analysis.plans.diff import moves
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints
 from distlog.analysis.timing.checkpoints import Origin
+from distlog.analysis.timing.remains import CHANGED, GONE, THERE, UNSEEN, Remains, remains
 from distlog.analysis.wording import count, listing
+from distlog.events.timing import WEIGHTS
 from distlog.interruptions import ignoring
 from distlog.store.layout import RunError
 
 _LOADING = re.compile(r" in \w*(load_\w*state_dict|set_\w*state_dict|_load_from_state_dict)\w*$")
 _DCP_ERROR = "CheckpointException"
+_SHOWN_PATHS = 3
 
 
 def add_checkpoints(record: Record, findings: list[Finding]) -> None:
@@ -33,24 +36,65 @@ def _what_is_left(record: Record, outcome: endings.Outcome) -> list[str]:
     attempt = outcome.attempt.number
     states = [ending.state for ending in outcome.ranks.values() if ending.state]
     done = min((state.current_step or 0 for state in states), default=None)  # steps
-    broken = [
-        f"the save of {one.path} on rank {one.rank} did not finish."
-        for saves in checkpoints.saves_by_step(record, attempt)[-1:]
-        for one in [save for save in saves if not save.is_complete][:1]
-    ]
-    if saves := checkpoints.last_complete(record, attempt):
-        paths = listing(dict.fromkeys(one.path for one in saves), most=3)
-        step = saves[0].step
-        when = "before the first step" if step is None else f"after step {step}"
-        lost = None if done is None else max(done - (0 if step is None else step + 1), 0)
-        since = "" if lost is None else f" That loses {count(lost, 'step')}."
-        return [f"the last complete one is {paths}, saved {when}.{since}", *broken]
+    found = remains(record, attempt)
+    if found and found[-1].is_complete:
+        *newer, last = found
+        return [_describe(last, done), *filter(None, map(_fault, [last, *newer[:1]]))]
+    faults = [fault for fault in map(_fault, found[:1]) if fault]
+    if partial := next((one for one in found if one.has_weights), None):
+        weights = f"{_names(partial, partial.left)}, saved {_when(partial)}"
+        return [*faults, f"no complete one is left, but the weights were written to {weights}."]
     origin = record.derived(checkpoints.origins).get(attempt)
-    touched = {s.path for own in checkpoints.saves_by_step(record, attempt) for s in own}
+    touched = {save.path for one in found for save in one.saved.saves}
     if origin and origin.path not in touched:
         since = "" if done is None else f" That loses {count(done, 'step')}."
-        return [f"none was completed since it loaded {origin.text}.{since}", *broken]
-    return [*broken, "no complete one is left from this attempt."] if broken else []
+        none = "no complete one is left" if found else "none was completed"
+        return [f"{none} since it loaded {origin.text}.{since}", *faults]
+    if not any(save.may_hold_weights for one in found for save in one.saved.saves):
+        # The job may write its weights in a way that no hook sees.
+        return ["no save of this attempt was seen to hold the weights."] if found else []
+    return [*faults, "no complete one is left from this attempt."]
+
+
+def _describe(last: Remains, steps_done: int | None) -> str:
+    holds_weights = any(save.holds == WEIGHTS for save in last.left)
+    what = "complete one" if holds_weights else "finished save"
+    text = f"the last {what} is {_names(last, last.left)}, saved {_when(last)}."
+    if steps_done is not None:
+        steps_kept = 0 if last.saved.step is None else last.saved.step + 1
+        text += f" That loses {count(max(steps_done - steps_kept, 0), 'step')}."
+    if not holds_weights:
+        text += " Whether it holds the weights was not recorded."
+    if last.saves(UNSEEN):
+        unseen = "Some of it" if last.saves(THERE) else "It"
+        text += f" {unseen} cannot be seen from here, so whether it is still there is unknown."
+    return text
+
+
+def _fault(one: Remains) -> str | None:
+    """Says why a step's saves, or some of them, cannot be used."""
+    for save in one.saved.saves:
+        if not save.is_complete:
+            return f"the save of {save.path} on rank {save.rank} did not finish."
+    left = {save.path for save in one.left}
+    for state, words in ((GONE, "is no longer there"), (CHANGED, "has been overwritten")):
+        for save in one.saves(state):
+            if save.path not in left:
+                return f"{save.path}, saved {_when(one)}, {words}."
+    if one.saved.was_completed:
+        return None
+    names = _names(one, one.left)
+    if not any(save.may_hold_weights for save in one.left):
+        return f"no weights were seen to be saved with {names}."
+    return f"{names} is incomplete: the job ended before all of its parts were saved."
+
+
+def _names(one: Remains, saves: list[checkpoints.Transfer]) -> str:
+    return listing(one.saved.names(saves), most=_SHOWN_PATHS)
+
+
+def _when(one: Remains) -> str:
+    return "before the first step" if one.saved.step is None else f"after step {one.saved.step}"
 
 
 def _failed_load(record: Record, outcome: endings.Outcome) -> list[str]:

@@ -1,4 +1,4 @@
-"""A run's saves and loads, its last complete checkpoint, and the save that it resumed from."""
+"""A run's saves and loads, and the save that it resumed from."""
 
 import collections
 import itertools
@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from distlog.analysis.record import Record
-from distlog.events.timing import LOAD, SAVE, Checkpoint
+from distlog.events.timing import LOAD, NO_WEIGHTS, SAVE, WEIGHTS, Checkpoint
 from distlog.interruptions import ignoring
 from distlog.merge.manifest import read_manifest
 from distlog.store import layout
@@ -17,6 +17,7 @@ from distlog.store.reader import parse_line, read_lines
 
 _MAX_SEARCHED_RUNS, _MAX_SEARCHED_BYTES, _SEARCHED_RANKS = 200, 200 << 20, 8
 _CLOCK_SLACK_SECONDS = 60
+FILE_TIME_SLACK_NS = 2e9  # a file server may set the time anew when the file is flushed
 _MARK = f'"kind":"{Checkpoint.kind}"'.encode()
 
 
@@ -35,6 +36,18 @@ class Transfer(msgspec.Struct, kw_only=True):
     duration_ms: float | None  # None if it never ended
     error: str | None
     modified_ns: int | None
+    holds: str | None
+    keys_digest: int | None
+    inode: int | None
+    is_gone: bool
+
+    @property
+    def may_hold_weights(self) -> bool:
+        return self.holds in (WEIGHTS, None)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.function.startswith("torch.distributed.checkpoint.")
 
     @property
     def is_complete(self) -> bool:
@@ -67,38 +80,33 @@ def transfers(record: Record) -> list[Transfer]:
 
 
 def _joined(events: Iterable[_Seen]) -> list[Transfer]:
-    """A call's last event has all that is known of it, and its first the time."""
+    """A call's last event has all that is known of it, and its first the time and the step."""
     found: dict[tuple[int, int, int], Transfer] = {}
+    first_paths: dict[tuple[int, int, int], str] = {}
     for attempt, rank, time, step, event in events:
         fields = msgspec.structs.asdict(event)
         key = attempt, rank, fields.pop("number")
-        began = found[key].time if key in found else time - (event.duration_ms or 0) / 1000
+        began = time - (event.duration_ms or 0) / 1000
+        if key in found:
+            began, step = found[key].time, found[key].step
         found[key] = Transfer(attempt=attempt, rank=rank, time=began, step=step, **fields)
+        first_paths.setdefault(key, event.path)
+    folders = collections.defaultdict(list)
+    for key, one in found.items():
+        if one.op == SAVE and one.is_folder:
+            folders[one.attempt, one.step, first_paths[key]].append(one)
+    for saves in folders.values():
+        _share_folder(saves)
     return sorted(found.values(), key=lambda one: (one.attempt, one.time))
 
 
-def saves_by_step(record: Record, attempt: int) -> list[list[Transfer]]:
-    """Each checkpoint as the saves that make it up, oldest first."""
-    by_step = collections.defaultdict(list)
-    for one in record.derived(transfers):
-        if (one.attempt, one.op, one.is_state) == (attempt, SAVE, True):
-            by_step[one.step].append(one)
-    return list(by_step.values())
-
-
-def last_complete(record: Record, attempt: int) -> list[Transfer]:
-    """Every rank that takes part has ended its save, and no broken save has overwritten it."""
-    checkpoints = saves_by_step(record, attempt)
-    spoilt: set[str] = set()
-    for place in reversed(range(len(checkpoints))):
-        saves = checkpoints[place]
-        savers = [{one.rank for one in own} for own in checkpoints[max(place - 2, 0) : place + 1]]
-        # A rank that has died before its save is known from the checkpoints before.
-        has_all = savers[-1] >= set.intersection(*savers[:-1] or savers)
-        if has_all and all(one.is_complete and one.path not in spoilt for one in saves):
-            return saves
-        spoilt |= {one.path for one in saves}
-    return []
+def _share_folder(saves: list[Transfer]) -> None:
+    """Of the ranks that write a folder together, only the first notes what becomes of it."""
+    if noted := next((one for one in saves if one.inode), None):
+        for one in saves:
+            if not one.inode:
+                one.path, one.is_gone = noted.path, noted.is_gone
+                one.inode, one.modified_ns = noted.inode, noted.modified_ns
 
 
 def origins(record: Record) -> dict[int, Origin]:
@@ -107,16 +115,23 @@ def origins(record: Record) -> dict[int, Origin]:
     for attempt in record.manifest.attempts:
         loads = [t for t in own if (t.attempt, t.op, t.is_state) == (attempt.number, LOAD, True)]
         # A script may call `distlog.step` first. One rank's load may fail where another's works.
-        if loads := [one for one in loads if not one.step]:
+        if loads := [one for one in loads if not one.step and one.holds != NO_WEIGHTS]:
             runs = itertools.chain([(record.path, own)], _earlier_runs(record, loads))
             saved = next(filter(None, (_origin(loads, *run) for run in runs)), None)
-            found[attempt.number] = saved or Origin(path=loads[-1].path)
+            found[attempt.number] = saved or Origin(path=_likeliest_first(loads)[0].path)
     return found
+
+
+def _likeliest_first(loads: list[Transfer]) -> list[Transfer]:
+    """Returns one load for each path: weights before the rest, and later ones before earlier."""
+    # Of the ranks that load a folder, only the first notes its time.
+    by_path = {one.path: one for one in sorted(loads, key=lambda one: bool(one.modified_ns))}
+    return sorted(by_path.values(), key=lambda one: (one.may_hold_weights, one.time), reverse=True)
 
 
 def _origin(loads: list[Transfer], run: Path, candidates: list[Transfer]) -> Origin | None:
     saves = [one for one in reversed(candidates) if one.op == SAVE and one.is_complete]
-    for load in {one.path: one for one in reversed(loads)}.values():
+    for load in _likeliest_first(loads):
         if save := next((one for one in saves if _is_same_file(one, load)), None):
             return Origin(
                 path=load.path,
@@ -132,10 +147,8 @@ def _is_same_file(save: Transfer, load: Transfer) -> bool:
     if save.time > load.time:
         return False
     if save.modified_ns and load.modified_ns:
-        # A file server may set the time anew when the file is flushed.
-        is_as_old = abs(save.modified_ns - load.modified_ns) < (
-            2e9 if save.path == load.path else 1
-        )
+        slack_ns = FILE_TIME_SLACK_NS if save.path == load.path else 1
+        is_as_old = abs(save.modified_ns - load.modified_ns) < slack_ns
         return is_as_old and save.size_bytes == load.size_bytes
     return save.path == load.path
 

@@ -6,6 +6,8 @@ from distlog.analysis.clocks import clock_offsets
 from distlog.analysis.failures import endings
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, split, stretches
+from distlog.analysis.timing.completeness import last_completed
+from distlog.analysis.timing.remains import remains
 from distlog.analysis.timing.stretches import Stretch
 
 KEPT, LOST, RESTARTS = "kept_steps", "lost_steps", "restarts"
@@ -62,10 +64,14 @@ def _kept_until(record: Record, attempt: int) -> tuple[float, str | None]:
     own = [o.step for o in resumed if (o.run, o.attempt) == (record.path.name, attempt)]
     if own and own[-1] is not None:
         return own[-1], None
-    saves = checkpoints.last_complete(record, attempt)
+    # A checkpoint that was deleted later had still kept its steps. The disk is asked only because
+    # one that seems overwritten may have been renamed in time.
+    saved = last_completed(record, attempt) or next(
+        (one.saved for one in remains(record, attempt) if one.is_complete), None
+    )
     has_other_origin = resumed and resumed[0].run
-    if saves and saves[0].step is not None and (attempt == numbers[-1] or not has_other_origin):
+    if saved and saved.step is not None and (attempt == numbers[-1] or not has_other_origin):
         doubt = f"Attempt {attempt} is taken to be kept up to its last checkpoint."
-        return saves[0].step, None if attempt == numbers[-1] else doubt
+        return saved.step, None if attempt == numbers[-1] else doubt
     doubt = f"No checkpoint of attempt {attempt} was seen, so its steps count as lost."
-    return -1, None if saves else doubt
+    return -1, None if saved else doubt

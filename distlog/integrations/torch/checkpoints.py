@@ -1,9 +1,8 @@
-"""Records saves and loads through torch.save, torch.load and torch.distributed.checkpoint."""
+"""Records saves and loads through torch, its distributed checkpoints, safetensors and Lightning."""
 
 import io
 import itertools
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable
@@ -13,8 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from distlog.events.job import Limit
-from distlog.events.timing import CHECKPOINT, COMPUTE, DATA, LOAD, SAVE, Checkpoint
+from distlog.events.timing import CHECKPOINT, COMPUTE, DATA, LOAD, NO_WEIGHTS, SAVE, Checkpoint
 from distlog.events.urls import is_url, public
+from distlog.integrations.torch.saved_contents import contents_of, is_named_like_state
 from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -29,10 +29,9 @@ from distlog.recording.patching import (
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
+from distlog.store import disks
+from distlog.store.saved_files import Stamp, renamed_to, stamp_of
 
-_STATE_KEY = re.compile(r".*\.(weight|bias)|bias|param_groups|.*state_dict")
-_STATE_PATH = re.compile(r"(ckpt|checkpoint)[^/]*(/[^/]*)?$", re.IGNORECASE)
-_MAX_KEYS, _MAX_DEPTH = 20, 3
 _MAX_OTHER_FILES = 100  # a job may keep each sample, or each step's output, in a file
 _numbers, _other_files = itertools.count(), itertools.count()
 _in_background: set[str] = set()  # the paths of asynchronous saves
@@ -40,14 +39,22 @@ _just_saved: list["_Call"] = []
 
 
 class _Call:
-    def __init__(self, op: str, function: str, path: str, is_state: bool) -> None:
-        self.event = Checkpoint(
-            number=next(_numbers), op=op, function=function, path=path, is_state=is_state
-        )
+    def __init__(self, op: str, function: str, path: str, **facts: Any) -> None:
+        self.event = Checkpoint(number=next(_numbers), op=op, function=function, path=path, **facts)
         self._step, self._began = active().steps.number, perf_counter()
-        self._inode = 0
-        if is_state:
+        self._stamp: Stamp | None = None
+        self._inodes: set[int | None] = set()  # of what was saved, and of its folder
+        if self.event.is_state:
             self._record()
+
+    def take_stamp(self, error: BaseException | None) -> None:
+        """A call that worked shows that its disk answers. One that failed may have timed out."""
+        path = self.event.path
+        if not os.path.isabs(path) or (error and not disks.is_local(path)):
+            return
+        with ignoring(OSError):
+            if stamp := stamp_of(path):
+                self.event, self._stamp = replace(self.event, **stamp._asdict()), stamp
 
     def end(self, error: BaseException | None, **facts: Any) -> None:
         duration_ms = round((perf_counter() - self._began) * 1000, 3)
@@ -58,20 +65,31 @@ class _Call:
             self._record()
         elif others == _MAX_OTHER_FILES:
             active().observe(Limit(what="saves and loads of files that are no checkpoints"))
-        if self.event.op == SAVE and self.event.is_state and not error:
+        if self.event.op == SAVE and self.event.is_state and self._stamp and not error:
+            self._look_again_at_next_step()
+
+    def _look_again_at_next_step(self) -> None:
+        """A network disk may have frozen by then, so there the look is left to the run's reader."""
+        folder = os.path.dirname(self.event.path)
+        if all(map(disks.is_local, (self.event.path, folder, os.path.dirname(folder)))):
             with ignoring(OSError):
-                self._inode = os.stat(self.event.path).st_ino
+                self._inodes = {os.stat(path).st_ino for path in (self.event.path, folder)}
                 _just_saved.append(self)
             if _follow_renames not in active().steps.before_step:
                 active().steps.before_step.append(_follow_renames)
 
     def follow_rename(self) -> None:
-        """A careful script saves under another name first."""
-        if not os.path.exists(self.event.path):
-            with ignoring(OSError), os.scandir(os.path.dirname(self.event.path)) as entries:
-                if found := next((one for one in entries if one.inode() == self._inode), None):
-                    self.event = replace(self.event, path=found.path)
-                    self._record()
+        """A careful script saves under another name first, and some upload a file and delete it."""
+        path = self.event.path
+        if not self._stamp or (now := stamp_of(path)) == self._stamp:
+            return
+        # Any other entry of a folder may be the mount point of a network disk.
+        if found := renamed_to(path, self._stamp, lambda entry: entry.inode() in self._inodes):
+            self.event = replace(self.event, path=found)
+            self._record()
+        elif now is None:
+            self.event = replace(self.event, is_gone=True)
+            self._record()
 
     def _record(self) -> None:
         active().observe(self.event, self._step)
@@ -80,7 +98,8 @@ class _Call:
 @guarded
 def _follow_renames() -> None:
     while _just_saved:
-        _just_saved.pop().follow_rename()
+        with ignoring(OSError):
+            _just_saved.pop().follow_rename()
 
 
 Begin = Callable[[dict[str, Any]], _Call | None]  # is given the arguments by name
@@ -89,10 +108,22 @@ End = Callable[[_Call, dict[str, Any], Any, BaseException | None], None]  # and 
 
 def _attach_torch(torch: Any) -> None:
     module = torch.serialization
-    wrap(module, "save", _recording(_begin_save, _end_file, is_pause=True))
-    wrap(module, "load", _recording(_begin_load, _end_load, is_pause=False))
+    wrap(module, "save", _saving("torch.save", target="f", content="obj"))
+    wrap(module, "load", _loading("torch.load", target="f"))
     torch.save, torch.load = module.save, module.load
     active().on_finish.append(_follow_renames)
+
+
+def _attach_safetensors(module: Any) -> None:
+    """`save_model` and `load_model` call these two."""
+    wrap(module, "save_file", _saving("safetensors.torch.save_file", "filename", "tensors"))
+    wrap(module, "load_file", _loading("safetensors.torch.load_file", "filename"))
+
+
+def _attach_lightning(module: Any) -> None:
+    """Lightning gives torch.save a buffer, and then writes that buffer through fsspec."""
+    saving = _saving("lightning.save_checkpoint", target="path", content="checkpoint")
+    wrap(module.TorchCheckpointIO, "save_checkpoint", saving)
 
 
 def _attach_distributed(package: Any) -> None:
@@ -155,51 +186,39 @@ def _path_of(target: Any) -> str | None:
     return public(path) if is_url(path) else os.path.abspath(path)
 
 
-def _holds_state(value: Any, depth: int = 0) -> bool:
-    """By types and keys alone, so that none of the job's code runs."""
-    cls = type(value)
-    if issubclass(cls, sys.modules["torch"].nn.Module):
-        return True
-    if depth == _MAX_DEPTH or not (issubclass(cls, dict) or cls in (list, tuple)):
-        return False
-    if issubclass(cls, dict) and "_metadata" in getattr(value, "__dict__", ()):  # a state_dict()
-        return True
-    items = dict.items(value) if issubclass(cls, dict) else enumerate(value)
-    return any(
-        (type(key) is str and _STATE_KEY.fullmatch(key)) or _holds_state(item, depth + 1)
-        for key, item in itertools.islice(items, _MAX_KEYS)
-    )
+def _saving(function: str, target: str, content: str) -> Wrapper:
+    """`target` and `content` are the names of the function's arguments."""
+
+    def begin(arguments: dict[str, Any]) -> _Call | None:
+        if _is_called_by_torch() or not (path := _path_of(arguments.get(target))):
+            return None
+        return _Call(SAVE, function, path, **contents_of(arguments.get(content), path)._asdict())
+
+    return _recording(begin, _end_save, is_pause=True)
 
 
-def _begin_save(arguments: dict[str, Any]) -> _Call | None:
-    return _begin_file(SAVE, arguments.get("f"), arguments.get("obj"))
+def _loading(function: str, target: str) -> Wrapper:
+    def begin(arguments: dict[str, Any]) -> _Call | None:
+        if _is_called_by_torch() or not (path := _path_of(arguments.get(target))):
+            return None
+        return _Call(LOAD, function, path, is_state=is_named_like_state(path))
+
+    return _recording(begin, _end_load, is_pause=False)
 
 
-def _begin_load(arguments: dict[str, Any]) -> _Call | None:
-    return _begin_file(LOAD, arguments.get("f"), None)
-
-
-def _begin_file(op: str, target: Any, content: Any) -> _Call | None:
-    if _is_called_by_torch() or not (path := _path_of(target)):
-        return None
-    return _Call(op, f"torch.{op}", path, bool(_STATE_PATH.search(path)) or _holds_state(content))
-
-
-def _end_file(call: _Call, arguments: object, result: Any, error: BaseException | None) -> None:
-    # What a load that fails before the first step would have held is unknown, and likely state.
-    fails_to_resume = error is not None and call.event.op == LOAD and not active().steps.number
-    facts: dict[str, Any] = {
-        "is_state": call.event.is_state or fails_to_resume or _holds_state(result)
-    }
-    with ignoring(OSError):
-        status = os.stat(call.event.path)
-        facts |= {"size_bytes": status.st_size, "modified_ns": status.st_mtime_ns}
-    call.end(error, **facts)
+def _end_save(call: _Call, arguments: object, result: Any, error: BaseException | None) -> None:
+    call.take_stamp(error)
+    call.end(error)
 
 
 def _end_load(call: _Call, arguments: object, result: Any, error: BaseException | None) -> None:
     """Only now is it known to be a checkpoint, and not a file of batches."""
-    _end_file(call, arguments, result, error)
+    call.take_stamp(error)
+    if error:
+        # What a load that fails before the first step would have held is unknown, and likely state.
+        call.end(error, is_state=call.event.is_state or not active().steps.number)
+    else:
+        call.end(None, **contents_of(result, call.event.path)._asdict())
     timeline = active().timeline
     if (
         call.event.is_state
@@ -215,11 +234,18 @@ def _folder_of(arguments: dict[str, Any]) -> str:
     return _path_of(given) or f"<{type(storage).__name__}>"
 
 
+def _folder_call(op: str, function: str, arguments: dict[str, Any]) -> _Call:
+    path = _folder_of(arguments)
+    holds = contents_of(arguments.get("state_dict"), path).holds
+    # An object of the job's may hand over weights that cannot be seen in it.
+    known = None if holds == NO_WEIGHTS else holds
+    return _Call(op, f"torch.distributed.checkpoint.{function}", path, is_state=True, holds=known)
+
+
 def _begin_folder(op: str) -> Begin:
     def begin(arguments: dict[str, Any]) -> _Call | None:
-        path = _folder_of(arguments)
-        is_recorded = op == SAVE and path in _in_background
-        return None if is_recorded else _Call(op, f"torch.distributed.checkpoint.{op}", path, True)
+        is_recorded = op == SAVE and _folder_of(arguments) in _in_background
+        return None if is_recorded else _folder_call(op, op, arguments)
 
     return begin
 
@@ -229,14 +255,17 @@ def _end_folder(
 ) -> None:
     """The size is that of all ranks' files, so rank 0 alone adds it up."""
     place = active().place
+    is_first_rank = not (place and place.rank)
     stored = getattr(metadata or arguments.get("storage_reader"), "storage_data", None)
-    items = stored.values() if isinstance(stored, dict) and not (place and place.rank) else ()
+    items = stored.values() if isinstance(stored, dict) and is_first_rank else ()
+    if is_first_rank:
+        call.take_stamp(error)
     call.end(error, size_bytes=sum(getattr(item, "length", 0) for item in items) or None)
 
 
 def _begin_background(arguments: dict[str, Any]) -> _Call:
-    _in_background.add(path := _folder_of(arguments))
-    return _Call(SAVE, "torch.distributed.checkpoint.async_save", path, True)
+    _in_background.add(_folder_of(arguments))
+    return _folder_call(SAVE, "async_save", arguments)
 
 
 def _end_background(
@@ -259,5 +288,11 @@ def _end_background(
 
 INTEGRATION = Integration(
     "torch.checkpoints",
-    {"torch": _attach_torch, "torch.distributed.checkpoint": _attach_distributed},
+    {
+        "torch": _attach_torch,
+        "torch.distributed.checkpoint": _attach_distributed,
+        "safetensors.torch": _attach_safetensors,
+        "lightning.fabric.plugins.io.torch_io": _attach_lightning,
+        "lightning_fabric.plugins.io.torch_io": _attach_lightning,
+    },
 )

@@ -41,6 +41,12 @@ def test_steps_and_metrics_are_the_framework_s_own():
     for name in runs.keys() - healthy:
         assert (name, faults(name)) == (name, [("crash", [1], 7)])
 
+    for name, path in {"trainer": "failed/checkpoint-6", "lightning": "saved/step=6.ckpt"}.items():
+        left = f"the last complete one is {Path(path).absolute()}, saved after step 5."
+        assert left in told(alarms(distlog.load(f"{name}-raises"))[0])
+    origin = cli_json("perf", "trainer-resumed")["resumed_from"]
+    assert (origin["run"], origin["step"]) == (distlog.load("trainer").path.name, 13)
+
     pairs = logged("lightning")
     means = {step: sum(pairs[2 * step : 2 * step + 2]) / 2 for step in range(20)}
     assert series("train_loss", "lightning") == pytest.approx(means, rel=1e-4)

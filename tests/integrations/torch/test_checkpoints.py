@@ -2,10 +2,12 @@
 
 import io
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -101,6 +103,94 @@ def test_a_rank_that_died_before_its_own_part_leaves_that_checkpoint_incomplete(
         torch.save(model.state_dict(), f"model-{step}-{rank}.pt")
 
     assert "saved after step 4" in left(run_ranks(saving(save), 2, check=False))
+
+
+def as_trainer_does(model, step, rank, folder="checkpoint-{}", dies_at=None):
+    if rank == 0:
+        (folder := Path(folder.format(step + 1))).mkdir()
+        torch.save({"lr": 1e-3}, folder / "training_args.bin")
+        if step == dies_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        safetensors.torch.save_file(model.module.state_dict(), folder / "model.safetensors")
+        torch.save(torch.optim.Adam(model.parameters()).state_dict(), folder / "optimizer.pt")
+
+
+def test_a_folder_with_arguments_and_no_weights_is_no_checkpoint():
+    text = left(run_ranks(saving(lambda *args: as_trainer_does(*args, dies_at=9)), 2, check=False))
+    whole, half = Path("checkpoint-5").absolute(), Path("checkpoint-10").absolute()
+    assert text.startswith(f"the last complete one is {whole}, saved after step 4. That loses 5")
+    assert f"no weights were seen to be saved with {half}." in text
+
+
+def test_a_deleted_checkpoint_is_not_the_file_that_gets_its_inode():
+    def save(model, step, rank):
+        if rank == 0:
+            torch.save(model.state_dict(), "model.pt")
+            os.rename("model.pt", "notes.txt")  # which is sure to have the same inode
+            Path("notes.txt").write_text("uploaded")
+
+    run = run_ranks(saving(save), 2, check=False)
+    assert "model.pt, saved after step 9, is no longer there" in left(run)
+    assert "notes.txt" not in left(run) and "last complete" not in left(run)
+    assert [one["is_gone"] for one in cli_json("perf", run.path)["checkpoints"]] == [True, True]
+
+
+@pytest.mark.parametrize("write", ["files", "distributed"])
+def test_a_renamed_folder_is_followed_and_links_the_run_that_resumes_from_it(write):
+    def save(model, step, rank):
+        if write == "files":
+            as_trainer_does(model, step, rank, folder="unfinished")
+        else:
+            dcp.save(model.module.state_dict(), checkpoint_id="unfinished")
+        if rank == 0:
+            os.rename("unfinished", f"checkpoint-{step + 1}")
+            shutil.rmtree(f"checkpoint-{step - 4}", ignore_errors=True)
+
+    def resume():
+        if write == "files":
+            safetensors.torch.load_model(Net(), "checkpoint-10/model.safetensors")
+        else:
+            dcp.load(Net().state_dict(), checkpoint_id="checkpoint-10")
+        train(data=batches(3))
+
+    first = run_ranks(saving(save), 2, check=False)
+    assert left(first).startswith(f"the last complete one is {Path('checkpoint-10').absolute()},")
+    assert "no longer there" not in left(first)
+    origin = cli_json("perf", run_ranks(resume, 2).path)["resumed_from"]
+    assert (origin["run"], origin["step"]) == (first.path.name, 9)
+
+
+def test_a_rank_does_not_come_back_to_a_network_disk_after_its_save():
+    def job():
+        from distlog.store import disks
+
+        disks.is_local = lambda path: False
+        model, touched, stat = Net(), [], os.stat
+
+        def after_step(step):
+            if step == 4:
+                torch.save(model.state_dict(), "partial")
+                os.rename("partial", "model.pt")
+                os.stat = lambda path, **how: touched.append(str(path)) or stat(path, **how)
+            if step == 7:
+                raise ValueError(f"touched {[path for path in touched if 'partial' in path]}")
+
+        train(model, after_step=after_step)
+
+    run = run_ranks(job, 1, check=False)
+    assert "touched []" in run.findings[0].summary
+    assert left(run).startswith(f"the last complete one is {Path('model.pt').absolute()},")
+
+
+def test_a_data_set_among_the_checkpoints_is_not_resumed_from_and_not_left_behind():
+    def job():
+        os.mkdir("checkpoints")
+        torch.save({"input_ids": torch.ones(9, 4)}, "checkpoints/tokenised.pt")
+        torch.load("checkpoints/tokenised.pt")
+        raise ValueError("bad sample")
+
+    run = run_ranks(job, 1, check=False)
+    assert left(run) == "" and cli_json("perf", run.path)["resumed_from"] is None
 
 
 def test_a_resumed_run_links_to_the_save_even_if_the_file_has_moved():
