@@ -1,11 +1,8 @@
-"""Takes a number in any form. One on a GPU stays there, and is read later with many others."""
+"""Takes a number in any form. One on a GPU is read once its copy has arrived."""
 
-import functools
 import numbers
 import operator
-import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +10,6 @@ from distlog.events.codec import MAX_NUMBER
 from distlog.events.metrics import USER
 from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torch.tensors import leaves
-from distlog.interruptions import ignoring
-from distlog.keeping import never_free
 from distlog.recording import recorder
 from distlog.recording.calls import is_off
 from distlog.recording.guard import guarded
@@ -22,17 +17,6 @@ from distlog.recording.notices import say_once
 from distlog.recording.recorder import active
 
 Use = Callable[[float], None]
-_BATCH, _MAX_WAIT_SECONDS = 64, 2
-
-
-class _OnDevice:
-    def __init__(self) -> None:
-        self.copies: list[Any] = []
-        self.uses: list[Use] = []
-        self.began = time.monotonic()
-
-
-_batches: dict[Any, _OnDevice] = {}  # by device
 
 
 def metric(name: str, value: Any) -> None:
@@ -72,6 +56,14 @@ def read(value: Any, use: Use) -> bool:
     return is_number
 
 
+def read_ratio(above: Any, below: Any, use: Use) -> None:
+    """Divides two tensors of one element on the host, which launches no kernel."""
+    with leaves.unseen():
+        pair = [_local_part(above), _local_part(below)]
+        if all(map(leaves.is_readable, pair)):
+            readback.all_on_host(pair, lambda copies: use((copies[0] / copies[1]).item()))
+
+
 def _local_part(tensor: Any) -> Any:
     """Of a DTensor, where that is the whole. Making it so would take a collective."""
     if type(tensor).__name__ == "DTensor" and all(p.is_replicate() for p in tensor.placements):
@@ -80,56 +72,12 @@ def _local_part(tensor: Any) -> Any:
 
 
 def _read_tensor(tensor: Any, use: Use) -> bool:
-    if not leaves.is_readable(tensor) or tensor.numel() != 1:
-        return False
     if module_calls.is_tracing():
         return True
     with leaves.unseen():
-        if tensor.is_cpu:
-            number = float(tensor.item())
-        else:  # a copy, since the job may change its own in place
-            _keep(tensor.reshape(()).to(sys.modules["torch"].float64, copy=True), use)
-            return True
-    use(number)
-    return True
-
-
-def _keep(copy: Any, use: Use) -> None:
-    _prepare()
-    batch = _batches.get(copy.device) or _batches.setdefault(copy.device, _OnDevice())
-    batch.copies.append(copy)
-    batch.uses.append(use)
-    if len(batch.copies) >= _BATCH or time.monotonic() - batch.began > _MAX_WAIT_SECONDS:
-        _send(copy.device)
-
-
-def _send(device: Any) -> None:
-    batch = _batches.pop(device)
-
-    def share_out(arrived: list[float]) -> None:
-        for use, number in zip(batch.uses, arrived, strict=True):
-            use(number)
-
-    readback.later(sys.modules["torch"].stack(batch.copies), share_out)
-
-
-@functools.cache
-def _prepare() -> None:
-    active().on_finish.insert(0, _send_all)  # before the hook that waits for the copies
-    os.register_at_fork(after_in_child=_abandon)
-
-
-@guarded
-def _send_all() -> None:
-    with ignoring(RuntimeError):  # the job's own CUDA error
-        for device in list(_batches):
-            _send(device)
-
-
-def _abandon() -> None:
-    """Freeing a GPU's tensor may call CUDA, which aborts a forked child."""
-    never_free(dict(_batches))
-    _batches.clear()
+        if is_number := leaves.is_readable(tensor) and tensor.numel() == 1:
+            readback.on_host(tensor, lambda copy: use(float(copy.item())))
+    return bool(is_number)
 
 
 def numbered(name: str, number: int) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from distlog.events.timing import CHECKPOINT, EVALUATION, OTHER, PARTS
 from distlog.integrations.torch import backward, module_calls
+from distlog.integrations.torch.tensors import leaves
 from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -75,8 +76,13 @@ def _attach(module: object) -> None:
 
 def _find_device(losses: Any) -> None:
     """The loss's, since the current device may have no context yet."""
-    if not _clock and active().steps.sampled and getattr(losses[0], "is_cuda", False):
-        start(losses[0].device)
+    if _clock or not (losses and active().steps.sampled):
+        return
+    with leaves.unseen():
+        device = losses[0].device if getattr(losses[0], "is_cuda", False) else None
+    # A fake tensor, with which a script estimates its memory, names a GPU that it does not use.
+    if device and not hasattr(losses[0], "fake_mode"):
+        start(device)
 
 
 def start(device: Any) -> None:

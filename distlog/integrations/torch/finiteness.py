@@ -1,7 +1,9 @@
 """Checks the root model's inputs and loss for NaN and infinity."""
 
+import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from distlog.events.tensors import Finiteness, FrequentFiniteness
@@ -13,6 +15,8 @@ from distlog.recording.steps import StepCounter
 
 _SMALL_OUTPUT = 1 << 14
 _ESSENTIAL_EVENTS = 50
+# Of one call's inputs, or of its output, the host looks at this much. That launches no kernel.
+_HOST_BYTES = 4 << 20
 
 
 class _History:
@@ -48,38 +52,56 @@ class Check:
             self._check_inputs(args, kwargs)
 
     def _check_inputs(self, args: Any, kwargs: Any) -> None:
-        torch = sys.modules["torch"]
         given = {"input" if len(args) == 1 else f"input {i}": arg for i, arg in enumerate(args)}
+        room = _HOST_BYTES
         with leaves.unseen():
             for name, tensor in _floats(given | kwargs):
+                note = functools.partial(self._note_input, name)
+                room -= _reduce(tensor, _largest_magnitude, note, room)
 
-                def note(extremes: list[float], name: str = name) -> None:
-                    if not all(map(math.isfinite, extremes)):
-                        self._bad_inputs.append(name)
-
-                readback.later(torch.stack(torch.aminmax(tensor)), note)
+    def _note_input(self, name: str, largest: float) -> None:
+        if not math.isfinite(largest):
+            self._bad_inputs.append(name)
 
     def finish(self, output: Any) -> None:
         """The loss is the first scalar that needs a gradient, else the first float tensor."""
-        first = output[0] if type(output) is tuple and output else output
-        if type(first) is sys.modules["torch"].Tensor and first.requires_grad and not first.ndim:
-            readback.later(first.detach(), self._note)  # the usual case, without a search
-            return
-        found = []
-        for _, tensor in _floats({"": output}):
-            found.append(tensor)
-            if tensor.numel() == 1 and tensor.requires_grad:
-                readback.later(tensor.detach().reshape(()), self._note)
-                return
-        if found and (self._sampled or found[0].numel() <= _SMALL_OUTPUT):
-            with leaves.unseen():
+        with leaves.unseen():
+            first = None
+            for _, tensor in _floats({"": output}):
+                if tensor.numel() == 1 and tensor.requires_grad:
+                    readback.on_host(tensor, lambda copy: self._note(copy.item()))
+                    return
+                first = tensor if first is None else first
+            if first is not None and (self._sampled or first.numel() <= _SMALL_OUTPUT):
                 # The largest alone: -inf is an ordinary mask in logits.
-                readback.later(found[0].amax(), self._note)
-        elif self._sampled:
-            self._note(None)
+                _reduce(first, sys.modules["torch"].amax, self._note, _HOST_BYTES)
+            elif self._sampled:
+                self._note(None)
 
     def _note(self, loss: float | None) -> None:
         _history.note(self._step, self._bad_inputs, loss)
+
+
+def _reduce(
+    tensor: Any, reduction: Callable[[Any], Any], use: Callable[[float], None], room: int
+) -> int:
+    """The host reduces a tensor of up to `room` bytes. Returns how many it was given."""
+    # Each value of an expanded tensor counts once, and the order of the values does not matter.
+    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    if tensor.is_contiguous() and tensor.nbytes <= room:
+        readback.on_host(tensor, lambda copy: use(reduction(copy).item()))
+        return int(tensor.nbytes)
+    readback.on_host(reduction(tensor), lambda copy: use(copy.item()))
+    return 0
+
+
+def _largest_magnitude(tensor: Any) -> Any:
+    """Neither way copies the tensor. The norm is one kernel on a GPU, but slow on a CPU."""
+    torch = sys.modules["torch"]
+    if tensor.is_cuda:
+        return torch.linalg.vector_norm(tensor, math.inf)
+    return torch.maximum(tensor.amax(), -tensor.amin())
 
 
 def _floats(values: dict[str, Any]) -> Any:

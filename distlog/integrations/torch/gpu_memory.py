@@ -1,7 +1,8 @@
-"""The CUDA allocator's figures, which are read on the job's own thread as a step begins.
+"""The CUDA allocator's figures of the GPU on which this rank holds most.
 
-They need a lock that is held during cudaMalloc and cudaFree, and wait for it with the GIL held.
-From the watchdog's thread that would stop the whole process, for as long as the GPU hangs.
+They are read on the job's own thread, as a step begins, since they need a lock that is held during
+cudaMalloc and cudaFree, and wait for it with the GIL held. From the watchdog's thread that would
+stop the whole process, for as long as the GPU hangs.
 """
 
 import sys
@@ -12,6 +13,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
 _INTERVAL_SECONDS = 2
+_ALLOCATORS_WITH_FIGURES = ("native", "cudaMallocAsync")  # one that the job plugs in has none
 
 
 class GpuMemory:
@@ -32,8 +34,12 @@ class GpuMemory:
     @guarded
     def _read(self) -> None:
         cuda = sys.modules["torch.cuda"]
-        stats = cuda.memory_stats_as_nested_dict()  # of the current device
+        if cuda.get_allocator_backend() not in _ALLOCATORS_WITH_FIGURES:
+            return
+        # The current device is GPU 0 in a job that never calls `set_device`. This makes no context.
+        by_device = [cuda.memory_stats_as_nested_dict(at) for at in range(cuda.device_count())]
+        stats = max(by_device, key=lambda stats: stats["reserved_bytes"]["all"]["current"])
         self.allocated = stats["allocated_bytes"]["all"]["current"]
         self.reserved = stats["reserved_bytes"]["all"]["current"]
-        if self.reserved and not self.limit:
-            self.limit = cuda.get_device_properties(cuda.current_device()).total_memory
+        if self.reserved:
+            self.limit = cuda.get_device_properties(by_device.index(stats)).total_memory

@@ -67,9 +67,9 @@ def weights_of(optimizer: Any) -> Iterator[Any]:
     return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
-def held_weights() -> set[int]:
-    """The ids of all that are in some optimizer, whether or not it has made a step."""
-    return {id(weight) for optimizer in list(_all) for weight in weights_of(optimizer)}
+def all_weights() -> Iterator[Any]:
+    """All that are in some optimizer, whether or not it has made a step."""
+    return (weight for optimizer in list(_all) for weight in weights_of(optimizer))
 
 
 def _before_step(optimizer: Any) -> None:

@@ -1,20 +1,40 @@
-"""Reads small result tensors with no device sync: from a GPU, once their copy has arrived."""
+"""Reads small tensors with no device sync: from a GPU, once their copy has arrived.
+
+The copy of a dense tensor launches no kernel and takes no memory on the GPU. It is made in the
+stream's order, so it holds the values as they are now, even if the job goes on to change them.
+"""
 
 import collections
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from distlog.interruptions import pass_on
+from distlog.integrations.torch.tensors import leaves
+from distlog.interruptions import ignoring
 from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
-_pending: collections.deque[tuple[Any, Any, Any, Callable[[Any], None]]] = collections.deque()
-_FLUSH_SECONDS = 0.5
+Use = Callable[[Any], None]
+_EXIT_SECONDS = 0.5  # for the job's last steps to end; a hung GPU must not hold up the exit
+
+
+class _Copy(NamedTuple):
+    tensor: Any  # on the host
+    arrived: Any  # a CUDA event
+    stream: Any
+    use: Use
+    may_launch: bool
+
+
+_pending: collections.deque[_Copy] = collections.deque()
+_streams: set[Any] = set()  # those that copies were made on
+_draining = threading.Lock()
+_has_given_up = False
 
 
 @functools.cache
@@ -26,46 +46,105 @@ def _prepare() -> None:
 
 def _abandon() -> None:
     """Freeing pinned memory or an event calls CUDA, which aborts a forked child."""
-    if _pending:
-        never_free(list(_pending))
-        _pending.clear()
+    never_free(list(_pending))
+    _pending.clear()
+    _streams.clear()
 
 
-def later(tensor: Any, use: Callable[[Any], None]) -> None:
+def later(tensor: Any, use: Use) -> None:
     """Calls `use(tensor.tolist())`: now for a CPU tensor, else at a later `drain`."""
     copy_later(tensor, lambda copy: use(copy.tolist()))
 
 
-def copy_later(tensor: Any, use: Callable[[Any], None]) -> None:
+def copy_later(tensor: Any, use: Use) -> None:
+    """Calls `use` with the tensor on the host. It may go on with that stream's other tensors."""
+    _begin(tensor, use, may_launch=True)
+
+
+def on_host(tensor: Any, use: Use) -> None:
+    """Like `copy_later`, where `use` touches no GPU. It is then called even if one hangs later."""
+    _begin(tensor, use, may_launch=False)
+
+
+def all_on_host(tensors: list[Any], use: Callable[[list[Any]], None]) -> None:
+    """Calls `use` once, with the copies of all the tensors in their order."""
+    copies: dict[int, Any] = {}
+
+    def collect(place: int, copy: Any) -> None:
+        copies[place] = copy
+        if len(copies) == len(tensors):
+            use([copies[place] for place in range(len(tensors))])
+
+    for place, tensor in enumerate(tensors):
+        on_host(tensor, functools.partial(collect, place))
+
+
+def _begin(tensor: Any, use: Use, may_launch: bool) -> None:
     if tensor.is_cpu:
         use(tensor)
     elif tensor.is_cuda:
         _prepare()
         cuda = sys.modules["torch"].cuda
-        copy, arrived = tensor.to("cpu", non_blocking=True), cuda.Event()
-        stream = cuda.current_stream(tensor.device)
+        with leaves.unseen():
+            copy, stream = tensor.to("cpu", non_blocking=True), cuda.current_stream(tensor.device)
+        arrived = cuda.Event()
         arrived.record(stream)
-        _pending.append((copy, arrived, stream, use))
+        _streams.add(stream)
+        _pending.append(_Copy(copy, arrived, stream, use, may_launch))
         drain()
 
 
 def drain() -> None:
-    while _pending and _pending[0][1].query():
-        copy, _, stream, use = _pending.popleft()
-        with sys.modules["torch"].cuda.stream(stream):  # `use` may go on with that stream's tensors
-            use(copy)
+    """Uses the copies that have arrived, in their order."""
+    # Not blocking: another thread is at it, or this one is, and was called back by a `use`.
+    if not _pending or not _draining.acquire(blocking=False):
+        return
+    try:
+        while _pending and _pending[0].arrived.query():
+            _use(_pending.popleft())
+    finally:
+        _draining.release()
+
+
+def _use(copy: _Copy) -> None:
+    with leaves.unseen():
+        if not copy.may_launch:
+            copy.use(copy.tensor)
+            return
+        # Leaving a stream selects the earlier device, and would make a context there.
+        cuda = sys.modules["torch"].cuda
+        with cuda.device(copy.stream.device), cuda.stream(copy.stream):
+            copy.use(copy.tensor)
+
+
+def is_idle_at_exit() -> bool:
+    """Whether the GPUs have done all their work. Only then may the exit give them more."""
+    global _has_given_up
+    deadline = time.monotonic() + (0 if _has_given_up else _EXIT_SECONDS)
+    with ignoring(RuntimeError):  # the job's own CUDA error
+        while not (is_idle := all(stream.query() for stream in list(_streams))):
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(0.001)
+        _has_given_up = not is_idle
+        return is_idle
+    return False
 
 
 @guarded
 def _flush() -> None:
-    deadline = time.monotonic() + _FLUSH_SECONDS  # a hung GPU must not hold up the exit
-    while _pending and time.monotonic() < deadline:
-        try:
+    with ignoring(RuntimeError):  # the job's own CUDA error
+        # A `use` may begin another copy, so this can take several rounds.
+        while _pending and not _draining.locked() and is_idle_at_exit():
             drain()
-        except RuntimeError as error:  # the job's own CUDA error
-            pass_on(error)
-            _pending.clear()
-        time.sleep(0.001)
+    # The GPU may be stuck, and freeing pinned memory would add an event to its stream.
+    left = list(_pending)
+    never_free(left)
+    _pending.clear()
+    with ignoring(RuntimeError):
+        for copy in left:
+            if not copy.may_launch and copy.arrived.query():
+                _use(copy)
 
 
 def to_device(values: list[int], like: Any) -> Any:

@@ -3,11 +3,12 @@
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.learning import Checked, CheckedWeights, Checksums, Optimizer
 from distlog.events.ranks import format_ranks
-from distlog.integrations.torch import backward, module_calls, optimizers, readback
+from distlog.integrations.torch import backward, checksums, module_calls, optimizers
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -16,8 +17,10 @@ from distlog.recording.recorder import active
 from distlog.recording.steps import BY_MODEL, is_compared
 from distlog.recording.torch_versions import data_parallel_ranks
 
-_MAX_WEIGHTS, _MAX_VALUES, _MAX_MODELS = 256, 1 << 20, 8
+_MAX_WEIGHTS, _MAX_MODELS = 256, 8
 _MOST_ACCUMULATED = 128
+# A costly check follows each of the first updates, and then every fourth at most.
+_FIRST_UPDATES, _COSTLY_EVERY = 10, 4
 _SETTINGS = ("lr", "eps", "weight_decay")
 
 
@@ -27,11 +30,14 @@ class _Followed:
         self.updates = 0
         self.passes = 0  # backward passes since the last update
         self.is_due = True
+        self.is_costly = False
         self.announced: CheckedWeights | None = None
 
 
 _models: list[_Followed] = []
-_replicas: dict[int, str] = {}  # the ranks that hold each weight, by its id
+# By each module that DDP wrapped: the ranks that hold it, and the ids of its weights by name.
+# A weak reference to a weight itself would make `swap_tensors` refuse it.
+_replicas: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, int]]] = weakref.WeakKeyDictionary()
 _described: set[tuple[str, int]] = set()
 _count = 0
 
@@ -49,12 +55,19 @@ def _attach_ddp(module: Any) -> None:
 
 def _remember(result: object, ddp: Any, *args: Any, **kwargs: Any) -> None:
     """Now, since a script that bypasses the wrapper may not even keep it."""
-    ranks = format_ranks(data_parallel_ranks(ddp))
-    for name, weight in ddp.module.named_parameters():
-        if name not in ddp.parameters_to_ignore:
-            if id(weight) not in _replicas:
-                weakref.finalize(weight, _replicas.pop, id(weight), None).atexit = False
-            _replicas[id(weight)] = ranks
+    named = ddp.module.named_parameters()
+    ids = {name: id(weight) for name, weight in named if name not in ddp.parameters_to_ignore}
+    _replicas[ddp.module] = format_ranks(data_parallel_ranks(ddp)), ids
+
+
+def _ranks_by_weight() -> dict[int, str]:
+    """The ranks that hold replicas of a weight, by its id."""
+    return {
+        id(weight): ranks
+        for module, (ranks, ids) in list(_replicas.items())
+        for name, weight in module.named_parameters()
+        if ids.get(name) == id(weight)
+    }
 
 
 @guarded
@@ -65,6 +78,12 @@ def follow(model: Any) -> None:
     if is_new and len(_models) < _MAX_MODELS and not INTEGRATION.is_disabled:
         _models.append(_Followed(_count, model))
         _count += 1
+
+
+def of_followed_models() -> Iterator[Any]:
+    for followed in _models:
+        if (model := followed.model()) is not None:
+            yield from model.parameters()
 
 
 def _is_fused(weight: Any) -> bool:
@@ -80,16 +99,18 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     for followed in _models:
         if followed.passes and followed.number in known.models:  # once, with several optimizers
             followed.updates, followed.passes = followed.updates + 1, 0
-            followed.is_due = is_compared(followed.updates)
+            every = _COSTLY_EVERY if followed.is_costly and followed.updates > _FIRST_UPDATES else 1
+            followed.is_due = is_compared(followed.updates) and followed.updates % every == 0
 
 
 def _meet(optimizer: Any, known: optimizers.Known) -> None:
     held, fused = set(map(id, optimizers.weights_of(optimizer))), []
     for followed in _models:
         model = followed.model()
-        own = [pair for pair in (model.named_parameters() if model else ()) if id(pair[1]) in held]
-        fused += [name.split(".")[-2] for name, weight in own if _is_fused(weight)]
-        if own:
+        named = model.named_parameters() if model is not None else ()
+        updated = [(name, weight) for name, weight in named if id(weight) in held]
+        fused += [name.split(".")[-2] for name, weight in updated if _is_fused(weight)]
+        if updated:
             known.models.add(followed.number)
     key = (type(optimizer).__name__, known.first_weight)
     if key not in _described and len(_described) < _MAX_WEIGHTS and optimizer.param_groups:
@@ -110,23 +131,39 @@ def _after_backward(tensors: Any) -> None:
         if followed.is_due or (is_idle and is_compared(followed.passes - 1)):
             followed.is_due = False
             if (model := followed.model()) is not None and not module_calls.is_tracing():
-                _check(followed, model)
+                with leaves.unseen():
+                    _check(followed, model)
 
 
 def _local(weight: Any) -> Any:
-    return getattr(weight, "_local_tensor", weight).data
+    """This rank's values as a plain tensor, or None if there are none that can be read."""
+    torch = sys.modules["torch"]
+    local = getattr(weight, "_local_tensor", weight)
+    # Such a subclass, as of a quantized weight, may have no memory behind its shape.
+    is_wrapper = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(local):
+        return None
+    return local.data if leaves.is_readable(local.data) else None
 
 
 def _check(followed: _Followed, model: Any) -> None:
-    named = [pair for pair in model.named_parameters() if not _is_fused(pair[1])]
-    with leaves.unseen():
-        named = [pair for pair in named if leaves.is_readable(_local(pair[1]))]
-        named = named[:: len(named) // _MAX_WEIGHTS + 1]
-        if not named:
-            return
-        figures = _figures([_local(weight) for _, weight in named])
+    readable = [
+        (name, weight, local)
+        for name, weight in model.named_parameters()
+        if not _is_fused(weight) and (local := _local(weight)) is not None
+    ]
+    if not all(isinstance(weight, sys.modules["torch"].nn.Parameter) for _, weight, _ in readable):
+        # Computed tensors stand in for the weights, as in meta-learning. A later pass may do.
+        followed.is_due = followed.passes < _MOST_ACCUMULATED
+        return
+    readable = readable[:: len(readable) // _MAX_WEIGHTS + 1]
+    if not readable:
+        return
+    named = [(name, weight) for name, weight, _ in readable]
+    tensors = [local for _, _, local in readable]
+    followed.is_costly = checksums.is_costly(tensors)
     _announce(followed, named)
-    held, steps = optimizers.held_weights(), active().steps
+    held, steps = set(map(id, optimizers.all_weights())), active().steps
     trained = [(place, weight) for place, (_, weight) in enumerate(named) if weight.requires_grad]
     event = Checksums(
         model=followed.number,
@@ -141,37 +178,11 @@ def _check(followed: _Followed, model: Any) -> None:
     )
     step = steps.in_training
 
-    def record(found: list[float]) -> None:
-        event.sums, event.norms = found[::2], found[1::2]
+    def record(sums: list[float], norms: list[float]) -> None:
+        event.sums, event.norms = sums, norms
         active().observe(event, step)
 
-    readback.later(figures, record)
-
-
-def _figures(tensors: list[Any]) -> Any:
-    """Each one's sum and norm. Of a large model, those of evenly spaced values."""
-    torch, figures = sys.modules["torch"], []
-    is_large = sum(tensor.numel() for tensor in tensors) > _MAX_VALUES
-    most = _MAX_VALUES // len(tensors) if is_large else _MAX_VALUES
-    for tensor in tensors:
-        # In the order of its storage: `reshape` would copy one that is not contiguous.
-        stride = tensor.numel() // most | 1 if tensor.numel() > most else 1
-        sample = (
-            tensor.as_strided((tensor.numel() // stride,), (stride,))
-            if _is_dense(tensor)
-            else tensor
-        )
-        sample = sample.double()
-        figures += [sample.sum(), torch.linalg.vector_norm(sample)]
-    device = next((figure.device for figure in figures if not figure.is_cpu), figures[0].device)
-    return torch.stack([figure.to(device, non_blocking=True) for figure in figures])
-
-
-def _is_dense(tensor: Any) -> bool:
-    extent = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return bool(extent == tensor.numel())
+    checksums.take(tensors, record)
 
 
 def _announce(followed: _Followed, named: list[tuple[str, Any]]) -> None:
@@ -179,13 +190,14 @@ def _announce(followed: _Followed, named: list[tuple[str, Any]]) -> None:
     if followed.announced and names == [weight.name for weight in followed.announced.weights]:
         return
     # A data-parallel table is a slice of the weights that DDP was given.
+    held_by = _ranks_by_weight()
     ranks = [
-        _replicas.get(id(getattr(w, "_original_tensor", w)), _replicas.get(id(w))) for _, w in named
+        held_by.get(id(getattr(w, "_original_tensor", w)), held_by.get(id(w))) for _, w in named
     ]
     groups = sorted(set(filter(None, ranks)))
     weights = [
-        Checked(name, weight.numel(), groups.index(own) if own else -1)
-        for (name, weight), own in zip(named, ranks, strict=True)
+        Checked(name, weight.numel(), groups.index(group) if group else -1)
+        for (name, weight), group in zip(named, ranks, strict=True)
     ]
     followed.announced = CheckedWeights(model=followed.number, groups=groups, weights=weights)
     active().observe(followed.announced, active().steps.in_training)

@@ -16,7 +16,6 @@ from launching import cli, cli_json, python, script
 from torch.nn.functional import mse_loss
 
 import distlog
-from distlog.integrations.metrics import values
 from distlog.testing import run_ranks
 
 
@@ -141,18 +140,6 @@ def test_later_steps_come_in_windows_and_what_stands_out_stays_exact():
     assert run.sql("SELECT sum(count) AS n, max(step) AS last FROM metrics") == [
         {"n": 3000, "last": 2999}
     ]
-
-
-def test_a_devices_values_are_read_in_batches_and_in_order():
-    def job():
-        arrived = []
-        for number in range(70):
-            values._keep(torch.tensor(number), arrived.append)
-        assert arrived == list(range(64))
-        values._send_all()
-        assert arrived == list(range(70))
-
-    assert run_ranks(job, 1).findings == []
 
 
 def test_tensorboards_scalars_keep_their_steps_and_leave_the_loss_its_name():

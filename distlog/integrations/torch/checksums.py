@@ -1,0 +1,100 @@
+"""Takes the sum and the norm of many weights with one kernel or none, and little memory.
+
+A GPU only hands over the values, or a sample of them. The host does the arithmetic.
+"""
+
+import collections
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distlog.integrations.torch import readback
+
+_MAX_VALUES = 1 << 20
+# From 1 MiB on, torch's allocator reserves 20 MiB of the GPU for a tensor.
+_MAX_PACK_BYTES = 1 << 20
+# A model with few weights has few kernels of its own, so distlog's would count.
+_FEW_WEIGHTS, _WEIGHTS_A_KERNEL = 8, 16
+_LARGE_BYTES = _MAX_PACK_BYTES // _WEIGHTS_A_KERNEL  # worth a copy of its own
+_MAX_BATCHED_SPAN = (1 << 31) - 1  # one longer tensor makes `cat` launch a kernel for each
+
+
+def take(weights: list[Any], use: Callable[[list[float], list[float]], None]) -> None:
+    """Calls `use` with each weight's sum and norm; in a large model, of evenly spaced values."""
+    torch = sys.modules["torch"]
+    samples = _samples(weights)
+    packs = list(_packs(samples))
+    sizes = [[samples[place].numel() for place in pack] for pack in packs]
+    sums, norms = [0.0] * len(weights), [0.0] * len(weights)
+    waiting = len(packs)
+
+    def add(number: int, copy: Any) -> None:
+        nonlocal waiting
+        for place, part in zip(packs[number], copy.split(sizes[number]), strict=True):
+            values = part.double()
+            sums[place], norms[place] = values.sum().item(), torch.linalg.vector_norm(values).item()
+        waiting -= 1
+        if not waiting:
+            use(sums, norms)
+
+    for number, pack in enumerate(packs):
+        parts = [samples[place].reshape(-1) for place in pack]
+        packed = torch.cat(parts) if len(parts) > 1 else parts[0]
+        readback.on_host(packed, lambda copy, number=number: add(number, copy))  # type: ignore[misc]
+
+
+def is_costly(weights: list[Any]) -> bool:
+    """Whether even the one kernel that samples them is a noticeable share of the model's own."""
+    return len(weights) <= _FEW_WEIGHTS and _is_large(weights) and weights[0].is_cuda
+
+
+def _is_large(weights: list[Any]) -> bool:
+    return sum(weight.numel() for weight in weights) > _MAX_VALUES
+
+
+def _samples(weights: list[Any]) -> list[Any]:
+    most = _MAX_VALUES // len(weights) if _is_large(weights) else _MAX_VALUES
+    if on_gpu := [weight for weight in weights if weight.is_cuda and _is_large(weights)]:
+        room = _MAX_PACK_BYTES * max(len(on_gpu) // _WEIGHTS_A_KERNEL, 1)
+        most = min(most, room // sum(weight.itemsize for weight in on_gpu))
+    # torch cannot convert every type of one byte, so those count as their bits.
+    uint8 = sys.modules["torch"].uint8
+    return [_sample(w.view(uint8) if w.itemsize == 1 else w, most) for w in weights]
+
+
+def _sample(tensor: Any, most: int) -> Any:
+    """A view of at most `most` values. Odd strides do not fall in step with a tensor's widths."""
+    tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    if tensor.is_contiguous():
+        tensor = tensor.view(-1)
+    while tensor.numel() > most:  # `reshape` would copy all of a sliced or an expanded tensor
+        longest = tensor.shape.index(max(tensor.shape))
+        stride = math.ceil(tensor.numel() / most) | 1
+        tensor = tensor[(slice(None),) * longest + (slice(None, None, stride),)]
+    return tensor
+
+
+def _packs(samples: list[Any]) -> Iterator[list[int]]:
+    """The places of the samples that go to the host in one copy."""
+    alike = collections.defaultdict(list)
+    for place, sample in enumerate(samples):
+        is_large = sample.is_contiguous() and sample.nbytes >= _LARGE_BYTES
+        is_long = sample.numel() * sample.stride(0) > _MAX_BATCHED_SPAN
+        if sample.is_cpu or is_large or is_long:
+            yield [place]
+        else:
+            alike[sample.device, sample.dtype].append(place)
+    for places in alike.values():
+        if len(places) <= _FEW_WEIGHTS and all(samples[p].is_contiguous() for p in places):
+            yield from ([place] for place in places)
+            continue
+        pack: list[int] = []
+        size = 0
+        for place in places:
+            if pack and size + samples[place].nbytes > _MAX_PACK_BYTES:
+                yield pack
+                pack, size = [], 0
+            pack.append(place)
+            size += samples[place].nbytes
+        yield pack
