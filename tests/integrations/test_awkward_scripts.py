@@ -24,6 +24,8 @@ pytestmark = pytest.mark.whole_exit
     [
         ("meter_in_a_log_line", "mean 2.0", ["mean 2.0"]),
         ("joins_every_thread", "joined", []),
+        ("garbage_in_threads", "ended with 0 surprises and the threshold 1", []),
+        ("inspects_arguments", "True", []),
         ("exit_as_attribute", "SystemExit(3)", []),
         ("closes_descriptors", "0 stray bytes", ["helper starts", "helper has opened 600 files"]),
     ],

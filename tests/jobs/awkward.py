@@ -6,6 +6,9 @@ Each case prints a line that begins with RESULT on each rank. That line and the 
 the same with distlog on and off. A docstring says what else the record must hold.
 """
 
+import faulthandler
+import gc
+import inspect
 import logging
 import os
 import random
@@ -126,6 +129,56 @@ def killed_in_a_progress_bar():
         sys.stderr.flush()
     time.sleep(0 if RANK == 1 else 1)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def garbage_in_threads():
+    """Each collection frees a `threading.local`. The job must end, and must always
+    find the collector as it has set it."""
+
+    class Client:
+        def __init__(self):
+            self.state, self.itself = threading.local(), self
+
+        def __del__(self):
+            if is_busy:
+                Client()
+
+    def prefetch():
+        while is_busy:
+            wait(3)
+
+    def wait(depth):
+        return wait(depth - 1) if depth else time.sleep(0.002)
+
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    faulthandler.dump_traceback_later(15, exit=True, file=sys.__stderr__)
+    is_busy, surprises, end = True, 0, time.monotonic() + 2
+    for _ in range(8):
+        threading.Thread(target=prefetch).start()
+    Client()
+    gc.set_threshold(1, 1 << 30)
+    while time.monotonic() < end:
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        for switch, is_on in ((gc.disable, False), (gc.enable, True)):
+            switch()
+            time.sleep(0.001)
+            surprises += gc.isenabled() != is_on
+    is_busy = False
+    faulthandler.cancel_dump_traceback_later()
+    result(f"ended with {surprises} surprises and the threshold {gc.get_threshold()[0]}")
+
+
+def inspects_arguments():
+    """Scripts ask whether `torch.load` has `weights_only`, and load unsafely if it has not."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    asked = (
+        "weights_only" in torch.load.__code__.co_varnames,
+        "weights_only" in inspect.getfullargspec(torch.load).kwonlyargs,
+        "static_graph" in inspect.getfullargspec(ddp.__init__).args,
+    )
+    result(all(asked))
 
 
 def prints_its_settings():

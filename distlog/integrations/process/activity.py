@@ -7,12 +7,11 @@ loop around the step takes its items from it, or its result is given to the step
 import dis
 import functools
 import re
-import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, EVALUATION, OTHER
-from distlog.integrations.process import stacks
+from distlog.integrations.process import other_threads, stacks
 from distlog.recording.timeline import Timeline
 
 _PART_BY_FILE = (
@@ -43,7 +42,7 @@ class _Statement(NamedTuple):
 
 def look(timeline: Timeline, seconds: float) -> None:
     """`seconds` is the time since the look before."""
-    measured, frame = timeline.part, sys._current_frames().get(timeline.thread or 0)
+    measured, frame = timeline.part, other_threads.frame_of(timeline.thread)
     if measured < EVALUATION and frame and timeline.step_calls:
         told = _part_at(frame, timeline) if measured == OTHER else measured
         timeline.add_look((measured, told, stacks.own_line(frame) or "", seconds))

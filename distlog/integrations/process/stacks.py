@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
+from distlog.integrations.process import other_threads
 from distlog.recording import threads
 from distlog.recording.patching import OUR_FILES, WRAPPER_FILE
 
@@ -51,7 +52,7 @@ def own_line(frame: FrameType | None) -> str | None:
 
 def main_frame() -> FrameType | None:
     """Never one of our wrappers, which stand between torch's Python code and its native code."""
-    frame = sys._current_frames().get(threads.training().ident or 0)
+    frame = other_threads.frame_of(threads.training().ident)
     while frame and frame.f_back and frame.f_code.co_filename == WRAPPER_FILE:
         frame = frame.f_back
     return frame
