@@ -1,29 +1,34 @@
 """Wraps other libraries' functions.
 
 A wrapper takes `*args, **kwargs`, passes them on as they are and returns the original's result, so
-that a new argument upstream breaks nothing.
+that a new argument upstream breaks nothing. The job sees a front with the target's signature.
 """
 
 import functools
 import inspect
+import operator
 import os
 import sys
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
-from distlog.interruptions import pass_on
+from distlog.interruptions import ignoring, pass_on
+from distlog.recording import dynamo, signatures
 from distlog.recording.guard import guarded
 from distlog.recording.integration import unavailable
 from distlog.recording.recorder import active
 from distlog.recording.timeline import Timeline
-from distlog.recording.torch_versions import never_compile
+from distlog.recording.torch_versions import dynamo_traces_descriptors, never_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
 Wrapper = Callable[[Any], Callable[..., Any]]  # takes the original, returns its replacement
 # warnings and logging skip a frame if its file name holds both of the last two words.
 WRAPPER_FILE = "<distlog wrapper, skipped like importlib._bootstrap>"
 OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
+# The wrappers of these find their caller by counting frames, and a front would be one more.
+_COUNTS_FRAMES = ("_log", "_engine_run_backward")
 
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -34,13 +39,35 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         pass_on(error)
         unavailable(f"{owner.__name__}.{name}", error)
         return
-    replacement = transparent(wrapper(original))
+    replacement = _replacement(original, wrapper)
     if inspect.isbuiltin(original) and inspect.ismodule(owner):
-        replacement = Unbound(replacement, name)
-    functools.update_wrapper(replacement, original)
+        replacement = functools.update_wrapper(Unbound(replacement, name), original)
+    # A pickler that does not find it under these names stores the wrapper's code.
     if inspect.ismodule(owner):
-        replacement.__module__ = owner.__name__  # where pickle will look for it
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
+    else:
+        replacement.__module__ = owner.__module__
+        replacement.__qualname__ = f"{owner.__qualname__}.{name}"
     setattr(owner, name, replacement)
+
+
+def wrap_users_method(cls: type, name: str, wrapper: Wrapper) -> None:
+    """Like `wrap`, for a class that cloudpickle or dill may pickle with all its attributes."""
+    setattr(cls, name, UsersMethod(_replacement(getattr(cls, name), wrapper)))
+
+
+def _replacement(original: Any, wrapper: Wrapper) -> Any:
+    # A second wrapper of a target goes behind one front with the first.
+    target = signatures.target_of(original)
+    call = wrapper(signatures.wrapper_of(original))
+    if call.__code__.co_filename != WRAPPER_FILE:  # else the wrapper has told Dynamo what to skip
+        dynamo.hide(transparent(call))
+    functools.update_wrapper(call, target)
+    if not inspect.isfunction(target) or target.__name__ in _COUNTS_FRAMES:
+        return call
+    front = signatures.front_of(call, target, WRAPPER_FILE)
+    dynamo.hide(front)
+    return front
 
 
 def before(observe: Callable[..., object]) -> Wrapper:
@@ -160,20 +187,53 @@ class Unbound:
     def __repr__(self) -> str:
         return repr(vars(self)["__wrapped__"])
 
+    @property
+    def __signature__(self) -> inspect.Signature | None:
+        with ignoring(ValueError):  # some builtins have none
+            return inspect.signature(vars(self)["__wrapped__"])
+        return None
+
+
+class UsersMethod:
+    """Holds a wrapper in a user's class. A pickle of the class gets the original method."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if signatures.DYNAMO.is_tracing() and instance is not None:
+            return functools.partial(self._function, instance)  # Dynamo cannot trace the next line
+        return self._function.__get__(instance, owner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    @transparent
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self._function.__wrapped__], 0)
+
 
 def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
     """Wraps a method in `base` and wherever a subclass defines it, now or later."""
     seen: set[int] = set()
 
-    def wrap_own(cls: type) -> None:
-        own = vars(cls).get(name)
-        if inspect.isfunction(own) or type(own).__name__ == "instancemethod":  # pybind11's
-            wrap(cls, name, wrapper)
+    def wrap_if_defined(cls: type) -> None:
+        method = vars(cls).get(name)
+        is_from_pybind11 = type(method).__name__ == "instancemethod"
+        if is_from_pybind11 or isinstance(method, FunctionType | UsersMethod):
+            is_users = _package_of(cls) != _package_of(base) and not is_from_pybind11
+            if is_users and dynamo_traces_descriptors():
+                wrap_users_method(cls, name, wrapper)
+            else:
+                wrap(cls, name, wrapper)
 
     def wrap_tree(cls: type) -> None:
         if id(cls) not in seen:
             seen.add(id(cls))
-            wrap_own(cls)
+            wrap_if_defined(cls)
             subclasses: list[type] = cls.__subclasses__()
             for subclass in subclasses:
                 wrap_tree(subclass)
@@ -185,10 +245,14 @@ def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
             earlier.__func__(cls, **kwargs)
         else:
             super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
-        wrap_own(cls)
+        wrap_if_defined(cls)
 
     wrap_tree(base)
     base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
+
+
+def _package_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
 
 
 class Nesting(threading.local):

@@ -45,6 +45,14 @@ def never_compile(function: F, nor_callees: bool = True) -> F:
     return function
 
 
+def dynamo_traces_descriptors() -> bool:
+    """An older Dynamo gives up on a function that calls a method through a `__get__` in Python.
+
+    Only a trial could show that feature, so this one goes by the version.
+    """
+    return bool(sys.modules["torch"].__version__ >= "2.8")
+
+
 def data_parallel_ranks(root: Any) -> list[int]:
     """The ranks that each take other data, under DDP, FSDP or TorchRec. Empty if unknown."""
     held, dist = vars(root), sys.modules["torch.distributed"]
@@ -67,7 +75,7 @@ def data_parallel_ranks(root: Any) -> list[int]:
     return sorted(dist.get_process_group_ranks(group)) if group else []
 
 
-def keep_dynamo_out_of_callees(dynamo: object) -> None:
+def keep_dynamo_out_of_callees() -> None:
     """Before torch 2.7 Dynamo cannot skip a function's callees, so each of ours is marked."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     if not hasattr(frames, "set_code_exec_strategy"):

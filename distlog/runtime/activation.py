@@ -8,7 +8,7 @@ import wrapt
 
 from distlog import settings as settings_module
 from distlog.launchers import setting_checks
-from distlog.recording import integration, place, recorder, torch_versions
+from distlog.recording import dynamo, integration, place, recorder, torch_versions
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
 from distlog.runtime import identity, lifecycle
@@ -44,9 +44,7 @@ def activate(settings: Settings) -> None:
     identity.install()
     integration.install(integration.all_integrations())
     wrapt.register_post_import_hook(_keep_dynamo_out, "torch")
-    wrapt.register_post_import_hook(
-        guarded(torch_versions.keep_dynamo_out_of_callees), "torch._dynamo"
-    )
+    wrapt.register_post_import_hook(dynamo.attach, "torch._dynamo")
 
 
 @guarded

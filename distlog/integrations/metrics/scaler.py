@@ -7,13 +7,13 @@ from distlog.events.metrics import SCALER, SKIPPED_STEPS
 from distlog.integrations.metrics import values
 from distlog.integrations.metrics.loss import Scaled, losses
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after_eager, before, wrap_family
+from distlog.recording.patching import after_eager, before_eager, wrap_family
 from distlog.recording.recorder import active
 
 
 def _attach(module: Any) -> None:
     wrap_family(module.GradScaler, "scale", after_eager(_note_scale))
-    wrap_family(module.GradScaler, "update", before(_record))
+    wrap_family(module.GradScaler, "update", before_eager(_record))
 
 
 def _note_scale(

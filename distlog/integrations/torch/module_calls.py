@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.recording.guard import survive
-from distlog.recording.patching import transparent
+from distlog.recording.patching import between_graphs, wrap_users_method
 from distlog.recording.torch_versions import is_fx_tracing, never_compile
 
 FAILED = object()
@@ -54,29 +54,33 @@ def in_backward() -> bool:
 def _patch(cls: Any) -> None:
     import torch
 
-    if cls in _patched or cls is torch.nn.Module:  # a bare container is never called
+    base, is_compiling = torch.nn.Module, torch.compiler.is_compiling
+    if cls in _patched or cls is base:  # a bare container is never called
         return
     _patched.add(cls)
-    base, is_compiling = torch.nn.Module, torch.compiler.is_compiling
-    own = None if cls.__call__ is base.__call__ else cls.__call__
 
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = own or base.__call__  # looked up now, since fx replaces it while it traces
-        if is_compiling():
-            return call(self, *args, **kwargs)
-        waiting = _before(cls, self, args, kwargs)
-        if not waiting:
-            return call(self, *args, **kwargs)
-        output = FAILED
-        try:
-            output = call(self, *args, **kwargs)
-            return output
-        finally:
-            _after(waiting, output)
+    def wrapper(original: Any) -> Any:
+        override = None if original is base.__call__ else original
+
+        def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            call = override or base.__call__  # looked up now, since fx replaces it while it traces
+            if is_compiling():
+                return call(self, *args, **kwargs)
+            waiting = _before(cls, self, args, kwargs)
+            if not waiting:
+                return call(self, *args, **kwargs)
+            output = FAILED
+            try:
+                output = call(self, *args, **kwargs)
+                return output
+            finally:
+                _after(waiting, output)
+
+        return between_graphs(__call__)
 
     never_compile(_before)
     never_compile(_after)
-    cls.__call__ = never_compile(transparent(__call__), nor_callees=False)
+    wrap_users_method(cls, "__call__", wrapper)
 
 
 def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:

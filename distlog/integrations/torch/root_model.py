@@ -47,11 +47,12 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
         _roots[root] = weakref.ref(model)
         _counted = 0
         optimizers.choose_again()
-        active().emit(Model(name=type(model).__name__, wrapper=wrapper))
+        uncompiled = model._modules.get("_orig_mod", model)  # where torch.compile keeps it
+        active().emit(Model(name=type(uncompiled).__name__, wrapper=wrapper))
         if not INTEGRATION.is_disabled:
             module_calls.observe(root, _before_call, first=True)  # the others need its step
         watching.follow(model)
-        weights.follow(model)
+        weights.follow(uncompiled)
 
 
 def path_of(module: Any) -> str | None:
