@@ -22,12 +22,18 @@ from distlog.recording import notices
 from distlog.recording.place import LAUNCHER, Place
 from distlog.settings import Settings
 from distlog.store import layout
+from distlog.transport import inbox
 from distlog.transport.collector import Collector
+from distlog.transport.sealing import CollectorSeal, KeyPair
 from distlog.transport.shipper import Shipper
+from distlog.transport.wire import Contact
 
 NODES, PROCESSES = 2048, 16
 RANKS = NODES * RANKS_A_NODE
 FORK = multiprocessing.get_context("fork")
+KEYS = [KeyPair.new() for _ in range(NODES)]
+COLLECTOR_KEYS = KeyPair.new()
+SEAL = CollectorSeal(COLLECTOR_KEYS, frozenset(keys.public for keys in KEYS))
 CONSOLE = Path("console.txt")
 PLACE = Place(
     settings=Settings(dir="rank0"),
@@ -57,8 +63,8 @@ def lead(listener):
     notices.console_fd = os.open(CONSOLE, os.O_WRONLY | os.O_CREAT)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     collector = Collector(PLACE.run, PLACE.settings.max_bytes, RANKS)
-    arguments = (listener.fileno(), *listener.getsockname())
-    threading.Thread(target=collector.serve, args=arguments).start()
+    arguments = (collector, SEAL, listener.fileno(), *listener.getsockname())
+    threading.Thread(target=inbox.serve, args=arguments).start()
     console = LiveConsole(PLACE, None)
     while True:
         console.update(collector)
@@ -79,7 +85,11 @@ def simulate(template, numbers, address, together, written):
 def play_nodes(template, numbers, address, together):
     folders = [Path("nodes", f"{number:08x}") for number in numbers]
     nodes = [Node(template, *pair) for pair in zip(numbers, folders, strict=True)]
-    shippers = [Shipper(PLACE.run.name, folder, address, int, NODES) for folder in folders]
+    contact = Contact(address, COLLECTOR_KEYS.public)
+    shippers = [
+        Shipper(PLACE.run.name, folder, contact, KEYS[number], int, NODES)
+        for number, folder in zip(numbers, folders, strict=True)
+    ]
     for shipper in shippers:
         shipper.start()
     together.wait()

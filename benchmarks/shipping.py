@@ -14,12 +14,18 @@ from benchmarks.measuring import only_on_loopback, report
 from distlog.store import layout
 from distlog.store.reader import parse_line, read_lines
 from distlog.store.spool import Spool
+from distlog.transport import inbox
 from distlog.transport.collector import Collector
+from distlog.transport.sealing import CollectorSeal, KeyPair
 from distlog.transport.shipper import Shipper
+from distlog.transport.wire import Contact
 
 NODES, RANKS, RATE, SECONDS, PROCESSES = 128, 8, 20, 15, 8
 RUN = Path("rank0", "run")
 FORK = multiprocessing.get_context("fork")
+KEYS = [KeyPair.new() for _ in range(NODES)]
+COLLECTOR_KEYS = KeyPair.new()
+SEAL = CollectorSeal(COLLECTOR_KEYS, frozenset(keys.public for keys in KEYS))
 
 
 def collect(listener):
@@ -38,16 +44,16 @@ def collect(listener):
         return sizes
 
     collector.accept = noting
-    collector.serve(listener.fileno(), *listener.getsockname())
+    inbox.serve(collector, SEAL, listener.fileno(), *listener.getsockname())
 
 
 def simulate(nodes, address, ready):
-    spools, shippers = [], []
+    spools, shippers, contact = [], [], Contact(address, COLLECTOR_KEYS.public)
     for node in nodes:
         folder = Path(f"node{node}", layout.new_folder())
         ranks = range(node * RANKS, (node + 1) * RANKS)
         spools += [Spool(folder, layout.Writer.new(0, rank), 10 << 20) for rank in ranks]
-        shippers.append(Shipper(RUN.name, folder, address, lambda offset: None))
+        shippers.append(Shipper(RUN.name, folder, contact, KEYS[node], lambda offset: None))
         shippers[-1].start()
     time.sleep(5)  # to connect
     ready.wait()

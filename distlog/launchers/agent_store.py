@@ -1,4 +1,7 @@
-"""What agents agree on through torchrun's store. No call here waits for another agent."""
+"""What agents agree on through torchrun's store. No call here waits for another agent.
+
+Whoever reaches that store can read it, so nothing secret goes in.
+"""
 
 import os
 import socket
@@ -10,6 +13,8 @@ import msgspec
 from distlog.interruptions import ignoring
 from distlog.launchers.naming import agree
 from distlog.store.layout import Identity
+from distlog.transport.sealing import PUBLIC_KEY_BYTES
+from distlog.transport.wire import Contact
 
 
 class AgentStore:
@@ -46,23 +51,38 @@ class AgentStore:
             != network.encode()
         ):
             self._store.set(self._key(f"several hosts/{self._attempt}"), "yes")
-        self._store.add(self._key(f"nodes/{self._attempt}"), 1)
         return self._attempt
+
+    @property
+    def has_rounds(self) -> bool:
+        """With rounds, a node can join only when all the others begin a new attempt."""
+        return self._round is not None
+
+    def introduce(self, public_key: bytes) -> None:
+        """Counts this node for the attempt. Its key is listed first, and once for all attempts."""
+        if self._store.add(self._key(f"introduced/{public_key.hex()}"), 1) == 1:
+            self._store.append(self._key("public keys"), public_key)
+        self._store.add(self._key(f"nodes/{self._attempt}"), 1)
+
+    def public_keys(self) -> frozenset[bytes]:
+        """Reads all nodes' keys in one call. It would wait if no node had been introduced."""
+        keys = self._store.get(self._key("public keys"))
+        starts = range(0, len(keys), PUBLIC_KEY_BYTES)
+        return frozenset(keys[start : start + PUBLIC_KEY_BYTES] for start in starts)
 
     def nodes_recording(self) -> int:
         return int(self._store.add(self._key(f"nodes/{self._attempt}"), 0))
 
-    def announce(self, address: tuple[str, int] | None, on_loopback: bool) -> None:
-        if address:
-            if on_loopback:
-                self._store.set(self._key(f"loopback/{self._attempt}"), address[0])
-            self._store.set(self._key(f"collector/{self._attempt}"), msgspec.json.encode(address))
+    def announce(self, collector: Contact, on_loopback: bool) -> None:
+        if on_loopback:
+            self._store.set(self._key(f"loopback/{self._attempt}"), collector.address[0])
+        self._store.set(self._key(f"collector/{self._attempt}"), msgspec.json.encode(collector))
 
-    def collector(self) -> tuple[str, int] | None:
+    def collector(self) -> Contact | None:
         key = self._key(f"collector/{self._attempt}")
         if not self._store.check([key]):
             return None
-        return msgspec.json.decode(self._store.get(key), type=tuple[str, int])
+        return msgspec.json.decode(self._store.get(key), type=Contact)
 
     def collector_out_of_reach(self) -> str | None:
         """The master address, if it has put the collector of several hosts on loopback."""

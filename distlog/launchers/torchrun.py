@@ -8,7 +8,6 @@ import os
 import shutil
 import socket
 import sys
-import time
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +18,7 @@ from distlog.interruptions import ignoring
 from distlog.launchers import aborts, naming, reports, setting_checks
 from distlog.launchers.agent_store import AgentStore
 from distlog.launchers.launcher import Launcher, number_from
+from distlog.launchers.meeting import Meeting
 from distlog.node.handle import Assignment, NodeHandle
 from distlog.recording import guard, place
 from distlog.recording.guard import guarded
@@ -39,7 +39,6 @@ from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Identity
 from distlog.store.spool import Spool
 
-_MEET_SECONDS = 15  # all agents leave the rendezvous together, so a peer shows up at once or never
 _job: "_Job | None" = None
 runs_opened = 0
 
@@ -139,9 +138,8 @@ class _Job:
         for problem in problems:
             say_once(problem, problem)
         self._place: Place | None = None
-        self._store: AgentStore | None = None
-        self._meet_until = 0.0
         self._node = NodeHandle()
+        self._meeting = Meeting(self._node)
         self._copying: Copying | None = None
         self._staging_lock: Descriptor | None = None
         self._opening: list[Payload] = []
@@ -151,7 +149,7 @@ class _Job:
     def prepare(self, agent: Any) -> None:
         group = agent._worker_group
         earlier, spec = self._place, group.spec
-        self._store = store = AgentStore(group)
+        store = AgentStore(group)
         script = spec.entrypoint if isinstance(spec.entrypoint, str) else None
         command = [script or spec.get_entrypoint_name(), *map(str, spec.args)]
         if command[0] == "run_script_path":
@@ -174,9 +172,7 @@ class _Job:
             self._spool.close()
         self._spool = open_spool(here)
         guard.sink = self._spool.emit
-        if group.group_rank == 0 and group.group_world_size > 1:
-            address = self._node.listen(group.master_addr, self._settings.port)
-            store.announce(address, on_loopback=self._node.listens_on_loopback)
+        self._meeting.join(store, group.group_rank, group.master_addr, self._settings.port)
 
     def _first_place(self, identity: Identity) -> Place:
         global runs_opened
@@ -212,10 +208,9 @@ class _Job:
             rank: (context.stdouts[local], context.stderrs[local]) for local, rank in ranks.items()
         }
         by_rank = {ranks[local]: pid for local, pid in pids.items()}
-        self._node.send(
+        self._meeting.begin(
             Assignment(place=self._place, node=node, nodes=nodes, pids=by_rank, outputs=outputs)
         )
-        self._meet_until = time.monotonic() + _MEET_SECONDS if nodes > 1 else 0.0
 
     @guarded
     def could_not_start(self, agent: Any, error: Exception) -> None:
@@ -230,33 +225,10 @@ class _Job:
 
     @guarded
     def tick(self) -> None:
-        assignment = self._node.assignment
-        if assignment and self._store and time.monotonic() < self._meet_until:
-            deadline, self._meet_until = self._meet_until, 0.0  # a store that fails is left alone
-            with ignoring(RuntimeError):
-                if assignment.node == 0:
-                    met = replace(assignment, peers=self._store.nodes_recording() - 1)
-                    done = met.peers == self._store.nodes - 1
-                else:
-                    met = replace(assignment, collector=self._store.collector())
-                    done = met.collector is not None
-                self._meet_until = 0.0 if done else deadline
-                if met != assignment:
-                    self._node.send(met)
-                    self._check_reach(self._store)
-        self._node.revive()
+        self._meeting.look()
+        self._node.keep_alive()
         if self._copying:
             self._copying.keep_alive()
-
-    def _check_reach(self, store: AgentStore) -> None:
-        if host := store.collector_out_of_reach():
-            say_once(
-                "loopback",
-                f"rank 0's node collects on a loopback address, which is what {host} means there,"
-                " and the other hosts cannot reach that.\nSet --master-addr, or with c10d"
-                " rendezvous --local-addr on each node, to an address that they can reach.\nUntil"
-                " then each node keeps its own record, and `distlog merge DIR...` joins them.",
-            )
 
     @guarded
     def before_close(self, context: Any, error: BaseException | None) -> set[int] | None:
@@ -290,6 +262,8 @@ class _Job:
         if not self._place:
             return
         failed = not result or result.is_failed()
+        if not failed:  # after a failure, torchrun's store may be frozen
+            guarded(self._meeting.look_last)()
         deadline = Deadline.from_now(self._settings.exit_seconds)
         verdict = self._node.begin_to_finish(failed, deadline)
         if not failed:

@@ -14,6 +14,8 @@ from distlog.recording.notices import say_once, unmerged_notice
 from distlog.recording.place import Place
 from distlog.shutdown.deadline import Deadline, seconds_until
 from distlog.shutdown.processes import own_command, own_environment
+from distlog.transport.sealing import KeyPair
+from distlog.transport.wire import Contact
 
 _MAX_STARTS = 10
 END_OF_VERDICT, END_OF_LAST_WORDS = b"\0", b"\4"  # in what the node process says to the agent
@@ -21,14 +23,19 @@ STOP, AWAIT_CODE = b"stop", b"await code"  # what a rank with no agent tells its
 
 
 class Assignment(msgspec.Struct, kw_only=True):
-    """All that a node process needs to know, so that a new one can take over at any time."""
+    """All that a node process needs to know, so that a new one can take over at any time.
+
+    It holds the node's private key, so it travels only through the pipe to the node process.
+    """
 
     place: Place
     node: int
     nodes: int = 1
     pids: dict[int, int]  # by rank
     outputs: dict[int, tuple[str, str]]  # torchrun's files for stdout and stderr, or ""
-    collector: tuple[str, int] | None = None
+    keys: KeyPair | None = None  # only in a job of several nodes
+    members: frozenset[bytes] = frozenset()  # the public keys that the collector admits
+    collector: Contact | None = None
     listen_fd: int | None = None
     stdout_fd: int | None = None  # the job's; the node process's own is a pipe to the agent
     failed: bool = False
@@ -43,6 +50,7 @@ class NodeHandle:
         self._listener: socket.socket | None = None
         self._starts = 0
         self._said = b""
+        self._unsent = b""  # the keys of a thousand nodes do not fit into the pipe at once
         self._stdout: int | None = None
 
     def listen(self, host: str, port: int) -> tuple[str, int] | None:
@@ -72,36 +80,46 @@ class NodeHandle:
             self._stdout = os.dup(1)
         listen_fd = self._listener.fileno() if self._listener else None
         self.assignment = replace(assignment, listen_fd=listen_fd, stdout_fd=self._stdout)
-        if not self.revive():
-            self._write()
+        # A line that may have been begun is finished. The new assignment outdates all others.
+        begun, newline, _ = self._unsent.partition(b"\n")
+        self._unsent = begun + newline + self._line()
+        self.keep_alive()
 
-    def revive(self) -> bool:
+    def keep_alive(self) -> None:
+        """Starts a node process if none runs, and goes on sending it the assignment."""
         running = self._process and self._process.poll() is None
-        if running or not self.assignment or self._starts >= _MAX_STARTS:
-            return False
+        if not running and self.assignment and self._starts < _MAX_STARTS:
+            self._start(self.assignment)
+        self._write()
+
+    def _start(self, assignment: Assignment) -> None:
         self._starts += 1
         self._process = subprocess.Popen(
             own_command("distlog.node.process"),
             env=own_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[fd for fd in (self.assignment.listen_fd, self._stdout) if fd is not None],
+            pass_fds=[fd for fd in (assignment.listen_fd, self._stdout) if fd is not None],
             start_new_session=True,  # Ctrl-C is for the job
         )
         assert self._process.stdin
         os.set_blocking(self._process.stdin.fileno(), False)
-        self._write()
-        return True
+        self._unsent = self._line()
+
+    def _line(self) -> bytes:
+        return msgspec.json.encode(self.assignment) + b"\n"
 
     def _write(self) -> None:
-        if self._process and self._process.stdin:
+        if self._unsent and self._process and self._process.stdin:
             with ignoring(OSError):
-                os.write(self._process.stdin.fileno(), msgspec.json.encode(self.assignment) + b"\n")
+                written = os.write(self._process.stdin.fileno(), self._unsent)
+                self._unsent = self._unsent[written:]
 
     def begin_to_finish(self, failed: bool, deadline: Deadline) -> str:
         """Returns the verdict if that comes ahead of a long merge. `finish` has to follow."""
         if self.assignment:
             self.send(replace(self.assignment, failed=failed, deadline=deadline))
+        self._write_rest(deadline)
         self._read_until(END_OF_VERDICT, deadline)
         verdict, _, self._said = self._said.rpartition(END_OF_VERDICT)
         return verdict.decode(errors="replace")
@@ -122,6 +140,17 @@ class NodeHandle:
                 self._listener.close()
             if self._stdout is not None:
                 os.close(self._stdout)
+
+    def _write_rest(self, deadline: Deadline) -> None:
+        if not (self._process and self._process.stdin):
+            return
+        poll = select.poll()
+        poll.register(self._process.stdin, select.POLLOUT)
+        while self._unsent:
+            ready = poll.poll(seconds_until(deadline.for_last_words) * 1000)
+            if [events for _, events in ready] != [select.POLLOUT]:  # it is frozen or dead
+                return
+            self._write()
 
     def _read_until(self, mark: bytes, deadline: Deadline) -> None:
         if not (self._process and self._process.stdout):

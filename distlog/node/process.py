@@ -28,7 +28,9 @@ from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
 from distlog.shutdown.processes import leave_signals_to_parent
 from distlog.shutdown.uploading import Uploading
+from distlog.transport import inbox
 from distlog.transport.collector import Collector
+from distlog.transport.sealing import CollectorSeal, KeyPair
 from distlog.transport.shipper import Shipper
 
 _TICK_SECONDS = 0.25
@@ -41,6 +43,7 @@ class _Node:
         self._attempt = AttemptWatch(assignment)
         self._console = LiveConsole(assignment.place, assignment.stdout_fd)
         self._collector: Collector | None = None
+        self._seal: CollectorSeal | None = None
         self._shipper: Shipper | None = None
         self._shippers = 0
         guard.sink = lambda error: self._attempt.spool.emit(error)
@@ -56,6 +59,8 @@ class _Node:
                 self._collector.world_size = assignment.place.world_size
             if self._shipper:
                 self._shipper.measure_clock_again()
+        if self._seal:
+            self._seal.members = assignment.members
         self._assignment = assignment
 
     @guarded
@@ -71,21 +76,28 @@ class _Node:
 
     def _connect(self) -> None:
         assignment, place = self._assignment, self._assignment.place
-        if assignment.listen_fd is not None and not self._collector:
-            self._collector = Collector(place.run, place.settings.max_bytes, place.world_size)
-            self._collector.on_error = lambda error: warn_unwritable(place, error)
-            with socket.socket(fileno=os.dup(assignment.listen_fd)) as listener:
-                host, port = listener.getsockname()[:2]
-            arguments = (assignment.listen_fd, host.replace("0.0.0.0", "127.0.0.1"), port)
-            threading.Thread(target=guarded(self._collector.serve), args=arguments).start()
-        if self._shipper and (self._shipper.stuck or self._shipper.address != assignment.collector):
+        collector, keys = assignment.collector, assignment.keys
+        if keys and assignment.listen_fd is not None and not self._collector:
+            self._start_collector(assignment.listen_fd, keys)
+        if self._shipper and (self._shipper.stuck or self._shipper.collector != collector):
             self._shipper.abandoned, self._shipper = True, None
-        if assignment.collector and not self._shipper and self._shippers < _MAX_SHIPPERS:
+        if keys and collector and not self._shipper and self._shippers < _MAX_SHIPPERS:
             self._shippers += 1
             self._shipper = Shipper(
-                place.run.name, place.spools, assignment.collector, self._on_clock, assignment.nodes
+                place.run.name, place.spools, collector, keys, self._on_clock, assignment.nodes
             )
             self._shipper.start()
+
+    def _start_collector(self, listen_fd: int, keys: KeyPair) -> None:
+        place = self._assignment.place
+        self._collector = Collector(place.run, place.settings.max_bytes, place.world_size)
+        self._collector.on_error = lambda error: warn_unwritable(place, error)
+        self._seal = CollectorSeal(keys, self._assignment.members)
+        with socket.socket(fileno=os.dup(listen_fd)) as listener:
+            host, port = listener.getsockname()[:2]
+        host = host.replace("0.0.0.0", "127.0.0.1")
+        arguments = (self._collector, self._seal, listen_fd, host, port)
+        threading.Thread(target=guarded(inbox.serve), args=arguments).start()
 
     def _on_clock(self, offset_us: int) -> None:
         self._attempt.spool.emit(Clock(ranks=self._attempt.ranks, offset_us=offset_us))

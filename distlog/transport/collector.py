@@ -1,15 +1,12 @@
 """Writes batches into the run. Offsets make a repeated batch harmless."""
 
 import contextlib
-import datetime
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from distlog.interruptions import ignoring, pass_on
-from distlog.recording.torch_versions import queues_of, store_on_socket
+from distlog.interruptions import pass_on
 from distlog.store import layout, shared, spool
 from distlog.store.layout import Writer
 from distlog.transport import wire
@@ -35,6 +32,11 @@ class Collector:
         with self._working:
             quiet, self._with_news = self._senders - self._with_news, set()
             yield quiet
+
+    def receive(self, batch: wire.Batch) -> dict[str, int] | None:
+        """Accepts a batch from the network, once no reader has paused the collector."""
+        with self._working:
+            return self.accept(batch) if batch.run == self._run.name else None
 
     def accept(self, batch: wire.Batch) -> dict[str, int] | None:
         """The size of each segment afterwards, or None for a batch that is refused."""
@@ -86,17 +88,3 @@ class Collector:
             self._room = max(2 * self._max_bytes, 64 << 20) - used
         self._room -= size
         return self._room >= 0
-
-    def serve(self, listen_fd: int, host: str, port: int) -> None:
-        """Hosts a TCPStore on a socket that is already bound, and never returns."""
-        from torch.distributed import DistStoreError
-
-        queues = queues_of(store_on_socket(listen_fd, host, port, datetime.timedelta(hours=1)))
-        while True:
-            with ignoring(DistStoreError):  # an hour of silence
-                batch = wire.decode_batch(queues.queue_pop(wire.INBOX))
-                with self._working:
-                    sizes = self.accept(batch) if batch and batch.run == self._run.name else None
-                if batch and sizes is not None:
-                    ack = wire.Ack(sizes, time.time_ns() // 1000)
-                    queues.queue_push(f"ack/{batch.reply_to}", wire.encode(ack))

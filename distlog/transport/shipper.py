@@ -15,6 +15,7 @@ from distlog.recording.torch_versions import queues_of
 from distlog.store import layout
 from distlog.transport import wire
 from distlog.transport.outbox import Outbox
+from distlog.transport.sealing import KeyPair, NodeSeal
 
 _SHORTEST_SECONDS = 0.5
 _BATCHES_A_SECOND = 500  # that the collector gets from all nodes together
@@ -28,12 +29,13 @@ class Shipper(threading.Thread):
         self,
         run: str,
         folder: Path,
-        address: tuple[str, int],
+        collector: wire.Contact,
+        keys: KeyPair,
         on_clock: Callable[[int], None],
         nodes: int = 2,
     ) -> None:
         super().__init__(daemon=True)
-        self.address = address
+        self.collector = collector
         self.delivered = False
         self.refused = False
         self.abandoned = False
@@ -42,6 +44,7 @@ class Shipper(threading.Thread):
         self._interval = max(nodes / _BATCHES_A_SECOND, _SHORTEST_SECONDS)
         self._run, self._folder, self._on_clock = run, folder, on_clock
         self._outbox = Outbox(folder)
+        self._seal = NodeSeal(keys, collector.key)
         self._calling_since: float | None = None
         self._quickest = 1 << 62
 
@@ -69,9 +72,9 @@ class Shipper(threading.Thread):
         while not (self.abandoned or self.delivered):
             try:
                 # TCPStore would go on retrying where nobody listens.
-                socket.create_connection(self.address, timeout=2).close()
+                socket.create_connection(self.collector.address, timeout=2).close()
                 self.refused, self._calling_since = False, time.monotonic()
-                store = TCPStore(*self.address, timeout=timeout, wait_for_workers=False)
+                store = TCPStore(*self.collector.address, timeout=timeout, wait_for_workers=False)
                 self._ship(queues_of(store))
             except (OSError, RuntimeError) as error:
                 self.refused, self._calling_since = isinstance(error, ConnectionRefusedError), None
@@ -88,21 +91,23 @@ class Shipper(threading.Thread):
             if chunks or final:
                 batch = wire.Batch(self._run, self._folder.name, reply_to, chunks, final)
                 sizes = self._exchange(queues, batch)
-                moved = any(sizes.get(chunk.name, 0) > chunk.offset for chunk in chunks)
-                self._outbox.confirm(sizes)
-                self.delivered = final
+                if sizes is not None:
+                    moved = any(sizes.get(chunk.name, 0) > chunk.offset for chunk in chunks)
+                    self._outbox.confirm(sizes)
+                    self.delivered = final
             self._calling_since = None
             backlog = sum(len(chunk.data) for chunk in chunks) > wire.MAX_BATCH_BYTES // 2
-            if not (final or (moved and (backlog or finishing))):
+            if not (self.delivered or (moved and (backlog or finishing))):
                 self._hurried.wait(_SHORTEST_SECONDS if finishing else self._interval)
 
-    def _exchange(self, queues: Any, batch: wire.Batch) -> dict[str, int]:
-        message = wire.encode(batch)
+    def _exchange(self, queues: Any, batch: wire.Batch) -> dict[str, int] | None:
+        message = self._seal.seal(wire.encode(batch))
         self._calling_since, sent = time.monotonic(), time.time_ns() // 1000
         queues.queue_push(wire.INBOX, message)
-        ack = wire.decode_ack(queues.queue_pop(f"ack/{batch.reply_to}"))
+        answer = self._seal.open_answer(queues.queue_pop(f"ack/{batch.reply_to}"))
+        ack = wire.decode_ack(answer) if answer else None
         if not ack:
-            raise ConnectionError("the answer is no acknowledgement")
+            raise ConnectionError("the answer is no acknowledgement of this batch")
         self._note_clock(sent, ack.us, time.time_ns() // 1000)
         return ack.sizes
 

@@ -17,6 +17,13 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 _Name = Annotated[str, msgspec.Meta(max_length=100)]
 
 
+class Contact(msgspec.Struct, frozen=True):
+    """Where the collector listens, and the public key for which batches are sealed."""
+
+    address: tuple[str, int]
+    key: bytes
+
+
 class Chunk(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     name: _Name
     offset: _Count
@@ -34,7 +41,7 @@ class Batch(msgspec.Struct, forbid_unknown_fields=True):
 class Ack(msgspec.Struct):
     """How many bytes of each segment the collector now has, and its clock."""
 
-    sizes: dict[str, _Count]
+    sizes: dict[str, _Count] | None  # None if the batch was refused
     us: _Count
 
 

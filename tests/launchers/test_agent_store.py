@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from distlog.launchers import agent_store
+from distlog.transport.wire import Contact
 
 
 @pytest.mark.parametrize(
@@ -21,5 +22,5 @@ def test_a_collector_on_loopback_is_out_of_reach_only_of_other_hosts(
     for agent, network in zip(agents, networks, strict=True):
         monkeypatch.setattr(agent_store, "_network", lambda network=network: network)
         agent.attempt(-1)
-    agents[0].announce(("node0", 29501), on_loopback)
+    agents[0].announce(Contact(("node0", 29501), bytes(32)), on_loopback)
     assert [agent.collector_out_of_reach() for agent in agents] == [told, told]

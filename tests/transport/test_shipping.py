@@ -20,10 +20,14 @@ from agents import (
     node_process,
     verdict,
 )
+from collecting import start_collector
 from launching import (
+    BIN,
+    Job,
     alarms,
     cli,
     cli_json,
+    free_port,
     messages,
     script,
     two_nodes,
@@ -34,8 +38,9 @@ import distlog
 from distlog.recording.torch_versions import queues_of
 from distlog.store import layout
 from distlog.store.reader import Follower
-from distlog.transport.collector import Collector
+from distlog.transport.sealing import KeyPair
 from distlog.transport.shipper import Shipper
+from distlog.transport.wire import Contact
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
 
@@ -182,13 +187,12 @@ def test_shipping_resumes_over_a_link_that_was_cut_and_past_a_malformed_batch():
     def job():
         from torch.distributed import TCPStore
 
-        run, listener = distlog.load().path, socket.create_server(("127.0.0.1", 0))
-        address = listener.getsockname()
-        collector = Collector(Path("far", run.name), 1 << 30, 1)
-        arguments = (listener.fileno(), *address)
-        threading.Thread(target=collector.serve, args=arguments, daemon=True).start()
+        run, keys = distlog.load().path, KeyPair.new()
+        collector, _ = start_collector(Path("far", run.name), keys)
+        address = collector.address
         link = Link(address)
-        shipper = Shipper(run.name, layout.folders(run)[0], link.listener.getsockname(), int)
+        through_link = Contact(link.listener.getsockname(), collector.key)
+        shipper = Shipper(run.name, layout.folders(run)[0], through_link, keys, int)
         shipper.start()
         for number in range(300):
             distlog.event("n", text=f"number {number}")
@@ -213,12 +217,10 @@ def test_shipping_resumes_over_a_link_that_was_cut_and_past_a_malformed_batch():
 
 def test_a_node_of_a_large_job_sends_seldom_unless_it_is_hurried():
     def job():
-        run, listener = distlog.load().path, socket.create_server(("127.0.0.1", 0))
-        address, collector = listener.getsockname(), Collector(Path("far", run.name), 1 << 30, 1)
-        arguments = (listener.fileno(), *address)
-        threading.Thread(target=collector.serve, args=arguments, daemon=True).start()
+        run, keys = distlog.load().path, KeyPair.new()
+        collector, _ = start_collector(Path("far", run.name), keys)
         distlog.event("n", text="the first")
-        shipper = Shipper(run.name, layout.folders(run)[0], address, int, nodes=500_000)
+        shipper = Shipper(run.name, layout.folders(run)[0], collector, keys, int, nodes=500_000)
         shipper.start()
         until(lambda: has_arrived("far", "the first"))
         distlog.event("n", text="the second")
@@ -229,3 +231,24 @@ def test_a_node_of_a_large_job_sends_seldom_unless_it_is_hurried():
         os._exit(0)
 
     assert distlog.testing.run_ranks(job, 1).events("n")
+
+
+def test_a_node_that_joins_a_running_elastic_job_ships_its_record():
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=test"]
+
+    def start(node):
+        options = f"--rdzv-conf=is_host={int(node == 0)},last_call_timeout=1"
+        # With a shared store, torchrun itself fails when a node joins.
+        variables = {**APART[node], "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+        variables["DISTLOG_EXIT_SECONDS"] = 120  # for new node processes to import torch
+        return Job(BIN / "torchrun", "--nnodes=1:2", *meeting, options, COUNTING, **variables)
+
+    jobs = [start(0)]
+    until(Path("halfway-0").exists)
+    jobs.append(start(1))
+    until(lambda: sum(job.stdout.count("line 99 ") for job in jobs) == 3)
+    Path("go").touch()
+    for job in jobs:
+        job.wait()
+    [run] = [r for r in map(distlog.load, ["node0", "node1"]) if r.events("job.end")]
+    assert [messages(run, rank=rank, attempt=1) for rank in (0, 1)] == [lines(0), lines(1)]
