@@ -12,8 +12,16 @@ from distlog.store import layout, staging
 from distlog.store.layout import RunError
 
 
+class NotPermitted(RunError):
+    """The run is another user's, who does not let this one read it."""
+
+
 def is_run(path: Path) -> bool:
-    return os.path.isfile(path / layout.MANIFEST) or os.path.isdir(path / layout.SPOOLS)
+    try:
+        return os.path.isfile(path / layout.MANIFEST) or any(layout.run_segments(path))
+    except OSError as error:  # nothing but its name can be read
+        pass_on(error)
+        return bool(layout.RUN_ID.fullmatch(path.name)) and os.path.isdir(path)
 
 
 def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
@@ -27,11 +35,15 @@ def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
     for path in [directory] if is_run(directory) else filter(is_run, directory.iterdir()):
         try:
             manifest = read_manifest(path)
+            layout.folders(path)  # this fails where only the manifest may be read
             found.append((manifest.created, path, manifest))
         except (RunError, OSError) as error:
             pass_on(error)
+            problem = RunError(str(error))
+            if isinstance(error, PermissionError):
+                problem = NotPermitted(f"you may not read {path}.")
             with ignoring(OSError):
-                found.append((path.stat().st_mtime, path, RunError(str(error))))
+                found.append((path.stat().st_mtime, path, problem))
     return [item[1:] for item in sorted(found, key=lambda item: item[:2], reverse=True)]
 
 
@@ -50,13 +62,21 @@ def find_run(given: str | os.PathLike[str] | None) -> Path:
         return path.parent
     if given is None or os.path.isdir(path):
         if runs := runs_in(path) or (given and _runs_below(path / settings.Settings().dir)):
-            return runs[0][0]
+            return _newest(runs)
         problem = f"{path} holds no distlog run."
     else:
         problem = f"{given} is neither a run's directory nor the name of a run in {home}."
     if given and (run := named_run(str(given))):
         return run
     raise RunError(problem)
+
+
+def _newest(runs: list[tuple[Path, Manifest | RunError]]) -> Path:
+    """Passes over other users' private runs, but not over a damaged one, which may be meant."""
+    for path, manifest in runs:
+        if not isinstance(manifest, NotPermitted):
+            return path
+    raise RunError(str(runs[0][1]))
 
 
 def named_run(name: str) -> Path | None:

@@ -1,14 +1,14 @@
 """Chooses the runs of a directory that are beyond a limit. Nothing is merged for that."""
 
-import os
 import time
 from pathlib import Path
 
 import msgspec
 
+from distlog.analysis import removal
 from distlog.analysis.locate import is_run, runs_in
 from distlog.events.job import End
-from distlog.interruptions import ignoring
+from distlog.interruptions import pass_on
 from distlog.merge.manifest import Manifest
 from distlog.merge.merged import is_merged
 from distlog.store import layout, progress, staging
@@ -28,52 +28,85 @@ class Limits(msgspec.Struct):
 
 class Expired(msgspec.Struct):
     path: str
-    size_bytes: int
+    size_bytes: int  # of distlog's files
     reason: str
-    is_running: bool  # or may be, and so stays
+    kept: list[str]  # the user's own files and folders in it
 
 
-def beyond(directory: Path, limits: Limits) -> list[Expired]:
-    """Newest first. A run is beyond the limits if it is beyond any one of them."""
+class Skipped(msgspec.Struct):
+    path: str
+    reason: str
+
+
+class Choice(msgspec.Struct):
+    runs: list[Expired] = []  # newest first
+    running: list[str] = []  # these are beyond a limit too, but their job may be running
+    skipped: list[Skipped] = []  # these cannot be read or removed
+
+    def skip(self, path: str | Path, error: Exception) -> None:
+        self.skipped.append(Skipped(str(path), getattr(error, "strerror", None) or str(error)))
+
+
+def beyond(directory: Path, limits: Limits) -> Choice:
+    """A run is beyond the limits if it is beyond any one of them."""
     if is_run(directory):
         raise RunError(f"{directory} is a run. Name the directory that holds the runs.")
-    # What cannot be read, such as a newer format, may be running. A link's target lies elsewhere.
-    runs = [(p, m) for p, m in runs_in(directory) if isinstance(m, Manifest) and _is_ours(p, m)]
-    found, total = [], 0
-    for newer, (path, manifest) in enumerate(runs):
-        files = _files(path)
-        size = sum(file.st_size for file in files)
-        total += size
-        reason = ""
-        if limits.keep is not None and newer >= limits.keep:
-            reason = "--keep"
-        elif limits.max_bytes is not None and total > limits.max_bytes:
-            reason = "--max-size"
-        elif (
-            limits.older_than_seconds is not None
-            and _age(path, manifest) > limits.older_than_seconds
-        ):
-            reason = "--older-than"
-        if reason:
-            quiet = time.time() - max(
-                (file.st_mtime for file in _files(path / layout.SPOOLS)), default=manifest.created
-            )
-            found.append(Expired(str(path), size, reason, _may_be_running(path, quiet)))
-    return found
+    choice, sizes = Choice(), list[int]()
+    for path, manifest in runs_in(directory):
+        if path.is_symlink():  # its target lies elsewhere
+            continue
+        # What cannot be read, such as a newer format, may be running.
+        if isinstance(manifest, RunError):
+            if layout.RUN_ID.fullmatch(path.name):
+                choice.skip(path, manifest)
+            continue
+        # A folder of the user's may hold a copy of some spools. It then has no run's id.
+        if not layout.RUN_ID.fullmatch(manifest.id):
+            continue
+        try:
+            contents = removal.contents_of(path)
+            if not contents.files:
+                continue
+            sizes.append(sum(file.st_size for file in contents.files.values()))
+            if not (reason := _passed_limit(path, manifest, sizes, limits)):
+                continue
+            if _may_be_running(path, _quiet_seconds(contents, manifest)):
+                choice.running.append(str(path))
+                continue
+            removal.check_removable(path, contents)
+            kept = sorted(map(str, contents.others))
+            choice.runs.append(Expired(str(path), sizes[-1], reason, kept))
+        except OSError as error:
+            pass_on(error)
+            choice.skip(path, error)
+    return choice
 
 
-def _is_ours(path: Path, manifest: Manifest) -> bool:
-    """A folder of the user's may hold a copy of some spools. It then has no run's id."""
-    return bool(layout.RUN_ID.fullmatch(manifest.id)) and not path.is_symlink()
+def remove(choice: Choice) -> None:
+    """A run that cannot be removed moves from `runs` to `skipped`."""
+    for run in list(choice.runs):
+        try:
+            removal.remove(Path(run.path))
+        except OSError as error:
+            pass_on(error)
+            choice.runs.remove(run)
+            choice.skip(run.path, error)
 
 
-def _files(folder: Path) -> list[os.stat_result]:
-    found = []
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with ignoring(FileNotFoundError):
-                found.append(os.lstat(os.path.join(parent, name)))
-    return found
+def _passed_limit(path: Path, manifest: Manifest, sizes: list[int], limits: Limits) -> str | None:
+    """`sizes` are those of this run and of all newer ones."""
+    if limits.keep is not None and len(sizes) > limits.keep:
+        return "--keep"
+    if limits.max_bytes is not None and sum(sizes) > limits.max_bytes:
+        return "--max-size"
+    if limits.older_than_seconds is not None and _age(path, manifest) > limits.older_than_seconds:
+        return "--older-than"
+    return None
+
+
+def _quiet_seconds(contents: removal.Contents, manifest: Manifest) -> float:
+    spools = [file for path, file in contents.files.items() if path.parts[0] == layout.SPOOLS]
+    return time.time() - max((file.st_mtime for file in spools), default=manifest.created)
 
 
 def _age(path: Path, manifest: Manifest) -> float:

@@ -1,13 +1,13 @@
 import os
 import re
-import shutil
 from pathlib import Path
 
 import click
+import msgspec
 
 from distlog.analysis.locate import default_directory
-from distlog.analysis.retention import Limits, beyond
-from distlog.analysis.wording import count, size
+from distlog.analysis.retention import Choice, Limits, beyond, remove
+from distlog.analysis.wording import count, listing, size
 from distlog.cli import terminal
 from distlog.events.urls import is_url
 from distlog.settings import parse_bytes, unquoted
@@ -64,29 +64,37 @@ def command(
 ) -> None:
     """List the runs in DIRECTORY that are beyond any of the limits, and remove them with --yes.
 
-    A job that is running, and a folder that is not a run, always stay.
+    A job that is running, and whatever distlog did not write, always stay.
     """
     if (keep, age, max_size) == (None, None, None):
         raise click.UsageError("name a limit: --keep N, --older-than AGE or --max-size SIZE.")
     if is_url(directory or unquoted(os.environ.get("DISTLOG_DIR", ""))):
         raise click.UsageError("clean takes a directory, not a URL.")
     path = Path(directory).expanduser() if directory else default_directory()
-    found = beyond(path, Limits(keep, age, max_size))
-    runs = [run for run in found if not run.is_running]
-    running = [run.path for run in found if run.is_running]
-    for run in runs if yes else ():
-        shutil.rmtree(run.path)
+    choice = beyond(path, Limits(keep, age, max_size))
+    if yes:
+        remove(choice)
     if as_json:
-        listed = [{"path": r.path, "size_bytes": r.size_bytes, "reason": r.reason} for r in runs]
-        terminal.print_json({"runs": listed, "removed": yes, "running": running})
-        return
+        terminal.print_json(msgspec.structs.asdict(choice) | {"removed": yes})
+    else:
+        _sum_up(choice, path, is_removed=yes)
+
+
+def _sum_up(choice: Choice, directory: Path, is_removed: bool) -> None:
+    runs = choice.runs
     if runs:
-        rows = [[Path(run.path).name, size(run.size_bytes), run.reason] for run in runs]
-        terminal.table(["run", "size", "beyond"], rows)
-    if running:
-        terminal.say(f"Left alone: {count(len(running), 'run')} whose job may still be running.")
+        rows = [
+            [Path(run.path).name, size(run.size_bytes), run.reason, listing(run.kept, most=3)]
+            for run in runs
+        ]
+        terminal.table(["run", "size", "beyond", "not distlog's, and kept"], rows)
+    for skipped in choice.skipped:
+        terminal.say(f"Skipped {Path(skipped.path).name}: {skipped.reason.rstrip('.')}.")
+    if choice.running:
+        running = count(len(choice.running), "run")
+        terminal.say(f"Left alone: {running} whose job may still be running.")
     total = f"{count(len(runs), 'run')} of {size(sum(run.size_bytes for run in runs))}"
     if not runs:
-        terminal.say(f"There is nothing to remove in {path}.")
+        terminal.say(f"There is nothing to remove in {directory}.")
     else:
-        terminal.say(f"Removed {total}." if yes else f"--yes removes {total}.")
+        terminal.say(f"Removed {total}." if is_removed else f"--yes removes {total}.")

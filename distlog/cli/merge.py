@@ -19,9 +19,10 @@ def command(runs: tuple[str, ...]) -> None:
     sources = [_copy_in(given, run_id) for given in runs[1:]]
     for source in sources:
         copy_spools(source, target)
-    manifest = terminal.open_record(target, force=True).manifest
+    record = terminal.open_record(target, force=True)
+    manifest, folder = record.manifest, record.parquet.parent  # the cache, for a read-only run
     state = "complete" if manifest.complete else "incomplete; `distlog doctor` says what is missing"
-    terminal.say(f"Merged {count(manifest.events, 'event')} into {target}: {state}.")
+    terminal.say(f"Merged {count(manifest.events, 'event')} into {folder}: {state}.")
 
 
 def _copy_in(given: str, run_id: str) -> Path:

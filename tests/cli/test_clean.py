@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from distlog.store import layout, progress
 from distlog.store.spool import Spool
 
 DAY = 86400
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def make(name, days_old, kilobytes=10, has_ended=True):
@@ -128,3 +130,71 @@ def test_a_disk_with_no_locks_is_cleaned_too(monkeypatch):
     (spool.folder / f"{spool.writer.name}.progress").touch()
     monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
     assert listed("--keep", 0) == ["ended"]
+
+
+def copied_run(number=2):
+    run = Path(shutil.copytree(STORED / f"format-{number}", f"runs/copy-{number}"))
+    return run, next((run / "spools").iterdir())
+
+
+def everything_in(folder):
+    return {str(path.relative_to(folder)) for path in Path(folder).rglob("*")}
+
+
+def test_all_that_distlog_writes_in_a_run_goes():
+    copied_run(1)
+    run, spools = copied_run(2)
+    cli("report", run)
+    for exporter in ("perfetto", "parquet", "dataset", "tensorboard"):
+        cli("export", run, "--to", exporter)
+    (run / ".merge-k1ll3d_x/unfinished").mkdir(parents=True)
+    (run / ".merge-k1ll3d_x/small.jsonl").touch()
+    (run / ".manifest.json.0123abcd").touch()
+    (spools / ".a0-rx-p1-abcdef.memory.0123abcd").touch()
+    assert "Removed 2 runs" in cli("clean", "--keep", 0, "--yes")
+    assert everything_in("runs") == set()
+
+
+def test_a_user_s_own_files_in_a_run_stay_and_are_not_counted():
+    run, spools = copied_run()
+    size_bytes = sum(path.stat().st_size for path in run.rglob("*") if path.is_file())
+    folder = f"spools/{spools.name}"
+    files = ["notes.md", "model/manifest.json", "exports/plot.png", "exports/parquet/mine.parquet"]
+    files += [f"{folder}/notes.txt", f"{folder}/a0-r0-p1-abcdef.bulk-000000.jsonl.bak"]
+    for name in files:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("mine")
+    (run / "empty").mkdir()
+    [removed] = cli_json("clean", "--keep", 0, "--yes")["runs"]
+    assert removed["size_bytes"] == size_bytes
+    assert set(removed["kept"]) == {*files, "empty", "model"} - {"model/manifest.json"}
+    folders = {"empty", "model", "exports", "exports/parquet", "spools", folder}
+    assert everything_in(run) == {*files, *folders}
+    with pytest.raises(distlog.RunError, match="holds no distlog run"):
+        cli("show")
+
+
+@pytest.mark.parametrize("name", ["spools", "spools/34be70ed", "job.log"])
+def test_no_link_in_a_run_is_followed(name):
+    run, _ = copied_run()
+    Path("elsewhere").mkdir()
+    (run / name).symlink_to((run / name).rename("elsewhere/moved").absolute())
+    before = everything_in("elsewhere")
+    cli("clean", "--keep", 0, "--yes")
+    assert everything_in("elsewhere") == before
+    assert (run / name).is_symlink() and not (run / "events.parquet").exists()
+
+
+def test_a_removal_that_fails_leaves_a_run_and_the_others_go(three_runs, monkeypatch):
+    failures, unlink = [OSError(errno.EIO, "Input/output error")], os.unlink
+
+    def failing_once(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        unlink(*arguments, **options)
+
+    monkeypatch.setattr(os, "unlink", failing_once)
+    output = cli("clean", "--keep", 1, "--yes")
+    assert "Input/output error" in output and "Removed 1 run " in output
+    assert left() == ["middle", "new"]
+    assert listed("--keep", 1) == ["middle"]
