@@ -126,7 +126,7 @@ class Record:
         return size / max(sum(map(self.has_series_of, range(size))), 1) if self.skim else 1
 
     def unreadable(self) -> list[Event]:
-        """The built-in events whose fields do not fit their kind, without their data."""
+        """The built-in events whose fields do not fit their kind, with a `reason` as their data."""
         for kind in _typed_kinds():
             self.typed(kind)
         return [event for events in self.rows.unreadable.values() for event in events]

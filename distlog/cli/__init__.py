@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import sys
+import traceback
 from importlib import import_module
 from typing import Any
 
@@ -64,6 +65,17 @@ def main() -> None:
         _fail(text)
     except getattr(sys.modules.get("duckdb"), "Error", ()) as error:
         _fail(f"cannot merge the run: {error}")
+    except Exception as error:  # any of a run's numbers may be damaged, and few have a limit
+        _fail(unexpected(error))
+
+
+def unexpected(error: Exception) -> str:
+    """Says in one line what a report of the error needs."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}: {error}."
+        " Either the run is damaged, or this is a fault of distlog's."
+    )
 
 
 def _fail(text: str) -> None:

@@ -6,7 +6,7 @@ from distlog.analysis.locate import find_runs
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
 from distlog.analysis.wording import count, duration
-from distlog.cli import terminal
+from distlog.cli import terminal, unexpected
 from distlog.store.layout import RunError
 
 _SHOWN = 30
@@ -31,6 +31,8 @@ def command(directory: str | None, itep: bool, everything: bool, as_json: bool) 
                 summaries.append(summary)
         except (RunError, OSError) as error:
             click.echo(f"distlog: skipped {path.name}: {error}", err=True)
+        except Exception as error:  # damage shows as any error, and must cost only its run
+            click.echo(f"distlog: skipped {path.name}: {unexpected(error)}", err=True)
     if as_json:
         terminal.print_json({"runs": summaries})
         return

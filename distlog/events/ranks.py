@@ -1,9 +1,12 @@
 """Rank sets, written as ranges: 0-3,8."""
 
+import functools
 import re
 from collections.abc import Iterable
 
-MAX_RANK = 1 << 20
+# A run has at most so many ranks, twice as many as the largest jobs. More is taken for damage.
+MAX_RANK = 1 << 18
+_QUOTED_CHARACTERS = 60
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
@@ -16,14 +19,27 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return ",".join(f"{low}-{high}" if high > low else str(low) for low, high in spans)
 
 
+@functools.lru_cache(256)
+def rank_spans(text: str) -> tuple[tuple[int, int], ...]:
+    """Returns the first and last rank of each range, in order, or raises ValueError."""
+    spans = []
+    tight = "-".join(piece.strip() for piece in text.strip(" ,[]").split("-"))
+    for part in re.split(r"[,\s]+", tight):
+        match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"{text[:_QUOTED_CHARACTERS]!r} is not a set of ranks such as 0-3,8")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last >= MAX_RANK:
+            raise ValueError(f"rank {last} is not between 0 and {MAX_RANK - 1:,}")
+        spans.append((first, last))
+    return tuple(sorted(spans))
+
+
 def parse_ranks(text: str) -> list[int]:
-    ranks: set[int] = set()
-    for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", text.strip(" ,[]"))):
-        match = re.fullmatch(r"(\d+)(?:-(\d+))?", part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < MAX_RANK:
-            raise ValueError(f"{text!r} is not a set of ranks such as 0-3,8")
-        ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(ranks)
+    ranks: list[int] = []
+    for first, last in rank_spans(text):
+        ranks += range(max(first, ranks[-1] + 1) if ranks else first, last + 1)
+    return ranks
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -15,7 +15,6 @@ from distlog.events.job import (
     ProcessGroup,
     Start,
 )
-from distlog.events.ranks import MAX_RANK
 from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
 
@@ -45,7 +44,6 @@ def _attempt(
 ) -> Attempt:
     attempt = Attempt(number=number)
     present = {w.rank for w in manifest.writers if w.attempt == number and w.rank is not None}
-    attempt.world_size = max(present, default=0) + 1
     hosts: dict[str, set[int]] = collections.defaultdict(set)
     finished, whole, never_started = set[int](), set[int](), set[int]()
     for event in events:
@@ -61,7 +59,7 @@ def _attempt(
             case Process(host=host):
                 hosts[host].update(event.ranks)
             case LaunchFailure() if not present:
-                never_started.update(range(min(attempt.world_size, MAX_RANK)))
+                never_started.update(range(attempt.world_size))
             case Finish() | Gather():
                 finished.update(event.ranks)
             case Exit(rank=rank, code=code, segment_bytes=written, stopped_by_launcher=stopped):
@@ -71,11 +69,15 @@ def _attempt(
                     never_started.add(rank)
                 if all(sizes.get(name, 0) >= size for name, size in written.items()):
                     whole.add(rank)
+    if attempt.launcher_abilities.runs_node_process:  # such a launcher knows the whole job's size
+        attempt.stray_ranks = sorted(rank for rank in present if rank >= attempt.world_size)
+        present.difference_update(attempt.stray_ranks)
+        for on_host in hosts.values():
+            on_host.difference_update(attempt.stray_ranks)
+    attempt.world_size = max(attempt.world_size, max(present, default=0) + 1)
     # Where no launcher has reported, a rank's own last word, or its latest gather(), has to do.
     whole |= finished - attempt.exit_codes.keys()
     attempt.hosts = {host: sorted(ranks) for host, ranks in hosts.items() if ranks}
-    attempt.missing_ranks = sorted(
-        set(range(min(attempt.world_size, MAX_RANK))) - present - never_started
-    )
+    attempt.missing_ranks = sorted(set(range(attempt.world_size)) - present - never_started)
     attempt.partial_ranks = sorted(present - whole)
     return attempt

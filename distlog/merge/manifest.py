@@ -1,33 +1,45 @@
 """A run's manifest: who took part, how each rank ended, and what is missing."""
 
+import errno
 from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 
+from distlog.events.codec import MAX_NUMBER
 from distlog.events.job import NO_LAUNCHER, Abilities, abilities_of
+from distlog.events.ranks import MAX_RANK
 from distlog.interruptions import pass_on
 from distlog.store import layout
+from distlog.store.files import read_bounded
 from distlog.store.layout import Identity, RunError
+from distlog.store.reader import DAMAGE
+
+_MAX_BYTES = 256 << 20  # room for one and a half million writers
+_LATEST_START_SECONDS = 1 << 33  # since 1970, which is in the year 2242
+_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+_Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANK)]
 
 
 class WriterRecord(msgspec.Struct, kw_only=True):
     name: str
-    attempt: int
-    rank: int | None
-    events: int = 0
-    dropped: int = 0  # sequence numbers with no readable line
-    damaged_lines: int = 0
+    attempt: _Count
+    rank: _Rank | None
+    events: _Count = 0
+    dropped: _Count = 0  # sequence numbers with no readable line
+    damaged_lines: _Count = 0
 
 
 class Attempt(msgspec.Struct, kw_only=True):
-    number: int
-    world_size: int = 1
+    number: _Count
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANK)] = 1
     launcher: str = NO_LAUNCHER
     abilities: Abilities | None = None
-    hosts: dict[str, list[int]] = {}
-    exit_codes: dict[int, int | None] = {}  # by rank
-    missing_ranks: list[int] = []  # nothing of theirs is here
-    partial_ranks: list[int] = []  # their record stops before their end
+    hosts: dict[str, list[_Rank]] = {}
+    exit_codes: dict[_Rank, int | None] = {}  # by rank
+    missing_ranks: list[_Rank] = []  # nothing of theirs is here
+    partial_ranks: list[_Rank] = []  # their record stops before their end
+    stray_ranks: list[_Rank] = []  # files of theirs are here, though the job had no such rank
 
     @property
     def launcher_abilities(self) -> Abilities:
@@ -35,14 +47,23 @@ class Attempt(msgspec.Struct, kw_only=True):
 
 
 class Manifest(Identity, kw_only=True):
+    created: Annotated[float, msgspec.Meta(ge=0, le=_LATEST_START_SECONDS)]
+    damage: str = ""  # what was wrong with the manifest that this one replaces
     spools: str = ""  # a fingerprint of what was merged
-    events: int = 0
-    rows: int = 0
-    last_time: float | None = None
+    events: _Count = 0
+    rows: _Count = 0
+    last_time: Annotated[float, msgspec.Meta(ge=0, le=MAX_NUMBER / 1e6)] | None = None
     command: list[str] = []
     versions: dict[str, str] = {}
     attempts: list[Attempt] = []
     writers: list[WriterRecord] = []
+
+    def __post_init__(self) -> None:
+        numbers = [attempt.number for attempt in self.attempts]
+        if numbers != sorted({writer.attempt for writer in self.writers}):
+            raise ValueError("its attempts are not those of its writers")
+        if self.spools and not numbers:
+            raise ValueError("it is merged and has no attempt")
 
     @property
     def most_ranks(self) -> int:
@@ -55,25 +76,49 @@ class Manifest(Identity, kw_only=True):
         return not gaps and not any(w.dropped or w.damaged_lines for w in self.writers)
 
 
-class _Version(msgspec.Struct):
-    format: int
+class _Header(msgspec.Struct):
+    """What is worth keeping of a manifest whose other fields cannot be read."""
+
+    format: Annotated[int, msgspec.Meta(ge=1)]
+    id: Any = None
+    name: Any = None
+    created: Any = None
 
 
 def read_manifest(run: Path) -> Manifest:
+    """The spools are the truth, so a missing or damaged manifest is made anew from them."""
+    header = _Header(layout.FORMAT)
     try:
-        content = (run / layout.MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(content, type=_Version).format) > layout.FORMAT:
+        content = read_bounded(run / layout.MANIFEST, _MAX_BYTES)
+        header = msgspec.json.decode(content, type=_Header)
+        if header.format > layout.FORMAT:
             raise RunError(
-                f"{run} is in format {version}, and this distlog reads up to {layout.FORMAT}:"
-                " upgrade torch-distlog."
+                f"{run} is in format {header.format}, and this distlog reads up to"
+                f" {layout.FORMAT}: upgrade torch-distlog."
             )
         return msgspec.json.decode(content, type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except DAMAGE as error:
         pass_on(error)
-        found = list(layout.run_segments(run))
-        if not found:
-            raise RunError(f"{run} has no readable {layout.MANIFEST} and no spools.") from error
-        # The spools are the truth, and all else in a manifest follows from them.
-        name = run.name[16:-5] if layout.RUN_ID.fullmatch(run.name) else run.name
-        created = min(segment.modified for segment in found)
-        return Manifest(format=layout.FORMAT, id=run.name, name=name, created=created)
+        return _made_anew(run, header, f"could not be decoded ({error})")
+    except OSError as error:
+        pass_on(error)
+        if error.errno == errno.EFBIG:
+            return _made_anew(run, header, f"was larger than {_MAX_BYTES >> 20} MiB")
+        if error.errno == errno.ENOENT:
+            return _made_anew(run, header, "")
+        raise
+
+
+def _made_anew(run: Path, header: _Header, damage: str) -> Manifest:
+    found = list(layout.run_segments(run))
+    if not found:
+        why = f" It {damage}." if damage else ""
+        raise RunError(f"{run} has no readable {layout.MANIFEST} and no spools.{why}")
+    run_id = header.id if isinstance(header.id, str) else run.name
+    name = run_id[16:-5] if layout.RUN_ID.fullmatch(run_id) else run_id
+    name = header.name if isinstance(header.name, str) else name
+    if isinstance(header.created, int | float) and 0 <= header.created <= _LATEST_START_SECONDS:
+        # Nothing is lost, since a merge works out all the other fields.
+        return Manifest(format=header.format, id=run_id, name=name, created=header.created)
+    created = min(_LATEST_START_SECONDS, *(max(segment.modified, 0) for segment in found))
+    return Manifest(format=header.format, id=run_id, name=name, created=created, damage=damage)

@@ -9,7 +9,8 @@ import duckdb
 import msgspec
 
 from distlog.events.job import Exit
-from distlog.interruptions import pass_on
+from distlog.events.ranks import MAX_RANK
+from distlog.interruptions import ignoring, pass_on
 from distlog.merge import attempts, excerpt, job_log
 from distlog.merge.database import connect
 from distlog.merge.fold import OnProgress, fold
@@ -18,7 +19,7 @@ from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
 from distlog.store import layout, progress, shared, staging, unfinished
-from distlog.store.files import replace_file, replacing
+from distlog.store.files import open_regular, replace_file, replacing
 from distlog.store.layout import RunError, Segment
 
 _QUICK_BYTES = 24 << 20
@@ -28,7 +29,7 @@ class _Spools:
     """A run's segments as they stand, with the lines that dead ranks left unfinished."""
 
     def __init__(self, run: Path) -> None:
-        self.segments = [segment for segment in layout.run_segments(run) if segment.size]
+        self.segments = [s for s in layout.run_segments(run) if s.size and _has_possible_rank(s)]
         self.shared = shared.of_run(run)
         self._unfinished = {
             name: content
@@ -56,7 +57,11 @@ class _Spools:
         (folder := scratch / "unfinished").mkdir()
         for name, content in self._unfinished.items():
             (folder / name).write_bytes(content)
-        return layout.segments(folder)
+        return list(filter(_has_possible_rank, layout.segments(folder)))
+
+
+def _has_possible_rank(segment: Segment) -> bool:
+    return (segment.writer.rank or 0) < MAX_RANK
 
 
 def takes_long(run: Path) -> bool:
@@ -74,9 +79,10 @@ def is_merged(run: Path) -> bool:
 
 
 def _holds_merge_of(folder: Path, spools: _Spools) -> bool:
-    return (
-        _is_parquet(folder / layout.EVENTS) and read_manifest(folder).spools == spools.fingerprint
-    )
+    if _is_parquet(folder / layout.EVENTS):
+        with ignoring(RunError):  # the cache has no spools from which to mend its manifest
+            return read_manifest(folder).spools == spools.fingerprint
+    return False
 
 
 def merge_excerpt(run: Path, scratch: Path) -> tuple[Manifest, Path]:
@@ -98,7 +104,7 @@ def ensure_merged(
     manifest, spools = read_manifest(run), _Spools(run)
     remove_stale(run)
     if not spools.segments:
-        if not _is_parquet(run / layout.EVENTS):
+        if not (manifest.attempts and _is_parquet(run / layout.EVENTS)):
             raise RunError(f"{run} holds no events yet.")
         return manifest, run / layout.EVENTS
     if manifest.spools == spools.fingerprint and _is_parquet(run / layout.EVENTS) and not force:
@@ -127,7 +133,7 @@ def cache_dir(key: str) -> Path:
 
 def _is_parquet(path: Path) -> bool:
     try:
-        with open(path, "rb") as file:
+        with open_regular(path) as file:
             file.seek(-4, os.SEEK_END)
             return file.read() == b"PAR1"
     except OSError as error:
@@ -152,8 +158,10 @@ def _merge(
 
 
 def _describe(manifest: Manifest, rows: Rows, spools: _Spools) -> None:
-    totals = f"SELECT count(*), max(us) / 1e6 FROM {rows.source}"
-    [(manifest.rows, manifest.last_time)] = rows.db.execute(totals).fetchall()
+    totals = f"SELECT count(*), min(us) / 1e6, max(us) / 1e6 FROM {rows.source}"
+    [(manifest.rows, first_time, manifest.last_time)] = rows.db.execute(totals).fetchall()
+    if manifest.damage and first_time:  # the files' times may be those of a copy
+        manifest.created = min(manifest.created, first_time)
     manifest.events = sum(writer.events for writer in manifest.writers)
     attempts.describe(manifest, rows, spools.sizes)
 

@@ -7,7 +7,9 @@ from typing import Any, Generic, TypeVar
 import duckdb
 import msgspec
 
+from distlog.events import limits
 from distlog.events.codec import Payload
+from distlog.interruptions import pass_on
 from distlog.merge.database import Connection, file_literal, literal
 from distlog.store.layout import RunError
 
@@ -75,6 +77,10 @@ class Rows:
         self.unreadable |= {kind: [] for kind in decoders}
         for us, attempt, ranks, step, kind, data in self.fetch(query):
             try:
-                yield Typed(us / 1e6, attempt, ranks, step, decoders[kind].decode(data))
-            except (msgspec.DecodeError, RecursionError):
-                self.unreadable[kind].append(Event(us / 1e6, attempt, ranks, step, kind, {}))
+                limits.check(payload := decoders[kind].decode(data))
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                pass_on(error)
+                why = {"reason": str(error)}
+                self.unreadable[kind].append(Event(us / 1e6, attempt, ranks, step, kind, why))
+                continue
+            yield Typed(us / 1e6, attempt, ranks, step, payload)

@@ -11,8 +11,9 @@ import msgspec
 
 from distlog.events.job import Memory
 from distlog.interruptions import ignoring
-from distlog.store.files import replace_file
+from distlog.store.files import MAX_STATE_BYTES, read_bounded, replace_file
 from distlog.store.layout import Writer, folders
+from distlog.store.reader import DAMAGE
 
 SUFFIX = ".memory"
 
@@ -30,7 +31,7 @@ def of_run(run: Path) -> dict[tuple[int, int], Memory]:
 def _all(run: Path) -> Iterator[tuple[int, Memory]]:
     for path in (path for folder in folders(run) for path in folder.glob(f"*{SUFFIX}")):
         latest = []
-        with ignoring(OSError, msgspec.DecodeError):
-            latest = msgspec.json.decode(path.read_bytes(), type=list[Memory])
+        with ignoring(OSError, *DAMAGE):
+            latest = msgspec.json.decode(read_bounded(path, MAX_STATE_BYTES), type=list[Memory])
         if writer := Writer.of(path.name):
             yield from ((writer.attempt, memory) for memory in latest if memory.samples)

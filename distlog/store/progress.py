@@ -13,10 +13,12 @@ from pathlib import Path
 import msgspec
 
 from distlog.events.job import RankState, Snapshot
+from distlog.events.ranks import MAX_RANK
 from distlog.interruptions import ignoring, pass_on
 from distlog.keeping import never_free
 from distlog.store import disks, ring
 from distlog.store.descriptors import Descriptor
+from distlog.store.files import open_regular
 from distlog.store.layout import Writer, folders
 
 SUFFIX = ".progress"
@@ -101,8 +103,9 @@ def _checked(content: bytes, offset: int) -> bytes:
 
 def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
     """By descriptor: when it was last added to, in microseconds, and its text."""
-    with ignoring(OSError, struct.error):  # the first release had no room for them
-        content = path.read_bytes()
+    # The first release had no room for them.
+    with ignoring(OSError, struct.error), open_regular(path) as file:
+        content = file.read(_RING_AT)
         bodies = {fd: _checked(content, _LINES_AT + (fd - 1) * _LINE_ROOM) for fd in (1, 2)}
         return {
             fd: (_TIME.unpack_from(body)[0], body[_TIME.size :].decode(errors="replace"))
@@ -115,7 +118,7 @@ def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
 def is_locked(path: Path) -> bool | None:
     """Whether its rank is alive, or None with no locks. Only the rank's own host can rely on it."""
     try:
-        with open(path, "rb") as file:
+        with open_regular(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         pass_on(error)
@@ -130,9 +133,11 @@ def is_abandoned(path: Path) -> bool:
 def read_state(path: Path, calls: int = 0) -> RankState | None:
     """With so many of the ledger's latest calls. With none, it leaves out the metrics too."""
     try:
-        with open(path, "rb") as file:
+        with open_regular(path) as file:
             content = file.read(_SIZE if calls else _LINES_AT)
         step, phase, beats = _POSITION.unpack_from(content)
+        if phase not in range(len(PHASES)):
+            return None
         body = _checked(content, _SNAPSHOT_AT)
         return RankState(
             step=None if phase == SETUP else step,
@@ -143,7 +148,7 @@ def read_state(path: Path, calls: int = 0) -> RankState | None:
             ledger=ring.read(content[_RING_AT:], calls),
             metrics=ring.read_metrics(content[_RING_AT:]),
         )
-    except (OSError, struct.error, IndexError, msgspec.DecodeError) as error:
+    except (OSError, struct.error, msgspec.DecodeError) as error:
         pass_on(error)
         return None
 
@@ -151,7 +156,7 @@ def read_state(path: Path, calls: int = 0) -> RankState | None:
 def read_states(folder: Path, pattern: str = "*", calls: int = 0) -> dict[Writer, RankState]:
     paths = folder.glob(pattern + SUFFIX)
     pairs = ((Writer.of(path.name), read_state(path, calls)) for path in paths)
-    return {writer: state for writer, state in pairs if writer and state}
+    return {w: state for w, state in pairs if w and state and (w.rank or 0) < MAX_RANK}
 
 
 def of_run(run: Path, calls: int = 0) -> dict[Writer, RankState]:

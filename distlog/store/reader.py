@@ -9,6 +9,7 @@ import msgspec
 from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
 from distlog.interruptions import pass_on
 from distlog.store import layout
+from distlog.store.files import open_regular
 from distlog.store.layout import Writer
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
@@ -38,7 +39,7 @@ def parse_line(text: bytes) -> StoredLine | None:
 def is_intact(path: str | Path) -> bool:
     """Whether every line parses, found out at a fraction of the cost of reading them."""
     try:
-        with open(path, "rb") as file:
+        with open_regular(path) as file:
             while block := file.read(_BLOCK_BYTES):
                 block += file.readline(MAX_LINE_BYTES)
                 if len(_decoder.decode_lines(block)) != block.count(b"\n"):
@@ -52,10 +53,10 @@ def is_intact(path: str | Path) -> bool:
 def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:
     """Each line with its newline. One over the limit comes in pieces, none of which parses."""
     try:
-        with open(path, "rb") as file:
+        with open_regular(path) as file:
             file.seek(offset)
             yield from iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
-    except FileNotFoundError as error:  # trimmed meanwhile
+    except FileNotFoundError as error:  # trimmed meanwhile, or no regular file
         pass_on(error)
         return
 

@@ -5,6 +5,7 @@ The file is named by the data's digest, and each rank's line holds only that.
 
 import gzip
 import hashlib
+import io
 import re
 import zlib
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ import msgspec
 from distlog.events.codec import MAX_LINE_BYTES, encode
 from distlog.interruptions import ignoring
 from distlog.store import layout
-from distlog.store.files import replace_file
+from distlog.store.files import read_bounded, replace_file
 
 LEAST_BYTES = 16 << 10
 _STUB = re.compile(rb'\{"<shared>":"([0-9a-f]{32})"\}')
@@ -84,7 +85,10 @@ def read(digest: str, folders: Iterable[Path]) -> bytes | None:
     """From the first folder that has it whole: a copy may be damaged, or still on its way."""
     for folder in folders:
         path = folder / (digest + layout.SHARED_SUFFIX)
-        with ignoring(OSError, EOFError, zlib.error), gzip.open(path) as file:
+        with (
+            ignoring(OSError, EOFError, zlib.error),
+            gzip.open(io.BytesIO(read_bounded(path, MAX_LINE_BYTES))) as file,
+        ):
             if _digest_of(data := file.read(MAX_LINE_BYTES)) == digest:
                 return data
     return None

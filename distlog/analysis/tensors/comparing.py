@@ -2,13 +2,13 @@
 
 import collections
 import math
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from distlog.analysis.tensors.summaries import TensorSummary
 from distlog.interruptions import pass_on
+from distlog.store.files import open_regular
 from distlog.store.layout import RunError
 
 _NUMPY_TYPES = {"F": "f", "I": "i", "U": "u"}
@@ -103,7 +103,8 @@ def _load(path: str | None) -> Any:
     import safetensors
 
     try:
-        [(_, stored)] = safetensors.deserialize(Path(path or "").read_bytes())
+        with open_regular(path or "") as file:
+            [(_, stored)] = safetensors.deserialize(file.read())
     except (OSError, safetensors.SafetensorError) as error:
         pass_on(error)
         return None

@@ -2,7 +2,6 @@
 
 import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +10,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
 from distlog.events.tensors import KeepLimit, Regroup, Tensors, Watching
 from distlog.interruptions import ignoring
+from distlog.store.files import open_regular
 from distlog.store.layout import RunError
 
 
@@ -50,7 +50,8 @@ class TensorSummary(msgspec.Struct, kw_only=True):
         from safetensors.torch import load
 
         # Not through a memory map, which on a network disk can end in SIGBUS.
-        return load(Path(self.kept).read_bytes())["tensor"]
+        with open_regular(self.kept) as file:
+            return load(file.read())["tensor"]
 
 
 class Regrouping(msgspec.Struct, kw_only=True):

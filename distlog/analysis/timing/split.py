@@ -132,7 +132,8 @@ def periods(record: Record, attempt: int, most: int) -> list[Period]:
     timed = [one for own in ranks for one in own if one.lengths_ms and not one.is_startup]
     if not timed:
         return []
-    first, last = min(one.first_step for one in timed), max(one.last_step or 0 for one in timed)
+    first = min(one.first_step for one in timed)
+    last = max(one.first_step + max(one.steps - 1, 0) for one in timed)
     width = math.ceil((last - first + 1) / most)
     spent = collections.defaultdict[int, list[float]](lambda: [0.0] * len(PARTS))
     steps = collections.Counter[int]()
