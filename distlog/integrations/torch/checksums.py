@@ -4,6 +4,7 @@ A GPU only hands over the values, or a sample of them. The host does the arithme
 """
 
 import collections
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ _MAX_PACK_BYTES = 1 << 20
 # A model with few weights has few kernels of its own, so distlog's would count.
 _FEW_WEIGHTS, _WEIGHTS_A_KERNEL = 8, 16
 _LARGE_BYTES = _MAX_PACK_BYTES // _WEIGHTS_A_KERNEL  # worth a copy of its own
+_LONG_VALUES = 1000  # from here on, a call for each part is quicker than one for all
 _MAX_BATCHED_SPAN = (1 << 31) - 1  # one longer tensor makes `cat` launch a kernel for each
 
 
@@ -31,17 +33,30 @@ def take(weights: list[Any], use: Callable[[list[float], list[float]], None]) ->
 
     def add(number: int, copy: Any) -> None:
         nonlocal waiting
-        for place, part in zip(packs[number], copy.split(sizes[number]), strict=True):
-            values = part.double()
-            sums[place], norms[place] = values.sum().item(), torch.linalg.vector_norm(values).item()
+        for place, total, norm in zip(packs[number], *_figures(copy, sizes[number]), strict=True):
+            sums[place], norms[place] = total, norm
         waiting -= 1
         if not waiting:
             use(sums, norms)
 
     for number, pack in enumerate(packs):
-        parts = [samples[place].reshape(-1) for place in pack]
+        parts = [samples[at] if samples[at].ndim == 1 else samples[at].reshape(-1) for at in pack]
         packed = torch.cat(parts) if len(parts) > 1 else parts[0]
-        readback.on_host(packed, lambda copy, number=number: add(number, copy))  # type: ignore[misc]
+        readback.on_host(packed, functools.partial(add, number))
+
+
+def _figures(pack: Any, sizes: list[int]) -> tuple[list[float], list[float]]:
+    """The sum and the norm of each of a pack's parts, on the host."""
+    torch = sys.modules["torch"]
+    if pack.numel() >= _LONG_VALUES * len(sizes):
+        parts = [part.double() for part in pack.split_with_sizes(sizes)]
+        norms = [torch.linalg.vector_norm(part).item() for part in parts]
+        return [part.sum().item() for part in parts], norms
+    values = pack.double()
+    lengths = torch.tensor(sizes, device="cpu")
+    sums = torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)
+    squares = torch.segment_reduce(values.square(), "sum", lengths=lengths, unsafe=True)
+    return sums.tolist(), squares.sqrt().tolist()
 
 
 def is_costly(weights: list[Any]) -> bool:
@@ -54,8 +69,10 @@ def _is_large(weights: list[Any]) -> bool:
 
 
 def _samples(weights: list[Any]) -> list[Any]:
-    most = _MAX_VALUES // len(weights) if _is_large(weights) else _MAX_VALUES
-    if on_gpu := [weight for weight in weights if weight.is_cuda and _is_large(weights)]:
+    is_large = _is_large(weights)
+    most = _MAX_VALUES // len(weights) if is_large else _MAX_VALUES
+    on_gpu = [weight for weight in weights if weight.is_cuda]
+    if is_large and on_gpu:
         room = _MAX_PACK_BYTES * max(len(on_gpu) // _WEIGHTS_A_KERNEL, 1)
         most = min(most, room // sum(weight.itemsize for weight in on_gpu))
     # torch cannot convert every type of one byte, so those count as their bits.
@@ -65,7 +82,8 @@ def _samples(weights: list[Any]) -> list[Any]:
 
 def _sample(tensor: Any, most: int) -> Any:
     """A view of at most `most` values. Odd strides do not fall in step with a tensor's widths."""
-    tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     if tensor.is_contiguous():
         tensor = tensor.view(-1)
     while tensor.numel() > most:  # `reshape` would copy all of a sliced or an expanded tensor
@@ -79,14 +97,15 @@ def _packs(samples: list[Any]) -> Iterator[list[int]]:
     """The places of the samples that go to the host in one copy."""
     alike = collections.defaultdict(list)
     for place, sample in enumerate(samples):
-        is_large = sample.is_contiguous() and sample.nbytes >= _LARGE_BYTES
+        is_large = sample.nbytes >= _LARGE_BYTES and (sample.is_cpu or sample.is_contiguous())
         is_long = sample.numel() * sample.stride(0) > _MAX_BATCHED_SPAN
-        if sample.is_cpu or is_large or is_long:
+        if is_large or is_long:
             yield [place]
         else:
             alike[sample.device, sample.dtype].append(place)
     for places in alike.values():
-        if len(places) <= _FEW_WEIGHTS and all(samples[p].is_contiguous() for p in places):
+        needs_no_kernel = all(samples[at].is_cuda and samples[at].is_contiguous() for at in places)
+        if len(places) <= _FEW_WEIGHTS and needs_no_kernel:
             yield from ([place] for place in places)
             continue
         pack: list[int] = []

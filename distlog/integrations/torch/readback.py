@@ -62,7 +62,10 @@ def copy_later(tensor: Any, use: Use) -> None:
 
 
 def on_host(tensor: Any, use: Use) -> None:
-    """Like `copy_later`, where `use` touches no GPU. It is then called even if one hangs later."""
+    """Like `copy_later`, where `use` touches no GPU. It is then called even if one hangs later.
+
+    Call this inside `leaves.unseen()`.
+    """
     _begin(tensor, use, may_launch=False)
 
 
@@ -85,8 +88,7 @@ def _begin(tensor: Any, use: Use, may_launch: bool) -> None:
     elif tensor.is_cuda:
         _prepare()
         cuda = sys.modules["torch"].cuda
-        with leaves.unseen():
-            copy, stream = tensor.to("cpu", non_blocking=True), cuda.current_stream(tensor.device)
+        copy, stream = tensor.to("cpu", non_blocking=True), cuda.current_stream(tensor.device)
         arrived = cuda.Event()
         arrived.record(stream)
         _streams.add(stream)

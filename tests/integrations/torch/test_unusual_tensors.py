@@ -289,14 +289,34 @@ def test_passes_that_leave_no_gradient_to_see_keep_their_models_series():
     assert found.keys() == {"loss", "lr"} and len(found["loss"]) == 9
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_checksums_are_each_weights_sum_and_norm_whatever_its_layout(packed, monkeypatch):
-    if packed:  # as on a GPU
-        monkeypatch.setattr(checksums, "_packs", lambda samples: [[4, 0, 2], [1, 3]])
+def test_checksums_are_each_weights_sum_and_norm_whatever_its_layout():
     whole = torch.arange(120.0).view(2, 3, 4, 5)
     weights = [whole, whole.permute(0, 3, 1, 2), whole[:, 1:, ::2], whole[:1].expand(7, 3, 4, 5)]
-    weights.append(torch.tensor(-3.0))
+    weights += [torch.tensor(-3.0), torch.ones(0), whole.half(), torch.ones(500, 500)]
+    weights += [torch.full((100, 100), float(number)) for number in range(30)]  # over one pack
     found = []
     checksums.take(weights, lambda *figures: found.extend(figures))
-    assert found[0] == [weight.sum().item() for weight in weights]
-    assert found[1] == pytest.approx([weight.norm().item() for weight in weights])
+    assert found[0] == [weight.double().sum().item() for weight in weights]
+    assert found[1] == pytest.approx([weight.double().norm().item() for weight in weights])
+
+
+def test_a_nan_spoils_only_its_own_weights_checksum():
+    found = []
+    checksums.take(
+        [torch.tensor([torch.nan]), torch.ones(4)], lambda *figures: found.extend(figures)
+    )
+    assert str(found) == "[[nan, 4.0], [nan, 2.0]]"
+
+
+@pytest.mark.parametrize("columns", [3000, 2000])
+def test_a_large_weights_sample_is_evenly_spaced(columns):
+    def checksum():
+        found = []
+        checksums.take([weight], lambda sums, norms: found.extend(sums))
+        return found[0]
+
+    weight = torch.ones(2048, 3000)[:, :columns]
+    before = checksum()
+    assert 2**18 < before <= 2**20
+    weight[-100:] = 2
+    assert checksum() == pytest.approx(before * (1 + 100 / 2048), rel=0.01)
