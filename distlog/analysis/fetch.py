@@ -65,7 +65,7 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
                     replace_file(path, head + remote.read(posixpath.join(folder, name)))
                     grown.append(layout.holds_events(path.name))
 
-    run.mkdir(parents=True, exist_ok=True)
+    layout.make_run_directory(run)
     remote.each(update_file, parts)
     if any(grown) or not (run / layout.EVENTS).exists():
         for name in filter(sizes.__contains__, layout.MERGED):

@@ -77,7 +77,7 @@ class Skim(NamedTuple):
         """Takes out of it what is of the other ranks' series, and says whether any is left."""
         data = event.data
         if isinstance(data, Exit) and data.state and data.rank not in self.ranks:
-            data.state.metrics = []
+            data.state.metrics, data.state.open_windows = [], []
         if data.kind not in _KINDS:
             return True
         event.ranks = sorted(self.ranks.intersection(event.ranks))

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, NamedTuple
 
 from distlog.events.codec import Part, Payload
-from distlog.events.metrics import Waiting
+from distlog.events.metrics import OpenWindow, Waiting
 
 BUILT_IN_PREFIXES = ("job.", "torch.", "torchrec.")
 NO_LAUNCHER = "none"
@@ -170,6 +170,7 @@ class RankState(Part, kw_only=True):
     snapshot: Snapshot | None = None
     ledger: Ledger | None = None  # only at a stall and at the end
     metrics: list[Waiting] = []  # only at the end
+    open_windows: list[OpenWindow] = []  # their values came before those of `metrics`
 
     @property
     def current_step(self) -> int | None:

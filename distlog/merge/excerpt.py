@@ -5,7 +5,7 @@ from pathlib import Path
 
 from distlog.events.timing import MemorySeries, TimeWindow
 from distlog.interruptions import ignoring
-from distlog.store.layout import BULK, Segment
+from distlog.store.layout import ESSENTIAL, Segment
 
 _ALL_ENDS_BYTES = 4 << 20
 _LONGEST_END_BYTES, _SHORTEST_END_BYTES = 256 << 10, 4 << 10
@@ -15,15 +15,15 @@ _SEARCHED_BYTES = 16 << 10
 
 
 def of(segments: list[Segment], scratch: Path) -> list[Segment]:
-    chosen = [segment for segment in segments if segment.lane != BULK]
-    by_rank = collections.defaultdict(list)
+    chosen = [segment for segment in segments if segment.lane == ESSENTIAL]
+    lanes = collections.defaultdict(list)
     for segment in segments:
-        if segment.lane == BULK:
-            by_rank[segment.writer.attempt, segment.writer.rank].append(segment)
-    share = _ALL_ENDS_BYTES // max(len(by_rank), 1)
-    for own in by_rank.values():
+        if segment.lane != ESSENTIAL:
+            lanes[segment.writer.attempt, segment.writer.rank, segment.lane].append(segment)
+    share = _ALL_ENDS_BYTES // max(len(lanes), 1)
+    for lane in lanes.values():
         room = max(min(share, _LONGEST_END_BYTES), _SHORTEST_END_BYTES)
-        for segment in sorted(own, key=lambda s: (s.modified, s.number), reverse=True):
+        for segment in sorted(lane, key=lambda s: (s.modified, s.number), reverse=True):
             if room <= 0:
                 break
             with ignoring(FileNotFoundError):  # trimmed meanwhile

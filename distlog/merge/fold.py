@@ -8,7 +8,7 @@ import duckdb
 import psutil
 
 from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
-from distlog.merge import levels, small_segments
+from distlog.merge import levels, outlines, small_segments
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import WriterRecord
@@ -84,6 +84,7 @@ def _fold(
     for writer, whole, last, lines in db.execute(f"{counts} GROUP BY 1").fetchall():
         records[writer].events, records[writer].damaged_lines = whole, lines - whole
         records[writer].dropped = max((-1 if last is None else last) + 1 - whole, 0)
+    outlines.resolve(db)
     report(0.35)
     _group_shared(db, lambda done: report(0.45 + 0.15 * done))
     _write(db, large, target)

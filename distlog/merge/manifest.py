@@ -28,6 +28,12 @@ class WriterRecord(msgspec.Struct, kw_only=True):
     events: _Count = 0
     dropped: _Count = 0  # sequence numbers with no readable line
     damaged_lines: _Count = 0
+    trimmed: list[str] = []  # lanes; only where the byte budget explains all that was dropped
+
+    @property
+    def lost(self) -> int:
+        """Counts the dropped events that neither the budget nor a damaged line explains."""
+        return 0 if self.trimmed else max(self.dropped - self.damaged_lines, 0)
 
 
 class Attempt(msgspec.Struct, kw_only=True):

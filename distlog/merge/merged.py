@@ -18,7 +18,7 @@ from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
-from distlog.store import layout, progress, shared, staging, unfinished
+from distlog.store import budget, layout, progress, shared, staging, unfinished
 from distlog.store.files import open_regular, replace_file, replacing
 from distlog.store.layout import RunError, Segment
 
@@ -119,7 +119,7 @@ def ensure_merged(
     if _holds_merge_of(cached, spools):
         return read_manifest(cached), cached / layout.EVENTS
     try:
-        cached.mkdir(parents=True, exist_ok=True)
+        layout.make_run_directory(cached)
         return _merge(manifest, run, spools, cached, on_progress)
     except (OSError, duckdb.IOException) as error:
         pass_on(error)
@@ -144,11 +144,12 @@ def _is_parquet(path: Path) -> bool:
 def _merge(
     manifest: Manifest, run: Path, spools: _Spools, target: Path, on_progress: OnProgress
 ) -> tuple[Manifest, Path]:
+    budget.room_bytes(target)  # it raises on a disk that is nearly full
     with scratch_in(target) as scratch, connect() as db:
         events = spools.fold(spools.segments, manifest, scratch, on_progress)
         rows = Rows(db, events)
         _describe(manifest, rows, spools)
-        _count_dropped_tails(manifest, run, rows)
+        _explain_drops(manifest, run, rows, spools)
         replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
         events.replace(target / layout.EVENTS)
     # Last, since it vouches for the other two.
@@ -166,22 +167,28 @@ def _describe(manifest: Manifest, rows: Rows, spools: _Spools) -> None:
     attempts.describe(manifest, rows, spools.sizes)
 
 
-def _count_dropped_tails(manifest: Manifest, run: Path, rows: Rows) -> None:
-    """Events lost after a writer's last line leave no gap, but its progress record counts them."""
+def _explain_drops(manifest: Manifest, run: Path, rows: Rows, spools: _Spools) -> None:
+    """Tells the events that the budget removed from those that a rank could not write."""
     states = {writer.name: state for writer, state in progress.of_run(run).items()}
     for event in rows.typed(Exit, where="contains(data, 'dropped_to_seq')"):
         if event.data.state and event.data.writer:
             states[event.data.writer] = event.data.state
+    # Up to format 2, series shared a lane with the lines, and the budget removed both.
+    gaps = layout.lanes_with_gaps(spools.segments) if manifest.format > 2 else {}
     for writer in manifest.writers:
-        if state := states.get(writer.name):
+        state, lanes = states.get(writer.name), gaps.get(writer.name, [])
+        if state and state.dropped_to_seq:
+            # Events that were lost after the writer's last line leave no gap.
             writer.dropped = max(writer.dropped, state.dropped_to_seq - writer.events)
+        elif set(lanes) <= set(layout.TRIMMED_LANES):
+            writer.trimmed = lanes
 
 
 def copy_spools(source: Path, target: Path) -> None:
     """Adds what `target` lacks. Spools only grow, so of two copies the longer one is right."""
     for folder in layout.folders(source):
         copy = target / layout.SPOOLS / folder.name
-        copy.mkdir(parents=True, exist_ok=True)
+        layout.make_folder(copy)
         for path in folder.iterdir():
             if not layout.is_spool_file(path.name) or not path.is_file():
                 continue

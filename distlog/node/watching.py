@@ -47,6 +47,7 @@ class AttemptWatch:
                 path = self.place.spools / (writers[event.rank].name + progress.SUFFIX)
                 calls = ring.calls_to_read(self.place.world_size)
                 event.state = progress.read_state(path, calls) or event.state
-                event.state.metrics = []  # its exit or a later batch has them
+                # Its exit or a later batch has its metrics.
+                event.state.metrics, event.state.open_windows = [], []
             self.spool.emit(event)
         return any(type(event) is Stall for event in events)

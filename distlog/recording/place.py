@@ -80,11 +80,9 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
         return given
 
     def staged(self) -> "Place":
-        """With a staging directory if DISTLOG_DIR calls for one, and a budget that fits there."""
-        if not (directory := staging.choose(self.settings.dir, self.folder)):
-            return self
-        budget = min(self.settings.max_bytes, staging.room_bytes(directory))
-        return replace(self, staging=directory, settings=replace(self.settings, max_bytes=budget))
+        """Returns this place with a staging directory, if DISTLOG_DIR calls for one."""
+        directory = staging.choose(self.settings.dir, self.folder)
+        return replace(self, staging=directory) if directory else self
 
     def publish(self) -> None:
         os.environ[VARIABLE] = msgspec.json.encode(self).decode()

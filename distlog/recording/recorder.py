@@ -22,7 +22,7 @@ from distlog.recording.place import RANK, Place
 from distlog.recording.steps import StepCounter
 from distlog.recording.timeline import Timeline
 from distlog.settings import Settings
-from distlog.store import disks, layout, progress, staging
+from distlog.store import budget, disks, layout, progress, staging
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer
 from distlog.store.ring import Ring
@@ -119,7 +119,7 @@ class Recorder:
             self.open(place)
             return
         before, self.place = self.place, place
-        self.spool.share_bytes = place.share_bytes
+        self.spool.share_bytes, self.spool.ranks = place.share_bytes, place.world_size
         writer = self.spool.writer._replace(rank=place.rank, attempt=place.attempt)
         try:
             self.spool.move(place.spools, writer)
@@ -178,12 +178,13 @@ class Recorder:
         try:
             layout.create_run(self.place.run, self.place.identity)
             if self.place.role == RANK and not self.progress:
+                budget.room_bytes(self.place.run)  # it raises on a disk that is nearly full
                 path = self.spool.folder / (self.spool.writer.name + progress.SUFFIX)
                 self.progress = progress.ProgressFile(path)
                 self.steps.publish = self.progress.set_position
                 self.steps.beat()
                 self.ring.move_to(self.progress.ring_buffer)
-                self.metrics.let_wait()
+                self.metrics.let_wait(self.progress.set_open_windows)
         except OSError as error:
             pass_on(error)
             self._warn(error)
@@ -201,6 +202,8 @@ class Recorder:
 def warn_unwritable(place: Place, error: OSError) -> None:
     reason = error.strerror or error
     text = f"cannot write to {place.run} ({reason}). Training goes on; events are dropped."
+    if isinstance(error, PermissionError):
+        text += " Set DISTLOG_DIR to a directory of your own, or to one that your team has made."
     say_once("disk", text, place.scratch)
 
 
@@ -230,6 +233,7 @@ def open_spool(place: Place, on_drop: Callable[[OSError, int], None] | None = No
         place.share_bytes,
         Secrets.of_process(ignored_variable=places.VARIABLE),
         on_drop or (lambda error, seq: warn_unwritable(place, error)),
+        place.world_size,
     )
 
 

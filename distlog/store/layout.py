@@ -1,5 +1,6 @@
 """Where things lie in a run directory. docs/format.md describes it for readers."""
 
+import collections
 import os
 import re
 import time
@@ -12,21 +13,23 @@ import msgspec
 from distlog.interruptions import ignoring, pass_on
 from distlog.store.files import replace_file
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 EVENTS = "events.parquet"
 JOB_LOG = "job.log"
 SPOOLS = "spools"
 EXPORTS = "exports"
 MERGED = (EVENTS, JOB_LOG, MANIFEST)  # the last vouches for the others
-ESSENTIAL, BULK = "essential", "bulk"
+# A writer's lanes, the most needed first. The byte budget removes segments of the last two.
+ESSENTIAL, SERIES, DETAIL, BULK = LANES = ("essential", "series", "detail", "bulk")
+TRIMMED_LANES = (DETAIL, BULK)
 FIRST_SEGMENT = "-000000.jsonl"  # the end of its name
 SHARED_SUFFIX = ".json.gz"
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[\w.-]{1,60}", re.ASCII)
 FOLDER = re.compile(r"[0-9a-f]{8}")
 _WRITER = r"a(\d{1,6})-r(\d{1,7}|x)-p(\d{1,10})-([0-9a-f]{6})"
-_SEGMENT = re.compile(rf"{_WRITER}\.({ESSENTIAL}|{BULK})-(\d{{6,9}})\.jsonl", re.ASCII)
+_SEGMENT = re.compile(rf"{_WRITER}\.({'|'.join(LANES)})-(\d{{6,9}})\.jsonl", re.ASCII)
 _SHARED = re.compile(r"[0-9a-f]{32}" + re.escape(SHARED_SUFFIX))
 
 
@@ -94,9 +97,21 @@ def is_spool_file(name: str) -> bool:
 def is_trimmed(path: Path) -> bool:
     """Whether the byte budget removed this file. If its whole run was deleted, it did not."""
     match, writer = _SEGMENT.fullmatch(path.name), Writer.of(path.name)
-    if not (match and writer) or match[5] != BULK or path.exists():
+    if not (match and writer) or match[5] not in TRIMMED_LANES or path.exists():
         return False
     return path.with_name(writer.segment_name(ESSENTIAL, 0)).exists()
+
+
+def lanes_with_gaps(found: list[Segment]) -> dict[str, list[str]]:
+    """Returns, by the writer's name, the lanes that lack a segment before their last."""
+    numbers = collections.defaultdict(set)
+    for segment in found:
+        numbers[segment.writer.name, segment.lane].add(segment.number)
+    lanes = collections.defaultdict(list)
+    for (writer, lane), present in numbers.items():
+        if max(present) >= len(present):
+            lanes[writer].append(lane)
+    return lanes
 
 
 def segments(folder: str | Path, containing: str = "") -> list[Segment]:
@@ -157,14 +172,31 @@ class Identity(msgspec.Struct, kw_only=True):
         return cls(format=FORMAT, id=new_run_id(name), name=name, created=time.time())
 
 
+def make_run_directory(run: Path) -> None:
+    """A directory of runs that distlog makes is its owner's alone. One that exists stays as is."""
+    run.parent.mkdir(0o700, parents=True, exist_ok=True)
+    run.mkdir(exist_ok=True)
+
+
+def run_of(folder: Path) -> Path:
+    """Returns the run that a folder of spools belongs to."""
+    return folder.parent.parent
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a folder of spools, and whatever is missing above it."""
+    make_run_directory(run_of(folder))
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 def create_run(run: Path, identity: Identity) -> None:
-    run.mkdir(parents=True, exist_ok=True)
+    make_run_directory(run)
     if not (run / MANIFEST).exists():
         replace_file(run / MANIFEST, msgspec.json.encode(identity))
 
 
 def essential_first(segments: list[Segment]) -> list[Segment]:
-    return sorted(segments, key=lambda segment: segment.lane != ESSENTIAL)
+    return sorted(segments, key=lambda segment: LANES.index(segment.lane))
 
 
 def remove_if_empty(run: Path) -> None:

@@ -28,7 +28,7 @@ class Mirror:
         """Returns whether anything was new."""
         source = self.source / layout.SPOOLS / folder
         names = list(filter(layout.is_spool_file, layout.names_in(source)))
-        names.sort(key=lambda name: layout.BULK in name)  # what a verdict needs goes first
+        names.sort(key=lambda name: layout.ESSENTIAL not in name)  # what a verdict needs goes first
         copied = [name for name in names if self._copy_if_changed(source / name)]
         return bool(copied)
 
@@ -57,6 +57,7 @@ class Mirror:
                 return False
             copy = self._copy_of(path)
             if path not in self._copied:
+                layout.make_run_directory(self.target)
                 copy.parent.mkdir(parents=True, exist_ok=True)
             if layout.holds_events(path.name):
                 _write_into(copy, path, only_the_end=True)

@@ -13,13 +13,14 @@ from pathlib import Path
 import msgspec
 
 from distlog.events.job import RankState, Snapshot
+from distlog.events.metrics import OpenWindow
 from distlog.events.ranks import MAX_RANK
 from distlog.interruptions import ignoring, pass_on
 from distlog.keeping import never_free
 from distlog.store import disks, ring
 from distlog.store.descriptors import Descriptor
 from distlog.store.files import open_regular
-from distlog.store.layout import Writer, folders
+from distlog.store.layout import Writer, folders, make_folder
 
 SUFFIX = ".progress"
 FAULT_SUFFIX = ".fault"
@@ -39,7 +40,7 @@ _CUT = b"<cut: its start>"
 
 class ProgressFile:
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         self._file = Descriptor.open(path, os.O_RDWR)
         with ignoring(OSError):  # not every file system has locks
             fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -72,6 +73,10 @@ class ProgressFile:
         if len(body) <= _LINES_AT - _SNAPSHOT_AT - _CHECKED.size:
             # Never through the map, which would not renew the file's time. Readers go by that.
             self._write_to_file(_CHECKED.pack(len(body), zlib.crc32(body)) + body, _SNAPSHOT_AT)
+
+    def set_open_windows(self, windows: list[OpenWindow]) -> None:
+        """They follow the ring, so the file grows with the number of series."""
+        self._write_to_file(ring.pack_windows(windows), _SIZE)
 
     def set_unfinished_line(self, fd: int, text: str) -> None:
         """What has been printed to descriptor 1 or 2 since its last newline."""
@@ -134,7 +139,7 @@ def read_state(path: Path, calls: int = 0) -> RankState | None:
     """With so many of the ledger's latest calls. With none, it leaves out the metrics too."""
     try:
         with open_regular(path) as file:
-            content = file.read(_SIZE if calls else _LINES_AT)
+            content = file.read(_SIZE + ring.WINDOWS_BYTES if calls else _LINES_AT)
         step, phase, beats = _POSITION.unpack_from(content)
         if phase not in range(len(PHASES)):
             return None
@@ -147,6 +152,7 @@ def read_state(path: Path, calls: int = 0) -> RankState | None:
             snapshot=msgspec.json.decode(body, type=Snapshot) if body else None,
             ledger=ring.read(content[_RING_AT:], calls),
             metrics=ring.read_metrics(content[_RING_AT:]),
+            open_windows=ring.read_windows(content[_RING_AT:]),
         )
     except (OSError, struct.error, msgspec.DecodeError) as error:
         pass_on(error)

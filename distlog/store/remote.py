@@ -10,6 +10,7 @@ from typing import TypeVar
 import fsspec
 
 from distlog.interruptions import ignoring
+from distlog.store import layout
 from distlog.store.files import hidden_name, replacing
 
 T = TypeVar("T")
@@ -69,6 +70,8 @@ class Remote:
         if not self._is_object_store:
             first = posixpath.join(folder, hidden_name(base))
             if folder not in self._made:
+                if "file" in self._fs.protocol:
+                    layout.make_run_directory(Path(self.path(name.partition("/")[0])))
                 self._fs.makedirs(folder, exist_ok=True)
         self._made.discard(folder)  # until a write has worked there
         if isinstance(content, Path):

@@ -7,7 +7,7 @@ import itertools
 import struct
 
 from distlog.events.job import Ledger, LedgerEntry
-from distlog.events.metrics import Waiting
+from distlog.events.metrics import OpenWindow, Waiting, Window
 
 SLOTS, MAX_DIMENSIONS = 256, 5
 PROMPT_PATTERN_EVENTS = 20  # after so many, a change of pattern is for a while only in the ring
@@ -28,6 +28,9 @@ _PATTERN_EVENTS_AT = INSIDE_AT + SLOT_BYTES
 METRIC = struct.Struct("<qqqqd")  # as in Waiting; a time of 0 marks a free slot
 METRICS_AT, METRIC_SLOTS = _PATTERN_EVENTS_AT + _COUNT.size, 256
 SIZE = METRICS_AT + METRIC_SLOTS * METRIC.size
+# Open windows follow the ring, and a window of no values ends them.
+_WINDOW, MAX_SERIES = struct.Struct("<qqqqqqddd"), 2000
+WINDOWS_BYTES = (MAX_SERIES + 1) * _WINDOW.size
 _EMPTY_SLOT = bytes(SLOT_BYTES)
 
 
@@ -78,6 +81,18 @@ def read(content: bytes, calls: int = SLOTS) -> Ledger | None:
 def read_metrics(content: bytes) -> list[Waiting]:
     slots = METRIC.iter_unpack(content[METRICS_AT:SIZE]) if len(content) >= SIZE else ()
     return [value for value in map(Waiting._make, slots) if value.us]
+
+
+def pack_windows(windows: list[OpenWindow]) -> bytes:
+    packed = [_WINDOW.pack(number, serial, *window) for number, serial, window in windows]
+    return b"".join(packed) + bytes(_WINDOW.size)
+
+
+def read_windows(content: bytes) -> list[OpenWindow]:
+    starts = range(SIZE, len(content) - _WINDOW.size + 1, _WINDOW.size)
+    records = (_WINDOW.unpack_from(content, start) for start in starts)
+    found = (OpenWindow(number, serial, Window(*fields)) for number, serial, *fields in records)
+    return list(itertools.takewhile(lambda one: one.window.values > 0, found))
 
 
 def _entry(slot: tuple[int, ...]) -> LedgerEntry:

@@ -76,7 +76,7 @@ def keep(folder: Path, line: bytes) -> tuple[bytes, str]:
     stubbed, digest, data = split(line)
     path = folder / (digest + layout.SHARED_SUFFIX)
     if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        layout.make_folder(folder)
         replace_file(path, gzip.compress(data, compresslevel=3, mtime=0))
     return stubbed, path.name
 

@@ -22,21 +22,23 @@ from distlog.events.codec import (
     is_plain,
     size_limit,
 )
-from distlog.events.job import Interrupted, Log, Steps
+from distlog.events.job import Interrupted, Log, Span, Steps
 from distlog.events.secrets import Secrets
 from distlog.events.timing import MemorySeries, TimeWindow
 from distlog.interruptions import ignoring, pass_on
-from distlog.store import layout, shared
+from distlog.store import budget, layout, shared
 from distlog.store.descriptors import Descriptor
 from distlog.store.files import replacing
-from distlog.store.layout import BULK, ESSENTIAL, Writer
+from distlog.store.layout import Writer
+from distlog.store.pacing import Pace
 
-_MAX_SEGMENT_BYTES = 16 << 20
+_GRANT_BYTES = 64 << 10  # a lane writes this much between two looks at the disk's free space
 _ESSENTIAL_FLOOR_BYTES = 1 << 20
 # A verdict reads the whole essential lane of all ranks, and has to be quick. So errors and times,
 # which it needs too, go there only until the lane holds these parts of a rank's share.
 _ERRORS_PART, _TIMES_PART, _FAVOURED_BYTES = 1 / 16, 1 / 128, 4 << 20
 _TIMES = (Steps, TimeWindow, MemorySeries)
+_LINES = (Log, Span)
 
 
 class _Lane:
@@ -54,6 +56,9 @@ class _Lane:
     def written(self) -> int:
         return self.taken - self.room
 
+    def grant(self, room: int) -> None:
+        self.taken, self.room = self.written + room, room
+
 
 class Spool:
     def __init__(
@@ -63,27 +68,77 @@ class Spool:
         share_bytes: int,
         secrets: Secrets | None = None,
         on_drop: Callable[[OSError, int], None] = lambda error, seq: None,
+        ranks: int = 1,
     ) -> None:
+        """`share_bytes` is this rank's part of the budget, and `ranks` share the disk's room."""
         self.folder, self.writer = folder, writer
-        self.share_bytes = share_bytes
+        self.share_bytes, self.ranks = share_bytes, ranks
         self.dropped = 0
         self.secrets = secrets or Secrets()
         self._on_drop = on_drop
         self._last_seq = -1
-        self._essential, self._bulk = _Lane(ESSENTIAL), _Lane(BULK)
+        self._lanes = [_Lane(name) for name in layout.LANES]
+        self._essential, self._series, self._detail, self._bulk = self._lanes
+        self._room_bytes = 1 << 62  # the run's, at the last look at its disk
+        self._paces: dict[str, Pace] = {}  # by kind
         self._rotating = threading.RLock()
         self._shared_names: set[str] = set()
 
+    @property
+    def _allowed_bytes(self) -> int:
+        return min(self.share_bytes, self._room_bytes // self.ranks)
+
     def emit(self, payload: Payload, step: int | None = None, us: int | None = None) -> None:
-        # A flood of errors, then of anything else, overflows into the lane that can be trimmed.
-        lane = self._essential
-        if payload.essential:
-            has_room = lane.written < max(self.share_bytes // 4, _ESSENTIAL_FLOOR_BYTES)
+        if self._fits_essential_lane(payload):
+            if pace := self._paces.get(payload.kind):  # an outline must not reach across it
+                self._finish_outline(pace)
+            self._write_event(payload, step, us, self._essential)
+        elif type(payload) in _LINES:
+            self._write_event(payload, step, us, self._bulk)
         else:
-            is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
-            part = _ERRORS_PART if is_error else _TIMES_PART if type(payload) in _TIMES else 0
-            has_room = lane.written < min(self.share_bytes * part, _FAVOURED_BYTES)
-        self.write(payload.kind, payload, step, is_plain(payload), lane if has_room else None, us)
+            self._emit_paced(payload, step, us or time_ns() // 1000)
+
+    def _fits_essential_lane(self, payload: Payload) -> bool:
+        written = self._essential.written
+        if payload.essential:
+            floor = min(_ESSENTIAL_FLOOR_BYTES, self._room_bytes // self.ranks // 2)
+            return written < max(self._allowed_bytes // 4, floor)
+        is_error = type(payload) is Log and payload.level in ("ERROR", "CRITICAL")
+        part = _ERRORS_PART if is_error else _TIMES_PART if type(payload) in _TIMES else 0
+        return part > 0 and written < min(self._allowed_bytes * part, _FAVOURED_BYTES)
+
+    def _emit_paced(self, payload: Payload, step: int | None, us: int) -> None:
+        if not (pace := self._paces.get(payload.kind)):
+            pace = self._paces[payload.kind] = Pace(payload.kind)
+        if pace.keeps(step):
+            self._keep(pace, payload, step, us)
+            return
+        segment = self._detail.number
+        seq = self._write_event(payload, step, us, self._detail)
+        if pace.add_detail(payload, seq, step, us):
+            self._finish_outline(pace)
+        if self._detail.number != segment:
+            self._save_unfinished_outlines()
+
+    def _keep(self, pace: Pace, payload: Payload, step: int | None, us: int) -> None:
+        before = self._series.written
+        self._write_event(payload, step, us, self._series)
+        pace.count_kept(self._series.written - before, self._allowed_bytes)
+
+    def _finish_outline(self, pace: Pace) -> None:
+        unfinished, pace.unfinished = pace.unfinished, None
+        if unfinished:
+            self._keep(pace, *unfinished)
+
+    def _save_unfinished_outlines(self) -> None:
+        """Writes them into a new segment of detail, since the earlier segments may now go."""
+        for pace in list(self._paces.values()):
+            if unfinished := pace.unfinished:
+                self._detail.grant(max(self._detail.room, 1))  # all go into this one segment
+                self._write_event(*unfinished, self._detail)
+
+    def _write_event(self, payload: Payload, step: int | None, us: int | None, lane: _Lane) -> int:
+        return self.write(payload.kind, payload, step, is_plain(payload), lane, us)
 
     def write(
         self,
@@ -93,8 +148,8 @@ class Spool:
         plain: bool,
         lane: _Lane | None = None,
         us: int | None = None,
-    ) -> None:
-        """`plain` promises that `data` holds only what JSON has a form for, so no NaN."""
+    ) -> int:
+        """Returns the event's number. `plain` promises that JSON can hold `data`, so no NaN."""
         seq, text, lane = None, b"", lane or self._bulk
         try:
             # With no call in this line, neither a thread nor a signal handler can come between.
@@ -112,6 +167,7 @@ class Spool:
             if len(text) >= shared.LEAST_BYTES and lane is self._essential and data.alike_on_ranks:
                 text = self._share(text)
             self._append(lane, text, seq)
+            return seq
         except BaseException:
             if seq is not None:
                 self._fill_gap(lane, text, Line(seq, time_ns() // 1000, Interrupted.kind, {}, step))
@@ -139,7 +195,8 @@ class Spool:
             lane.room -= size
             lane.position += size
             if size < len(text):
-                lane.torn, lane.room = True, 0
+                lane.torn = True
+                lane.grant(0)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
             pass_on(error)
@@ -169,47 +226,51 @@ class Spool:
                 os.write(lane.fd, b"\n")
             lane.torn = False
             if not is_open or (locked and lane.room <= 0):
-                self._rotate(lane)
+                self._make_room(lane, is_open)
             lane.position = os.lseek(lane.fd, 0, os.SEEK_END)
         finally:
             if locked:
                 self._rotating.release()
 
+    def _make_room(self, lane: _Lane, is_open: bool) -> None:
+        if not (is_open and self.folder.is_dir()):
+            layout.make_folder(self.folder)
+        self._room_bytes = budget.room_bytes(layout.run_of(self.folder))
+        segment_bytes = budget.segment_bytes(self._allowed_bytes)
+        size = os.fstat(lane.fd).st_size if is_open else segment_bytes
+        if size >= segment_bytes:
+            self._rotate(lane)
+            size = 0
+        lane.grant(min(segment_bytes - size, _GRANT_BYTES))
+
     def _rotate(self, lane: _Lane) -> None:
         number = lane.number + 1
         path = self.folder / self.writer.segment_name(lane.name, number)
-        try:
-            file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
-        except FileNotFoundError as error:
-            pass_on(error)
-            self.folder.mkdir(parents=True, exist_ok=True)
-            file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
+        file = Descriptor.open(path, os.O_WRONLY | os.O_APPEND)
         if lane.file and lane.file.is_ours():
             lane.file.switch_to(file)
         else:
             lane.file, lane.fd = file, file.fd
-        room = segment_bytes(self.share_bytes)
-        lane.number, lane.taken, lane.room = number, lane.written + room, room
+        lane.number = number
         # Not for a first segment: each short-lived process would list the files of all before it.
-        if lane is self._bulk and number > 0:
-            trim(self.folder, self.writer.rank, self.share_bytes)
+        if number > 0:
+            budget.trim(self.folder, self.writer.rank, self._allowed_bytes)
 
     def reopen_if_deleted(self) -> int | None:
         """Starts new segments for any that are gone; returns how many events there were so far."""
-        lanes = (self._essential, self._bulk)
-        gone = [
-            lane for lane in lanes if lane.file and lane.file.is_ours() and _is_deleted(lane.fd)
-        ]
+        opened = [lane for lane in self._lanes if lane.file and lane.file.is_ours()]
+        gone = [lane for lane in opened if _is_deleted(lane.fd)]
         if not gone:
             return None
         with self._rotating:
+            layout.make_folder(self.folder)
             for lane in gone:
                 self._rotate(lane)
         return self._last_seq + 1
 
     def move(self, folder: Path, writer: Writer) -> None:
         """Renames this writer's files, which stay open."""
-        folder.mkdir(parents=True, exist_ok=True)
+        layout.make_folder(folder)
         for name in self._shared_names.difference(layout.names_in(folder)):
             with ignoring(FileNotFoundError), replacing(folder / name) as copy:
                 shutil.copyfile(self.folder / name, copy)
@@ -221,29 +282,12 @@ class Spool:
         self.folder, self.writer = folder, writer
 
     def close(self) -> None:
-        for lane in (self._essential, self._bulk):
+        for lane in self._lanes:
             if lane.file:
                 lane.file.close()
-            lane.file, lane.fd, lane.room = None, -1, 0
+            lane.file, lane.fd = None, -1
+            lane.grant(0)
 
 
 def _is_deleted(fd: int) -> bool:
     return os.fstat(fd).st_nlink == 0
-
-
-def segment_bytes(share_bytes: int) -> int:
-    return min(max(share_bytes // 8, 4096), _MAX_SEGMENT_BYTES)
-
-
-def trim(folder: Path, rank: int | None, share_bytes: int) -> None:
-    """Removes a rank's middle bulk segments until one more segment fits in its share."""
-    owned = layout.segments(folder, f"-r{'x' if rank is None else rank}-")
-    excess = sum(segment.size for segment in owned) + segment_bytes(share_bytes) - share_bytes
-    bulk = [segment for segment in owned if segment.lane == BULK]
-    last = {segment.writer: segment.number for segment in bulk}
-    by_age = sorted(bulk, key=lambda segment: (segment.modified, segment.number))
-    for segment in by_age[1:-2]:
-        if excess > 0 and segment.number < last[segment.writer]:
-            with ignoring(FileNotFoundError):
-                os.unlink(segment.path)
-            excess -= segment.size

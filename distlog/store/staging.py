@@ -15,13 +15,13 @@ from pathlib import Path
 import msgspec
 
 from distlog.interruptions import ignoring, pass_on
-from distlog.store import disks, layout, progress
+from distlog.store import budget, disks, layout, progress
 from distlog.store.descriptors import Descriptor
-from distlog.store.files import replace_file
+from distlog.store.files import MAX_STATE_BYTES, read_bounded, replace_file
 from distlog.store.mirror import Mirror
 
 _PREFIX, _NOTE = "distlog-staging-", "staging.json"
-_LEAST_ROOM_BYTES = 100 << 20
+_LEAST_FREE_BYTES = 200 << 20
 
 
 class Note(msgspec.Struct):
@@ -33,16 +33,12 @@ class Note(msgspec.Struct):
 
 def choose(home: str, folder: str) -> str | None:
     """None where `home` is local, or where no local disk has room."""
-    for directory in [] if disks.is_local(home) else disks.local_temporary_directories():
-        staging = os.path.join(directory, _PREFIX + folder)
-        if room_bytes(staging) >= _LEAST_ROOM_BYTES:
-            return staging
+    if disks.is_local(home):
+        return None
+    for directory in disks.local_temporary_directories():
+        if shutil.disk_usage(directory).free >= _LEAST_FREE_BYTES:
+            return os.path.join(directory, _PREFIX + folder)
     return None
-
-
-def room_bytes(staging: str) -> int:
-    """Half of what is free. The job needs that disk too, and a full /dev/shm would crash it."""
-    return shutil.disk_usage(os.path.dirname(staging)).free // 2
 
 
 def claim(staging: str, home: str, folder: str) -> Descriptor:
@@ -58,7 +54,7 @@ def claim(staging: str, home: str, folder: str) -> Descriptor:
 
 def _read_note(folder: Path) -> Note | None:
     with ignoring(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((folder / _NOTE).read_bytes(), type=Note)
+        return msgspec.json.decode(read_bounded(folder / _NOTE, MAX_STATE_BYTES), type=Note)
     return None
 
 
@@ -102,11 +98,13 @@ class Copy:
     def _update(self, mirror: Mirror, is_last: bool) -> bool:
         if not (note := self._note_in(mirror.target)).exists():  # the first time, or it was deleted
             mirror.forget()
-            note.parent.mkdir(parents=True, exist_ok=True)
+            layout.make_folder(note.parent)
             replace_file(note, msgspec.json.encode(self._note))
         if not (manifest := mirror.target / layout.MANIFEST).exists():
             with ignoring(FileNotFoundError):  # the next round will find it
                 replace_file(manifest, (mirror.source / layout.MANIFEST).read_bytes())
+        with ignoring(OSError):  # the copy matters more
+            budget.note_free_at_home(mirror.source, mirror.target)
         folders = [folder.name for folder in layout.folders(mirror.source)]
         if len(folders) > 1 and not is_last:
             # What other nodes shipped here, they also copy themselves if they share the directory.

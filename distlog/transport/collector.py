@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from distlog.interruptions import pass_on
-from distlog.store import layout, shared, spool
+from distlog.store import budget, layout, shared
 from distlog.store.layout import Writer
 from distlog.transport import wire
 
@@ -18,7 +18,7 @@ class Collector:
         self.world_size = world_size
         self.on_error: Callable[[OSError], None] = lambda error: None
         self._run, self._max_bytes = run, max_bytes
-        self._room = 0
+        self._used_bytes: int | None = None  # at most, since trimming is not counted
         self._working = threading.Lock()
         self._senders: set[str] = set()
         self._with_news: set[str] = set()
@@ -66,10 +66,18 @@ class Collector:
             size = 0
         # In a shared directory the bytes are there already.
         new = chunk.data[size - chunk.offset :] if chunk.offset <= size else b""
-        if not new or not self._has_room(len(new)):
+        if not new:
             return size
         if not size:
-            folder.mkdir(parents=True, exist_ok=True)
+            layout.make_folder(folder)
+        disk_bytes = budget.room_bytes(self._run)
+        # Senders trim by their own disks, which may be larger. What no verdict needs waits there.
+        can_wait = any(f".{lane}-" in chunk.name for lane in layout.TRIMMED_LANES)
+        limit_bytes = max(2 * self._max_bytes, 64 << 20)
+        if not self._has_room(
+            len(new), min(limit_bytes, 2 * disk_bytes) if can_wait else limit_bytes
+        ):
+            return size
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             written = os.pwrite(fd, new, size)
@@ -77,14 +85,14 @@ class Collector:
             os.close(fd)
         is_first = chunk.name.endswith(layout.FIRST_SEGMENT)
         if not size and not is_first and (writer := Writer.of(chunk.name)):
-            spool.trim(folder, writer.rank, self._max_bytes // self.world_size)
+            allowed_bytes = min(self._max_bytes, disk_bytes)
+            budget.trim(folder, writer.rank, allowed_bytes // self.world_size)
         return size + written
 
-    def _has_room(self, size: int) -> bool:
+    def _has_room(self, size: int, limit_bytes: int) -> bool:
         """Trimming keeps honest senders within the budget. This stops any other."""
-        if size > self._room:
-            used = sum(segment.size for segment in layout.run_segments(self._run))
-            used += sum(file.size for file in shared.of_run(self._run))
-            self._room = max(2 * self._max_bytes, 64 << 20) - used
-        self._room -= size
-        return self._room >= 0
+        if self._used_bytes is None or self._used_bytes + size > limit_bytes:
+            self._used_bytes = sum(segment.size for segment in layout.run_segments(self._run))
+            self._used_bytes += sum(file.size for file in shared.of_run(self._run))
+        self._used_bytes += size
+        return self._used_bytes <= limit_bytes

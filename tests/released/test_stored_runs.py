@@ -5,6 +5,10 @@ watched. After it both ranks record an event and print a line, and then rank 1 r
 
 format-2 is 12 steps of examples/dlrm.py on two ranks under torchrun, with the ids of `cat_20`
 profiled. Its planner's event is in a shared file.
+
+format-3 is 3,000 steps of a small DDP model on two ranks under torchrun, with a budget of 150 KB.
+Each step prints a line and records three metrics, so lines have gone
+and outlines stand in for some detail.
 """
 
 import gzip
@@ -50,7 +54,19 @@ def test_every_line_of_the_spools_is_there(copy_of, number):
     events = distlog.load(path).events()
     written = [(line["kind"], line.get("step"), data_of(line, path)) for line in lines]
     read = [(e.kind, e.step, e.data) for e in events for _ in e.ranks or [None]]
+    outlined = {data["of_kind"] for kind, _, data in written if kind == "job.outline"}
+    written = [event for event in written if event[0] not in {"job.outline", *outlined}]
+    read = [event for event in read if event[0] not in outlined]
     assert sorted(map(json.dumps, read)) == sorted(map(json.dumps, written))
+
+
+def test_format_3_has_whole_series_although_it_outgrew_its_budget(copy_of):
+    path = copy_of(3)
+    counts = "SELECT name, rank, sum(count)::INT AS n FROM metrics WHERE name != 'lr' GROUP BY ALL"
+    assert [row["n"] for row in cli_json("sql", path, counts)] == [3000] * 8
+    assert [rank["steps"] for rank in cli_json("perf", path)["ranks"]] == [3000, 3000]
+    assert messages(distlog.load(path), rank=1)[-1] == "step 2999"
+    assert "coarser" in cli("doctor", path)
 
 
 def test_format_2_still_explains_itself(copy_of):

@@ -126,7 +126,7 @@ def test_a_flood_keeps_to_the_budget_and_spares_errors_peers_and_its_last_lines(
     kept = numbers(run, 1, "flood")
     assert kept[-100:] == list(range(39_900, 40_000))
     assert "in the middle" in messages(run)
-    crash, incomplete = alarms(run)
+    [crash], incomplete = alarms(run), run.findings[-1]
     assert "at the end" in crash.summary
     assert f"{40_000 - len(kept):,} dropped events of rank 1" in incomplete.summary
 

@@ -205,11 +205,10 @@ def test_an_exit_handler_that_runs_after_ours_is_recorded(mount):
     assert messages(distlog.load()) == ["early", "late"] and not staged()
 
 
-def test_a_small_local_disk_bounds_the_budget_and_a_tiny_one_is_not_used(mount, monkeypatch):
+def test_a_tiny_local_disk_is_not_used(mount, monkeypatch):
     for free, is_used in ((1 << 30, True), (64 << 20, False)):
         monkeypatch.setattr(
             shutil, "disk_usage", lambda path, free=free: SimpleNamespace(free=free)
         )
         place = identity.locate(settings.read()[0])
         assert bool(place.staging) == is_used
-        assert place.settings.max_bytes == (free // 2 if is_used else 10 << 30)

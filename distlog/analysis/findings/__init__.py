@@ -15,12 +15,20 @@ from distlog.analysis.findings.resuming import add_checkpoints
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
+from distlog.events.ranks import name_ranks
 from distlog.interruptions import pass_on
 from distlog.merge.merged import takes_long
 from distlog.store.layout import RunError
 
 FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
 _NOT_MERGED = "the long log is not merged yet; `distlog merge` does that"
+_STAGES_THAT_READ_SERIES = (
+    Stage.BAD_DATA,
+    Stage.MODEL_QUALITY,
+    Stage.MEMORY,
+    Stage.SPEED,
+    Stage.SLOWDOWN,
+)
 
 
 class Checked(msgspec.Struct):
@@ -77,6 +85,8 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             pass_on(error)
             failure = _failure_text(error)
             findings.append(_not_checked(check.codes, failure))
+        if check.stage in _STAGES_THAT_READ_SERIES:
+            failure = failure or record.derived(_gaps_in_series)
         for code, needs in check.codes.items():
             checked[code] = _outcome(record, code, needs, findings, failure, checked.get(code))
     spare_victims(findings)
@@ -108,6 +118,12 @@ def _outcome(
     uses_torchrec = any(kind.startswith("torchrec.") for kind in record.kinds)
     is_needless = needs and all(n.startswith("torchrec.") for n in needs) and not uses_torchrec
     return Checked(code, CLEAR, "the job does not use it" if is_needless else "")
+
+
+def _gaps_in_series(record: Record) -> str:
+    """The byte budget leaves every series whole. Any other loss may have hit one."""
+    ranks = {w.rank for w in record.manifest.writers if w.lost and w.rank is not None}
+    return f"events of {name_ranks(ranks)} were lost" if ranks else ""
 
 
 def _lacking(record: Record, needs: tuple[str, ...]) -> str:

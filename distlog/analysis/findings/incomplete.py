@@ -11,6 +11,7 @@ from distlog.analysis.wording import at_step, count, listing
 from distlog.events.job import InternalError, Limit, Unavailable
 from distlog.events.ranks import name_ranks
 from distlog.merge.manifest import Attempt
+from distlog.store.layout import BULK, DETAIL
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -27,6 +28,7 @@ def find(record: Record) -> Iterator[Finding]:
             evidence=list(dict.fromkeys(why for _, _, why, _ in gaps)),
             advice=" ".join(dict.fromkeys(advice for *_, advice in gaps)),
         )
+    yield from _over_budget(record)
     if record.skim:
         yield Finding(
             code="incomplete",
@@ -58,6 +60,34 @@ def find(record: Record) -> Iterator[Finding]:
                 evidence=[f"{hook}: {reason}" for hook, reason in hooks.items()],
                 advice="Training was not affected. Please report this with the run's versions.",
             )
+
+
+def _over_budget(record: Record) -> Iterator[Finding]:
+    """It is a note, since any job that runs for long enough outgrows its budget."""
+    writers = [writer for writer in record.manifest.writers if writer.trimmed]
+    if not writers:
+        return
+    ranks = sorted({writer.rank for writer in writers if writer.rank is not None})
+    total = count(sum(writer.dropped for writer in writers), "dropped event")
+    lanes = {lane for writer in writers for lane in writer.trimmed}
+    evidence = []
+    if BULK in lanes:
+        evidence.append("Log lines and the script's own events are missing from the middle.")
+    if DETAIL in lanes:
+        evidence.append("Metrics, times and samples cover the whole run, but are coarser there.")
+    else:
+        evidence.append("Metrics, times and samples are all there.")
+    yield Finding(
+        code="incomplete",
+        severity=NOTE,
+        ranks=ranks,
+        attempt=writers[-1].attempt,
+        summary=f"the record outgrew its room, and lacks {total} of"
+        f" {name_ranks(ranks) if ranks else 'a launcher'}.",
+        evidence=evidence,
+        advice="Log less, raise DISTLOG_MAX_BYTES, or use a disk with more free space: a run takes"
+        " at most a tenth of that.",
+    )
 
 
 _Gap = tuple[list[int], str, str, str]  # ranks, what is missing, why, and what to do
@@ -108,16 +138,15 @@ def _not_yet_copied(record: Record) -> Iterator[_Gap]:
 
 def _lost_events(record: Record) -> Iterator[_Gap]:
     writers = record.manifest.writers
-    # A damaged line also leaves a gap in the sequence numbers.
-    dropped = {w.name: (w.rank, w.dropped - w.damaged_lines) for w in writers}
+    dropped = {w.name: (w.rank, w.lost) for w in writers}
     damaged = {w.name: (w.rank, w.damaged_lines) for w in writers}
     reasons = (
         (
             dropped,
             "dropped event",
-            "A rank outgrew its share of DISTLOG_MAX_BYTES or of the local disk, the disk was full,"
-            " files went, or a process logged over 10,000 lines before it joined the job.",
-            "Log less, raise DISTLOG_MAX_BYTES, or free the disk.",
+            "The disk was full, files went, the byte budget ran out, or a process logged over"
+            " 10,000 lines before it joined the job.",
+            "Free the disk, log less, or raise DISTLOG_MAX_BYTES.",
         ),
         (
             damaged,
@@ -139,6 +168,7 @@ def _unreadable_events(record: Record) -> Iterator[_Gap]:
         total = count(sum(len(event.ranks) or 1 for event in events), "event")
         kinds = listing(dict.fromkeys(event.kind for event in events))
         why = f"The fields of {kinds} were damaged, cut to size or written by another version."
+        why += f" The first: {events[0].data['reason']}."
         yield (
             ranks,
             f"{total} that cannot be decoded",

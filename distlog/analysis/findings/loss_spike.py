@@ -10,7 +10,7 @@ from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import Series, by_name, losses
 from distlog.analysis.training.weights import weight_checks
-from distlog.events.metrics import Window
+from distlog.events.metrics import WINDOW_STEPS, Window
 from distlog.events.ranks import name_ranks
 
 _LEAST_VALUES, _RECENT_VALUES = 4, 64
@@ -19,11 +19,14 @@ _FAR = 10
 
 
 class _Spike(NamedTuple):
-    step: int
-    value: float
+    window: Window
     low: float  # this and the next are the recent range
     high: float
     series: Series
+
+    @property
+    def step(self) -> int:
+        return self.window.last_step
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -56,8 +59,11 @@ def _first_spike(series: Series, parts: int) -> _Spike | None:
             continue
         if values >= _LEAST_VALUES and window.max / parts > recent[-1].max:
             low, high = min(w.min for w in recent), max(w.max for w in recent)
+            is_coarse = window.last_step - window.first_step >= WINDOW_STEPS
+            if is_coarse:  # in so many steps the loss may have risen slowly
+                high = max(high, window.mean)
             if _is_spike(window.max / parts, low, high, highest, values >= _SETTLED_VALUES):
-                return _Spike(window.last_step, window.max, low, high, series)
+                return _Spike(window, low, high, series)
         recent.append(window)
         values, highest = values + window.values, max(highest, window.max)
         while values - recent[0].values >= _RECENT_VALUES:
@@ -77,7 +83,7 @@ def _is_spike(value: float, low: float, high: float, highest: float, is_settled:
 
 def _finding(name: str, spikes: list[_Spike], ranks: int) -> Finding:
     step = min(spike.step for spike in spikes)
-    firsts = sorted((s for s in spikes if s.step == step), key=lambda spike: -spike.value)
+    firsts = sorted((s for s in spikes if s.step == step), key=lambda spike: -spike.window.max)
     first, began_on = firsts[0], sorted(spike.series.rank for spike in firsts)
     is_everywhere = len(firsts) == ranks > 1
     after = [window.mean for window in first.series.windows if window.first_step > step]
@@ -87,13 +93,16 @@ def _finding(name: str, spikes: list[_Spike], ranks: int) -> Finding:
         evidence.append(f"From step {min(spike.step for spike in later)} it rose on {reached} too.")
     if after:
         evidence.append(f"It ended at {after[-1]:.4g}.")
+    when = f"at step {step}"
+    if first.window.first_step < step:
+        when = f"between steps {first.window.first_step} and {step}"
     return Finding(
         code="loss_spike",
         severity=WARNING,
         ranks=[] if is_everywhere else began_on,
         step=step,
-        summary=f"{'the ' if name == 'loss' else ''}{name} jumped to {first.value:.4g} at step"
-        f" {step}, on {'all ranks at once' if is_everywhere else name_ranks(began_on)}.",
+        summary=f"{'the ' if name == 'loss' else ''}{name} jumped to {first.window.max:.4g}"
+        f" {when}, on {'all ranks at once' if is_everywhere else name_ranks(began_on)}.",
         evidence=evidence,
         advice="Look at the update before it, the learning rate and any change of the data."
         if is_everywhere

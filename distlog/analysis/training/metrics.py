@@ -42,12 +42,17 @@ def all_series(record: Record) -> list[Series]:
         for part in event.data.series:
             for rank in event.ranks:
                 parts[part.name, part.source, event.attempt, rank].append(part)
-    windows = {key: [w for part in own for w in _windows(part)] for key, own in parts.items()}
+    windows: dict[_Key, list[Window]] = collections.defaultdict(list)
+    values: dict[_Key, int] = {}  # how many the rank had recorded
+    for key, of_series in parts.items():
+        for part in of_series:
+            windows[key] += (added := part.all_windows())
+            values[key] = part.serial + sum(window.values for window in added)
     for key, serial, window in _waiting(record):
-        last = parts[key][-1] if parts[key] else None
         # A kill may come between a batch's event and the clearing of its values.
-        if not last or serial >= last.serial + sum(w.values for w in _windows(last)):
-            windows.setdefault(key, []).append(window)
+        if serial >= values.get(key, 0):
+            windows[key].append(window)
+            values[key] = serial + window.values
     sources = collections.defaultdict(set)
     for name, source, _, _ in windows:
         sources[name].add(source)
@@ -76,15 +81,6 @@ def by_name(series: Iterable[Series]) -> dict[str, list[Series]]:
     return found
 
 
-def _windows(part: SeriesPart) -> list[Window]:
-    single = [Window(step, step, us, 1, value, value, value) for step, us, value in part.points]
-    return (
-        sorted([*single, *part.windows], key=lambda w: (w.us, w.last_step))
-        if part.windows
-        else single
-    )
-
-
 def _waiting(record: Record) -> Iterator[tuple[_Key, int, Window]]:
     names = {
         (event.attempt, rank, event.data.number): (event.data.name, event.data.source)
@@ -96,9 +92,13 @@ def _waiting(record: Record) -> Iterator[tuple[_Key, int, Window]]:
         for rank, ending in outcome.ranks.items():
             if not (ending.state and record.has_series_of(rank)):
                 continue
-            for number, serial, step, us, value in ending.state.metrics:
+            single = [
+                (one.number, one.serial, Window.of(one.step, one.us, one.value))
+                for one in ending.state.metrics
+            ]
+            for number, serial, window in [*ending.state.open_windows, *single]:
                 if named := names.get((attempt, rank, number)):
-                    yield (*named, attempt, rank), serial, Window(step, step, us, 1, *[value] * 3)
+                    yield (*named, attempt, rank), serial, window
 
 
 def across_ranks(series: Iterable[Series], most: int) -> list[Spread]:

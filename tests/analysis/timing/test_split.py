@@ -19,7 +19,7 @@ from distlog.events import job
 from distlog.events.collectives import WaitTimes
 from distlog.events.timing import PARTS, Checkpoint, Sampled, TimeWindow
 from distlog.merge import excerpt
-from distlog.store import spool
+from distlog.store import budget
 
 STORED = Path(__file__).parents[2] / "stored" / "format-1"
 
@@ -187,7 +187,7 @@ def test_top_has_each_ranks_times_where_its_log_has_crowded_them_out(monkeypatch
     for rank in made.ranks:
         made.spool(rank).share_bytes = 1 << 13  # no room for times in the essential lane
         made.spool(rank).emit(job.Process(host="host-a", pid=1))
-    with mock.patch.object(spool, "segment_bytes", lambda share: 1 << 30):
+    with mock.patch.object(budget, "segment_bytes", lambda share: 1 << 30):
         timed(lambda step, rank: {"compute": 50}, steps=100, made=made)
         made.add(job.Log(level="INFO", message="x" * 5000, source="stdout"))
     assert "50 ms a step, 640 samples a second" in cli("top", made.path)  # 16 in 50 ms on each
