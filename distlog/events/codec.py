@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from distlog.events.secret_names import Secrecy, is_secret, secrecy_of
 from distlog.interruptions import pass_on
 
 MAX_EVENT_BYTES = 1 << 20
@@ -25,6 +26,7 @@ REDACTED = "<redacted>"
 SCALARS = frozenset({str, int, float, bool, type(None)})
 UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _CONTAINERS = (dict, list, tuple, set, frozenset)
+_LEAST_PIN = 1000  # a smaller number under a name such as "secrets" is a count
 _ADDRESS_ONLY = object.__repr__
 # Fields of built-in events that hold distlog's or torch's words, never the job's. A password such
 # as "postgres" or "logging" may equal one, and redacting it would change what the event means.
@@ -116,7 +118,7 @@ def size_limit(data: Any) -> int:
 def encode_carefully(line: Line, redact: Callable[[str], str] = str) -> bytes:
     """Encodes whatever `line.data` holds, cutting it to the size limit."""
     data, limit = line.data, size_limit(line.data)
-    line.kind = _text(line.kind)[:200]
+    line.kind = _text(line.kind if isinstance(data, Part) else redact(line.kind))[:200]
     room = limit
     while True:
         line.data = Flattener(room, redact).fields(data)
@@ -143,10 +145,15 @@ class Flattener:
         self._room = room - 1000
         self._redact, self._is_inert = redact, is_inert
         self._path: list[int] = []
+        self._judges_names = True
+        self._secrecy = Secrecy.NONE  # of the name that the current value stands under
 
     def fields(self, data: Any) -> dict[str, Any]:
         """An event's own fields. Long ones go last, so that a cut spares the short ones."""
         is_built_in = isinstance(data, Part)
+        # There a key is a table or a feature, which may well be called "token". What such an event
+        # holds of the job's own values has been flattened before.
+        self._judges_names = not is_built_in
         if isinstance(data, msgspec.Struct):
             data = _struct_fields(data)
         order = sorted(data, key=lambda key: sys.getsizeof(data[key], 0))
@@ -174,6 +181,8 @@ class Flattener:
         kind = type(value)
         if issubclass(kind, enum.Enum):
             return self.value(value.value)
+        if self._secrecy and self._is_secret(value, kind):
+            return REDACTED
         if issubclass(kind, str):
             return self._string(value)
         if issubclass(kind, int):
@@ -193,6 +202,13 @@ class Flattener:
         if issubclass(kind, set | frozenset):
             return sorted(self._sequence(value), key=encode)
         return self._object(value, kind)
+
+    def _is_secret(self, value: Any, kind: type) -> bool:
+        if issubclass(kind, str):
+            return is_secret(str.__str__(value), self._secrecy)
+        if kind in (bytes, bytearray):
+            return is_secret(value.decode("latin-1"), self._secrecy)
+        return kind is int and self._secrecy is Secrecy.CERTAIN and value >= _LEAST_PIN
 
     def _inert(self, value: Any, kind: Any) -> Any:
         """A subclass may bring methods of its own, so those of its built-in base are used."""
@@ -274,12 +290,24 @@ class Flattener:
                 self._room -= len(key) + 8
                 result[key] = self._own_words(value) if key in _OWN_WORDS else self.value(value)
                 continue
+            secrecy, self._secrecy = self._secrecy, Secrecy.NONE  # a key is no value
             flat = self.value(key)
+            self._secrecy = secrecy
             name = flat if isinstance(flat, str) else encode(flat).decode()
             while name in result or (type(key) is not str and name in mapping):
                 name += f" <{type(key).__name__}>"  # 1 and "1" are different keys
-            result[name] = self.value(value)
+            result[name] = self._named(name, value)
         return result
+
+    def _named(self, name: str, value: Any) -> Any:
+        """A name's secrecy holds for all that lies below it, as in {"secrets": {"db": ...}}."""
+        outer = self._secrecy
+        if self._judges_names:
+            self._secrecy = max(outer, secrecy_of(name))
+        try:
+            return self.value(value)
+        finally:
+            self._secrecy = outer
 
 
 def _struct_fields(struct: msgspec.Struct) -> dict[str, Any]:

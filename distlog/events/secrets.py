@@ -1,4 +1,4 @@
-"""Finds tokens and passwords in the environment and the command line."""
+"""Takes secrets out of text: those of the environment and the command line, and any that show."""
 
 import functools
 import itertools
@@ -6,54 +6,39 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
+from distlog.events import secret_shapes
 from distlog.events.codec import REDACTED, encode
+from distlog.events.secret_names import is_path, secrecy_of
 
-_SECRET_NAME = re.compile(
-    r"(token|secret|passw(or)?d|passphrase|credentials?|(^|_)(pass|auth|authorization|pat|sas)"
-    r"|_pwd|(api|access|secret|private|account|license|wandb|auth)_?key(_id)?)$"
-)
-_NOT_SECRET = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|per|max|forward|backward)_\w+$")
-_EMBEDDED = re.compile(
-    r"://[^/@\s:]*:([^/\s]+)@"  # user:password@host
-    r"|\bBearer\s+([\w.~+/=-]+)"
-    r"|\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)[\w-]{20,}|A[KS]IA[A-Z0-9]{16})"
-    r"|[?&](?:sig|signature|key|x-amz-signature|x-amz-credential)=([^&\s]+)",
-    re.IGNORECASE,
-)
 # name=value, name: value and --name value, also inside JSON or a quoted shell command
 _PAIR = re.compile(r"""(?=((?<![\w.-])[\w.-]+)["']?(?:\s*[=:]\s*|\s+)["']?([^\s"'&,;}]+))""")
 # A shorter value, such as "true", also stands in ordinary log lines.
 MIN_SCRUBBED_LENGTH = 6
 _MIN_KEY_LENGTH = 12
-
-
-def _is_secret(name: str) -> bool:
-    words = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
-    return bool(_SECRET_NAME.search(words)) and not _NOT_SECRET.search(words)
-
-
-def _is_path(value: str) -> bool:
-    """Not just any leading slash: one base64 key in 64 has one."""
-    # By name alone, since a look at a network disk can take for ever.
-    return value.startswith("/") and value.split("/")[1] in os.listdir("/")
+_MAX_LATER_VALUES = 200  # each is looked for in every event, and a job may renew its tokens
+# The secrets that entered the environment after the start, oldest first.
+_later: tuple[str, ...] = ()
 
 
 def _embedded(text: str) -> Iterator[str]:
-    for match in _EMBEDDED.finditer(text):
-        yield match[match.lastindex or 0]
-    yield from (value for name, value in _PAIR.findall(text[:10_000]) if _is_secret(name))
+    yield from (text[start:end] for start, end in secret_shapes.find(text))
+    end = 0
+    for pair in _PAIR.finditer(text[:10_000]):
+        if pair.start() >= end and secrecy_of(pair[1]):
+            end = pair.end(2)
+            yield pair[2]
 
 
 def _in_command(command: Sequence[str]) -> Iterator[tuple[int, str]]:
     for index, (before, argument) in enumerate(itertools.pairwise(["", *command])):
         name, equals, value = argument.partition("=")
-        takes_secret = before.startswith("-") and "=" not in before and _is_secret(before)
+        takes_secret = before.startswith("-") and "=" not in before and secrecy_of(before)
         if takes_secret and not argument.startswith("--"):
             yield index, argument
-        elif equals and value and _is_secret(name):
+        elif equals and value and secrecy_of(name):
             yield index, value
         else:
             yield from ((index, secret) for secret in _embedded(argument))
@@ -75,13 +60,28 @@ def find_secrets(environment: Mapping[str, str], command: Sequence[str]) -> list
 def _find_secrets(environment: tuple[tuple[str, str], ...], command: tuple[str, ...]) -> list[str]:
     found = {secret for _, secret in _in_command(command)}
     for name, value in environment:
-        # SORT_KEY=user_id is none.
-        if _is_secret(name) or (name.upper().endswith("_KEY") and len(value) >= _MIN_KEY_LENGTH):
-            found.update([value, *value.splitlines()])  # printed lines are recorded one by one
-        found.update(_embedded(value))
-    usable = (s for s in found if len(s) >= MIN_SCRUBBED_LENGTH and not _is_path(s))
-    forms = {form for s in usable for form in _as_printed(s) if len(form) >= MIN_SCRUBBED_LENGTH}
-    return sorted(forms, key=len, reverse=True)
+        found.update(_in_variable(name, value))
+    return sorted(_printed_forms(found), key=len, reverse=True)
+
+
+def note_variable(name: str, value: str) -> set[str]:
+    """Has later events redact the secrets in a variable, and returns those that are new."""
+    global _later
+    if new := _printed_forms(_in_variable(name, value)).difference(_later):
+        _later = (*_later, *new)[-_MAX_LATER_VALUES:]
+    return new
+
+
+def _in_variable(name: str, value: str) -> Iterator[str]:
+    # SORT_KEY=user_id is none.
+    if secrecy_of(name) or (name.upper().endswith("_KEY") and len(value) >= _MIN_KEY_LENGTH):
+        yield from (value, *value.splitlines())  # printed lines are recorded one by one
+    yield from _embedded(value)
+
+
+def _printed_forms(secrets: Iterable[str]) -> set[str]:
+    usable = (s for s in secrets if len(s) >= MIN_SCRUBBED_LENGTH and not is_path(s))
+    return {form for s in usable for form in _as_printed(s) if len(form) >= MIN_SCRUBBED_LENGTH}
 
 
 def _as_printed(secret: str) -> set[str]:
@@ -109,24 +109,46 @@ def _escaped(text: str) -> Iterator[str]:
     yield json.dumps(text, ensure_ascii=False)[1:-1]
 
 
+def without(text: str, spans: Iterable[secret_shapes.Span]) -> str:
+    """Replaces the spans in one pass, or a secret could match within the mark of another."""
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], REDACTED]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]]) if pieces else text
+
+
 class Secrets:
     def __init__(self, values: Sequence[str] = ()) -> None:
-        """`values` has the longest first."""
-        self._values = values
-        self._encoded = [encode(value.encode(errors="replace").decode())[1:-1] for value in values]
+        self._from_start = values
+        self._catch_up()
 
     @classmethod
     def of_process(cls, ignored_variable: str) -> "Secrets":
         environment = {name: v for name, v in os.environ.items() if name != ignored_variable}
         return cls(find_secrets(environment, [*sys.orig_argv, *getattr(sys, "argv", [])]))
 
+    def _catch_up(self) -> None:
+        later = _later
+        values = {*self._from_start, *later}
+        self._encoded = [encode(value.encode(errors="replace").decode())[1:-1] for value in values]
+        self._later = later  # last, since another thread may be recording
+
     def may_be_in(self, line: bytes) -> bool:
         """Tells quickly whether an encoded event has to be redacted."""
-        return any(secret in line for secret in self._encoded)
+        if self._later is not _later:
+            self._catch_up()
+        for secret in self._encoded:
+            if line.find(secret) >= 0:  # `in` takes twice as long on bytes
+                return True
+        return secret_shapes.may_hold(line)
 
     def redact(self, text: str) -> str:
-        if not self._values:
+        if len(text) < MIN_SCRUBBED_LENGTH:
             return text
-        found = [secret for secret in self._values if secret in text]
-        # In one pass, or a secret could match within the mark that another has left.
-        return re.sub("|".join(map(re.escape, found)), REDACTED, text) if found else text
+        spans = list(secret_shapes.find(text))
+        for secret in (*self._from_start, *_later):
+            if secret in text:
+                spans += [match.span() for match in re.finditer(re.escape(secret), text)]
+        return without(text, spans)

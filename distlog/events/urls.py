@@ -7,7 +7,7 @@ from distlog.events.codec import REDACTED
 
 # A password may hold / and @. A user with none is a token on the web, and a name elsewhere.
 _LOGIN = re.compile(r"(?<=://)[^/@\s:]*:(?!\d+/)((?:(?!://)\S)+)@|(?<=://)([^/@\s:]{20,})@")
-_QUERY = re.compile(r"://[^\s?]*(\?\S*)")
+_QUERY = re.compile(r"://(?:(?!://)[^\s?])*(\?\S*)")
 
 
 def is_url(text: object) -> bool:

@@ -10,10 +10,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from distlog.events.job import Log
+from distlog.events.secrets import without
 from distlog.recording.place import Place
 from distlog.recording.recorder import open_spool
 from distlog.settings import LEVELS
-from distlog.store import echo, progress
+from distlog.store import echo, fingerprints, progress
 
 _READ_BYTES = 1 << 20
 _READS_PER_TICK = 8
@@ -41,7 +42,10 @@ class NativeOutput:
         step = max(
             (state.step for state in states.values() if state.step is not None), default=None
         )
-        for line in _ENTRY.findall("\n".join(lines)):
+        text = "\n".join(lines)
+        if self._place.scratch:
+            text = without(text, fingerprints.find(self._place.scratch, text))
+        for line in _ENTRY.findall(text):
             marked = _GLOG.match(line)
             level = _GLOG_LEVELS[marked[1]] if marked else "INFO"
             if LEVELS[level] >= self._place.settings.level:

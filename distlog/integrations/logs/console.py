@@ -12,18 +12,36 @@ from typing import Any
 
 from distlog.events.codec import MAX_EVENT_BYTES
 from distlog.events.job import TRACEBACK, Log
-from distlog.integrations.logs import origins
+from distlog.events.secrets import Secrets
+from distlog.integrations.logs import origins, pending
 from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, Unbound, transparent, wrap
+from distlog.recording.place import CHILD, RANK
 from distlog.recording.recorder import active
 from distlog.settings import LEVELS
 from distlog.store import echo
 
 _INFO = LEVELS["INFO"]  # what a printed line counts as
 _LOOK_SECONDS = 1
+_SAVED_CHARACTERS = 1 << 14  # of an unfinished line, which is more than the progress record holds
+_CONSOLE = "_DISTLOG_CONSOLE"  # tells a rank's children which files its stdout and stderr are
 _printing_traceback = Nesting()
+
+
+def _file_of(fd: int) -> str:
+    with ignoring(OSError):
+        status = os.fstat(fd)
+        return f"{status.st_dev}:{status.st_ino}"
+    return "closed"
+
+
+@guarded
+def _publish_console() -> None:
+    place = active().place
+    if place and place.role == RANK:
+        os.environ[_CONSOLE] = f"{_file_of(1)} {_file_of(2)}"
 
 
 def _split(text: str) -> tuple[list[str], str]:
@@ -62,6 +80,12 @@ class _Tap:
                 vars(owner)[name] = _Announcing(getattr(owner, name)).call
 
     @guarded
+    def is_diverted(self) -> bool:
+        """What a rank's child writes into a pipe or a file is data, and no console output."""
+        console = os.environ.get(_CONSOLE)
+        return console is not None and _file_of(self._fd) not in console.split()
+
+    @guarded
     def see(self, text: str) -> None:
         # Between print()'s arguments do the least: another rank's line could get in there.
         thread = threading.get_ident()
@@ -81,6 +105,8 @@ class _Tap:
 
     def _record_whole_lines(self, text: str) -> str:
         """Returns the rest."""
+        if "PRIVATE KEY-----" in text:  # its lines, one by one, would not look like a secret
+            text = Secrets().redact(text)
         lines, rest = _split(text)
         if TRACEBACK not in rest or len(rest) > MAX_EVENT_BYTES:
             rest = echo.last_redraw(rest)
@@ -106,7 +132,8 @@ class _Tap:
             and recorder.settings.level <= _INFO
         ):
             self._saved = rest
-            recorder.progress.set_unfinished_line(self._fd, recorder.spool.secrets.redact(rest))
+            shown = recorder.spool.secrets.redact(rest[-_SAVED_CHARACTERS:])
+            recorder.progress.set_unfinished_line(self._fd, shown)
 
     @guarded
     def echo(self, text: str, encoding: str) -> None:
@@ -142,6 +169,8 @@ class _TappedStream:
         if not isinstance(text, str):  # click probes streams with b""
             return self._write(text)
         place = self._recorder.place
+        if (not place or place.role == CHILD) and self._tap.is_diverted():
+            return self._write(text)
         is_console = place and not place.redirected
         if is_console and text[-1:] == "\n":
             # The newline goes first. Another rank's line could come between it and its text.
@@ -164,12 +193,14 @@ def _attach(sys: Any) -> None:
         # Before init(), a script may have put a tee of its own in front of the real stream.
         tap.attach(stream if isinstance(stream, io.TextIOWrapper) else getattr(sys, f"__{name}__"))
         os.register_at_fork(after_in_child=tap.reset)
+    active().on_open.append(_publish_console)
     active().on_finish.append(flush)
     active().on_tick.append(_print.restore)
     wrap(traceback, "print_exception", _in_one_piece)
 
 
 def flush() -> None:
+    pending.flush()
     _stdout.flush()
     _stderr.flush()
 

@@ -3,6 +3,7 @@
 An object's `__str__` may reset a meter, and formatting a GPU tensor waits for the GPU.
 """
 
+import numbers
 import sys
 import traceback
 import types
@@ -79,6 +80,20 @@ def stand_in(value: Any, inside: tuple[int, ...] = ()) -> Any:
     if is_tensor and value.is_cpu and not value.ndim:
         return value.item()
     return _Described(f"<{kind.__name__}>")
+
+
+def without_text(value: Any) -> Any:
+    """A call's arguments with only their numbers, for a line that the job's masks will not see."""
+    if type(value) is dict:
+        return {key: _number_or_type(item) for key, item in value.items()}
+    return tuple(map(_number_or_type, value)) if type(value) in (list, tuple) else ()
+
+
+def _number_or_type(value: Any) -> Any:
+    value = value if type(value) is _Described else stand_in(value)
+    if type(value) is _Described or value is None or issubclass(type(value), numbers.Number):
+        return value
+    return _Described(f"<{type(value).__name__}>")
 
 
 def extra_fields(extra: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from distlog.events.job import Failure, RankState, Resumed, Snapshot
 from distlog.integrations.logs import origins
+from distlog.integrations.logs.pending import masked_again
 from distlog.integrations.process import stacks
 from distlog.integrations.torch import collectives
 from distlog.recording import threads
@@ -52,8 +53,8 @@ def record(error: BaseException | None, origin: str, thread: str | None = None) 
     failure = Failure(
         origin=origin,
         type=type(error).__name__,
-        message=str(report)[:20_000],
-        traceback="".join(report.format())[-200_000:],
+        message=masked_again(str(report))[:20_000],
+        traceback=masked_again("".join(report.format()))[-200_000:],
         stack=stacks.of_error(error),
         causes=_causes(report),
         thread=thread,
@@ -80,7 +81,7 @@ def _causes(report: traceback.TracebackException | None) -> list[str]:
     while report and len(causes) < 10:
         report = report.__cause__ or (None if report.__suppress_context__ else report.__context__)
         if report:
-            causes.append("".join(report.format_exception_only()).strip()[:2000])
+            causes.append(masked_again("".join(report.format_exception_only())).strip()[:2000])
     return causes
 
 
