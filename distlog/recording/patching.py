@@ -6,12 +6,10 @@ that a new argument upstream breaks nothing. The job sees a front with the targe
 
 import functools
 import inspect
-import operator
 import os
 import sys
 import threading
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, TypeVar
 
 from distlog.interruptions import ignoring, pass_on
@@ -20,13 +18,16 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import unavailable
 from distlog.recording.recorder import active
 from distlog.recording.timeline import Timeline
-from distlog.recording.torch_versions import dynamo_traces_descriptors, never_compile
+from distlog.recording.torch_versions import never_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
 Wrapper = Callable[[Any], Callable[..., Any]]  # takes the original, returns its replacement
 # warnings and logging skip a frame if its file name holds both of the last two words.
 WRAPPER_FILE = "<distlog wrapper, skipped like importlib._bootstrap>"
-OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
+# cloudpickle and dill store the code of a script's class, and with it the file name of a front.
+_PICKLED_FILE = "<front, skipped like importlib._bootstrap>"
+WRAPPER_FILES = (WRAPPER_FILE, _PICKLED_FILE)
+OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *WRAPPER_FILES)
 # The wrappers of these find their caller by counting frames, and a front would be one more.
 _COUNTS_FRAMES = ("_log", "_engine_run_backward")
 
@@ -39,7 +40,8 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         pass_on(error)
         unavailable(f"{owner.__name__}.{name}", error)
         return
-    replacement = _replacement(original, wrapper)
+    file = _PICKLED_FILE if _is_pickled_by_value(owner) else WRAPPER_FILE
+    replacement = _replacement(original, wrapper, file)
     if inspect.isbuiltin(original) and inspect.ismodule(owner):
         replacement = functools.update_wrapper(Unbound(replacement, name), original)
     # A pickler that does not find it under these names stores the wrapper's code.
@@ -51,12 +53,13 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     setattr(owner, name, replacement)
 
 
-def wrap_users_method(cls: type, name: str, wrapper: Wrapper) -> None:
-    """Like `wrap`, for a class that cloudpickle or dill may pickle with all its attributes."""
-    setattr(cls, name, UsersMethod(_replacement(getattr(cls, name), wrapper)))
+def _is_pickled_by_value(owner: Any) -> bool:
+    if not inspect.isclass(owner):
+        return False
+    return owner.__module__ in ("__main__", "__mp_main__") or "<locals>" in owner.__qualname__
 
 
-def _replacement(original: Any, wrapper: Wrapper) -> Any:
+def _replacement(original: Any, wrapper: Wrapper, file: str) -> Any:
     # A second wrapper of a target goes behind one front with the first.
     target = signatures.target_of(original)
     call = wrapper(signatures.wrapper_of(original))
@@ -65,7 +68,7 @@ def _replacement(original: Any, wrapper: Wrapper) -> Any:
     functools.update_wrapper(call, target)
     if not inspect.isfunction(target) or target.__name__ in _COUNTS_FRAMES:
         return call
-    front = signatures.front_of(call, target, WRAPPER_FILE)
+    front = signatures.front_of(call, target, file)
     dynamo.hide(front)
     return front
 
@@ -194,41 +197,14 @@ class Unbound:
         return None
 
 
-class UsersMethod:
-    """Holds a wrapper in a user's class. A pickle of the class gets the original method."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if signatures.DYNAMO.is_tracing() and instance is not None:
-            return functools.partial(self._function, instance)  # Dynamo cannot trace the next line
-        return self._function.__get__(instance, owner)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
-
-    @transparent
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self._function.__wrapped__], 0)
-
-
 def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
     """Wraps a method in `base` and wherever a subclass defines it, now or later."""
     seen: set[int] = set()
 
     def wrap_if_defined(cls: type) -> None:
         method = vars(cls).get(name)
-        is_from_pybind11 = type(method).__name__ == "instancemethod"
-        if is_from_pybind11 or isinstance(method, FunctionType | UsersMethod):
-            is_users = _package_of(cls) != _package_of(base) and not is_from_pybind11
-            if is_users and dynamo_traces_descriptors():
-                wrap_users_method(cls, name, wrapper)
-            else:
-                wrap(cls, name, wrapper)
+        if inspect.isfunction(method) or type(method).__name__ == "instancemethod":  # pybind11's
+            wrap(cls, name, wrapper)
 
     def wrap_tree(cls: type) -> None:
         if id(cls) not in seen:
@@ -249,10 +225,6 @@ def wrap_family(base: type, name: str, wrapper: Wrapper) -> None:
 
     wrap_tree(base)
     base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
-
-
-def _package_of(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
 
 
 class Nesting(threading.local):

@@ -21,8 +21,8 @@ def define(_wrapper_, _target_, _dynamo_):
 _fronts: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 
 
-# A pickler may store a front with all that it holds, as cloudpickle does for a bound method of a
-# script's class. These two then turn into plain values, so the front loads with no distlog.
+# cloudpickle and dill store a script's class with its methods, and a front with all that it holds.
+# These two then turn into plain values, so the loaded front only calls its target.
 class _Wrapper(functools.partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (vars(self.func)["__wrapped__"],)

@@ -45,14 +45,6 @@ def never_compile(function: F, nor_callees: bool = True) -> F:
     return function
 
 
-def dynamo_traces_descriptors() -> bool:
-    """An older Dynamo gives up on a function that calls a method through a `__get__` in Python.
-
-    Only a trial could show that feature, so this one goes by the version.
-    """
-    return bool(sys.modules["torch"].__version__ >= "2.8")
-
-
 def data_parallel_ranks(root: Any) -> list[int]:
     """The ranks that each take other data, under DDP, FSDP or TorchRec. Empty if unknown."""
     held, dist = vars(root), sys.modules["torch.distributed"]

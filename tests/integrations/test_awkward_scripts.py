@@ -26,6 +26,8 @@ pytestmark = pytest.mark.whole_exit
         ("joins_every_thread", "joined", []),
         ("garbage_in_threads", "ended with 0 surprises and the threshold 1", []),
         ("inspects_arguments", "True", []),
+        ("mixes_in_a_call", "0.0", []),
+        ("trains_a_scripted_model", "[[1.0, 1.0]]", []),
         ("exit_as_attribute", "SystemExit(3)", []),
         ("closes_descriptors", "0 stray bytes", ["helper starts", "helper has opened 600 files"]),
     ],

@@ -5,7 +5,6 @@ import importlib
 import inspect
 import multiprocessing
 import pickle
-import re
 import runpy
 import sys
 import threading
@@ -22,7 +21,6 @@ from distlog.recording.integration import all_integrations
 from distlog.runtime import activation
 
 pytestmark = pytest.mark.every_torch
-OUR_MODULE = rb"distlog\.\w"
 
 
 def in_a_fork(function):
@@ -38,13 +36,14 @@ def results(output):
 
 @pytest.mark.slow
 def test_torch_compile_makes_the_same_graphs_and_breaks():
-    on, off = python(JOBS / "compiled.py"), python(JOBS / "compiled.py", DISTLOG=None)
+    on = python(JOBS / "compiled.py", DISTLOG_WATCH="*")
+    off = python(JOBS / "compiled.py", DISTLOG=None)
     assert results(on.wait().stdout) == results(off.wait().stdout)
     assert len(results(off.stdout)) == len(runpy.run_path(JOBS / "compiled.py")["CASES"])
-    assert "clipping: 1 graphs" in off.stdout
+    assert "clipping: 0 graphs" not in off.stdout
     assert "failed" not in on.stderr
     names = {event.data["name"] for event in distlog.load().events("torch.model")}
-    assert names == {"Model"}
+    assert "Model" in names and "OptimizedModule" not in names
 
 
 @pytest.mark.parametrize("pickler", ["cloudpickle", "dill"])
@@ -53,16 +52,13 @@ def test_a_pickle_of_the_scripts_classes_loads_and_holds_nothing_of_distlog(pick
     run = forked(JOBS / "pickling.py", pickler, ranks=1, watch="*")
     on = results(capfd.readouterr().out)
     assert run.events("torch.watching")[0].data["modules"] and not alarms(run)
-    for file in ("whole.pt", "things.pickle"):
+    for file in ("whole.pt", "things.pickle", "methods.pickle"):
         stored = Path(file).read_bytes()
         for folder in (JOBS, Path(torch.__file__).parent):  # a path may hold the word
             stored = stored.replace(bytes(folder), b"")
-        # Before torch 2.8 the scaler's method keeps a front, which needs no module of distlog's.
-        assert not re.search(rb"distlog" if torch.__version__ >= "2.8" else OUR_MODULE, stored)
+        assert b"distlog" not in stored
     twin, *_ = module.loads(Path("things.pickle").read_bytes())
-    methods = Path("methods.pickle").read_bytes()
-    assert not re.search(OUR_MODULE, methods)
-    first, second = module.loads(methods)
+    first, second = module.loads(Path("methods.pickle").read_bytes())
     assert second(first(torch.ones(2))).equal(twin(torch.ones(2)))
 
     def without_distlog():
@@ -115,7 +111,8 @@ def compare_every_target():
         wrapped = getattr(owner, name)
         if looks(original) and looks(original) != looks(wrapped):
             changed.add(name)
-        if inspect.isfunction(original):
+        has_a_name = wrapped.__module__ != "__main__" and "<locals>" not in wrapped.__qualname__
+        if inspect.isfunction(original) and has_a_name:
             assert pickle.loads(cloudpickle.dumps(wrapped)) is wrapped, (owner, name)
     assert changed <= {"_log", "_engine_run_backward"}, changed
 

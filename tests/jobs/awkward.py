@@ -181,6 +181,26 @@ def inspects_arguments():
     result(all(asked))
 
 
+def mixes_in_a_call():
+    """A class whose `__call__` comes after DDP's in the order of bases is still called."""
+
+    class Silenced(torch.nn.Module):
+        def __call__(self, x):
+            return super().__call__(x) * 0
+
+    class Wrapper(torch.nn.parallel.DistributedDataParallel, Silenced):
+        pass
+
+    train()
+    result(Wrapper(torch.nn.Linear(2, 1))(torch.ones(2)).abs().item())
+
+
+def trains_a_scripted_model():
+    model = torch.nn.parallel.DistributedDataParallel(torch.jit.script(torch.nn.Linear(2, 1)))
+    model(torch.ones(2)).backward()
+    result(model.module.weight.grad.tolist())
+
+
 def prints_its_settings():
     """Secrets of the environment, decoded and inside a repr."""
     print(

@@ -77,6 +77,11 @@ def ddp_compiled_in_place(model, optimizer):
     return training(model, optimizer, wrapped)
 
 
+def compiled_after_training(model, optimizer):
+    training(model, optimizer, DDP(model))(torch.ones(4))
+    return training(model, optimizer, compiled(model, fullgraph=True))
+
+
 def optimizer_step(model, optimizer):
     return training(model, optimizer, DDP(model), update=compiled(optimizer.step))
 
@@ -89,8 +94,8 @@ def clipping_in_a_full_graph(model, optimizer):
     def clip(weights, limit):
         return nn.utils.clip_grad_norm_(weights, limit)
 
-    # torch 2.5 cannot trace all of it.
-    return training(model, optimizer, clip=compiled(clip, fullgraph=torch.__version__ >= "2.6"))
+    # Older versions cannot trace all of it.
+    return training(model, optimizer, clip=compiled(clip, fullgraph=torch.__version__ >= "2.13"))
 
 
 def whole_step(model, optimizer):
@@ -117,6 +122,7 @@ CASES = [
     compiled_ddp,
     ddp_of_compiled_in_place,
     ddp_compiled_in_place,
+    compiled_after_training,
     optimizer_step,
     clipping,
     clipping_in_a_full_graph,

@@ -62,6 +62,7 @@ def main(pickler):
     things = (twin, scaler, loader, torch.load, Wrapped)
     Path("things.pickle").write_bytes(pickler.dumps(things))
     print("RESULT", twin(torch.ones(2)).tolist(), sorted(Unfinished.__abstractmethods__))
+    assert "__call__" not in vars(Wrapped)
 
 
 if __name__ == "__main__":

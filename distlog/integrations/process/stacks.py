@@ -10,7 +10,7 @@ from types import FrameType
 
 from distlog.integrations.process import other_threads
 from distlog.recording import threads
-from distlog.recording.patching import OUR_FILES, WRAPPER_FILE
+from distlog.recording.patching import OUR_FILES, WRAPPER_FILES
 
 _MAX_FRAMES = 50
 # Whose a file is. PLUMBING is torch, TorchRec, Python's own library and distlog.
@@ -53,7 +53,7 @@ def own_line(frame: FrameType | None) -> str | None:
 def main_frame() -> FrameType | None:
     """Never one of our wrappers, which stand between torch's Python code and its native code."""
     frame = other_threads.frame_of(threads.training().ident)
-    while frame and frame.f_back and frame.f_code.co_filename == WRAPPER_FILE:
+    while frame and frame.f_back and frame.f_code.co_filename in WRAPPER_FILES:
         frame = frame.f_back
     return frame
 

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.recording.guard import survive
-from distlog.recording.patching import between_graphs, wrap_users_method
+from distlog.recording.patching import between_graphs, wrap
 from distlog.recording.torch_versions import is_fx_tracing, never_compile
 
 FAILED = object()
+_LIBRARIES = ("torch.", "torchrec.")
 # Called with the module and its arguments. It may return a function for the output, or for FAILED.
 # It must ask `is_tracing` before it acts, and should first rule out what it can more cheaply.
 Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
@@ -24,8 +25,9 @@ _patched: weakref.WeakSet[type] = weakref.WeakSet()
 
 def observe(module: Any, observer: Observer, first: bool = False) -> None:
     if id(module) not in _observed:
-        _patch(type(module))
-        _observed[id(module)] = type(module), []
+        cls = _class_to_patch(type(module))
+        _patch(cls)
+        _observed[id(module)] = cls, []
         weakref.finalize(module, _observed.pop, id(module), None).atexit = False
     observers = _observed[id(module)][1]
     observers.insert(0 if first else len(observers), observer)
@@ -51,6 +53,18 @@ def in_backward() -> bool:
     return sys.modules["torch"]._C._current_graph_task_id() != -1
 
 
+def _class_to_patch(cls: type) -> type:
+    """A library's base class, such as DDP, serves too. A script's may be pickled by value."""
+    plain_module = sys.modules["torch"].nn.Module
+    for base in cls.__mro__:
+        is_of_library = base.__module__.startswith(_LIBRARIES) and issubclass(base, plain_module)
+        if is_of_library and base is not plain_module:
+            return base
+        if "__call__" in vars(base):  # it may never call its base's
+            break
+    return cls
+
+
 def _patch(cls: Any) -> None:
     import torch
 
@@ -58,20 +72,20 @@ def _patch(cls: Any) -> None:
     if cls in _patched or cls is base:  # a bare container is never called
         return
     _patched.add(cls)
+    has_its_own = "__call__" in vars(cls)
 
     def wrapper(original: Any) -> Any:
-        override = None if original is base.__call__ else original
-
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            call = override or base.__call__  # looked up now, since fx replaces it while it traces
+            # An inherited one is looked up now: fx replaces it, and a subclass may mix in another.
+            call = original.__get__(self) if has_its_own else super(cls, self).__call__
             if is_compiling():
-                return call(self, *args, **kwargs)
+                return call(*args, **kwargs)
             waiting = _before(cls, self, args, kwargs)
             if not waiting:
-                return call(self, *args, **kwargs)
+                return call(*args, **kwargs)
             output = FAILED
             try:
-                output = call(self, *args, **kwargs)
+                output = call(*args, **kwargs)
                 return output
             finally:
                 _after(waiting, output)
@@ -80,7 +94,7 @@ def _patch(cls: Any) -> None:
 
     never_compile(_before)
     never_compile(_after)
-    wrap_users_method(cls, "__call__", wrapper)
+    wrap(cls, "__call__", wrapper)
 
 
 def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:

@@ -47,7 +47,7 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
         _roots[root] = weakref.ref(model)
         _counted = 0
         optimizers.choose_again()
-        uncompiled = model._modules.get("_orig_mod", model)  # where torch.compile keeps it
+        uncompiled = model._orig_mod if type(model).__name__ == "OptimizedModule" else model
         active().emit(Model(name=type(uncompiled).__name__, wrapper=wrapper))
         if not INTEGRATION.is_disabled:
             module_calls.observe(root, _before_call, first=True)  # the others need its step
