@@ -86,7 +86,8 @@ def try_every_wrapper():
             for name in [modules] if isinstance(modules, str) else modules:
                 with contextlib.suppress(ImportError):
                     importlib.import_module(name)
-    faults = {name: fault_of(wrapper) for name, wrapper in wrapped.items()}
+    # A copy, since a wrapper that adopts a model wraps that model's `__call__`.
+    faults = {name: fault_of(wrapper) for name, wrapper in wrapped.copy().items()}
     Path("faults.json").write_text(json.dumps(faults))
 
 
