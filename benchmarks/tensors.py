@@ -3,9 +3,13 @@
 import torch
 
 from benchmarks.measuring import interleaved, report, seconds
-from distlog.integrations.torch.tensors.statistics import measure
+from distlog.integrations.torch.tensors.statistics import describe, measure
 
 tensor = torch.randn(4096, 512)
+
+
+def ours():
+    measure([describe("", tensor)], [tensor], lambda: None)
 
 
 def separately():
@@ -13,9 +17,7 @@ def separately():
     return reductions, tensor.isnan().sum(), tensor.isinf().sum()
 
 
-times = interleaved(
-    {"ours": lambda: seconds(measure, tensor), "theirs": lambda: seconds(separately)}, 31
-)
+times = interleaved({"ours": lambda: seconds(ours), "theirs": lambda: seconds(separately)}, 31)
 detail = f"{times['ours'] * 1000:.1f} ms"
 report(
     "tensor summary / separate reductions",

@@ -7,13 +7,15 @@ from numpy.typing import NDArray
 
 SLOT_BITS, HASH_BITS = 13, 31
 SLOTS = 1 << SLOT_BITS
-EMPTY = (1 << HASH_BITS) - 1  # stands in a slot that no hash has reached
+# A slot holds the exponent that its least hash has as a float32, which fits in a byte.
+MANTISSA_BITS, _EXPONENT_OF_A_HALF = 23, 126
+EMPTY = 255  # stands in a slot that no hash has reached
 
 
-def registers(least_hashes: NDArray[np.int32]) -> NDArray[np.uint8]:
-    """From the least hash of each slot, to one more than its number of leading zeros."""
-    bit_lengths = np.frexp(least_hashes)[1]
-    return np.where(least_hashes == EMPTY, 0, HASH_BITS + 1 - bit_lengths).astype(np.uint8)
+def registers(exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Returns one more than the number of leading zeros of each slot's least hash."""
+    bit_lengths = np.clip(exponents.astype(np.int16) - _EXPONENT_OF_A_HALF, 0, HASH_BITS)
+    return np.where(exponents == EMPTY, 0, HASH_BITS + 1 - bit_lengths).astype(np.uint8)
 
 
 def estimate(ranks: NDArray[np.uint8]) -> float:

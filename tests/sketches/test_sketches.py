@@ -91,3 +91,26 @@ def test_a_light_table_beside_a_heavy_one_gets_no_false_hot_ids():
         counter.add(torchrec.KeyedJaggedTensor(["a", "b"], ids, lengths=lengths))
     counter.summarise(found.extend)
     assert sum(lookups for _, lookups in found[1].hot_ids[:10]) / found[1].lookups < 0.01
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_keys_that_span_the_pieces_of_a_huge_batch_keep_their_own_ids(as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(Counter, "_is_for_gpu", pretend_to_be_on_a_gpu)
+    shards = [Shard(name, 0, 0, None, False) for name in "ab"]
+    counter, found = Counter([shards[0], None, shards[1], shards[0]]), []
+    keys = [np.arange(300_000) % 40_000, np.arange(70_000), np.full(400_000, 5), np.full(9, 77)]
+    ids = torch.from_numpy(np.concatenate([*keys, np.arange(1000)])).int()  # padded
+    lengths = torch.tensor([len(of_key) for of_key in keys])
+    counter.add(torchrec.KeyedJaggedTensor(list("wxyz"), ids, lengths=lengths))
+    counter.summarise(found.extend)
+    assert [shard.lookups for shard in found] == [300_009, 400_000]
+    assert [shard.distinct_ids for shard in found] == pytest.approx([40_000, 1], rel=0.05)
+    assert found[1].hot_ids == [(5, 400_000)]
+    missed = np.interp(20_000, *zip(*found[0].misses, strict=True))
+    assert missed == pytest.approx(300_000, rel=0.03)  # a scan defeats a smaller cache
+
+
+def pretend_to_be_on_a_gpu(counter, ids):
+    counter._gpu_slots = counter._empty_slots("cpu")
+    return True

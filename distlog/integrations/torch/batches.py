@@ -1,5 +1,6 @@
 """Fingerprints the batches that the root model trains on, whatever yields them."""
 
+import itertools
 import sys
 import weakref
 import zlib
@@ -10,7 +11,7 @@ from distlog.events.learning import Batch, Epoch
 from distlog.events.ranks import format_ranks
 from distlog.integrations.process import stacks
 from distlog.integrations.torch import readback
-from distlog.integrations.torch.tensors import leaves
+from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, wrap
@@ -77,10 +78,13 @@ def _attach(module: Any) -> None:
 
 
 @guarded
+@leaves.unseen()
 def see(root: Any, args: Any, kwargs: Any) -> None:
     epoch, step = epochs.of_this_batch(), active().steps.number
     active().timeline.batch_size = _batch_size([args, kwargs])
-    if INTEGRATION.is_disabled or not (tensors := list(_tensors([args, kwargs]))[:_MAX_TENSORS]):
+    if INTEGRATION.is_disabled:
+        return
+    if not (tensors := list(itertools.islice(_tensors([args, kwargs]), _MAX_TENSORS))):
         return
     if root not in _replicas:
         _replicas[root] = format_ranks(data_parallel_ranks(root))
@@ -94,18 +98,8 @@ def see(root: Any, args: Any, kwargs: Any) -> None:
         if not waiting:
             active().observe(event, step)
 
-    with leaves.unseen():
-        for tensor in tensors:
-            # An odd stride does not fall in step with the widths that tensors have.
-            as_stored = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)  # no copy
-            flat = tensor.detach().permute(as_stored).reshape(-1)
-            sample = flat[:: tensor.numel() // _MAX_VALUES * 2 + 1]
-            readback.copy_later(
-                sample.clone(memory_format=sys.modules["torch"].contiguous_format).view(
-                    sys.modules["torch"].uint8
-                ),
-                add,
-            )
+    for tensor in tensors:
+        readback.on_host(pieces.sample(tensor, _MAX_VALUES), add)
 
 
 def _batch_size(inputs: Any) -> int:
@@ -114,8 +108,8 @@ def _batch_size(inputs: Any) -> int:
     for _, kind, leaf in leaves.leaves(inputs):
         if kind == leaves.KEYED_JAGGED and type(vars(leaf).get("_stride")) is int:
             return leaf._stride
-        if kind == leaves.TENSOR and leaf.ndim and not leaf.is_nested:
-            rows.append(leaf.shape[0])
+        if kind == leaves.TENSOR and not leaf.is_nested and leaf.ndim:
+            rows.append(leaf.size(0))  # a lazy parameter refuses `shape`
     return rows[0] if rows else 0
 
 

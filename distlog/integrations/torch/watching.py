@@ -94,9 +94,10 @@ def _attach(model: Any, patterns: Sequence[str], every: int | None) -> None:
     )
     recorder.active().emit(event)
     place = recorder.active().place
-    for pattern in event.unmatched if place and not place.rank else ():
+    if place and not place.rank:
         known = ", ".join(path for path, *_ in found[1:9])
-        say_once(pattern, f"the pattern {pattern!r} matches no module. There are: {known}, ...")
+        for pattern in event.unmatched:
+            say_once(pattern, f"the pattern {pattern!r} matches no module. There are: {known}, ...")
 
 
 class _Watcher:

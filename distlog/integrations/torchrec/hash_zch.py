@@ -6,6 +6,7 @@ from typing import Any
 
 from distlog.events.training import Remapping, ShardEviction, Unmapped, ZchEviction
 from distlog.integrations.torch import readback
+from distlog.integrations.torch.tensors import pieces
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import wrap
@@ -79,7 +80,7 @@ def _record(logger: Any, seen: _Seen, identities: Any) -> None:
         active().observe(Remapping(method="hash_zch", iteration=iteration, tables=[unmapped]), step)
 
     active().open()
-    readback.later((identities[:, 0] != -1).sum(), record)
+    readback.later(pieces.count(lambda ids: ids != -1, identities[:, 0]), record)
 
 
 # An older TorchRec has only the second module and no Hash-ZCH, so nothing is missed there.

@@ -7,10 +7,12 @@ from distlog.events.job import Limit
 from distlog.events.sharding import UNBOUNDED_ROWS, Sharding, TableConfig
 from distlog.events.tensors import BadIds, Features, FrequentOutOfRange, OutOfRange
 from distlog.integrations.torch import readback
+from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.integrations.torchrec import describe
 from distlog.recording.recorder import active
 
 _MAX_EVENTS = 30
+_PIECE_IDS = pieces.MAX_VALUES // 2  # the temporaries take over 16 bytes an id
 
 
 def _limit(table: TableConfig) -> int:
@@ -58,7 +60,7 @@ class IdChecks:
     def check_range(self, features: Any, ends: Any, step: int | None) -> None:
         """FBGEMM reads row 0 in place of a bad id, and names no table."""
         ids, keys = features.values(), list(features.keys())
-        if not ids.numel() or ids.is_floating_point():
+        if not ids.numel() or ids.is_floating_point() or not leaves.is_readable(ids):
             return
         limits = [_limit(self._tables[key]) if key in self._tables else -1 for key in keys]
         if ids.is_cpu and _all_within(ids, ends, limits):
@@ -82,19 +84,32 @@ def _all_within(ids: Any, ends: Any, limits: list[int]) -> bool:
     """The usual answer, in one pass. NumPy comes with TorchRec."""
     numpy, edges = sys.modules["numpy"], [0, *ends.tolist()]
     used = [i for i in range(len(limits)) if edges[i] < edges[i + 1] <= len(ids)]
-    unsigned = ids.long().numpy()[: edges[-1]].view("uint64")  # a negative id becomes huge
+    unsigned = ids.numpy()[: edges[-1]].view(f"u{ids.itemsize}")
+    least_negative = 1 << (8 * ids.itemsize - 1)  # as an unsigned number
     largest = numpy.maximum.reduceat(unsigned, [edges[i] for i in used]).tolist() if used else []
-    return all(top < limits[i] or limits[i] < 0 for i, top in zip(used, largest, strict=True))
+    pairs = zip(used, largest, strict=True)
+    return all(top < min(limits[i], least_negative) or limits[i] < 0 for i, top in pairs)
 
 
 def _count_bad(ids: Any, ends: Any, limits: list[int]) -> Any:
     """Each key's count of bad ids and its first one, with no read from the device."""
     torch = sys.modules["torch"]
-    ends = ends.clamp(0, ids.numel())
-    key_of = torch.bucketize(torch.arange(ids.numel(), device=ids.device), ends, right=True)
-    limit = readback.to_device([*limits, -1], ids)[key_of]  # the last is for padding
-    running = (((ids < 0) | (ids >= limit)) & (limit >= 0)).cumsum(0)
-    zero = running.new_zeros(1)
-    at_edges = torch.cat([zero, running])[torch.cat([zero, ends])]
-    first = torch.searchsorted(running, at_edges[:-1] + 1).clamp(max=ids.numel() - 1)
-    return torch.stack([at_edges.diff(), ids[first].long()])
+    edges = torch.nn.functional.pad(ends, (1, 0))
+    limit_by_key = readback.to_device([*limits, -1], ids)  # the last is for padding
+    counts = examples = ends.new_zeros(len(ends))
+    for start, piece in pieces.with_starts(ids, _PIECE_IDS):
+        more, firsts = _count_bad_in_piece(piece, edges - start, limit_by_key)
+        examples = torch.where(counts > 0, examples, firsts)
+        counts = counts + more
+    return torch.stack([counts, examples])
+
+
+def _count_bad_in_piece(ids: Any, edges: Any, limit_by_key: Any) -> tuple[Any, Any]:
+    torch = sys.modules["torch"]
+    limit = limit_by_key[
+        torch.bucketize(torch.arange(len(ids), device=ids.device), edges[1:], right=True)
+    ]
+    is_bad = ((ids < 0) | (ids >= limit)) & (limit >= 0)
+    running, before_edges = pieces.running_totals(is_bad, edges)
+    first = torch.searchsorted(running, before_edges[:-1] + 1).clamp_(max=len(ids) - 1)
+    return before_edges.diff(), ids[first]

@@ -1,6 +1,7 @@
-"""Hashes and samples ids on their device, with no sync. Only samples go to the host."""
+"""Counts ids in pieces, with no sync. A GPU hashes its large batches, and the host the rest."""
 
 import base64
+import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -8,14 +9,19 @@ from typing import Any, NamedTuple
 
 from distlog.events.ids import ROW_BLOCKS, ShardIds
 from distlog.integrations.torch import readback
+from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.integrations.torchrec import jagged
 
+_PIECE_IDS = pieces.MAX_VALUES // 2  # the temporaries take 32 bytes an id
+_LEAST_IDS_FOR_A_GPU = 1 << 14  # a host hashes fewer in less time than it takes to launch kernels
+_MAX_SHARDS_ON_GPUS = 512  # whose slots take 4 MiB; the host hashes the ids of any more
 _MAX_WAITING_BATCHES, _MAX_WAITING_IDS_A_SHARD = 64, 1 << 13
 _MIXER = 0xBF58476D1CE4E5B9 - (1 << 64)  # SplitMix64's
 # How many lookups of a key in a batch are picked for the hottest ids: many at first, then few.
 _EARLY_PICKS, _LEAST_PICKS, _MAX_PICKS = 4096, 12, 1 << 18
 _MAX_SAMPLED_FROM_A_GPU = 4096  # in a batch; a host cannot keep up with more
 _HOT_IDS = 32
+_shards_on_gpus = 0
 
 
 class Wrapping(NamedTuple):
@@ -43,144 +49,199 @@ class Shard(NamedTuple):
         return whole
 
 
+class _Batch(NamedTuple):
+    """A batch, or a piece of one. Its keys may then end before it or after it."""
+
+    ids: Any
+    key_ends: Any
+
+
 class Counter:
-    """For the batches of one lookup, whose keys are always the same."""
+    """Counts the batches of one lookup, whose keys are always the same."""
 
     def __init__(self, shard_by_key: list[Shard | None]) -> None:
         self._shards = list(dict.fromkeys(filter(None, shard_by_key)))
-        # The keys that nobody asked for go to one more place, which is never read.
+        # One more place, which is never read, takes the keys that nobody asked for and the padding.
         places = {shard: place for place, shard in enumerate(self._shards)}
-        self._place_by_key = [places[shard] if shard else len(places) for shard in shard_by_key]
-        self._waiting: list[tuple[Any, Any]] = []
+        self._place_by_run = [places[s] if s else len(places) for s in (*shard_by_key, None)]
+        self._waiting: list[_Batch] = []  # on the host
         self._waiting_ids = self._batches = self._first_level = 0
-        self._least_hashes: Any = None
+        self._host_slots: Any = None
+        self._gpu_slots: Any = None
+        self._last_ends: Any = None
         self._streams: list[Any] = []
 
     def add(self, features: Any) -> None:
-        """Small tensor operations cost more than their work, so batches wait for each other."""
         ids = features.values()
-        if not ids.numel() or len(features.keys()) != len(self._place_by_key):
+        has_our_keys = len(features.keys()) == len(self._place_by_run) - 1
+        if not (ids.numel() and has_our_keys and leaves.is_readable(ids)):
             return
-        # A copy, since FBGEMM and ITEP overwrite ids in place.
-        self._waiting.append(
-            (ids.to(sys.modules["torch"].int64, copy=True), jagged.key_ends(features))
-        )
-        self._waiting_ids += ids.numel()
-        has_enough_ids = self._waiting_ids >= _MAX_WAITING_IDS_A_SHARD * len(self._shards)
-        if has_enough_ids or len(self._waiting) >= _MAX_WAITING_BATCHES:
-            self._count()
+        if self._host_slots is None:
+            self._start(ids)
+        self._last_ends = ends = jagged.key_ends(features)
+        is_for_gpu = self._is_for_gpu(ids)
+        for start, piece in pieces.with_starts(ids, _PIECE_IDS):
+            batch = _Batch(piece, ends - start if start else ends)
+            if is_for_gpu:
+                _read(self._hash([batch], self._gpu_slots), self._share_out_of_gpu)
+            else:
+                _read(list(batch), self._wait)
 
     def summarise(self, use: Callable[[list[ShardIds]], None]) -> None:
-        self._count()
-        if self._least_hashes is None:
+        """Launches no kernel, since it is also called at the exit."""
+        if self._host_slots is None:
             return
-        least = self._least_hashes.view(len(self._shards) + 1, -1)[:-1]
 
-        def summarise(copy: Any) -> None:
-            parts = zip(self._shards, self._streams, copy.numpy(), strict=True)
+        def finish(copies: list[Any]) -> None:
+            self._count_waiting()
+            slots = functools.reduce(sys.modules["torch"].minimum, copies[1:], self._host_slots)
+            by_shard = slots.numpy().reshape(len(self._shards) + 1, -1)[:-1]
+            parts = zip(self._shards, self._streams, by_shard, strict=True)
             use(list(itertools.starmap(_summary, parts)))
 
-        # In two stages like the samples, so that it comes after them.
-        readback.later(least[0, 0], lambda _: readback.copy_later(least, summarise))
+        # Any copy from the batches' device arrives after those of the batches themselves.
+        gpu_slots = [] if self._gpu_slots is None else [self._gpu_slots]
+        _read([self._last_ends, *gpu_slots], finish)
 
-    def _start(self, ids: Any, batches: int) -> None:
-        from distlog.sketches import distinct, reuse, stream  # NumPy is imported only if needed
+    def _start(self, ids: Any) -> None:
+        from distlog.sketches import reuse, stream  # NumPy is imported only if needed
 
-        size = ((len(self._shards) + 1) * distinct.SLOTS,)
-        self._least_hashes = ids.new_full(size, distinct.EMPTY, dtype=sys.modules["torch"].int32)
-        while not ids.is_cpu and self._first_level < reuse.LEVELS - 1:
-            if (
-                len(ids) / batches / reuse.THINNING ** (self._first_level + 1)
-                <= _MAX_SAMPLED_FROM_A_GPU
-            ):
+        while ids.is_cuda and self._first_level < reuse.LEVELS - 1:
+            if len(ids) / reuse.THINNING ** (self._first_level + 1) <= _MAX_SAMPLED_FROM_A_GPU:
                 break
             self._first_level += 1
         self._streams = [
             stream.Stream(shard.id_range, ROW_BLOCKS, self._first_level) for shard in self._shards
         ]
+        self._host_slots = self._empty_slots("cpu")
 
-    def _count(self) -> None:
+    def _is_for_gpu(self, ids: Any) -> bool:
+        """Makes the slots on the GPU when the first batch needs them."""
+        global _shards_on_gpus
+        if not ids.is_cuda or len(ids) < _LEAST_IDS_FOR_A_GPU:
+            return False
+        places = len(self._shards) + 1
+        if self._gpu_slots is None and _shards_on_gpus + places <= _MAX_SHARDS_ON_GPUS:
+            self._gpu_slots = self._empty_slots(ids.device)
+            _shards_on_gpus += places
+        return self._gpu_slots is not None
+
+    def _empty_slots(self, device: Any) -> Any:
+        from distlog.sketches import distinct
+
+        torch, size = sys.modules["torch"], (len(self._shards) + 1) * distinct.SLOTS
+        with torch.inference_mode(False):  # the slots outlive an evaluation
+            return torch.full((size,), distinct.EMPTY, dtype=torch.uint8, device=device)
+
+    def _wait(self, copies: list[Any]) -> None:
+        """Small tensor operations cost more than their work, so batches wait for each other."""
+        ids, key_ends = copies
+        if self._waiting_ids + len(ids) > _PIECE_IDS:
+            self._count_waiting()
+        # Copies, since FBGEMM and ITEP overwrite ids in place, and pinned memory is scarce.
+        int64 = sys.modules["torch"].int64
+        self._waiting.append(_Batch(ids.to(int64, copy=True), key_ends.to(int64, copy=True)))
+        self._waiting_ids += len(ids)
+        has_enough_ids = self._waiting_ids >= _MAX_WAITING_IDS_A_SHARD * len(self._shards)
+        if has_enough_ids or len(self._waiting) >= _MAX_WAITING_BATCHES:
+            self._count_waiting()
+
+    def _count_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_ids = self._waiting, [], 0
+        if waiting:
+            self._share_out(self._hash(waiting, self._host_slots))
+
+    def _hash(self, batches: list[_Batch], slots: Any) -> list[Any]:
+        """Updates `slots`. Returns the ids, which of them are sampled, and the runs' lengths."""
         from distlog.sketches import distinct, reuse, stream
 
-        if not self._waiting:
-            return
         torch = sys.modules["torch"]
-        waiting, self._waiting, self._waiting_ids = self._waiting, [], 0
-        with torch.inference_mode(False):  # the registers outlive an evaluation
-            ids = torch.cat([own for own, _ in waiting])
-            if self._least_hashes is None:
-                self._start(ids, len(waiting))
-        # A run is one key's ids in one batch. A batch's last run is what pads its values.
-        sizes = readback.to_device([len(own) for own, _ in waiting], ids)[:, None]
-        ends = torch.stack([own for _, own in waiting]).clamp(min=0).minimum(sizes)
-        ends = ends.cummax(1).values  # the job's bad lengths must not crash a kernel of ours
-        runs = torch.cat([torch.zeros_like(sizes), ends, sizes], 1).diff().flatten()
-        places = readback.to_device([*self._place_by_key, len(self._shards)] * len(waiting), ids)
-        place_of = places.repeat_interleave(runs, output_size=len(ids))
-
+        ids = torch.cat([batch.ids for batch in batches]) if batches[1:] else batches[0].ids.long()
+        runs = _runs(batches)
         hashes = ids * stream.GOLDEN
-        highest = reuse.highest_sampled_hash(reuse.THINNING ** (self._first_level + 1))
-        sampled_so_far = (hashes < highest).cumsum(0, dtype=torch.int32)
+        is_sampled = hashes < reuse.highest_sampled_hash(reuse.THINNING ** (self._first_level + 1))
         for shift, factor in ((30, _MIXER), (27, stream.GOLDEN)):  # one fails on packed ids
             hashes ^= hashes >> shift
             hashes *= factor
-        slots = (hashes >> (64 - distinct.SLOT_BITS)).bitwise_and_(distinct.SLOTS - 1)
-        slots.add_(place_of, alpha=distinct.SLOTS)
         hashes >>= 64 - distinct.SLOT_BITS - distinct.HASH_BITS
-        self._least_hashes.scatter_reduce_(0, slots, hashes.int() & distinct.EMPTY, "amin")
+        as_floats = hashes.int().bitwise_and_((1 << distinct.HASH_BITS) - 1).float()
+        exponents = as_floats.view(torch.int32).bitwise_right_shift_(distinct.MANTISSA_BITS).byte()
+        del as_floats
+        slot_of = hashes.bitwise_right_shift_(distinct.HASH_BITS).bitwise_and_(distinct.SLOTS - 1)
+        places = readback.to_device(self._place_by_run * len(batches), ids)
+        slot_of.add_(
+            places.repeat_interleave(runs.flatten(), output_size=len(ids)), alpha=distinct.SLOTS
+        )
+        slots.scatter_reduce_(0, slot_of, exponents, "amin")
+        return [ids, is_sampled, runs]
 
-        self._batches += len(waiting)
-        picks = max(min(_EARLY_PICKS // self._batches, _MAX_PICKS // len(runs)), _LEAST_PICKS)
-        by_place = ids[_evenly_spaced(runs, picks, self._batches).clamp(0, len(ids) - 1)]
+    def _share_out_of_gpu(self, hashed: list[Any]) -> None:
+        self._count_waiting()  # a cache's misses depend on the order of the batches
+        self._share_out(hashed)
 
-        def pick(sampled: int) -> None:
-            """Only now is the sample's size known without a sync."""
-            numbers = torch.arange(1, sampled + 1, dtype=torch.int32, device=ids.device)
-            by_hash = torch.searchsorted(sampled_so_far, numbers)
-            parts = [places, runs, by_place.flatten(), place_of[by_hash], ids[by_hash]]
-            sizes = [len(part) for part in parts]
-            readback.copy_later(torch.cat(parts), lambda copy: self._share_out(copy.split(sizes)))
-
-        readback.later(sampled_so_far[-1], pick)
-
-    def _share_out(self, parts: Any) -> None:
+    def _share_out(self, hashed: list[Any]) -> None:
+        """Hands each shard its samples. A GPU sends all ids, as a sample's size takes a sync."""
         import numpy as np
 
-        places, runs, by_place, place_of_sampled, sampled = (part.numpy() for part in parts)
-        by_place = by_place.reshape(len(runs), -1)
-        picks = by_place.shape[1]
+        ids, is_sampled, by_batch = (tensor.numpy() for tensor in hashed)
+        self._batches += len(by_batch)
+        filled = np.flatnonzero(by_batch)
+        runs = by_batch.ravel()[filled]
+        places = np.tile(np.array(self._place_by_run, np.uint16), len(by_batch))[filled]
+        room = _MAX_PICKS // max(len(runs), 1)
+        picks = max(min(_EARLY_PICKS // self._batches, room), _LEAST_PICKS)
+        by_place = ids.take(_evenly_spaced(runs, picks, self._batches), mode="clip")
         is_picked = np.arange(picks) < runs[:, None]
         weights = np.broadcast_to(np.maximum(runs / picks, 1)[:, None], by_place.shape)
-        shards = len(self._shards)
-        order = np.argsort(place_of_sampled.astype(np.uint16), kind="stable")
-        ends = np.bincount(place_of_sampled, minlength=shards).cumsum()
-        by_hash = np.split(sampled[order], ends)
-        for place, (shard, stream) in enumerate(zip(self._shards, self._streams, strict=True)):
-            own = np.flatnonzero(places == place)
-            picked = is_picked[own]
-            ids = shard.whole_ids(by_place[own][picked])
-            stream.add(int(runs[own].sum()), by_hash[place], ids, weights[own][picked])
+
+        sampled = np.flatnonzero(is_sampled)
+        place_of_sampled = places.repeat(np.diff(sampled.searchsorted(runs.cumsum()), prepend=0))
+        ends = np.bincount(place_of_sampled, minlength=len(self._shards)).cumsum()
+        by_hash = np.split(ids[sampled[np.argsort(place_of_sampled, kind="stable")]], ends)
+        for place in np.unique(places[places < len(self._shards)]).tolist():
+            of_shard = np.flatnonzero(places == place)
+            picked = is_picked[of_shard]
+            self._streams[place].add(
+                int(runs[of_shard].sum()),
+                by_hash[place],
+                self._shards[place].whole_ids(by_place[of_shard][picked]),
+                weights[of_shard][picked],
+            )
+
+
+def _read(tensors: list[Any], use: Callable[[list[Any]], None]) -> None:
+    """Calls `use` with the tensors' copies on the host, and holds none of the tensors meanwhile."""
+    copies: list[Any] = []
+    for tensor in tensors[:-1]:
+        readback.on_host(tensor, copies.append)
+    readback.on_host(tensors[-1], lambda last: use([*copies, last]))
+
+
+def _runs(batches: list[_Batch]) -> Any:
+    """A run is one key's ids in one batch. A batch's last run is what pads its values."""
+    torch = sys.modules["torch"]
+    sizes = readback.to_device([len(batch.ids) for batch in batches], batches[0].ids)[:, None]
+    ends = torch.stack([batch.key_ends for batch in batches]).clamp_(min=0).minimum(sizes)
+    ends = ends.cummax(1).values  # the job's bad lengths must not crash a kernel of ours
+    return torch.cat([torch.zeros_like(sizes), ends, sizes], 1).diff()
 
 
 def _evenly_spaced(runs: Any, picks: int, turn: int) -> Any:
     """So many positions in each run, so a light table gets as many. A short run has all of its."""
-    torch = sys.modules["torch"]
-    numbers = torch.arange(picks, device=runs.device)
+    import numpy as np
+
+    numbers = np.arange(picks)
     # One in each part of the run, at a place that is in step with no bag's length.
-    within = (
-        (numbers + torch.arange(turn, turn + len(runs), device=runs.device)[:, None] * 7919)
-        * 40503
-        % 65536
-    )
+    within = (numbers + np.arange(turn, turn + len(runs))[:, None] * 7919) * 40503 % 65536
     spaced = (numbers * 65536 + within) * runs[:, None] // (picks * 65536)
-    return (runs.cumsum(0) - runs)[:, None] + torch.where(runs[:, None] > picks, spaced, numbers)
+    return (runs.cumsum() - runs)[:, None] + np.where(runs[:, None] > picks, spaced, numbers)
 
 
-def _summary(shard: Shard, stream: Any, least_hashes: Any) -> ShardIds:
+def _summary(shard: Shard, stream: Any, slots: Any) -> ShardIds:
     from distlog.sketches import distinct
 
     stream.settle()
-    registers = distinct.registers(least_hashes)
+    registers = distinct.registers(slots)
     ids = min(distinct.estimate(registers), stream.lookups)
     return ShardIds(
         table=shard.table,

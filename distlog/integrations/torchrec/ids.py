@@ -15,6 +15,7 @@ from distlog.events.sharding import (
     TableConfig,
     unpack,
 )
+from distlog.integrations.torch import readback
 from distlog.integrations.torchrec import describe, jagged
 from distlog.integrations.torchrec.id_counting import Counter, Shard, Wrapping
 from distlog.recording.guard import guarded
@@ -42,7 +43,7 @@ class Profiler:
         self._counters: list[Counter | None] = []  # one for each of the module's lookups
         self._batches = self._reported = 0
         # Before the hook that waits for the last copies from a GPU.
-        active().on_finish.insert(0, self._report)
+        active().on_finish.insert(0, self._report_at_exit)
 
     def add(self, sharded: Any, arrived: Any) -> None:
         """`arrived` has a KeyedJaggedTensor for each of the module's lookups."""
@@ -91,6 +92,11 @@ class Profiler:
             id_range=id_range if id_range and id_range < UNBOUNDED_ROWS else None,
             is_replica=placement.sharding_type == DATA_PARALLEL or self._event.global_ranks,
         )
+
+    @guarded
+    def _report_at_exit(self) -> None:
+        if readback.is_idle_at_exit():
+            self._report()
 
     @guarded
     def _report(self) -> None:

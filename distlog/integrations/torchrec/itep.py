@@ -6,13 +6,12 @@ from typing import Any
 
 from distlog.events.training import Eviction, Itep, PrunedTable, Remapping, ShardEviction, Unmapped
 from distlog.integrations.torch import module_calls, readback
+from distlog.integrations.torch.tensors import pieces
 from distlog.integrations.torchrec import describe
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import itep_collections
-
-_CHUNK_IDS = 1 << 24  # bounds the temporaries for a table of a billion ids
 
 
 def _attach_collections(module: Any) -> None:
@@ -51,36 +50,37 @@ def _pruned_shards(itep: Any) -> Iterator[tuple[int, Any]]:
 
 def _record_pass(result: object, itep: Any, *args: Any, **kwargs: Any) -> None:
     offsets, _, iteration, *_ = (*args, *kwargs.values())
-    edges = offsets.tolist()  # TorchRec has just read each of them, so this waits for nothing
     logical, step = itep.buffer_offsets_list, active().steps.number
     bytes_an_id = describe.itep_bytes_an_id(itep)
-    shards, used = [], []
+    shards, used, indices = [], [], []
     for index, table in _pruned_shards(itep):
         start, end = int(logical[index]), int(logical[index + 1])
         used.append(_rows_in_use(itep.address_lookup[start:end], itep.row_util[start:end]))
+        indices.append(index)
         shards.append(
             ShardEviction(
                 table=table.name,
                 row_offset=describe.shard_offsets(table)[0],
                 rows=int(table.local_rows),
                 logical_rows=end - start,
-                evicted_rows=int(edges[index + 1] - edges[index]),
+                evicted_rows=0,
                 buffer_bytes=(end - start) * bytes_an_id,
             )
         )
 
-    def record(counts: list[int]) -> None:
-        for shard, count in zip(shards, counts, strict=True):
-            shard.used_rows = count
+    def record(numbers: list[int]) -> None:
+        counts, edges = numbers[: len(shards)], numbers[len(shards) :]
+        for shard, count, index in zip(shards, counts, indices, strict=True):
+            shard.used_rows, shard.evicted_rows = count, edges[index + 1] - edges[index]
         active().observe(Eviction(method="itep", iteration=int(iteration), shards=shards), step)
 
-    readback.later(sys.modules["torch"].stack(used), record)
+    torch = sys.modules["torch"]
+    readback.later(torch.cat([torch.stack(used), offsets]), record)
 
 
 def _rows_in_use(rows: Any, uses: Any) -> Any:
     """Every row always has an id, so this counts the rows whose id ITEP has seen."""
-    pairs = zip(rows.split(_CHUNK_IDS), uses.split(_CHUNK_IDS), strict=True)
-    return sum(((row != 0) & (use > 0)).sum() for row, use in pairs)
+    return pieces.count(lambda row, use: (row != 0) & (use > 0), rows, uses)
 
 
 class _UnmappedIds:
@@ -120,7 +120,8 @@ def _count_unmapped(itep: Any, features: Any, iteration: int) -> None:
         active().observe(Remapping(method="itep", iteration=iteration, tables=tables), step)
 
     if spans:
-        counts = [(features.values()[start:end] == 0).sum() for _, start, end in spans]
+        rows = features.values()
+        counts = [pieces.count(lambda row: row == 0, rows[start:end]) for _, start, end in spans]
         readback.later(sys.modules["torch"].stack(counts), record)
 
 

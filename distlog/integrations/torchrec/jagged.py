@@ -4,10 +4,11 @@ Their own `length_per_key()` and `offsets()` sync the device, and cache into the
 """
 
 import itertools
+import sys
 from typing import Any
 
 from distlog.integrations.torch.readback import to_device
-from distlog.integrations.torch.tensors import leaves
+from distlog.integrations.torch.tensors import leaves, pieces
 
 
 def is_keyed_jagged(value: Any) -> bool:
@@ -33,12 +34,17 @@ def key_ends(features: Any) -> Any:
     """Where each key's ids end in `values()`."""
     bags, lengths = _bags_per_key(features), features.lengths_or_none()
     if lengths is not None and not features.variable_stride_per_key():
-        return lengths.reshape(len(bags), bags[0]).sum(1).cumsum(0)
-    offsets = features.offsets_or_none()
-    if offsets is None:
-        offsets = lengths.new_zeros(lengths.numel() + 1).long()
-        offsets[1:] = lengths.cumsum(0)
-    return offsets[to_device(list(itertools.accumulate(bags)), offsets)].long()
+        # A sum in a wider dtype would first copy all the lengths. FBGEMM's have 32 or 64 bits.
+        torch = sys.modules["torch"]
+        dtype = torch.promote_types(lengths.dtype, torch.int32)
+        return lengths.reshape(len(bags), bags[0]).sum(1, dtype=dtype).cumsum(0)
+    last_bags = to_device(list(itertools.accumulate(bags)), features.values())
+    if (offsets := features.offsets_or_none()) is not None:
+        return offsets[last_bags].long()
+    ends = last_bags.new_zeros(len(bags))
+    for start, piece in pieces.with_starts(lengths):
+        ends += pieces.running_totals(piece, last_bags - start)[1]
+    return ends
 
 
 def counts(keys: list[str], ends: list[int]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import Any
 from distlog.events.sharding import UNBOUNDED_ROWS
 from distlog.events.training import Remapping, ShardEviction, Unmapped, ZchEviction
 from distlog.integrations.torch import module_calls, readback
+from distlog.integrations.torch.tensors import pieces
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import wrap, wrap_family
@@ -128,7 +129,8 @@ def _count_overflow(zch: Any, remapped: Any) -> None:
         active().observe(Remapping(method="zch", iteration=iteration, tables=tables), step)
 
     active().open()
-    readback.later(sum((own == last_row).sum() for own in rows), record)
+    counts = (pieces.count(lambda piece: piece == last_row, values) for values in rows)
+    readback.later(sum(counts), record)
 
 
 INTEGRATION = Integration("torchrec.zch", {"torchrec.modules.mc_modules": _attach})

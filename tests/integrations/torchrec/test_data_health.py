@@ -1,6 +1,7 @@
 """non_finite, id_out_of_range and feature_order."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
-from distlog.integrations.torchrec import id_checks
+from distlog.integrations.torchrec import id_checks, jagged
 from distlog.testing import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -28,16 +29,30 @@ def test_bad_id_names_table_feature_rank_and_example():
 
 
 @given(
-    st.lists(st.lists(st.integers(-3, 12), max_size=5), min_size=1, max_size=5), st.integers(1, 10)
+    bags=st.lists(st.lists(st.integers(-3, 12), max_size=5), min_size=1, max_size=5),
+    limit=st.integers(1, 10) | st.just(2**33),
+    dtype=st.sampled_from([torch.int32, torch.int64]),
+    piece_ids=st.sampled_from([1, 4, 100]),
 )
-def test_bad_ids_are_counted_per_key(bags, limit):
-    ids = torch.tensor([*(value for bag in bags for value in bag), 99])  # ends in padding
+def test_bad_ids_are_counted_per_key(bags, limit, dtype, piece_ids):
+    ids = torch.tensor([*(value for bag in bags for value in bag), -99], dtype=dtype)  # padded
     ends = torch.tensor([len(bag) for bag in bags]).cumsum(0)
     bad = [[value for value in bag if not 0 <= value < limit] for bag in bags]
-    counts, examples = id_checks._count_bad(ids, ends, [limit] * len(bags)).tolist()
+    with mock.patch.object(id_checks, "_PIECE_IDS", piece_ids):
+        counts, examples = id_checks._count_bad(ids, ends, [limit] * len(bags)).tolist()
     assert counts == [len(own) for own in bad]
     assert all(own[0] == example for own, example in zip(bad, examples, strict=True) if own)
     assert id_checks._all_within(ids, ends, [limit] * len(bags)) == (not any(bad))
+
+
+def test_keys_with_many_bags_each_end_where_torchrec_says():
+    bags = [[700_000], [0], [3], [500_000]]
+    lengths = torch.randint(3, (1_200_003,), dtype=torch.int32)
+    ids = torch.zeros(int(lengths.sum()), dtype=torch.int32)
+    features = KeyedJaggedTensor(list("abcd"), ids, lengths=lengths, stride_per_key_per_rank=bags)
+    from_lengths = jagged.key_ends(features).tolist()
+    features.offsets()
+    assert from_lengths == jagged.key_ends(features).tolist() == features.offset_per_key()[1:]
 
 
 @pytest.mark.parametrize("sharding", ["mixed", "column_wise"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -52,14 +53,26 @@ def _children(value: Any, cls: Any) -> Iterator[tuple[str, Any]]:
 
 
 def is_readable(tensor: Any) -> bool:
-    """Not a distributed, sparse or meta tensor, nor one whose storage a pipeline has freed."""
+    """Says whether the tensor holds plain real numbers, in memory that is there.
+
+    A distributed, sparse or meta tensor does not, nor one inside `vmap`, nor one whose storage a
+    pipeline has freed.
+    """
+    torch = sys.modules["torch"]
     return (
         type(tensor).__name__ in ("Tensor", "Parameter")
         and (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout == sys.modules["torch"].strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
+        and _is_real_number(tensor.dtype)
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_neg())
         and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
     )
+
+
+@functools.cache
+def _is_real_number(dtype: Any) -> bool:
+    """Complex, quantized and packed dtypes, such as float4 and uint4, are not."""
+    return bool(re.fullmatch(r"torch\.(bool|(u?int|b?float)(8|16|32|64)(_\w+)?)", str(dtype)))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ import sys
 from typing import Any, NamedTuple
 
 from distlog.events.tensors import Tensors
-from distlog.integrations.torch import readback
 from distlog.integrations.torch.tensors import keeping, leaves, statistics
 from distlog.integrations.torchrec import jagged
 from distlog.recording.guard import guarded
@@ -35,6 +34,7 @@ class _Split(NamedTuple):
 
 
 @guarded
+@leaves.unseen()
 def summarise(call: Call, output: Any, name: str = "") -> None:
     found = []
     for label, kind, leaf in leaves.leaves(output, name):
@@ -81,6 +81,7 @@ def _split(name: str, kind: str, leaf: Any) -> _Split:
 
 def _gradient_hook(call: Call, split: _Split) -> Any:
     @guarded
+    @leaves.unseen()
     def see(gradient: Any) -> None:
         if gradient is not None and leaves.is_readable(gradient):
             _record(call, [(split, gradient)], gradient=True)
@@ -89,22 +90,15 @@ def _gradient_hook(call: Call, split: _Split) -> Any:
 
 
 def _record(call: Call, found: list[tuple[_Split, Any]], gradient: bool) -> None:
-    with leaves.unseen():
-        parts = [part for split, tensor in found for part in split.parts(tensor)]
-        for device in dict.fromkeys(tensor.device for _, tensor in parts):
-            _record_on_device(call, [part for part in parts if part[1].device == device], gradient)
+    parts = [part for split, tensor in found for part in split.parts(tensor)]
+    for device in dict.fromkeys(tensor.device for _, tensor in parts):
+        _record_on_device(call, [part for part in parts if part[1].device == device], gradient)
 
 
 def _record_on_device(call: Call, parts: list[tuple[str, Any]], gradient: bool) -> None:
     described = [statistics.describe(name, tensor) for name, tensor in parts]
     for item, (_, tensor) in zip(described, parts, strict=True):
         item.kept = keeping.keep(tensor)
-
-    def record(rows: list[list[float]]) -> None:
-        for item, row in zip(described, rows, strict=True):
-            statistics.fill(item, row)
-        event = Tensors(module=call.module, call=call.number, gradient=gradient, tensors=described)
-        active().observe(event, call.step)
-
-    measured = [statistics.measure(tensor) for _, tensor in parts]
-    readback.later(sys.modules["torch"].stack(measured), record)
+    event = Tensors(module=call.module, call=call.number, gradient=gradient, tensors=described)
+    tensors = [tensor for _, tensor in parts]
+    statistics.measure(described, tensors, lambda: active().observe(event, call.step))
