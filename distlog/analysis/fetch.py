@@ -1,13 +1,13 @@
 """Brings runs at a URL into the local cache. Only what is new is downloaded."""
 
 import collections
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from distlog.events.urls import explain, public
-from distlog.interruptions import ignoring, pass_on
 from distlog.merge.merged import cache_dir
 from distlog.store import layout, progress
 from distlog.store.files import replace_file
@@ -29,7 +29,6 @@ def fetch(url: str) -> Iterator[Path]:
                 source = posixpath.join(public(url), folder).rstrip("/")
                 yield _update(remote, folder, sizes, cache_dir(source) / name)
     except Exception as error:  # each kind of store has its own
-        pass_on(error)
         raise RunError(f"cannot read {public(url)}: {explain(error, url)}.") from None
     if not found:
         raise RunError(f"{public(url)} holds no distlog run.")
@@ -37,7 +36,7 @@ def fetch(url: str) -> Iterator[Path]:
 
 def _candidates(remote: Remote) -> list[tuple[str, str]]:
     names: list[str] = []
-    with ignoring(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError):
         names = list(filter(_SAFE_NAME.fullmatch, remote.names()))
     if layout.MANIFEST in names or layout.SPOOLS in names:
         own = posixpath.basename(remote.path(""))
@@ -60,7 +59,7 @@ def _update(remote: Remote, folder: str, sizes: dict[str, int], run: Path) -> Pa
         for offset, name in sorted(parts[whole]):
             have = path.stat().st_size if path.exists() else 0
             if offset <= have < offset + sizes[name] or name.endswith(progress.SUFFIX):
-                with ignoring(FileNotFoundError):  # a running job has removed it
+                with contextlib.suppress(FileNotFoundError):  # a running job has removed it
                     head = path.read_bytes()[:offset] if offset else b""
                     replace_file(path, head + remote.read(posixpath.join(folder, name)))
                     grown.append(layout.holds_events(path.name))

@@ -1,5 +1,6 @@
 """The essential events of a job that is still running. Equal ones of many ranks are one object."""
 
+import contextlib
 import functools
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 import msgspec
 
 from distlog.events.codec import Payload
-from distlog.interruptions import pass_on
 from distlog.store import layout, shared
 from distlog.store.layout import ESSENTIAL, Writer
 from distlog.store.reader import DAMAGE, Follower
@@ -29,12 +29,10 @@ class LiveEvents:
     def poll(self, skipping: Container[str] = ()) -> Iterator[tuple[Writer, int | None, Payload]]:
         """Each new one with its step, less any that is damaged or was cut to size."""
         for writer, text in self._follower.new_lines(skipping):
-            try:
+            with contextlib.suppress(*DAMAGE):
                 line = self._lines.decode(text)
                 if line.kind in self._decoders:
                     yield writer, line.step, self._decode_once(line.kind, bytes(line.data))
-            except DAMAGE as error:
-                pass_on(error)
 
     def _decode(self, kind: str, data: bytes) -> Payload:
         if digest := shared.digest_in(data):

@@ -1,5 +1,6 @@
 """The log of a job that is still running."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,6 @@ import msgspec
 
 from distlog.analysis.clocks import ClockOffsets
 from distlog.events.job import Clock, End, Node
-from distlog.interruptions import ignoring
 from distlog.merge.lines import LOG_KINDS, Entry, group_alike, join_group
 from distlog.store.reader import Follower
 
@@ -53,7 +53,7 @@ class LiveLog:
             self.has_ended |= line.kind == End.kind
             if line.kind in (Clock.kind, Node.kind):
                 kind: Any = Clock if line.kind == Clock.kind else Node
-                with ignoring(msgspec.ValidationError):
+                with contextlib.suppress(msgspec.ValidationError):
                     self._clocks.add(writer.attempt, msgspec.convert(line.data, kind))
             elif line.kind in LOG_KINDS and (not self._ranks or writer.rank in self._ranks):
                 ranks = [] if writer.rank is None else [writer.rank]

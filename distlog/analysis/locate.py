@@ -1,12 +1,12 @@
 """Finds runs from what a user types."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from distlog import settings
 from distlog.events.urls import is_url
-from distlog.interruptions import ignoring, pass_on
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.store import layout, staging
 from distlog.store.layout import RunError
@@ -19,8 +19,7 @@ class NotPermitted(RunError):
 def is_run(path: Path) -> bool:
     try:
         return os.path.isfile(path / layout.MANIFEST) or any(layout.run_segments(path))
-    except OSError as error:  # nothing but its name can be read
-        pass_on(error)
+    except OSError:  # nothing but its name can be read
         return bool(layout.RUN_ID.fullmatch(path.name)) and os.path.isdir(path)
 
 
@@ -38,11 +37,10 @@ def runs_in(directory: Path) -> list[tuple[Path, Manifest | RunError]]:
             layout.folders(path)  # this fails where only the manifest may be read
             found.append((manifest.created, path, manifest))
         except (RunError, OSError) as error:
-            pass_on(error)
             problem = RunError(str(error))
             if isinstance(error, PermissionError):
                 problem = NotPermitted(f"you may not read {path}.")
-            with ignoring(OSError):
+            with contextlib.suppress(OSError):
                 found.append((path.stat().st_mtime, path, problem))
     return [item[1:] for item in sorted(found, key=lambda item: item[:2], reverse=True)]
 

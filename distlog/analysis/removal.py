@@ -1,5 +1,6 @@
 """Finds and removes what distlog wrote in a run. A user's own files there stay."""
 
+import contextlib
 import errno
 import os
 import re
@@ -9,7 +10,6 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from distlog.analysis.sql import VIEWS
-from distlog.interruptions import ignoring, pass_on
 from distlog.store import layout
 
 # These patterns match paths within a run, as docs/format.md and docs/export.md list them.
@@ -78,12 +78,12 @@ def remove(run: Path) -> None:
     """The manifest goes last. After an error the folder is thus still a run, for the next try."""
     for folder in _walk(run):
         for path in sorted(folder.contents.files, key=lambda path: path.name == layout.MANIFEST):
-            with ignoring(FileNotFoundError):  # somebody else is cleaning too
+            with contextlib.suppress(FileNotFoundError):  # somebody else is cleaning too
                 os.unlink(path.name, dir_fd=folder.fd)
         for name in folder.subfolders:
-            with ignoring(OSError):  # it holds something of the user's
+            with contextlib.suppress(OSError):  # it holds something of the user's
                 os.rmdir(name, dir_fd=folder.fd)
-    with ignoring(OSError):
+    with contextlib.suppress(OSError):
         run.rmdir()
 
 
@@ -98,13 +98,12 @@ def _walk_from(parent_fd: int | None, name: str | Path, path: PurePosixPath) -> 
     """
     try:
         fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
-    except FileNotFoundError as error:  # a merge has finished with it
-        pass_on(error)
+    except FileNotFoundError:  # a merge has finished with it
         return
     try:
         folder = _Folder(path, fd, Contents({}, []), [])
         for entry in list(os.scandir(fd)):
-            with ignoring(FileNotFoundError):  # a running job has removed it
+            with contextlib.suppress(FileNotFoundError):  # a running job has removed it
                 _sort_in(entry, folder)
         for subfolder in folder.subfolders:
             yield from _walk_from(fd, subfolder, path / subfolder)

@@ -8,7 +8,6 @@ import msgspec
 from distlog.analysis import removal
 from distlog.analysis.locate import is_run, runs_in
 from distlog.events.job import End
-from distlog.interruptions import pass_on
 from distlog.merge.manifest import Manifest
 from distlog.merge.merged import is_merged
 from distlog.store import layout, progress, staging
@@ -77,7 +76,6 @@ def beyond(directory: Path, limits: Limits) -> Choice:
             kept = sorted(map(str, contents.others))
             choice.runs.append(Expired(str(path), sizes[-1], reason, kept))
         except OSError as error:
-            pass_on(error)
             choice.skip(path, error)
     return choice
 
@@ -88,7 +86,6 @@ def remove(choice: Choice) -> None:
         try:
             removal.remove(Path(run.path))
         except OSError as error:
-            pass_on(error)
             choice.runs.remove(run)
             choice.skip(run.path, error)
 

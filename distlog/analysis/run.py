@@ -16,7 +16,6 @@ from distlog.analysis.record import Record
 from distlog.analysis.sql import ask
 from distlog.analysis.tensors.summaries import TensorSummary, tensors
 from distlog.analysis.training.evictions import TableEvictions, evictions
-from distlog.interruptions import pass_on
 from distlog.merge.manifest import read_manifest
 from distlog.merge.rows import Event
 from distlog.store.layout import RunError
@@ -36,7 +35,6 @@ class Run:
         try:
             return Record(self.path)
         except (OSError, duckdb.Error) as error:
-            pass_on(error)
             raise RunError(f"cannot read {self.path}: {error}") from error
 
     def events(
@@ -86,6 +84,5 @@ def load(path: str | os.PathLike[str] | None = None) -> Run:
         found = find_run(path).absolute()
         read_manifest(found)  # a newer format should fail here, not at first use
     except OSError as error:
-        pass_on(error)
         raise RunError(f"cannot read the run: {error}") from error
     return Run(found)

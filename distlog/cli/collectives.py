@@ -1,7 +1,7 @@
 import click
 
 from distlog.analysis.collectives import folding, reading
-from distlog.analysis.findings import collective_mismatch
+from distlog.analysis.findings.failed import collective_mismatch
 from distlog.analysis.wording import count
 from distlog.cli import doctor, terminal
 from distlog.events.ranks import name_ranks

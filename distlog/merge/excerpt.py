@@ -1,10 +1,10 @@
 """What a verdict needs of a run, however long its log: the essential lane, and each rank's end."""
 
 import collections
+import contextlib
 from pathlib import Path
 
 from distlog.events.timing import MemorySeries, TimeWindow
-from distlog.interruptions import ignoring
 from distlog.store.layout import ESSENTIAL, Segment
 
 _ALL_ENDS_BYTES = 4 << 20
@@ -26,7 +26,7 @@ def of(segments: list[Segment], scratch: Path) -> list[Segment]:
         for segment in sorted(lane, key=lambda s: (s.modified, s.number), reverse=True):
             if room <= 0:
                 break
-            with ignoring(FileNotFoundError):  # trimmed meanwhile
+            with contextlib.suppress(FileNotFoundError):  # trimmed meanwhile
                 chosen.append(segment if segment.size <= room else _end_of(segment, room, scratch))
             room -= max(segment.size, _SHORTEST_END_BYTES)
     return chosen

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from distlog.interruptions import pass_on
 from distlog.store import shared
 from distlog.store.layout import ESSENTIAL, Segment
 from distlog.store.reader import DAMAGE, parse_line, read_lines
@@ -52,8 +51,7 @@ class LargeEvents:
     def _stubbed(self, text: bytes) -> bytes:
         try:
             stubbed, digest, data = shared.split(text)
-        except (*DAMAGE, KeyError) as error:
-            pass_on(error)
+        except (*DAMAGE, KeyError):
             return text
         if digest not in self._digests:
             if len(data) > self._room or not parse_line(text):

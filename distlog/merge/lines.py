@@ -1,6 +1,7 @@
 """Events as lines for people: in job.log, `distlog logs` and the merged console."""
 
 import collections
+import contextlib
 import re
 import time
 from collections.abc import Iterable
@@ -10,7 +11,6 @@ import msgspec
 
 from distlog.events.job import BUILT_IN_PREFIXES, RankState
 from distlog.events.ranks import format_ranks
-from distlog.interruptions import ignoring
 from distlog.merge.levels import level_of
 
 LOG_KINDS = ("log", "job.exception")
@@ -61,7 +61,7 @@ class Entry(msgspec.Struct):
             if data.get("origin") == "handling":
                 text = f"being handled: {text}"
             # One that is raised between two steps belongs to the next, as its finding says.
-            with ignoring(msgspec.ValidationError):
+            with contextlib.suppress(msgspec.ValidationError):
                 step = msgspec.convert(data.get("state"), RankState, strict=False).current_step
         return cls(at, attempt, ranks, step, *level_of(kind, data), text.rstrip("\n"))
 

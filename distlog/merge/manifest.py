@@ -9,7 +9,6 @@ import msgspec
 from distlog.events.codec import MAX_NUMBER
 from distlog.events.job import NO_LAUNCHER, Abilities, abilities_of
 from distlog.events.ranks import MAX_RANK
-from distlog.interruptions import pass_on
 from distlog.store import layout
 from distlog.store.files import read_bounded
 from distlog.store.layout import Identity, RunError
@@ -104,10 +103,8 @@ def read_manifest(run: Path) -> Manifest:
             )
         return msgspec.json.decode(content, type=Manifest)
     except DAMAGE as error:
-        pass_on(error)
         return _made_anew(run, header, f"could not be decoded ({error})")
     except OSError as error:
-        pass_on(error)
         if error.errno == errno.EFBIG:
             return _made_anew(run, header, f"was larger than {_MAX_BYTES >> 20} MiB")
         if error.errno == errno.ENOENT:

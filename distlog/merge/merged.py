@@ -1,5 +1,6 @@
 """The merge as one function of the spools, whoever calls it and whenever."""
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -10,7 +11,6 @@ import msgspec
 
 from distlog.events.job import Exit
 from distlog.events.ranks import MAX_RANK
-from distlog.interruptions import ignoring, pass_on
 from distlog.merge import attempts, excerpt, job_log
 from distlog.merge.database import connect
 from distlog.merge.fold import OnProgress, fold
@@ -80,7 +80,7 @@ def is_merged(run: Path) -> bool:
 
 def _holds_merge_of(folder: Path, spools: _Spools) -> bool:
     if _is_parquet(folder / layout.EVENTS):
-        with ignoring(RunError):  # the cache has no spools from which to mend its manifest
+        with contextlib.suppress(RunError):  # the cache has no spools to mend a manifest from
             return read_manifest(folder).spools == spools.fingerprint
     return False
 
@@ -112,8 +112,7 @@ def ensure_merged(
     manifest.spools = spools.fingerprint
     try:
         return _merge(manifest, run, spools, run, on_progress)
-    except (OSError, duckdb.IOException) as error:  # read-only, or full
-        pass_on(error)
+    except (OSError, duckdb.IOException):  # read-only, or full
         cached = cache_dir(str(run.resolve()))
     remove_stale(cached)
     if _holds_merge_of(cached, spools):
@@ -122,7 +121,6 @@ def ensure_merged(
         layout.make_run_directory(cached)
         return _merge(manifest, run, spools, cached, on_progress)
     except (OSError, duckdb.IOException) as error:
-        pass_on(error)
         raise RunError(f"cannot write the merge to {run} or to {cached}: {error}") from error
 
 
@@ -136,8 +134,7 @@ def _is_parquet(path: Path) -> bool:
         with open_regular(path) as file:
             file.seek(-4, os.SEEK_END)
             return file.read() == b"PAR1"
-    except OSError as error:
-        pass_on(error)
+    except OSError:
         return False
 
 

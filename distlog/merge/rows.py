@@ -9,7 +9,6 @@ import msgspec
 
 from distlog.events import limits
 from distlog.events.codec import Payload
-from distlog.interruptions import pass_on
 from distlog.merge.database import Connection, file_literal, literal
 from distlog.store.layout import RunError
 
@@ -79,7 +78,6 @@ class Rows:
             try:
                 limits.check(payload := decoders[kind].decode(data))
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                pass_on(error)
                 why = {"reason": str(error)}
                 self.unreadable[kind].append(Event(us / 1e6, attempt, ranks, step, kind, why))
                 continue

@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from distlog.interruptions import ignoring
-
 _PREFIX, _LOCK = ".merge-", "lock"
 _UNLOCKED_SECONDS = 3600  # how long a folder with no lock may be in use
 
@@ -19,7 +17,7 @@ def scratch_in(run: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=run, ignore_cleanup_errors=True) as name:
         folder = Path(name)
         with open(folder / "locking", "wb") as lock:
-            with ignoring(OSError):  # not every file system has locks
+            with contextlib.suppress(OSError):  # not every file system has locks
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 Path(lock.name).rename(folder / _LOCK)
             yield folder
@@ -27,7 +25,7 @@ def scratch_in(run: Path) -> Iterator[Path]:
 
 def remove_stale(run: Path) -> None:
     for folder in run.glob(f"{_PREFIX}*"):
-        with ignoring(OSError):  # it is locked, or has just gone
+        with contextlib.suppress(OSError):  # it is locked, or has just gone
             if (folder / _LOCK).exists():
                 with open(folder / _LOCK, "r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -5,8 +5,9 @@ import time
 from pathlib import Path
 
 from distlog.analysis.collectives import ledgers, reading
-from distlog.analysis.findings import collective_mismatch, hang, plan_mismatch
+from distlog.analysis.findings.failed import collective_mismatch, hang
 from distlog.analysis.findings.finding import Finding, verdict, wrap
+from distlog.analysis.findings.setup import plan_mismatch
 from distlog.analysis.live_events import LiveEvents
 from distlog.analysis.live_log import LiveLog
 from distlog.events.codec import Payload

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from distlog.analysis.findings.memory import OPTIMIZER_CLASSES
+from distlog.analysis.findings.memory.memory_estimates import OPTIMIZER_CLASSES
 from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.shapes import of_rank
 from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share

@@ -19,8 +19,9 @@ from distlog.interruptions import ignoring
 from distlog.testing import run_ranks
 
 SOURCE = Path(distlog.__file__).parent
-# These run in a command or in a process of distlog's own, where no handler is the job's.
+# These read a run, or run in a process of distlog's own, where no handler is the job's.
 OUR_OWN_PROCESSES = (
+    *("analysis/", "merge/"),
     *("check/", "cli/", "export/", "replan/", "report/", "testing/", "node/", "runtime/__init__"),
     *("shutdown/copier", "shutdown/exporting", "shutdown/uploader", "shutdown/wrap_up"),
     *("store/upload", "transport/shipper", "recording/torch_versions"),

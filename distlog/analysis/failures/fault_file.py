@@ -1,12 +1,12 @@
 """Reads what faulthandler has left of a rank's signal."""
 
+import contextlib
 import os
 import re
 import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from distlog.interruptions import ignoring
 from distlog.store.files import open_regular
 
 _END_BYTES = 256 << 10  # more than a stack, of which faulthandler writes at most 100 frames
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
 
 def read(path: Path) -> Fault | None:
     """Returns None where the file tells of no signal."""
-    with ignoring(OSError):
+    with contextlib.suppress(OSError):
         text = _both_ends(path)
         if _STACK in text or _FATAL.search(text):
             frames = _FRAME.findall(text.rpartition(_STACK)[2])

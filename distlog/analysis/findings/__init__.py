@@ -1,4 +1,4 @@
-"""One module for each family of findings. Its `CHECK` is found here, and needs no list."""
+"""Each folder answers one question of the user's. A module's `CHECK` is found without a list."""
 
 import functools
 import importlib
@@ -9,14 +9,13 @@ from pathlib import Path
 import msgspec
 
 from distlog.analysis.findings.check import CannotTell, Check, Stage
-from distlog.analysis.findings.effects import spare_victims
+from distlog.analysis.findings.failed.effects import spare_victims
+from distlog.analysis.findings.failed.resuming import add_checkpoints
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
-from distlog.analysis.findings.resuming import add_checkpoints
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.events.ranks import name_ranks
-from distlog.interruptions import pass_on
 from distlog.merge.merged import takes_long
 from distlog.store.layout import RunError
 
@@ -44,8 +43,8 @@ class Diagnosis(msgspec.Struct):
 
 @functools.cache
 def all_checks() -> list[Check]:
-    names = (found.name for found in pkgutil.iter_modules(__path__, f"{__name__}."))
-    modules = map(importlib.import_module, names)
+    names = [found.name for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
+    modules = map(importlib.import_module, sorted(names, key=lambda name: name.split(".")[-1]))
     return sorted((m.CHECK for m in modules if hasattr(m, "CHECK")), key=lambda check: check.stage)
 
 
@@ -77,12 +76,10 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
                 if finding not in findings:  # two models may share one mistake
                     findings.append(finding)
         except CannotTell as error:
-            pass_on(error)
             failure = str(error)
         except RunError:  # the run itself cannot be read
             raise
         except Exception as error:  # odd or damaged data must not cost the other findings
-            pass_on(error)
             failure = _failure_text(error)
             findings.append(_not_checked(check.codes, failure))
         if check.stage in _STAGES_THAT_READ_SERIES:
@@ -94,7 +91,6 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
     try:
         add_checkpoints(record, findings)
     except Exception as error:
-        pass_on(error)
         findings.append(_not_checked(["its checkpoints"], _failure_text(error)))
     return Diagnosis(findings, list(checked.values()))
 

@@ -1,5 +1,6 @@
 """Keeps the rows that were worked out for a run, so that the next query of many runs is quick."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -8,7 +9,6 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from distlog.interruptions import ignoring
 from distlog.merge.merged import cache_dir
 from distlog.store import layout
 from distlog.store.files import replace_file
@@ -22,7 +22,7 @@ def _digest(facts: object) -> bytes:
 
 
 def _state(path: str | Path) -> tuple[str, int, int] | None:
-    with ignoring(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError):
         stat = os.stat(path)
         return str(path), stat.st_size, stat.st_ctime_ns  # unlike mtime, no copy can keep it
     return None
@@ -40,7 +40,7 @@ class Cache:
     def __init__(self, directory: Path) -> None:
         self._folder = cache_dir(f"views of {directory.resolve()}")
         names: list[str] = []
-        with ignoring(OSError):
+        with contextlib.suppress(OSError):
             names = layout.names_in(directory)
             for gone in set(layout.names_in(self._folder)).difference(names):
                 shutil.rmtree(self._folder / gone)
@@ -62,7 +62,7 @@ class Entries(NamedTuple):
     with_neighbours: bytes = b""
 
     def read(self, name: str) -> bytes | None:
-        with ignoring(OSError, zlib.error):
+        with contextlib.suppress(OSError, zlib.error):
             content = (self.folder / name).read_bytes() if self.folder else b""
             if content and content.startswith((self.alone, self.with_neighbours)):
                 return zlib.decompress(content[len(self.alone) :])
@@ -72,7 +72,7 @@ class Entries(NamedTuple):
         if not self.folder or len(rows) > _MOST_BYTES:
             return
         stamp = self.with_neighbours if needs_neighbours else self.alone
-        with ignoring(OSError):
+        with contextlib.suppress(OSError):
             self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(exist_ok=True)
             replace_file(self.folder / name, stamp + zlib.compress(rows, 1))

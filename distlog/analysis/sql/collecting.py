@@ -12,7 +12,6 @@ from distlog.analysis.record import Record, open_ranks
 from distlog.analysis.sql.cache import Cache, Entries
 from distlog.analysis.sql.views import VIEWS
 from distlog.analysis.timing.checkpoints import origins
-from distlog.interruptions import pass_on
 from distlog.merge.database import Connection, connect
 from distlog.merge.merged import ensure_merged
 from distlog.merge.rows import source_of
@@ -46,7 +45,6 @@ def collect(
             try:
                 part = reader.of_record(run) if isinstance(run, Record) else reader.of_path(run)
             except Exception as error:  # damage shows as any error, and must cost only its run
-                pass_on(error)
                 if not on_damaged:
                     raise
                 on_damaged(path, error)

@@ -15,7 +15,6 @@ from distlog.analysis.record import Record
 from distlog.analysis.sql.collecting import OnDamaged
 from distlog.analysis.sql.database import open_views
 from distlog.analysis.sql.views import VIEWS
-from distlog.interruptions import ignoring
 from distlog.merge.database import Connection, connect
 from distlog.store.layout import RunError
 
@@ -44,7 +43,7 @@ def ask(
 
 
 def parses(query: str) -> bool:
-    with connect() as db, ignoring(duckdb.Error):
+    with connect() as db, contextlib.suppress(duckdb.Error):
         db.extract_statements(query.encode(errors="replace").decode())
         return True
     return False

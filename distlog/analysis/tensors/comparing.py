@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from distlog.analysis.tensors.summaries import TensorSummary
-from distlog.interruptions import pass_on
 from distlog.store.files import open_regular
 from distlog.store.layout import RunError
 
@@ -105,8 +104,7 @@ def _load(path: str | None) -> Any:
     try:
         with open_regular(path or "") as file:
             [(_, stored)] = safetensors.deserialize(file.read())
-    except (OSError, safetensors.SafetensorError) as error:
-        pass_on(error)
+    except (OSError, safetensors.SafetensorError):
         return None
     kind, data = stored["dtype"].replace("BOOL", "U8"), stored["data"]
     if kind == "BF16":  # the upper half of a float32

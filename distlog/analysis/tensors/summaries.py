@@ -1,5 +1,6 @@
 """Watched tensors and regroupings."""
 
+import contextlib
 import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,6 @@ import msgspec
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
 from distlog.events.tensors import KeepLimit, Regroup, Tensors, Watching
-from distlog.interruptions import ignoring
 from distlog.store.files import open_regular
 from distlog.store.layout import RunError
 
@@ -100,7 +100,7 @@ def _in_rank_order(
             FROM {record.rows.source} WHERE kind = 'torch.tensors' AND step BETWEEN {low} AND {high}
         ) WHERE {wanted} ORDER BY attempt, step, rank, seq"""
     for attempt, step, rank, data in record.rows.fetch(query):
-        with ignoring(msgspec.DecodeError):  # `incomplete` counts it
+        with contextlib.suppress(msgspec.DecodeError):  # `incomplete` counts it
             yield attempt, step, rank, msgspec.json.decode(data, type=Tensors)
 
 

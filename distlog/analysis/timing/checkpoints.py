@@ -1,6 +1,7 @@
 """A run's saves and loads, and the save that it resumed from."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,6 @@ import msgspec
 
 from distlog.analysis.record import Record
 from distlog.events.timing import LOAD, NO_WEIGHTS, SAVE, WEIGHTS, Checkpoint
-from distlog.interruptions import ignoring
 from distlog.merge.manifest import read_manifest
 from distlog.store import layout
 from distlog.store.layout import RunError, Segment
@@ -160,7 +160,7 @@ def _earlier_runs(record: Record, loads: list[Transfer]) -> Iterator[tuple[Path,
     names = [name for name in layout.names_in(folder) if layout.RUN_ID.fullmatch(name)]
     for name in sorted(set(names) - {record.path.name}, reverse=True)[:_MAX_SEARCHED_RUNS]:
         segments: list[Segment] = []
-        with ignoring(OSError, RunError):  # another user's, or a damaged one
+        with contextlib.suppress(OSError, RunError):  # another user's, or a damaged one
             if (
                 left_bytes > 0
                 and read_manifest(folder / name).created < written + _CLOCK_SLACK_SECONDS
@@ -174,7 +174,7 @@ def _earlier_runs(record: Record, loads: list[Transfer]) -> Iterator[tuple[Path,
 
 def _in_segment(segment: Segment) -> Iterator[_Seen]:
     attempt, rank = segment.writer.attempt, segment.writer.rank or 0
-    with ignoring(OSError, msgspec.ValidationError):
+    with contextlib.suppress(OSError, msgspec.ValidationError):
         for text in read_lines(segment.path):
             if _MARK in text and (line := parse_line(text)):
                 yield (

@@ -1,5 +1,6 @@
 """Looks on the disk for an attempt's checkpoints, and never waits long for that disk."""
 
+import contextlib
 import os
 import socket
 import threading
@@ -11,7 +12,6 @@ from msgspec.structs import replace
 from distlog.analysis.record import Record
 from distlog.analysis.timing.checkpoints import FILE_TIME_SLACK_NS, Transfer
 from distlog.analysis.timing.completeness import SavedStep, saved_steps
-from distlog.interruptions import ignoring
 from distlog.store import disks
 from distlog.store.saved_files import Stamp, renamed_to, stamp_of
 
@@ -72,7 +72,7 @@ class _Disk:
 
         def look() -> None:
             for place, save in enumerate(saves):
-                with ignoring(OSError, ValueError):  # such as a folder that is closed to this user
+                with contextlib.suppress(OSError, ValueError):  # a folder may be closed to us
                     seen[place] = self._on_disk(save)
 
         if saves and (seconds := self._seconds_left(saves[0].path)) > 0:
@@ -83,7 +83,7 @@ class _Disk:
 
     def _seconds_left(self, path: str) -> float:
         patience = _PATIENCE_SECONDS
-        with ignoring(ValueError):  # a damaged path
+        with contextlib.suppress(ValueError):  # a damaged path
             patience = _LOCAL_PATIENCE_SECONDS if disks.is_local(path) else patience
         return self._began + patience - time.monotonic()
 

@@ -3,7 +3,7 @@
 from launching import cli, cli_json
 from made_up import MadeUp
 
-from distlog.analysis.findings import straggler
+from distlog.analysis.findings.speed import straggler
 from distlog.events import job
 
 

@@ -11,9 +11,9 @@ from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.exceptions import headline, peer_trouble
 from distlog.analysis.failures.positions import SILENT_SECONDS, Position, describe, of_stall
 from distlog.analysis.failures.stack_text import stack_text
-from distlog.analysis.findings import hang_blame
+from distlog.analysis.findings.failed import hang_blame
+from distlog.analysis.findings.failed.hang_blame import Blame
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
-from distlog.analysis.findings.hang_blame import Blame
 from distlog.analysis.record import Record
 from distlog.analysis.training.steps import step_times
 from distlog.analysis.wording import at_step, duration

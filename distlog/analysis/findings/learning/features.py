@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterator
 
-from distlog.analysis.findings import feature_types
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding
+from distlog.analysis.findings.setup import feature_types
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
 from distlog.events.ranks import name_ranks

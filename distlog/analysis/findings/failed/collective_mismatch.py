@@ -8,8 +8,8 @@ from distlog.analysis.collectives.history import Slip
 from distlog.analysis.collectives.ledgers import Call
 from distlog.analysis.collectives.reading import Difference
 from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
-from distlog.analysis.findings.restarts import in_its_attempt
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing
 from distlog.events.collectives import CallSite

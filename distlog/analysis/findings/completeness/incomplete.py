@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from distlog.analysis.failures import endings
-from distlog.analysis.findings import failure
 from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.failed import failure
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing

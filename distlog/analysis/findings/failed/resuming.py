@@ -1,5 +1,6 @@
 """What a failed run's verdict says of checkpoints: what is left, and why one did not load."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from distlog.analysis.timing.checkpoints import Origin
 from distlog.analysis.timing.remains import CHANGED, GONE, THERE, UNSEEN, Remains, remains
 from distlog.analysis.wording import count, listing
 from distlog.events.timing import WEIGHTS
-from distlog.interruptions import ignoring
 from distlog.store.layout import RunError
 
 _LOADING = re.compile(r" in \w*(load_\w*state_dict|set_\w*state_dict|_load_from_state_dict)\w*$")
@@ -116,7 +116,7 @@ def _failed_load(record: Record, outcome: endings.Outcome) -> list[str]:
 
 def _changes(record: Record, origin: Origin) -> list[str]:
     writer = None
-    with ignoring(RunError, OSError):
+    with contextlib.suppress(RunError, OSError):
         writer = Record(Path(origin.run_path), is_excerpt=True) if origin.run_path else None
     then = writer and next(
         (a for a in writer.manifest.attempts if a.number == origin.attempt), None

@@ -5,18 +5,11 @@ from collections.abc import Iterator
 from distlog.analysis.collectives import reading
 from distlog.analysis.failures import endings
 from distlog.analysis.failures.endings import Outcome
-from distlog.analysis.findings import (
-    crash,
-    feature_types,
-    hang,
-    killed,
-    launch,
-    model_mismatch,
-    no_plan,
-)
 from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.failed import crash, hang, killed, launch, no_plan
+from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, NOTE, Finding
-from distlog.analysis.findings.restarts import in_its_attempt
+from distlog.analysis.findings.setup import feature_types, model_mismatch
 from distlog.analysis.record import Record
 from distlog.events.job import DEAD_THREAD_STEPS
 from distlog.events.ranks import name_ranks

@@ -14,7 +14,7 @@ from distlog.analysis.collectives.reading import Difference
 from distlog.analysis.collectives.waits import Wait
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.positions import Position
-from distlog.analysis.findings.collective_mismatch import sides_in_words
+from distlog.analysis.findings.failed.collective_mismatch import sides_in_words
 from distlog.events.ranks import name_ranks
 
 _SHOWN_WAITS = 4

@@ -1,5 +1,6 @@
 """incomplete: files of the run that cannot be as distlog wrote them."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, size
 from distlog.events.ranks import MAX_RANK, name_ranks
-from distlog.interruptions import ignoring
 from distlog.store import layout, memory_samples, progress
 from distlog.store.files import MAX_STATE_BYTES
 from distlog.store.layout import Writer
@@ -42,7 +42,7 @@ def _in_manifest(record: Record) -> Iterator[str]:
 
 def _in_spools(record: Record) -> Iterator[str]:
     for name, path in record.files.items():
-        with ignoring(OSError):  # a running job has removed it
+        with contextlib.suppress(OSError):  # a running job has removed it
             if layout.is_spool_file(name) and (problem := _problem(record, name, path)):
                 yield f"{name} {problem}"
 

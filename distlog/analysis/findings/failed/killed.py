@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from distlog.analysis.failures.endings import Ending, Outcome
 from distlog.analysis.failures.stack_text import own_line, stack_text
-from distlog.analysis.findings.crash import Timed, last_lines, who
+from distlog.analysis.findings.failed.crash import Timed, last_lines, who
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, signal_name, size

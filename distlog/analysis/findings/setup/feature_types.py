@@ -7,8 +7,8 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
-from distlog.analysis.findings.restarts import in_its_attempt
 from distlog.analysis.findings.sides import minority
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step

@@ -1,0 +1,1 @@
+"""Why did the job fail or hang?"""

@@ -1,0 +1,1 @@
+"""Is the model learning what its owner thinks?"""

@@ -1,0 +1,1 @@
+"""Will the job fit in its memory?"""

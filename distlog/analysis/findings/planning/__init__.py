@@ -1,0 +1,1 @@
+"""Did the planner know the truth about the job?"""

@@ -1,0 +1,1 @@
+"""Were all ranks given the same job?"""

@@ -1,0 +1,1 @@
+"""Why is the job slow?"""
