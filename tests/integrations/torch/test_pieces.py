@@ -1,7 +1,9 @@
 """Tensors of any size, strides and kind are read in bounded memory, and read rightly."""
 
 import resource
+import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -105,6 +107,18 @@ def test_a_tensor_of_many_pieces_is_kept_whole():
         assert summary.load().dtype == tensor.dtype and torch.equal(summary.load(), tensor)
 
 
+def test_kept_tensors_take_less_than_a_tenth_of_a_small_disk():
+    free_bytes = 30_000_000
+
+    def job():
+        with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=free_bytes)):
+            train_on([torch.ones(100_000)] * 10)
+
+    run = run_ranks(job, 1, watch="seen", watch_keep="1GB")
+    kept_bytes = sum(summary.load().nbytes for summary in run.tensors() if summary.kept)
+    assert 0 < kept_bytes < free_bytes / 10 and len(run.events("torch.keep_limit")) == 1
+
+
 def test_large_views_take_little_of_the_hosts_memory():
     def peak_bytes():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -116,7 +130,8 @@ def test_large_views_take_little_of_the_hosts_memory():
         train_on([[stored[:, 1:], stored.t()]])
         assert peak_bytes() - before < 16 * 2**20  # a copy would take 64 MiB
 
-    run = run_ranks(job, 1, watch="seen", watch_keep="200MB")
+    with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=10**12)):
+        run = run_ranks(job, 1, watch="seen", watch_keep="200MB")
     assert [summary.mean for summary in run.tensors() if summary.kept][1:] == [1, 1]
 
 

@@ -12,32 +12,41 @@ from distlog.integrations.torch import readback
 from distlog.integrations.torch.tensors import pieces
 from distlog.interruptions import ignoring
 from distlog.recording.recorder import active
+from distlog.store import budget, layout
 
 _FILE_OVERHEAD_BYTES = 128
 _WORD_BYTES = 8
 _numbers = itertools.count()
-_used = 0
+_used, _was_full = 0, False
 
 
 def keep(tensor: Any) -> str | None:
     """Returns the file's name, or None where the tensor is not kept."""
-    global _used
+    global _used, _was_full
     recorder = active()
     if not (recorder.settings.watch_keep and recorder.place and recorder.spool):
         return None
     if not _stored_name(tensor.dtype):
         return None
-    share = recorder.settings.watch_keep // recorder.place.world_size
-    was_full, _used = _used > share, _used + tensor.nbytes + _FILE_OVERHEAD_BYTES
-    if _used > share:
-        if not was_full:
+    allowed = min(recorder.settings.watch_keep, _room_on_disk(recorder.spool.folder))
+    _used += tensor.nbytes + _FILE_OVERHEAD_BYTES
+    if _used > allowed // recorder.place.world_size:
+        if not _was_full:
             recorder.emit(KeepLimit())
+        _was_full = True
         return None
     name = f"{recorder.spool.writer.name}.tensor-{next(_numbers):06}.safetensors"
     file = _File(recorder.spool.folder / name, _header(tensor))
     for piece in pieces.split(tensor.detach()):
         readback.on_host(piece.contiguous(), file.append)
     return name
+
+
+def _room_on_disk(folder: Path) -> int:
+    """Kept tensors may take as much of the disk as the spools may, whatever the setting says."""
+    with ignoring(OSError):  # the disk is nearly full
+        return budget.room_bytes(layout.run_of(folder))
+    return 0
 
 
 class _File:
