@@ -20,6 +20,7 @@ FSDP2_STATE = (
 )
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _LOST_PUSH_SECONDS = 2
+_MOST_LOST_PUSHES = 5  # in a row; more means that a stranger has moved the counter
 
 
 def is_fx_tracing() -> bool:
@@ -147,13 +148,14 @@ class NumberedKeys:
     def queue_pop(self, name: str) -> bytes:
         """Raises the store's own error when its timeout has passed."""
         deadline = time.monotonic() + self._store.timeout.total_seconds()
+        last_to_skip = self._popped.get(name, 0) + _MOST_LOST_PUSHES
         while True:
             number = self._popped.get(name, 0) + 1
             was_announced = self._store.add(name, 0) >= number
             try:
                 self._store.wait([f"{name}/{number}"], datetime.timedelta(0, _LOST_PUSH_SECONDS))
             except RuntimeError:
-                if was_announced:  # its sender died between the two calls of a push
+                if was_announced and number <= last_to_skip:  # its sender died in mid-push
                     self._popped[name] = number
                 elif time.monotonic() > deadline:
                     raise

@@ -34,17 +34,15 @@ def test_a_job_that_never_sets_its_device_gets_no_context_on_gpu_0():
     assert [result["contexts"] for result in outcome.results] == [[0], [1]]
 
 
-def test_going_on_with_a_side_streams_tensors_makes_no_other_context():
+def test_reading_a_side_streams_tensor_makes_no_other_context():
     def job(rank):
         side, seen = torch.cuda.Stream(3), []
         with torch.cuda.device(3), torch.cuda.stream(side):
             fake_gpu.busy(0.05)
-            readback.later(
-                torch.empty(1, device=3), lambda _: seen.append(torch.cuda.current_stream(3))
-            )
+            readback.later(put(torch.empty((), device=3), 7), seen.append)
         side.synchronize()
         readback.drain()
-        assert seen == [side]
+        assert seen == [7]
         return fake_gpu.contexts()
 
     assert on_gpus(job, 1, backend=None).results == [[3]]
@@ -110,10 +108,9 @@ def test_a_loss_that_is_divided_after_scaling_loses_the_scalers_factor():
 @pytest.mark.parametrize("fault", [fake_gpu.hang, fake_gpu.fail])
 def test_the_exit_gives_a_stuck_gpu_no_work_and_keeps_what_had_arrived(fault):
     def job(rank):
-        value, went_on = put(torch.empty((), device=0), 7), []
+        value = put(torch.empty((), device=0), 7)
         distlog.step(0)
         fake_gpu.busy(0.2, 0)
-        readback.later(value, went_on.append)
         distlog.metric("arrived", value)
         if fault is fake_gpu.hang:
             fake_gpu.hang(0)
@@ -123,10 +120,10 @@ def test_the_exit_gives_a_stuck_gpu_no_work_and_keeps_what_had_arrived(fault):
             fake_gpu.fail(0)
         before = fake_gpu.counts()
         rank_end.flush()
-        return [sorted((fake_gpu.counts() - before).keys() - {"event_queries"}), went_on]
+        return sorted((fake_gpu.counts() - before).keys() - {"event_queries"})
 
     outcome = on_gpus(job, 1, backend=None, check=False)
-    assert outcome.results == [[[], []]] and not outcome.run.events("job.error")
+    assert outcome.results == [[]] and not outcome.run.events("job.error")
     if fault is fake_gpu.hang:
         assert points(outcome).keys() == {"arrived"}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from distlog.events.tensors import Finiteness, FrequentFiniteness
 from distlog.integrations.torch import readback
-from distlog.integrations.torch.tensors import leaves
+from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 from distlog.recording.steps import StepCounter
@@ -87,8 +87,7 @@ def _reduce(
 ) -> int:
     """The host reduces a tensor of up to `room` bytes. Returns how many it was given."""
     # Each value of an expanded tensor counts once, and the order of the values does not matter.
-    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-    tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    tensor, _ = pieces.as_stored(tensor)
     if tensor.is_contiguous() and tensor.nbytes <= room:
         readback.on_host(tensor, lambda copy: use(reduction(copy).item()))
         return int(tensor.nbytes)

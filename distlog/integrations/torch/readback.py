@@ -26,9 +26,7 @@ _EXIT_SECONDS = 0.5  # for the job's last steps to end; a hung GPU must not hold
 class _Copy(NamedTuple):
     tensor: Any  # on the host
     arrived: Any  # a CUDA event
-    stream: Any
     use: Use
-    may_launch: bool
 
 
 _pending: collections.deque[_Copy] = collections.deque()
@@ -53,36 +51,28 @@ def _abandon() -> None:
 
 def later(tensor: Any, use: Use) -> None:
     """Calls `use(tensor.tolist())`: now for a CPU tensor, else at a later `drain`."""
-    copy_later(tensor, lambda copy: use(copy.tolist()))
-
-
-def copy_later(tensor: Any, use: Use) -> None:
-    """Calls `use` with the tensor on the host. It may go on with that stream's other tensors."""
-    _begin(tensor, use, may_launch=True)
-
-
-def on_host(tensor: Any, use: Use) -> None:
-    """Like `copy_later`, where `use` touches no GPU. It is then called even if one hangs later.
-
-    Call this inside `leaves.unseen()`.
-    """
-    _begin(tensor, use, may_launch=False)
+    on_host(tensor, lambda copy: use(copy.tolist()))
 
 
 def all_on_host(tensors: list[Any], use: Callable[[list[Any]], None]) -> None:
-    """Calls `use` once, with the copies of all the tensors in their order."""
+    """Calls `use` once, with the copies of all the tensors, and holds none of them meanwhile."""
     copies: dict[int, Any] = {}
+    count = len(tensors)
 
     def collect(place: int, copy: Any) -> None:
         copies[place] = copy
-        if len(copies) == len(tensors):
-            use([copies[place] for place in range(len(tensors))])
+        if len(copies) == count:
+            use([copies[place] for place in range(count)])
 
     for place, tensor in enumerate(tensors):
         on_host(tensor, functools.partial(collect, place))
 
 
-def _begin(tensor: Any, use: Use, may_launch: bool) -> None:
+def on_host(tensor: Any, use: Use) -> None:
+    """Calls `use` with the tensor on the host. `use` must touch no GPU, which may hang by then.
+
+    Call this inside `leaves.unseen()`.
+    """
     if tensor.is_cpu:
         use(tensor)
     elif tensor.is_cuda:
@@ -92,7 +82,7 @@ def _begin(tensor: Any, use: Use, may_launch: bool) -> None:
         arrived = cuda.Event()
         arrived.record(stream)
         _streams.add(stream)
-        _pending.append(_Copy(copy, arrived, stream, use, may_launch))
+        _pending.append(_Copy(copy, arrived, use))
         drain()
 
 
@@ -110,13 +100,7 @@ def drain() -> None:
 
 def _use(copy: _Copy) -> None:
     with leaves.unseen():
-        if not copy.may_launch:
-            copy.use(copy.tensor)
-            return
-        # Leaving a stream selects the earlier device, and would make a context there.
-        cuda = sys.modules["torch"].cuda
-        with cuda.device(copy.stream.device), cuda.stream(copy.stream):
-            copy.use(copy.tensor)
+        copy.use(copy.tensor)
 
 
 def is_idle_at_exit() -> bool:
@@ -136,8 +120,7 @@ def is_idle_at_exit() -> bool:
 @guarded
 def _flush() -> None:
     with ignoring(RuntimeError):  # the job's own CUDA error
-        # A `use` may begin another copy, so this can take several rounds.
-        while _pending and not _draining.locked() and is_idle_at_exit():
+        if _pending and not _draining.locked() and is_idle_at_exit():
             drain()
     # The GPU may be stuck, and freeing pinned memory would add an event to its stream.
     left = list(_pending)
@@ -145,7 +128,7 @@ def _flush() -> None:
     _pending.clear()
     with ignoring(RuntimeError):
         for copy in left:
-            if not copy.may_launch and copy.arrived.query():
+            if copy.arrived.query():
                 _use(copy)
 
 

@@ -83,9 +83,9 @@ class Counter:
         for start, piece in pieces.with_starts(ids, _PIECE_IDS):
             batch = _Batch(piece, ends - start if start else ends)
             if is_for_gpu:
-                _read(self._hash([batch], self._gpu_slots), self._share_out_of_gpu)
+                readback.all_on_host(self._hash([batch], self._gpu_slots), self._share_out_of_gpu)
             else:
-                _read(list(batch), self._wait)
+                readback.all_on_host(list(batch), self._wait)
 
     def summarise(self, use: Callable[[list[ShardIds]], None]) -> None:
         """Launches no kernel, since it is also called at the exit."""
@@ -101,7 +101,7 @@ class Counter:
 
         # Any copy from the batches' device arrives after those of the batches themselves.
         gpu_slots = [] if self._gpu_slots is None else [self._gpu_slots]
-        _read([self._last_ends, *gpu_slots], finish)
+        readback.all_on_host([self._last_ends, *gpu_slots], finish)
 
     def _start(self, ids: Any) -> None:
         from distlog.sketches import reuse, stream  # NumPy is imported only if needed
@@ -207,14 +207,6 @@ class Counter:
                 self._shards[place].whole_ids(by_place[of_shard][picked]),
                 weights[of_shard][picked],
             )
-
-
-def _read(tensors: list[Any], use: Callable[[list[Any]], None]) -> None:
-    """Calls `use` with the tensors' copies on the host, and holds none of the tensors meanwhile."""
-    copies: list[Any] = []
-    for tensor in tensors[:-1]:
-        readback.on_host(tensor, copies.append)
-    readback.on_host(tensors[-1], lambda last: use([*copies, last]))
 
 
 def _runs(batches: list[_Batch]) -> Any:

@@ -247,7 +247,7 @@ def test_a_mode_of_the_jobs_sees_none_of_distlogs_operations(base):
 
     seen = []
     plain = operations(lambda net: None)
-    assert run_ranks(job, 1, disable="torch.batches").events("torch.checksums")
+    assert run_ranks(job, 1).events("torch.checksums")
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
