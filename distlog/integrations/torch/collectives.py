@@ -69,8 +69,12 @@ def _dump(backend: str, entries: bool) -> dict[str, Any]:
 
 
 def _recorded_counts() -> Collectives | None:
-    dumps = [_dump(backend, entries=False) for backend in list(_backends)]
-    groups = [group for dump in dumps for group in dump.get("pg_status", {}).values()]
+    groups: list[dict[str, Any]] = []
+    for backend in list(_backends):
+        listed = _dump(backend, entries=False).get("pg_status", {}).values()
+        if listed and all(int(group["last_enqueued_collective"]) <= 0 for group in listed):
+            return None  # under TORCH_NCCL_BLOCKING_WAIT, NCCL lists its groups and counts nothing
+        groups += listed
     if not groups:
         return None
     return Collectives(

@@ -60,8 +60,15 @@ def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Positi
     """A pause like earlier ones, such as another checkpoint, is no hang."""
     steps_ms = [rank.max_ms for rank in step_times(record, outcome.attempt.number)]
     usual = max(_PAUSE_AT_STOP_SECONDS, 2 * max(steps_ms, default=0) / 1000)
-    all_paused = all(p.paused >= usual or not p.responsive for p in positions.values())
-    return all_paused and any(position.waiting for position in positions.values())
+    # Where calls only enqueue, a rank can reach its end while the others are stuck.
+    left = {
+        e.rank
+        for e in outcome.ranks.values()
+        if e.code == 0 and outcome.before_stop(e, e.exit_time)
+    }
+    running = [position for rank, position in positions.items() if rank not in left]
+    all_paused = all(position.paused >= usual or not position.responsive for position in running)
+    return all_paused and any(position.waiting for position in running)
 
 
 def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
