@@ -10,10 +10,14 @@ BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 READY := $(VENV)/.ready
 FRAMEWORKS := $(VENV)/frameworks
+GPU_VENV ?= .venv-gpu
+GPU_PYTHON := $(abspath $(GPU_VENV))/bin/python
+# Python keeps the bytecode of what the tests import. pip would compile all of torch.
+ON_FAKE_GPUS := env -u PYTHONDONTWRITEBYTECODE tests/fake_gpu/run "$(GPU_PYTHON)" "$(GPU_PYTHON)"
 SITE := "import site; print(site.getsitepackages()[0])"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test lint bench compat env frameworks compiled
+.PHONY: demo quick test gpu lint bench compat env gpu-env frameworks compiled
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
@@ -23,6 +27,10 @@ quick: compiled
 
 test: lint frameworks compiled
 	"$(BIN)/pytest" -n 2
+
+# These tests mostly wait, for a fake kernel or a timeout, so more run at once than there are cores.
+gpu: gpu-env
+	$(ON_FAKE_GPUS) -m pytest -n 3 tests/gpu tests/integrations/torch/ledger
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -38,6 +46,8 @@ compat:
 	tests/compat.sh
 
 env: $(READY)
+
+gpu-env: $(GPU_VENV)/.ready
 
 frameworks: $(FRAMEWORKS)/.ready
 
@@ -64,4 +74,12 @@ $(FRAMEWORKS)/.ready: | $(READY)
 	"$(FRAMEWORKS)/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts \
 		torch==$(TORCH) lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0 "ray[train]==2.61.0" \
 		torchmetrics==1.9.0 opentelemetry-api
+	touch "$@"
+
+# The last step builds the fake GPUs' libraries, and compiles most of what the tests import.
+$(GPU_VENV)/.ready: pyproject.toml distlog.pth
+	$(PYTHON) -m venv "$(GPU_VENV)"
+	"$(GPU_PYTHON)" -m pip install --quiet --no-compile torch==2.14.1 fbgemm-gpu==1.9.0 \
+		torchrec==1.9.2 nvidia-ml-py hypothesis pytest pytest-xdist -e .
+	$(ON_FAKE_GPUS) -W ignore -c "import distlog.testing, torchrec.distributed"
 	touch "$@"

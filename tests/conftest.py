@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from distlog.analysis import findings
 QUICK_START = os.path.join(os.path.dirname(__file__), "quick_start")
 gc.set_threshold(50_000)  # as there
 
+GPU_TESTS = Path(__file__).parent / "gpu"
 ON_FAKE_GPUS = "FAKE_GPU_STATE" in os.environ  # as under `make gpu`
 collect_ignore = [] if ON_FAKE_GPUS else ["gpu"]
 
@@ -28,6 +30,16 @@ gc.freeze()  # or each forked rank's first collection would copy all of that
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The tests for the fake GPUs run there and nowhere else, and no others run there."""
+
+    def needs_gpu(item):
+        return bool(item.get_closest_marker("gpu")) or GPU_TESTS in item.path.parents
+
+    config.hook.pytest_deselected(items=[i for i in items if needs_gpu(i) != ON_FAKE_GPUS])
+    items[:] = [item for item in items if needs_gpu(item) == ON_FAKE_GPUS]
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """A small DDP training loop, with places for a test to put its fault."""
 
+import threading
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,7 +23,8 @@ class Net(nn.Module):
 
 
 def samples(count, seed):
-    x = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
+    x = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed), device="cpu")
+    x = x.to(torch.empty(0).device, non_blocking=True)  # to the GPU, where that is the default
     return x, x.sum(1)
 
 
@@ -59,3 +62,7 @@ def train(
 
 def once(rank, action=lambda: True, step=FAULT_STEP):
     return lambda now: action() if (dist.get_rank(), now) == (rank, step) else None
+
+
+def wait_for_data():
+    threading.Event().wait(300)

@@ -1,7 +1,6 @@
 """Starts real jobs for the tests, and reads their runs as a user would."""
 
 import contextlib
-import datetime
 import json
 import os
 import runpy
@@ -13,10 +12,8 @@ import textwrap
 import time
 from pathlib import Path
 
-import nccl_like
 import psutil
 import pytest
-import torch.distributed as dist
 from click.testing import CliRunner
 
 import distlog
@@ -127,25 +124,6 @@ def forked(job, *arguments, ranks=2, **options):
     return distlog.testing.run_ranks(main, ranks, **options)
 
 
-def on_backend(backend, function, ranks=3, timeout=4, **options):
-    """Runs `function(rank)` in a default group, of gloo or nccl_like, that times out soon."""
-
-    def main(rank, size):
-        store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
-        dist.barrier()
-        dist.destroy_process_group()
-        if backend == nccl_like.NAME:
-            nccl_like.install()
-        limit = datetime.timedelta(seconds=timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        function(rank)
-        dist.destroy_process_group()
-
-    if backend == nccl_like.NAME:  # its results come too late for an optimizer, so replicas drift
-        options.setdefault("disable", "torch.weights")
-    return distlog.testing.run_ranks(main, ranks, check=False, **options)
-
-
 def told(finding):
     return "\n".join([finding.summary, *finding.evidence])
 
@@ -184,3 +162,10 @@ def messages(run, **filters):
 
 def alarms(run):
     return [finding for finding in run.findings if finding.severity != "note"]
+
+
+def cause(run):
+    """The first alarm, once it is certain that the others name no further rank."""
+    first, *effects = alarms(run)
+    assert all(set(effect.ranks) <= set(first.ranks) for effect in effects), effects
+    return first

@@ -48,7 +48,7 @@ def on_gpus(function, ranks=2, *, backend="nccl", timeout=60, **options):
 
     The function may return a result that JSON can hold. With `backend=None` it chooses its device
     and makes its group itself. `recorded=False` turns distlog off, `check=False` lets ranks fail,
-    and other options are distlog's settings.
+    `deadline` stops a job after that many seconds, and other options are distlog's settings.
     """
 
     def main(rank):
@@ -98,7 +98,7 @@ def _new_machine():
     return {"FAKE_GPU_STATE": folder, "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/trace_rank_"}
 
 
-def _fork(main, ranks, *, recorded=True, check=True, **settings):
+def _fork(main, ranks, *, recorded=True, check=True, deadline=DEADLINE_SECONDS, **settings):
     folder = Path(tempfile.mkdtemp(prefix="results-", dir=Path.cwd()))
     files = [folder / f"{rank}.json" for rank in range(ranks)]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -107,19 +107,17 @@ def _fork(main, ranks, *, recorded=True, check=True, **settings):
         files[rank].write_text(json.dumps(main(rank)))
 
     with mock.patch.dict(os.environ, LOOPBACK | meeting | _new_machine()):
-        run = (_run_recorded if recorded else _run_plain)(job, ranks, check, **settings)
+        run = (_run_recorded if recorded else _run_plain)(job, ranks, check, deadline, **settings)
     return Outcome([json.loads(file.read_text()) if file.exists() else None for file in files], run)
 
 
-def _run_recorded(job, ranks, check, **settings):
+def _run_recorded(job, ranks, check, deadline, **settings):
     # run_ranks would make a default group of gloo, and these jobs make their own.
     with mock.patch.object(distlog.testing.ranks, "dist", mock.Mock(FileStore=dist.FileStore)):
-        return distlog.testing.run_ranks(
-            job, ranks, timeout=DEADLINE_SECONDS, check=check, **settings
-        )
+        return distlog.testing.run_ranks(job, ranks, timeout=deadline, check=check, **settings)
 
 
-def _run_plain(job, ranks, check, **settings):
+def _run_plain(job, ranks, check, deadline, **settings):
     def start(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
         os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
@@ -130,9 +128,9 @@ def _run_plain(job, ranks, check, **settings):
     processes = [context.Process(target=start, args=(rank,)) for rank in range(ranks)]
     for process in processes:
         process.start()
-    deadline = time.monotonic() + DEADLINE_SECONDS
+    end = time.monotonic() + deadline
     for process in processes:
-        process.join(max(deadline - time.monotonic(), 0))
+        process.join(max(end - time.monotonic(), 0))
         process.kill()
         process.join()
     codes = [process.exitcode for process in processes]

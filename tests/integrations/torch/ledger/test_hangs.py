@@ -1,95 +1,53 @@
 """Blame goes to who did not issue the call, wherever the hosts happen to block."""
 
 import datetime
-import threading
 import time
 
-import nccl_like
 import pytest
 import torch
 import torch.distributed as dist
-from ddp_job import DDP, Net, batches, once, train
-from launching import alarms, cli_json, on_backend, told
+from backends import BACKENDS, NCCL_SETTINGS, STOP_SECONDS, on_backend
+from ddp_job import DDP, Net, batches, once, train, wait_for_data
+from launching import alarms, cause, cli_json, told
 
 import distlog
 from distlog.testing import run_ranks
 
 pytestmark = pytest.mark.slow
-BACKENDS = pytest.mark.parametrize("backend", ["gloo", "nccl_like"])
 SOON = datetime.timedelta(seconds=4)
-SETTINGS = pytest.mark.parametrize(
-    "variables",
-    [{}, {"TORCH_FR_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}],
-    ids=["default", "no_flight_recorder", "blocking_wait"],
-)
-
-
-@pytest.fixture
-def variables_set(variables, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-
-
-def wait_for_data():
-    threading.Event().wait(300)
-
-
-def cause(run):
-    first, *effects = alarms(run)
-    assert all(set(effect.ranks) <= set(first.ranks) for effect in effects)
-    return first
-
-
-def reads_its_loss(rank):
-    """As `.item()` in every step does, on that rank alone."""
-    return lambda: torch.cuda.synchronize() if dist.get_rank() == rank else None
-
-
-@SETTINGS
-def test_a_rank_that_reads_its_loss_is_behind_and_not_to_blame(variables_set):
-    def after_step(step):
-        reads_its_loss(0)()
-        once(1, wait_for_data)(step)
-
-    first = cause(
-        on_backend("nccl_like", lambda rank: train(None, batches(80), after_step=after_step))
-    )
-    assert (first.code, first.ranks, first.step) == ("hang", [1], 6)
-    assert "in wait_for_data" in told(first)
-
-
-@SETTINGS
-def test_a_gpu_that_hangs_does_not_put_the_blame_on_the_rank_that_reads_its_loss(variables_set):
-    def after_step(step):
-        once(2, lambda: nccl_like.kernel(300))(step)
-        if dist.get_rank() == 0:
-            torch.cuda.synchronize()
-
-    first = cause(
-        on_backend("nccl_like", lambda rank: train(None, batches(80), after_step=after_step))
-    )
-    assert first.code == "hang" and first.ranks in ([], [2])
 
 
 @BACKENDS
-@SETTINGS
-def test_ranks_that_wait_while_the_communicator_is_made_are_victims(backend, variables_set):
-    first = cause(on_backend(backend, lambda rank: wait_for_data() if rank == 1 else train()))
+@NCCL_SETTINGS
+def test_ranks_that_wait_while_the_communicator_is_made_are_victims(backend, variables):
+    def job(rank):
+        wait_for_data() if rank == 1 else train()
+
+    first = cause(on_backend(backend, job, variables=variables, deadline=STOP_SECONDS))
     assert (first.code, first.ranks) == ("hang", [1]) and "in wait_for_data" in told(first)
 
 
-@pytest.mark.parametrize("backends", [("gloo", "gloo"), ("nccl_like",) * 2, ("nccl_like", "gloo")])
-def test_waits_are_followed_across_groups(backends):
+@pytest.mark.parametrize(
+    ("backend", "near_backend"),
+    [
+        ("gloo", "gloo"),
+        *(pytest.param("nccl", near, marks=pytest.mark.gpu) for near in ("nccl", "gloo")),
+    ],
+)
+def test_waits_are_followed_across_groups(backend, near_backend):
     def job(rank):
-        near = dist.new_group([0, 1], timeout=SOON, backend=backends[1])
+        near = dist.new_group([0, 1], timeout=SOON, backend=near_backend)
         far = dist.new_group([1, 2], timeout=SOON * 10)
         for step in range(80):
             once(2, wait_for_data)(step)
             for group in (far, near):
                 if dist.get_rank(group) >= 0:
-                    dist.all_reduce(torch.ones(2), group=group)
+                    device = "cpu" if dist.get_backend(group) == "gloo" else "cuda"
+                    total = torch.ones(1, device=device)
+                    dist.all_reduce(total, group=group)
+                    total.item()
 
-    first = cause(on_backend(backends[0], job))
+    first = cause(on_backend(backend, job))
     assert (first.code, first.ranks) == ("hang", [2])
 
 
@@ -147,18 +105,6 @@ def test_a_rank_that_comes_just_too_late_is_still_the_cause():
     assert (first.code, first.ranks) == ("hang", [1])
 
 
-def test_an_abort_that_is_no_timeout_keeps_its_message(capfd):
-    def job(rank):
-        train(
-            None,
-            batches(80),
-            after_step=once(1, lambda: nccl_like.abort("CUDA error: uncorrectable ECC")),
-        )
-
-    first = cause(on_backend("nccl_like", job, timeout=60))
-    assert (first.code, first.ranks) == ("killed", [1]) and "uncorrectable ECC" in first.summary
-
-
 def test_a_job_that_replays_a_graph_is_not_stalled():
     def job(rank):
         train()
@@ -187,31 +133,6 @@ def test_the_flight_recorder_adds_the_sizes_of_what_ddp_issued():
     last = cli_json("collectives", run.path)["groups"][0]["calls"][-1]
     values = sum(parameter.numel() for parameter in Net().parameters())
     assert (last["op"], last["sizes"], last["returned"]) == ("all_reduce", [[values]], False)
-
-
-def slow_host(step):
-    time.sleep(0.08 * (dist.get_rank() == 1))
-    torch.cuda.synchronize()
-
-
-def slow_gpu(step):
-    nccl_like.kernel(0.1 if dist.get_rank() == 1 else 0.02)
-    reads_its_loss(0)()
-
-
-def only_reads_its_loss(step):
-    nccl_like.kernel(0.08)
-    reads_its_loss(0)()
-
-
-@pytest.mark.parametrize(
-    ("after_step", "late"), [(slow_host, [[1]]), (slow_gpu, [[1]]), (only_reads_its_loss, [])]
-)
-def test_where_calls_only_enqueue_a_straggler_is_told_by_the_device(after_step, late):
-    run = on_backend(
-        "nccl_like", lambda rank: train(None, batches(45), after_step=after_step), timeout=60
-    )
-    assert [f.ranks for f in run.findings if f.code == "straggler"] == late
 
 
 def test_a_straggler_is_found_in_steps_of_seconds():

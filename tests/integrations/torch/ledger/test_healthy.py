@@ -8,8 +8,9 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from backends import on_backend
 from ddp_job import DDP, Net, batches, once, samples, train
-from launching import alarms, cli_json, on_backend
+from launching import alarms, cli_json
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from distlog.testing import run_ranks
@@ -92,10 +93,10 @@ def test_ranks_that_rightly_differ_stay_quiet(job):
     assert {group["differs_at"] for group in cli_json("collectives", run.path)["groups"]} == {None}
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 @pytest.mark.parametrize("job", [uneven_accumulation, stages, subgroups, rank_zero_work])
 def test_they_stay_quiet_where_calls_only_enqueue(job):
-    assert alarms(on_backend("nccl_like", job, timeout=60)) == []
+    assert alarms(on_backend("nccl", job, timeout=60)) == []
 
 
 @pytest.mark.slow

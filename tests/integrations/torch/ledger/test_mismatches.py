@@ -1,4 +1,4 @@
-"""Ranks that disagree, on gloo and on a backend that behaves as NCCL does."""
+"""Ranks that disagree, on gloo and on NCCL."""
 
 import tempfile
 
@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from backends import BACKENDS, on_backend
 from ddp_job import DDP, Net, batches, once, samples, train
-from launching import alarms, cli, cli_json, on_backend, told
+from launching import alarms, cli, cli_json, told
 from torch import nn
 
 pytestmark = pytest.mark.slow
-BACKENDS = pytest.mark.parametrize("backend", ["gloo", "nccl_like"])
 
 
 def skipped_backward(rank):
@@ -110,8 +110,6 @@ def test_the_rank_that_parted_is_named_before_what_follows(backend, job, rank, s
 @pytest.mark.parametrize(("job", "rank"), [(lone_collective, 0), (skipped_backward, 1)])
 @pytest.mark.every_torch
 def test_of_two_ranks_the_one_that_left_its_pattern_is_named(backend, job, rank):
-    if backend != "gloo" and torch.__version__ < "2.8":
-        pytest.skip("before torch 2.8, a backend in Python cannot name its groups")
     first = on_backend(backend, job, ranks=2).findings[0]
     assert (first.code, first.ranks, first.step) == ("collective_mismatch", [rank], 5)
 
