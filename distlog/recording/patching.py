@@ -107,10 +107,10 @@ def before_eager(observe: Callable[..., object]) -> Wrapper:
     safely = guarded(observe)
 
     def wrapper(original: Any) -> Any:
-        is_compiling = sys.modules["torch"].compiler.is_compiling
+        torch = sys.modules["torch"]  # perhaps half imported
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling():
+            if not torch.compiler.is_compiling():
                 safely(*args, **kwargs)
             return original(*args, **kwargs)
 

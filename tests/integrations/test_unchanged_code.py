@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import JOBS, alarms, forked, python
+from launching import JOBS, alarms, cli_json, forked, python
 
 import distlog
 from distlog import settings
@@ -42,6 +42,7 @@ def test_torch_compile_makes_the_same_graphs_and_breaks():
     assert len(results(off.stdout)) == len(runpy.run_path(JOBS / "compiled.py")["CASES"])
     assert "clipping: 0 graphs" not in off.stdout
     assert "failed" not in on.stderr
+    assert cli_json("show")["unavailable_hooks"] == {}
     names = {event.data["name"] for event in distlog.load().events("torch.model")}
     assert "Model" in names and "OptimizedModule" not in names
 
