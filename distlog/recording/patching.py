@@ -28,8 +28,6 @@ WRAPPER_FILE = "<distlog wrapper, skipped like importlib._bootstrap>"
 _PICKLED_FILE = "<front, skipped like importlib._bootstrap>"
 WRAPPER_FILES = (WRAPPER_FILE, _PICKLED_FILE)
 OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *WRAPPER_FILES)
-# The wrappers of these find their caller by counting frames, and a front would be one more.
-_COUNTS_FRAMES = ("_log", "_engine_run_backward")
 
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -66,7 +64,7 @@ def _replacement(original: Any, wrapper: Wrapper, file: str) -> Any:
     if call.__code__.co_filename != WRAPPER_FILE:  # else the wrapper has told Dynamo what to skip
         dynamo.hide(transparent(call))
     functools.update_wrapper(call, target)
-    if not inspect.isfunction(target) or target.__name__ in _COUNTS_FRAMES:
+    if not inspect.isfunction(target):
         return call
     front = signatures.front_of(call, target, file)
     dynamo.hide(front)

@@ -171,3 +171,9 @@ def test_a_log_too_long_to_merge_in_time_still_ends_with_its_verdict():
     assert "the last row is empty" in cli("doctor", code=1)
     assert "not checked: feature_order" in cli("doctor", code=1)
     assert not list(Path("runs").glob("*/events.parquet"))
+
+
+def test_only_one_module_asks_for_other_threads_frames():
+    files = Path(distlog.__file__).parent.rglob("*.py")
+    asking = [file.name for file in files if "sys._current_" in file.read_text()]
+    assert asking == ["other_threads.py"]

@@ -115,7 +115,7 @@ def compare_every_target():
         has_a_name = wrapped.__module__ != "__main__" and "<locals>" not in wrapped.__qualname__
         if inspect.isfunction(original) and has_a_name:
             assert pickle.loads(cloudpickle.dumps(wrapped)) is wrapped, (owner, name)
-    assert changed <= {"_log", "_engine_run_backward"}, changed
+    assert not changed
 
 
 def test_every_wrapped_target_keeps_its_signature_and_is_pickled_by_name():

@@ -21,7 +21,9 @@ _SIGNALS = {
     "Floating point exception": signal.SIGFPE,
     "Floating-point exception": signal.SIGFPE,
 }
-_OURS = re.compile(r"<distlog wrapper|.*/distlog/(integrations|launchers|recording|runtime)/")
+_OURS = re.compile(
+    r"<distlog wrapper|<front, |.*/distlog/(integrations|launchers|recording|runtime)/"
+)
 
 
 class Fault(NamedTuple):

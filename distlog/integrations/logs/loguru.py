@@ -86,9 +86,9 @@ def _wrap_log(original: Any) -> Any:
 def _one_frame_deeper(
     logger: Any, level: Any, from_decorator: bool, options: Any, *rest: Any
 ) -> tuple[Any, ...]:
-    """loguru counts frames to find the call site, and the wrapper is one more."""
+    """loguru counts frames to find the call site, and the wrapper and its front are two more."""
     exception, depth, *others = options
-    return logger, level, from_decorator, (exception, depth + 1, *others), *rest
+    return logger, level, from_decorator, (exception, depth + 2, *others), *rest
 
 
 @guarded

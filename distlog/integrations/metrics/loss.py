@@ -18,7 +18,7 @@ from distlog.recording.recorder import active
 
 _MAX_KINDS, _MAX_LOSSES = 64, 16
 _MAX_PLACE = 8  # later passes before one update are of one kind
-_TORCHS_FRAME = 5
+_TORCHS_FRAME = 6
 _SAME_WEIGHTS = 0.75  # a model's branches may differ from step to step
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from distlog.events.job import Failure, RankState, Resumed, Snapshot
 from distlog.integrations.logs import origins
 from distlog.integrations.logs.pending import masked_again
-from distlog.integrations.process import stacks
+from distlog.integrations.process import other_threads, stacks
 from distlog.integrations.torch import collectives
 from distlog.recording import threads
 from distlog.recording.guard import guarded
@@ -132,8 +132,7 @@ class _Handling:
         self._seen = self._recorded = 0  # ids: an exception would keep its frames' tensors alive
 
     def check(self) -> None:
-        found: Any = sys._current_exceptions().get(threads.training().ident or 0)
-        error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+        error = other_threads.error_of(threads.training().ident)
         current = 0 if error is None or isinstance(error, _NO_FAILURE) else id(error)
         place = active().place
         if self._recorded and not current and place and place.rank is not None:
