@@ -1,6 +1,7 @@
 """Starts real jobs for the tests, and reads their runs as a user would."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import runpy
@@ -108,8 +109,9 @@ def skip_unless_importable(job):
         Path(job).parent == JOBS
         and Path(job).is_file()
         and "from torchrec" in Path(job).read_text()
+        and not importlib.util.find_spec("torchrec")  # importing it would start CUDA here
     ):
-        pytest.importorskip("torchrec")
+        pytest.skip("TorchRec is not installed")
 
 
 def forked(job, *arguments, ranks=2, **options):

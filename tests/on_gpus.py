@@ -99,6 +99,8 @@ def _new_machine():
 
 
 def _fork(main, ranks, *, recorded=True, check=True, deadline=DEADLINE_SECONDS, **settings):
+    has_used_cuda = torch.cuda.is_initialized() or "torchrec" in sys.modules
+    assert not has_used_cuda, "a test used CUDA or imported TorchRec outside its job"
     folder = Path(tempfile.mkdtemp(prefix="results-", dir=Path.cwd()))
     files = [folder / f"{rank}.json" for rank in range(ranks)]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
