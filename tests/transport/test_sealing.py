@@ -62,7 +62,7 @@ def test_neither_an_earlier_answer_nor_the_batch_itself_passes_as_the_answer():
     assert not any(node.open_answer(message[start:]) for start in range(len(message)))
 
 
-@pytest.mark.parametrize("message", [b"", bytes(40), bytes(100), NODE.public + bytes(12)])
+@pytest.mark.parametrize("message", [b"", bytes(40), bytes(100), NODE.public + bytes(12)], ids=len)
 def test_a_short_message_or_a_key_of_zeros_is_refused(message):
     node, collector = ends()
     assert collector.open(message) is None
