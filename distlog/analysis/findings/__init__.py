@@ -9,25 +9,17 @@ from pathlib import Path
 import msgspec
 
 from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.facts import Fact, Lack, whole_record
 from distlog.analysis.findings.failed.effects import spare_victims
 from distlog.analysis.findings.failed.resuming import add_checkpoints
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
-from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
-from distlog.events.ranks import name_ranks
 from distlog.merge.merged import takes_long
 from distlog.store.layout import RunError
 
 FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
 _NOT_MERGED = "the long log is not merged yet; `distlog merge` does that"
-_STAGES_THAT_READ_SERIES = (
-    Stage.BAD_DATA,
-    Stage.MODEL_QUALITY,
-    Stage.MEMORY,
-    Stage.SPEED,
-    Stage.SLOWDOWN,
-)
 
 
 class Checked(msgspec.Struct):
@@ -70,11 +62,14 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
         if check.stage > last_stage:
             checked |= {code: Checked(code, UNKNOWN, _NOT_MERGED) for code in check.codes}
             continue
-        failure = ""
+        failure, lacks = "", {}
         try:
             for finding in check.find(record):
                 if finding not in findings:  # two models may share one mistake
                     findings.append(finding)
+            if last_stage < Stage.RECORD:  # an excerpt can show a fault, but cannot rule one out
+                raise CannotTell(_NOT_MERGED)
+            lacks = {code: _first_lack(record, needs) for code, needs in check.codes.items()}
         except CannotTell as error:
             failure = str(error)
         except RunError:  # the run itself cannot be read
@@ -82,10 +77,9 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
         except Exception as error:  # odd or damaged data must not cost the other findings
             failure = _failure_text(error)
             findings.append(_not_checked(check.codes, failure))
-        if check.stage in _STAGES_THAT_READ_SERIES:
-            failure = failure or record.derived(_gaps_in_series)
-        for code, needs in check.codes.items():
-            checked[code] = _outcome(record, code, needs, findings, failure, checked.get(code))
+        for code in check.codes:
+            outcome = _outcome(code, findings, Lack(failure) if failure else lacks[code])
+            checked[code] = max(checked.get(code, outcome), outcome, key=_weight)
     spare_victims(findings)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
     try:
@@ -95,39 +89,24 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
     return Diagnosis(findings, list(checked.values()))
 
 
-def _outcome(
-    record: Record,
-    code: str,
-    needs: tuple[str, ...],
-    findings: list[Finding],
-    failure: str,
-    earlier: Checked | None,
-) -> Checked:
-    """`earlier` is what another check of the same code came to."""
+def _first_lack(record: Record, needs: tuple[Fact, ...]) -> Lack | None:
+    for fact in (*needs, whole_record):
+        if lack := record.derived(fact):
+            return lack
+    return None
+
+
+def _outcome(code: str, findings: list[Finding], lack: Lack | None) -> Checked:
     if any(finding.code == code for finding in findings):
         return Checked(code, FOUND)
-    if reason := _lacking(record, needs) or failure:
-        return Checked(code, UNKNOWN, reason)
-    if earlier:
-        return earlier
-    # By what the job recorded, since it may import TorchRec and never use it.
-    uses_torchrec = any(kind.startswith("torchrec.") for kind in record.kinds)
-    is_needless = needs and all(n.startswith("torchrec.") for n in needs) and not uses_torchrec
-    return Checked(code, CLEAR, "the job does not use it" if is_needless else "")
+    if not lack:
+        return Checked(code, CLEAR)
+    return Checked(code, CLEAR if lack.is_needless else UNKNOWN, lack.reason)
 
 
-def _gaps_in_series(record: Record) -> str:
-    """The byte budget leaves every series whole. Any other loss may have hit one."""
-    ranks = {w.rank for w in record.manifest.writers if w.lost and w.rank is not None}
-    return f"events of {name_ranks(ranks)} were lost" if ranks else ""
-
-
-def _lacking(record: Record, needs: tuple[str, ...]) -> str:
-    return listing(
-        f"{known.name} is {known.state}"
-        for known in record.derived(integrations)
-        if known.name in needs and known.state not in (ATTACHED, UNUSED)
-    )
+def _weight(checked: Checked) -> tuple[int, bool]:
+    """Where two checks share a code, the worse outcome counts, and then the check that looked."""
+    return (CLEAR, UNKNOWN, FOUND).index(checked.outcome), not checked.reason
 
 
 def _failure_text(error: Exception) -> str:

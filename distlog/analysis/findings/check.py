@@ -1,9 +1,10 @@
-"""What a module of findings says about itself."""
+"""A module of findings describes itself with a `Check`."""
 
 import enum
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from distlog.analysis.findings.facts import Fact
 from distlog.analysis.findings.finding import Finding
 from distlog.analysis.record import Record
 
@@ -24,11 +25,12 @@ class Stage(enum.IntEnum):
 
 
 class CannotTell(Exception):
-    """A check raises this, with the reason, where the record lacks what it would look at."""
+    """A check raises this, with the reason, if it has its facts and they allow two readings."""
 
 
 class Check(NamedTuple):
     stage: Stage
     find: Callable[[Record], Iterable[Finding]]
-    # Each code that it can find, with the integrations without which it would find nothing.
-    codes: Mapping[str, tuple[str, ...]]
+    # Each code that it can find, with the facts that it needs to call that code clear. They are
+    # asked in order, up to the first that is lacking. `find` runs even so, on whatever is there.
+    codes: Mapping[str, tuple[Fact, ...]]

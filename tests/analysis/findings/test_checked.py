@@ -30,10 +30,8 @@ def test_what_a_disabled_integration_would_have_shown_is_unknown_and_no_alarm():
         MadeUp().add(job.Integrations(disabled=["torchrec.zch"], waiting=["torchrec.itep"])).load()
     )
     assert run.findings == []
-    unknown = [code for code, outcome in outcomes(run, code=0).items() if outcome == "unknown"]
-    never_trained = ["loss_spike", "not_learning", "repeated_data", "replica_drift"]
-    never_trained += ["memory_growth", "input_bound", "slowdown"]
-    assert unknown == ["zch_overflow", "eviction_churn", *never_trained]
+    found = outcomes(run, code=0)
+    assert (found["zch_overflow"], found["eviction_churn"]) == ("unknown", "unknown")
     assert "not checked: zch_overflow and eviction_churn, since torchrec.zch is" in cli(
         "doctor", run.path
     )

@@ -7,6 +7,7 @@ from distlog.analysis.collectives.comparing import Clash
 from distlog.analysis.collectives.history import Slip
 from distlog.analysis.collectives.ledgers import Call
 from distlog.analysis.collectives.reading import Difference
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
@@ -132,4 +133,6 @@ def _calls(sites: list[CallSite]) -> str:
     return listing(dict.fromkeys(map(describing.whole, calls)), most=2)
 
 
-CHECK = Check(Stage.DISAGREEMENT, find, {"collective_mismatch": ("torch.ledger.calls",)})
+CHECK = Check(
+    Stage.DISAGREEMENT, find, {"collective_mismatch": (facts.several_ranks, facts.collectives)}
+)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from distlog.analysis.collectives import reading
 from distlog.analysis.failures import endings
 from distlog.analysis.failures.endings import Outcome
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.failed import crash, hang, killed, launch, no_plan
 from distlog.analysis.findings.failed.restarts import in_its_attempt
@@ -103,9 +104,9 @@ CHECK = Check(
     Stage.FAILURE,
     find,
     {
-        "crash": ("process.exceptions",),
-        "killed": (),
-        "hang": ("process.watchdog",),
-        "no_plan": ("torchrec.planner",),
+        "crash": (facts.exceptions, facts.endings),
+        "killed": (facts.endings,),
+        "hang": (facts.stack_samples, facts.endings),
+        "no_plan": (facts.planner_calls,),
     },
 )

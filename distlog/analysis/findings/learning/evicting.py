@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
@@ -94,8 +95,5 @@ def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str)
 CHECK = Check(
     Stage.MODEL_QUALITY,
     find,
-    {
-        "zch_overflow": ("torchrec.zch", "torchrec.hash_zch"),
-        "eviction_churn": ("torchrec.itep", "torchrec.zch"),
-    },
+    {"zch_overflow": (facts.zch_slots,), "eviction_churn": (facts.eviction_passes,)},
 )

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding
 from distlog.analysis.findings.setup import feature_types
@@ -108,4 +109,4 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
     )
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"feature_order": ("torchrec.sharding", "torchrec.inputs")})
+CHECK = Check(Stage.BAD_DATA, find, {"feature_order": (facts.feature_keys,)})

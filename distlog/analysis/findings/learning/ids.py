@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
@@ -47,4 +48,4 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"id_out_of_range": ("torchrec.sharding", "torchrec.inputs")})
+CHECK = Check(Stage.BAD_DATA, find, {"id_out_of_range": (facts.table_inputs,)})

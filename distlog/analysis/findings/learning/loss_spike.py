@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import Series, by_name, losses
@@ -30,15 +31,12 @@ class _Spike(NamedTuple):
 
 
 def find(record: Record) -> Iterator[Finding]:
-    attempts, has_looked = record.manifest.attempts, False
+    attempts = record.manifest.attempts
     for attempt in reversed(attempts):
         for name, own in by_name(losses(record, attempt.number)).items():
-            has_looked = True
             parts = _passes_an_update(record, attempt.number)
             if spikes := [spike for series in own if (spike := _first_spike(series, parts))]:
                 yield _finding(name, spikes, len(own)).of_attempt(attempt.number, len(attempts))
-    if not has_looked:
-        raise CannotTell("no loss was recorded")
 
 
 def _passes_an_update(record: Record, attempt: int) -> int:
@@ -110,4 +108,4 @@ def _finding(name: str, spikes: list[_Spike], ranks: int) -> Finding:
     )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"loss_spike": ("metrics.loss", "torch.backward")})
+CHECK = Check(Stage.MODEL_QUALITY, find, {"loss_spike": (facts.loss,)})

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
@@ -180,6 +181,8 @@ def _first_module(record: Record, attempt: int, step: int) -> TensorSummary | No
     return None
 
 
-CHECK = Check(
-    Stage.BAD_DATA, find, {"non_finite": ("torch.root_model", "torch.finiteness", "metrics.loss")}
-)
+def _checked_outputs(record: Record) -> facts.Lack | None:
+    return facts.attached(record, "torch.root_model", "torch.finiteness")
+
+
+CHECK = Check(Stage.BAD_DATA, find, {"non_finite": (facts.loss, _checked_outputs)})

@@ -4,7 +4,8 @@ import collections
 import math
 from collections.abc import Iterator
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import Series, all_series, losses
@@ -37,8 +38,6 @@ def find(record: Record) -> Iterator[Finding]:
             found += _standing_still(checks)
     for finding in found:
         yield finding.of_attempt(attempt, len(attempts))
-    if not models or steps < _LEAST_STEPS:
-        raise CannotTell(f"no wrapped model trained for {_LEAST_STEPS} steps")
 
 
 def trained_steps(record: Record, attempt: int) -> int:
@@ -192,8 +191,14 @@ def _standing_still(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(
-    Stage.MODEL_QUALITY,
-    find,
-    {"not_learning": ("torch.weights", "torch.backward", "torch.optimizers", "metrics.loss")},
-)
+def _trained_weights(record: Record) -> facts.Lack | None:
+    attempt = record.manifest.attempts[-1].number
+    has_model = any(number == attempt for number, _ in record.derived(weight_checks))
+    needed = ("torch.weights", "torch.backward", "torch.optimizers", "metrics.loss")
+    return facts.attached(record, *needed) or facts.require(
+        has_model and trained_steps(record, attempt) >= _LEAST_STEPS,
+        f"no wrapped model trained for {_LEAST_STEPS} steps",
+    )
+
+
+CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": (_trained_weights,)})

@@ -5,7 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.events.learning import Batch, Epoch
@@ -19,7 +20,7 @@ _Prints = dict[int, dict[int, int]]  # by rank and step
 
 def find(record: Record) -> Iterator[Finding]:
     if not (events := record.typed(Batch)):
-        raise CannotTell("no wrapped model was given tensors to train on")
+        return
     attempt, attempts = events[-1].attempt, record.manifest.attempts
     events = record.typed(Batch, attempt)
     prints: _Prints = collections.defaultdict(dict)
@@ -38,8 +39,6 @@ def find(record: Record) -> Iterator[Finding]:
     ]
     for finding in filter(None, found):
         yield finding.of_attempt(attempt, len(attempts))
-    if len(groups) > 1 and not any(groups.values()):
-        raise CannotTell("it is not known which ranks should get different data")
 
 
 def _same_on_ranks(prints: _Prints, groups: dict[int, str]) -> Finding | None:
@@ -154,4 +153,13 @@ def _one_batch(prints: _Prints) -> Finding | None:
     )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"repeated_data": ("torch.root_model", "torch.batches")})
+def _data_parallel_groups(record: Record) -> facts.Lack | None:
+    events = record.typed(Batch, record.typed(Batch)[-1].attempt)
+    groups = {rank: event.data.replicas for event in events for rank in event.ranks}
+    return facts.require(
+        len(groups) < 2 or any(groups.values()),
+        "it is not known which ranks should get different data",
+    )
+
+
+CHECK = Check(Stage.MODEL_QUALITY, find, {"repeated_data": (facts.batches, _data_parallel_groups)})

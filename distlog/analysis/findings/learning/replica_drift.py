@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
@@ -34,30 +35,32 @@ class _Comparison(NamedTuple):
 
 
 def find(record: Record) -> Iterator[Finding]:
-    attempts, reason = len(record.manifest.attempts), ""
-    has_compared = False
+    attempts, doubt = len(record.manifest.attempts), ""
+    for attempt, compared in record.derived(_compared_models):
+        if not (compared and compared[-1].differences):
+            continue
+        sites = record.typed(CallSite, attempt)
+        has_joined = any(site.data.joined for site in sites)
+        first = compared[0].checks[min(compared[0].checks)]
+        in_training = [site.data for site in sites if site.step is not None or has_joined]
+        if by_hand := next((site for site in in_training if _averages(site, first)), None):
+            doubt = f"the replicas differ, but {by_hand.site} may be averaging them on purpose"
+        else:
+            yield _finding(compared).of_attempt(attempt, attempts)
+            return
+    if doubt:
+        raise CannotTell(doubt)
+
+
+def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:
+    """Returns each model's attempt and comparisons, the latest attempt first."""
+    models = []
     for (attempt, _), checks in sorted(record.derived(weight_checks).items(), reverse=True):
         sites = record.typed(CallSite, attempt)
         # After `join()`, ranks have had different numbers of updates.
         end = min((site.step or 0 for site in sites if site.data.joined), default=math.inf)
-        compared = [one for one in _comparisons(checks) if one.step < end]
-        has_compared |= len(compared) > 1
-        last = checks[min(checks)][-1].sums
-        if last.updates and last.passes > 1:
-            reason = f"no optimizer step was seen after the first {last.updates:,}"
-        if not (compared and compared[-1].differences):
-            continue
-        first = compared[0].checks[min(compared[0].checks)]
-        in_training = [site.data for site in sites if site.step is not None or end < math.inf]
-        if by_hand := next((site for site in in_training if _averages(site, first)), None):
-            reason = f"the replicas differ, but {by_hand.site} may be averaging them on purpose"
-        else:
-            yield _finding(compared).of_attempt(attempt, attempts)
-            return
-    if reason:
-        raise CannotTell(reason)
-    if not has_compared and any(attempt.world_size > 1 for attempt in record.manifest.attempts):
-        raise CannotTell("no two ranks updated a model that DDP or TorchRec replicates")
+        models.append((attempt, [one for one in _comparisons(checks) if one.step < end]))
+    return models
 
 
 def _comparisons(checks: Checks) -> Iterator[_Comparison]:
@@ -138,8 +141,19 @@ def _finding(compared: list[_Comparison]) -> Finding:
     )
 
 
+def _updated_replicas(record: Record) -> facts.Lack | None:
+    if lack := facts.attached(record, "torch.weights", "torch.backward", "torch.optimizers"):
+        return lack
+    for checks in record.derived(weight_checks).values():
+        last = checks[min(checks)][-1].sums
+        if last.updates and last.passes > 1:
+            return facts.Lack(f"no optimizer step was seen after the first {last.updates:,}")
+    return facts.require(
+        any(len(compared) > 1 for _, compared in record.derived(_compared_models)),
+        "no two ranks updated a model that DDP or TorchRec replicates",
+    )
+
+
 CHECK = Check(
-    Stage.MODEL_QUALITY,
-    find,
-    {"replica_drift": ("torch.weights", "torch.backward", "torch.optimizers")},
+    Stage.MODEL_QUALITY, find, {"replica_drift": (facts.several_ranks, _updated_replicas)}
 )

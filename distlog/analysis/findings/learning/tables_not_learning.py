@@ -4,6 +4,7 @@ import collections
 import math
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import SourcedPlan, plans_in_use
@@ -118,4 +119,4 @@ def _other_settings(fused: dict[str, AllocatedShard], dense: list[Optimizer]) ->
         )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": ("torchrec.inputs",)})
+CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": (facts.table_inputs,)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import SourcedPlan, plans_in_use
@@ -115,7 +116,5 @@ def _advice(sourced: SourcedPlan, tables: list[Table], worst: RankTotal) -> str:
 
 
 CHECK = Check(
-    Stage.MEMORY,
-    find,
-    {"memory_underestimated": ("torchrec.planner", "torchrec.sharding", "torchrec.allocation")},
+    Stage.MEMORY, find, {"memory_underestimated": (facts.planner_calls, facts.table_memory)}
 )

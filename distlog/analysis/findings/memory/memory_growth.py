@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
@@ -21,8 +22,6 @@ _ADVICE = {
 
 
 def find(record: Record) -> Iterator[Finding]:
-    if not record.derived(memory.all_memory):
-        raise CannotTell("the run has no series of its memory")
     attempts = [attempt.number for attempt in record.manifest.attempts]
     told: set[str] = set()
     for attempt in reversed(attempts):  # each restart begins to leak anew
@@ -60,4 +59,4 @@ def _finding(record: Record, attempt: int, rises: list[Rise]) -> Finding:
     )
 
 
-CHECK = Check(Stage.MEMORY, find, {"memory_growth": ("process.memory", "process.watchdog")})
+CHECK = Check(Stage.MEMORY, find, {"memory_growth": (facts.memory_series,)})

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
@@ -44,4 +45,4 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(Stage.MEMORY, find, {"not_on_meta": ("torchrec.sharding",)})
+CHECK = Check(Stage.MEMORY, find, {"not_on_meta": (facts.sharded_tables,)})

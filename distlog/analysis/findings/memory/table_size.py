@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.ids import TableIds, table_ids
 from distlog.analysis.wording import listing
-from distlog.events.sharding import Sharding
 
 _FAR_TOO_MANY, _FAR_TOO_FEW = 20, 2
 _LEAST_SPARE_ROWS = 10_000
@@ -30,8 +30,6 @@ def _is_too_small(table: TableIds) -> bool:
 
 def find(record: Record) -> Iterator[Finding]:
     tables = record.derived(table_ids)
-    if not tables and record.typed(Sharding):
-        raise CannotTell("no ids were profiled, which takes DISTLOG_IDS=1")
     if small := sorted(filter(_is_too_small, tables), key=lambda t: t.rows / t.distinct_ids):
         way = "Raise its size" if small[0].remapped_by else "Raise num_embeddings, or use ZCH"
         yield _finding(record, small, "few", f"{way}: {_keeps(small[0])}.")
@@ -66,4 +64,4 @@ def _finding(record: Record, tables: list[TableIds], too: str, advice: str) -> F
     )
 
 
-CHECK = Check(Stage.MEMORY, find, {"table_size": ("torchrec.ids", "torchrec.inputs")})
+CHECK = Check(Stage.MEMORY, find, {"table_size": (facts.id_profiles,)})

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
@@ -55,4 +56,4 @@ def _near_miss(name: str, tables: list[TableConfig]) -> str | None:
     return by_lower[close[0]] if close else None
 
 
-CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": ("torchrec.planner",)})
+CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": (facts.planner_calls,)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
@@ -54,4 +55,4 @@ def find(record: Record) -> Iterator[Finding]:
         )
 
 
-CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": ("torchrec.planner",)})
+CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": (facts.planner_calls,)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
@@ -154,7 +155,7 @@ CHECK = Check(
     Stage.SPEED,
     find,
     {
-        "pooling_mismatch": ("torchrec.planner", "torchrec.sharding", "torchrec.inputs"),
-        "imbalance": ("torchrec.sharding", "torchrec.inputs"),
+        "pooling_mismatch": (facts.planner_calls, facts.table_inputs),
+        "imbalance": (facts.table_inputs,),
     },
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
@@ -100,5 +101,5 @@ def _batch(plan: Plan) -> Iterator[_Mismatch]:
 
 
 CHECK = Check(
-    Stage.PLANNER_INPUTS, find, {"topology_mismatch": ("torchrec.planner", "torchrec.sharding")}
+    Stage.PLANNER_INPUTS, find, {"topology_mismatch": (facts.planner_calls, facts.sharded_tables)}
 )

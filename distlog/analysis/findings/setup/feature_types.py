@@ -6,6 +6,7 @@ The ranks exchange these tensors as bytes, so this stands before the failure tha
 import collections
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
@@ -65,4 +66,4 @@ def _first_split(events: list[Typed[Features]]) -> Finding | None:
     return None
 
 
-CHECK = Check(Stage.SET_UP, find, {"feature_order": ("torchrec.sharding", "torchrec.inputs")})
+CHECK = Check(Stage.SET_UP, find, {"feature_order": (facts.feature_keys,)})

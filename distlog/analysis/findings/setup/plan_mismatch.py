@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.sides import minority
@@ -104,4 +105,4 @@ def find(record: Record) -> Iterator[Finding]:
             return
 
 
-CHECK = Check(Stage.SET_UP, find, {"plan_mismatch": ("torchrec.sharding",)})
+CHECK = Check(Stage.SET_UP, find, {"plan_mismatch": (facts.several_ranks, facts.sharded_tables)})

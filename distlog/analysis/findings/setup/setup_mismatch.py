@@ -4,6 +4,7 @@ import collections
 import re
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.findings.sides import minority
@@ -148,4 +149,16 @@ def _arguments(words: list[str]) -> dict[str, str]:
     }
 
 
-CHECK = Check(Stage.SET_UP, find, {"setup_mismatch": ("process.setup",)})
+def _setups_of_nodes(record: Record) -> facts.Lack | None:
+    attempt = record.manifest.attempts[-1]
+    recorded = sum(len(event.ranks) for event in record.typed(NodeSetup, attempt.number))
+    launched = max((event.data.nodes for event in record.typed(Node, attempt.number)), default=1)
+    nodes = max(recorded, launched, len(attempt.hosts))
+    if nodes == 1 and not attempt.missing_ranks:
+        return facts.Lack("the job has one node", is_needless=True)
+    return facts.attached(record, "process.setup") or facts.require(
+        recorded == nodes, "not every node recorded its setup"
+    )
+
+
+CHECK = Check(Stage.SET_UP, find, {"setup_mismatch": (_setups_of_nodes,)})

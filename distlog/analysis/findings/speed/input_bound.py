@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
@@ -22,8 +23,8 @@ _WORTH_IT_MS = ((15, 1000), (1, 60_000))
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1]
     ranks = stretches.steady(record, attempt.number)
-    if not (ranks and stretches.is_divided(record)):
-        raise CannotTell("no steps were timed")
+    if not stretches.is_divided(record):
+        return
     waiting = {rank: found for rank, own in ranks.items() if (found := _waiting(own))}
     if len(waiting) <= len(ranks) / 2:
         return
@@ -115,4 +116,4 @@ def _advice(loader: Loader | None) -> str:
     return "Make reading a sample faster, or give the DataLoader more workers if cores are free."
 
 
-CHECK = Check(Stage.SPEED, find, {"input_bound": ("torch.loaders", "process.watchdog")})
+CHECK = Check(Stage.SPEED, find, {"input_bound": (facts.data_waits,)})

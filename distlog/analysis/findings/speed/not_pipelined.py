@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import current_plan
@@ -65,8 +66,4 @@ def _advice(module: str, source: str | None) -> str:
     return f"Move {source} into the data loader, and pass the batch's field as it is: {call}."
 
 
-CHECK = Check(
-    Stage.SPEED,
-    find,
-    {"not_pipelined": ("torchrec.sharding", "torchrec.pipeline", "torchrec.pipelining")},
-)
+CHECK = Check(Stage.SPEED, find, {"not_pipelined": (facts.traced_pipeline, facts.sharded_tables)})

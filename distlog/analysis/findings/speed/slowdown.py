@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
@@ -31,8 +32,8 @@ class _Slower(NamedTuple):
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1].number
     ranks = stretches.steady(record, attempt)
-    if not (ranks and stretches.is_divided(record)):
-        raise CannotTell("no steps were timed")
+    if not stretches.is_divided(record):
+        return
     slowed = {rank: found for rank, own in ranks.items() if (found := _slower(own))}
     if len(slowed) <= len(ranks) / 2:
         return
@@ -158,4 +159,6 @@ def _grown_line(was: list[Stretch], now: list[Stretch], grown_ms: float) -> str 
 
 _NAMES = {DATA: "waiting for data", OTHER: "code outside the model"}
 _NAMES |= {part: PARTS[part] for part in (COMMUNICATION, COMPUTE)}
-CHECK = Check(Stage.SLOWDOWN, find, {"slowdown": ()})
+
+
+CHECK = Check(Stage.SLOWDOWN, find, {"slowdown": (facts.step_times,)})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from distlog.analysis.collectives import history, reading
 from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
 from distlog.analysis.failures import endings
+from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
@@ -200,4 +201,20 @@ def _busy_lines(rank: int, windows: list[Waits]) -> list[str]:
     ]
 
 
-CHECK = Check(Stage.SPEED, find, {"straggler": ("torch.ledger.calls", "torch.ledger.native")})
+def _waits_of_peers(record: Record) -> facts.Lack | None:
+    """Two ranks that do like work have their waits timed, or sampled, in enough steps."""
+    if lack := facts.attached(record, "torch.ledger.calls", "torch.ledger.native"):
+        return lack
+    attempt = record.manifest.attempts[-1].number
+    groups, enqueues = _comparable_groups(record, attempt)
+    timed = _wait_times(record, attempt, "device" if enqueues else "host")
+    windows = {} if enqueues else _samples(record, attempt)
+    known = {rank for rank, steps in timed.items() if len(steps) >= _MIN_STEPS}
+    known |= {r for r, sampled in windows.items() if sum(w.steps for w in sampled) >= _MIN_STEPS}
+    return facts.require(
+        any(len(known.intersection(ranks)) > 1 for ranks in groups),
+        f"no two ranks that do like work had their waits timed for {_MIN_STEPS} steps",
+    )
+
+
+CHECK = Check(Stage.SPEED, find, {"straggler": (facts.several_ranks, _waits_of_peers)})
