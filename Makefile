@@ -80,6 +80,6 @@ $(FRAMEWORKS)/.ready: | $(READY)
 $(GPU_VENV)/.ready: pyproject.toml distlog.pth
 	$(PYTHON) -m venv "$(GPU_VENV)"
 	"$(GPU_PYTHON)" -m pip install --quiet --no-compile torch==2.14.1 fbgemm-gpu==1.9.0 \
-		torchrec==1.9.2 nvidia-ml-py hypothesis pytest pytest-xdist -e .
+		torchrec==1.9.2 nvidia-ml-py hypothesis pytest pytest-timeout pytest-xdist -e .
 	$(ON_FAKE_GPUS) -W ignore -c "import distlog.testing, torchrec.distributed"
 	touch "$@"

@@ -17,16 +17,12 @@ GPU_TESTS = Path(__file__).parent / "gpu"
 ON_FAKE_GPUS = "FAKE_GPU_STATE" in os.environ  # as under `make gpu`
 collect_ignore = [] if ON_FAKE_GPUS else ["gpu"]
 
-# Once, for every rank that a test forks. `make compat` also runs some tests with no TorchRec.
-importlib.import_module("torch.distributed.optim")
-if ON_FAKE_GPUS:
-    pass  # Importing TorchRec starts CUDA, which a forked rank then cannot use.
-elif importlib.util.find_spec("torchrec"):
-    importlib.import_module("torchrec.distributed")
-else:
+# These test logic on made-up records, and `make quick` runs them.
+LOGIC = ("analysis", "cli", "events", "export", "merge", "released", "store", "transport")
+HAS_TORCHREC = bool(importlib.util.find_spec("torchrec"))  # not in every row of `make compat`
+if not HAS_TORCHREC:
     collect_ignore += ["integrations/torchrec", "integrations/torch/test_watching.py", "replan"]
     collect_ignore.append("recording/test_missing_targets.py")
-gc.freeze()  # or each forked rank's first collection would copy all of that
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -40,6 +36,20 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[i for i in items if needs_gpu(i) != ON_FAKE_GPUS])
     items[:] = [item for item in items if needs_gpu(item) == ON_FAKE_GPUS]
+
+
+def pytest_collection_finish(session):
+    """Imports once what every rank that a test forks would otherwise import."""
+    if not all(is_logic(item.path) for item in session.items):
+        importlib.import_module("torch.distributed.optim")
+        # Importing TorchRec starts CUDA, which a forked rank then cannot use.
+        if HAS_TORCHREC and not ON_FAKE_GPUS:
+            importlib.import_module("torchrec.distributed")
+    gc.freeze()  # or each forked rank's first collection would copy all of that
+
+
+def is_logic(path):
+    return any(Path(__file__).parent / folder in path.parents for folder in LOGIC)
 
 
 @pytest.fixture(autouse=True)
