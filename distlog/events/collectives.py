@@ -24,7 +24,7 @@ class Group(Payload, kw_only=True):
     """
 
     kind: ClassVar[str] = "torch.group"
-    number: int  # the rank's own; the other fields are the same on all of its ranks
+    number: int  # it may differ between the ranks, unlike the other fields
     name: str
     ranks: str
     backend: str
@@ -45,7 +45,7 @@ class CallSite(Payload, kw_only=True):
     first_values: int | None = None  # in the tensor of its first call
     root: int | None = None
     issuer: str | None = None  # what makes the call from C++, such as DDP's gradient reduction
-    site: str | None = None  # the innermost line of the user's own code
+    site: str | None = None  # the innermost line of the user's code
     via: str | None = None  # the library function that this line called
     stack: list[str] = []  # without torch's frames
     in_handler: bool = False  # first made in an `except` or `finally` block
@@ -67,7 +67,7 @@ class FrequentPatterns(Patterns, kw_only=True):
 
 
 class Loop(Payload, kw_only=True):
-    """The loop in which the steps are made. A rank that has left it has run out of data."""
+    """The lines of the training loop. Only runs of format 2 have it, and no finding uses it."""
 
     kind: ClassVar[str] = "job.loop"
     file: str
@@ -79,6 +79,13 @@ class DataEnd(Payload, kw_only=True):
     """A pipeline, which reads ahead of its steps, found its iterator empty."""
 
     kind: ClassVar[str] = "torchrec.data_end"
+    essential: ClassVar[bool] = False
+
+
+class LoaderEnd(Payload, kw_only=True):
+    """A DataLoader had no more batches, at the end of a pass in which steps were made."""
+
+    kind: ClassVar[str] = "torch.loader_end"
     essential: ClassVar[bool] = False
 
 

@@ -118,10 +118,11 @@ class Steps(Payload, kw_only=True):
 
 
 class Collectives(Part, kw_only=True):
-    """Summed over the rank's process groups. With no Flight Recorder, the two are equal."""
+    """The counts of a rank's collectives, summed over its process groups."""
 
     enqueued: int
     completed: int
+    knows_completed: bool = True  # with no Flight Recorder, `completed` only repeats `enqueued`
     last: str | None = None
 
 

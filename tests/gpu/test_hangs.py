@@ -1,5 +1,6 @@
 """On NCCL a call only enqueues, so where a host blocks says little about who is at fault."""
 
+import queue
 import time
 
 import fake_gpu
@@ -42,6 +43,27 @@ def test_a_gpu_that_hangs_does_not_put_the_blame_on_the_rank_that_reads_its_loss
 
     first = cause(trained(after_step, variables=variables, deadline=STOP_SECONDS))
     assert first.code == "hang" and first.ranks in ([], [2])
+
+
+@NCCL_SETTINGS
+def test_a_rank_at_its_queue_does_not_pass_as_waiting_for_its_gpu(variables):
+    def after_step(step):
+        once(1, lambda: queue.Queue().get().to("cuda"))(step)
+        torch.ones(1).item()
+
+    first = cause(trained(after_step, variables=variables, deadline=STOP_SECONDS))
+    assert (first.code, first.ranks) == ("hang", [1])
+
+
+def test_with_no_flight_recorder_a_rank_at_item_is_not_blamed_for_a_gpu_that_hangs():
+    def after_step(step):
+        once(2, fake_gpu.hang)(step)
+        if dist.get_rank() == 0:
+            torch.ones(1).item()
+
+    variables = {"TORCH_FR_BUFFER_SIZE": "0"}
+    first = cause(trained(after_step, variables=variables, deadline=STOP_SECONDS))
+    assert (first.code, first.ranks) == ("hang", [])
 
 
 def test_a_hang_is_found_at_a_stop_although_another_rank_has_ended():

@@ -201,7 +201,8 @@ def os_exit():
 
 
 def leaves_early():
-    train(steps=FAULT_STEP + 5 * (RANK != 1))
+    samples = torch.rand(FAULT_STEP + 5 * (RANK != 1), 2, 4) + RANK
+    train(batches=torch.utils.data.DataLoader(samples, batch_size=None))
 
 
 def sigkill():
@@ -229,7 +230,8 @@ def stuck():
 
 
 def uneven_data():
-    train(steps=FAULT_STEP + 5 * (RANK != 1))
+    samples = torch.rand(FAULT_STEP + 5 * (RANK != 1), 2, 4) + RANK
+    train(batches=torch.utils.data.DataLoader(samples, batch_size=None))
     dist.barrier()
 
 

@@ -9,7 +9,6 @@ from distlog.events.collectives import UNKNOWN_OP
 
 # How gloo's Flight Recorder may name a call that Python knows by the first name.
 _ALSO_KNOWN_AS = {"reduce_scatter": "all_reduce", "monitored_barrier": "barrier"}
-_READ_AHEAD_STEPS = 3  # of a TorchRec pipeline
 
 
 class Side(NamedTuple):
@@ -142,35 +141,9 @@ def _has_made_before(group: GroupCalls, side: Side) -> bool:
 
 
 def ran_out(clash: Clash, ledgers: Ledgers) -> list[int]:
-    """The ranks that have run out of data, if that is why the calls differ."""
-    done = [side for side in clash.sides if _has_no_data(side, ledgers)]
-    training = [side for side in clash.sides if side not in done]
-    if not done or not training:
+    """Returns the ranks whose iterator had ended at their call, unless all ended at that step."""
+    ends = [ledgers.facts[side.ranks[0]].steps_without_data for side in clash.sides]
+    done = [side for side, end in zip(clash.sides, ends, strict=True) if side.call.step in end]
+    if not done or len(done) == len(ends) or all(done[0].call.step in end for end in ends):
         return []
-    if all(_has_left_the_loop(side, ledgers) for side in done):
-        furthest = max(_step(side.call) for side in done)
-        if any(_step(side.call) < furthest for side in training):
-            return []
     return sorted(rank for side in done for rank in side.ranks)
-
-
-def _has_no_data(side: Side, ledgers: Ledgers) -> bool:
-    ended = ledgers.facts[side.ranks[0]].data_ended_at
-    has_just_ended = ended is not None and abs(_step(side.call) - ended) <= _READ_AHEAD_STEPS
-    return has_just_ended or _has_left_the_loop(side, ledgers)
-
-
-def _has_left_the_loop(side: Side, ledgers: Ledgers) -> bool:
-    loops = ledgers.facts[side.ranks[0]].loops
-    if not loops or not side.call.made.stack:
-        return False
-    lines = (frame.rpartition(" in ")[0].rpartition(":") for frame in side.call.made.stack)
-    return not any(
-        file == loop.file and line.isdigit() and loop.first_line <= int(line) <= loop.last_line
-        for file, _, line in lines
-        for loop in loops
-    )
-
-
-def _step(call: Call) -> int:
-    return -1 if call.step is None else call.step

@@ -17,7 +17,7 @@ from distlog.events.collectives import (
     FlightEntries,
     FlightEntry,
     Group,
-    Loop,
+    LoaderEnd,
     Patterns,
     only_enqueues,
 )
@@ -25,8 +25,9 @@ from distlog.events.job import Ledger, LedgerEntry, RankState
 from distlog.events.ranks import name_ranks, parse_ranks
 from distlog.store.ring import CALLING, RETURNED
 
-KINDS = (Group, CallSite, Patterns, Loop, DataEnd, FlightEntries)
+KINDS = (Group, CallSite, Patterns, LoaderEnd, DataEnd, FlightEntries)
 _MOST_OF_A_RUN = 256  # calls that C++ issued in a row
+_READ_AHEAD_STEPS = 3  # a TorchRec pipeline finds its iterator empty so long before its last step
 _parsed_ranks = functools.lru_cache(4096)(parse_ranks)
 
 
@@ -73,8 +74,7 @@ class RankFacts:
     groups: dict[int, Group] = field(default_factory=dict)
     sites: dict[int, CallSite] = field(default_factory=dict)
     patterns: dict[int, Patterns] = field(default_factory=dict)
-    loops: list[Loop] = field(default_factory=list)
-    data_ended_at: int | None = None
+    steps_without_data: range = range(0)  # the steps at which its latest iterator had ended
     seen: dict[tuple[int, int], FlightEntry] = field(default_factory=dict)
 
     def add(self, event: Payload, step: int | None) -> None:
@@ -84,10 +84,10 @@ class RankFacts:
             self.sites[event.number] = event
         elif isinstance(event, Patterns):
             self.patterns[event.serial] = event
-        elif isinstance(event, Loop):
-            self.loops.append(event)
-        elif isinstance(event, DataEnd):
-            self.data_ended_at = step
+        elif isinstance(event, LoaderEnd) and step is not None:
+            self.steps_without_data = range(step, step + 1)
+        elif isinstance(event, DataEnd) and step is not None:
+            self.steps_without_data = range(step - _READ_AHEAD_STEPS, step + _READ_AHEAD_STEPS + 1)
         elif isinstance(event, FlightEntries):
             self.seen |= {(event.group, entry.position): entry for entry in event.entries}
 

@@ -10,18 +10,30 @@ from distlog.events.job import RankState, Snapshot, Stall
 from distlog.events.ranks import name_ranks
 
 SILENT_SECONDS = 5
+_THE_END = "(the end of the script)"
 _C10D_CALL = re.compile(r"torch/distributed/(?:distributed_c10d|rendezvous)\.py:\d+ in (\w+)")
+_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3[^/]*/(?!(site|dist)-packages/)|<frozen ")
 
 
 class Position(NamedTuple):
     step: int | None
     begun: int | None
-    waiting: bool
+    waiting: bool  # it was seen to wait in a collective or for its device
     responsive: bool
     enqueued: int
     collective: str | None
     stack: tuple[str, ...]
     paused: float
+    knows_completed: bool = True  # the record says how many of its collectives have ended
+
+    @property
+    def could_wait_unseen(self) -> bool:
+        """Says whether a wait for the device, as in `.item()`, would look like this position."""
+        if self.waiting or self.knows_completed or not self.responsive or not self.stack:
+            return False
+        innermost = self.stack[-1]
+        is_loading = "/torch/utils/data/" in innermost
+        return not (is_loading or innermost == _THE_END or _STANDARD_LIBRARY.search(innermost))
 
 
 def _position(state: RankState | None, responsive: bool = True) -> Position:
@@ -37,6 +49,7 @@ def _position(state: RankState | None, responsive: bool = True) -> Position:
         collective=counts.last if counts else None,
         stack=tuple(seen.stack),
         paused=seen.paused_seconds,
+        knows_completed=counts.knows_completed if counts else True,
     )
 
 
@@ -72,7 +85,7 @@ def _final(ending: Ending) -> Position:
     if stall and not stall.responsive:
         position = position._replace(responsive=False, paused=stall.idle_seconds)
     if ending.finished:
-        return position._replace(waiting=False, stack=("(the end of the script)",))
+        return position._replace(waiting=False, stack=(_THE_END,))
     if ending.exit and ending.exit.fault_stack:
         position = position._replace(stack=tuple(ending.exit.fault_stack))
     # It was stopped while it printed the error that ended its wait.
@@ -88,7 +101,7 @@ def describe(ranks: list[int], position: Position) -> str:
         outermost = _C10D_CALL.findall("\n".join(position.stack))[0]
         doing = f"waiting in {outermost}"  # the Flight Recorder does not know all of these
     if not position.waiting:
-        doing = "in no collective"
+        doing = "not seen to wait" if position.could_wait_unseen else "in no collective"
     doing += f" ({position.enqueued} begun so far)"
     if not position.responsive:
         doing = f"not responding; up to a second before that, it was {doing}"

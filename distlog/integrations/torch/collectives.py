@@ -4,7 +4,6 @@ The counts are the Flight Recorder's. Older versions of torch have none or leave
 each group's sequence number says how many have begun, though not how many have ended.
 """
 
-import linecache
 import os
 import re
 import sys
@@ -17,18 +16,19 @@ import msgspec
 
 from distlog.events.collectives import FlightEntries, FlightEntry
 from distlog.events.job import Collectives
-from distlog.integrations.process import stacks
+from distlog.integrations.process import other_threads
 from distlog.integrations.torch.ledger import book
 from distlog.interruptions import ignoring, pass_on
 from distlog.recording import threads
 from distlog.recording.integration import Integration
+from distlog.recording.patching import WRAPPER_FILES
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import flight_recorder_dump
 
-_WAITS_IN = re.compile(r"/(torch/(distributed|autograd|nn/parallel|_ops)|torchrec/distributed)")
+_COLLECTIVE_CODE = re.compile(
+    r"/(torch/(distributed|autograd|futures|nn/parallel|_ops)|torchrec/distributed)"
+)
 _BLOCKING = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
-# Where a host that only enqueues waits for its device.
-_SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|to)\(|\b(float|int|bool|print)\(|\bif ")
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Byte": "uint8", "Char": "int8"}
 _MAX_ENTRIES = 16
@@ -86,16 +86,16 @@ def _recorded_counts() -> Collectives | None:
 def look_up_entries() -> str | None:
     """Records what the ledger lacks of the latest calls, and returns the name of the last one.
 
-    It takes about 70 ms. Not for NCCL: listing its entries queries CUDA events.
+    It takes about 70 ms. It leaves NCCL out, since listing NCCL's entries queries CUDA events.
     """
     groups = [s for s in book.current.groups.all() if not s.enqueues] if book.current else []
     issued = [series.issued() for series in groups]
     entries = _dump("gloo", entries=True).get("entries", []) if "gloo" in _backends else []
     for series, position in zip(groups, issued, strict=True):
-        own = [entry for entry in entries if entry["process_group"][0] == series.event.name]
-        unseen = min(position - series.position, _MAX_ENTRIES, len(own))
+        of_group = [one for one in entries if one["process_group"][0] == series.event.name]
+        unseen = min(position - series.position, _MAX_ENTRIES, len(of_group))
         if unseen > 0 and series.issued() == position:
-            numbered = enumerate(own[-unseen:], start=position - unseen + 1)
+            numbered = enumerate(of_group[-unseen:], start=position - unseen + 1)
             found = [_entry(number, entry) for number, entry in numbered]
             active().observe(FlightEntries(group=series.event.number, entries=found))
     return _entry(0, entries[-1]).op if entries and _backends == {"gloo"} else None
@@ -120,7 +120,9 @@ def _sequence_numbers() -> Collectives | None:
         for group in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map):
             with ignoring(RuntimeError):  # a backend that does not count
                 begun.append(group._get_sequence_number_for_group())
-    return Collectives(enqueued=sum(begun), completed=sum(begun)) if any(begun) else None
+    if not any(begun):
+        return None
+    return Collectives(enqueued=sum(begun), completed=sum(begun), knows_completed=False)
 
 
 class Watch:
@@ -132,35 +134,42 @@ class Watch:
         return self._recorded or _sequence_numbers()
 
     def is_waiting(self, frame: FrameType | None) -> bool:
-        """For the main thread's `frame`, just after `count`."""
+        """Says whether the main thread, at `frame`, is seen to wait. Call `count` first."""
         if not frame:
             return False
         # The counts know neither of the rendezvous nor of gloo's send and recv.
         if frame.f_code.co_filename.endswith(_BLOCKING):
             return True
         if not self._recorded and _uses_device():
-            lines = _line(frame) + _line(stacks.own_frame(frame) or frame)
-            return _could_wait_at(frame) or bool(_SYNCS.search(lines))
+            # A wait for the device that has no frame, as in `.item()`, cannot be seen.
+            return _is_in_a_call(frame) or _is_synchronizing(frame)
         if not self._recorded:
-            return _could_wait_at(frame) and _main_thread_sleeps()
+            return _is_in_a_call(frame) and _main_thread_sleeps()
         if self._recorded.completed >= self._recorded.enqueued:
             return False
         if _uses_device():
             return True  # the host blocks at whichever line syncs next
         # Gloo's threads finish out of order, so `completed` can stay behind with nothing in flight.
-        return _could_wait_at(frame)
+        return _is_in_a_call(frame)
 
 
 def _uses_device() -> bool:
     return "nccl" in _backends and sys.modules["torch"].cuda.is_initialized()
 
 
-def _could_wait_at(frame: FrameType) -> bool:
-    return bool(_WAITS_IN.search(frame.f_code.co_filename)) or "wait(" in _line(frame)
+def _is_in_a_call(frame: FrameType) -> bool:
+    """Says whether the main thread is in torch's collective code, or in `Work.wait`."""
+    if _COLLECTIVE_CODE.search(frame.f_code.co_filename):
+        return True
+    # `frame` is never one of distlog's wrappers, and only the wrapper shows a `Work.wait`.
+    innermost = other_threads.frame_of(threads.training().ident)
+    if innermost is None:
+        return False
+    return innermost.f_code.co_filename in WRAPPER_FILES and innermost.f_code.co_name == "wait"
 
 
-def _line(frame: FrameType) -> str:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+def _is_synchronizing(frame: FrameType) -> bool:
+    return "/torch/cuda/" in frame.f_code.co_filename and frame.f_code.co_name == "synchronize"
 
 
 def _main_thread_sleeps() -> bool:

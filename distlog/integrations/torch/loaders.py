@@ -1,10 +1,11 @@
-"""Times the wait for a DataLoader's batches, and knows its workers."""
+"""Times the wait for a DataLoader's batches, notes when they end, and knows its workers."""
 
 import os
 import sys
 import weakref
 from typing import Any
 
+from distlog.events.collectives import LoaderEnd
 from distlog.events.timing import DATA, Loader
 from distlog.integrations.process import stacks
 from distlog.recording.guard import guarded
@@ -16,6 +17,8 @@ from distlog.recording.torch_versions import never_compile
 _MAX_DESCRIBED = 16
 _described: set[tuple[str, int, str | None]] = set()
 _with_workers: list["weakref.ref[Any]"] = []
+# By iterator: how many steps the rank had made when the iterator's pass began.
+_steps_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def _attach(module: Any) -> None:
@@ -34,6 +37,9 @@ def _wrap_next(original: Any) -> Any:
         outer = timeline.enter(DATA)
         try:
             batch = original(self, *args, **kwargs)
+        except StopIteration:
+            _note_end(self)
+            raise
         finally:
             timeline.leave(outer)
         if outer is not None and not torch.is_grad_enabled():
@@ -43,6 +49,7 @@ def _wrap_next(original: Any) -> Any:
         return batch
 
     never_compile(_count_samples)
+    never_compile(_note_end)
     return between_graphs(fetch)
 
 
@@ -53,7 +60,16 @@ def _count_samples(iterator: Any) -> None:
         active().timeline.samples += size
 
 
+@guarded
+def _note_end(iterator: Any) -> None:
+    """A pass with no step in it, or with gradients off, was no pass over the training data."""
+    steps = active().steps.count
+    if _steps_before.pop(iterator, steps) < steps and sys.modules["torch"].is_grad_enabled():
+        active().observe(LoaderEnd())
+
+
 def _note_pass(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    _steps_before[iterator] = active().steps.count
     if loader.num_workers:
         alive = [held for held in _with_workers if held() not in (None, iterator)]
         _with_workers[:] = [*alive, weakref.ref(iterator)]
@@ -73,8 +89,8 @@ def _method(dataset: type) -> str | None:
 
 
 def worker_pids() -> list[int]:
-    workers = (getattr(held(), "_workers", ()) for held in list(_with_workers))
-    return [worker.pid for own in workers for worker in own if worker.pid]
+    pools = (getattr(held(), "_workers", ()) for held in list(_with_workers))
+    return [worker.pid for pool in pools for worker in pool if worker.pid]
 
 
 INTEGRATION = Integration("torch.loaders", {"torch.utils.data.dataloader": _attach})

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from distlog.analysis.collectives import reading
+from distlog.analysis.collectives import reading, waits
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.collectives.reading import Difference
 from distlog.analysis.failures import positions as standing
@@ -68,7 +68,12 @@ def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Positi
     }
     running = [position for rank, position in positions.items() if rank not in left]
     all_paused = all(position.paused >= usual or not position.responsive for position in running)
-    return all_paused and any(position.waiting for position in running)
+    if not all_paused or any(position.waiting for position in running):
+        return all_paused
+    # Where a wait for the device cannot be seen, a call that a peer has not issued shows it.
+    ledgers = record.derived(reading.ledgers_of)[outcome.attempt.number]
+    ahead = {rank for wait in waits.open_waits(ledgers, {}) for rank in wait.waiting}
+    return any(positions[rank].could_wait_unseen for rank in ahead & positions.keys())
 
 
 def at_the_end(record: Record, outcome: Outcome) -> Finding | None:

@@ -26,6 +26,10 @@ _LOOK = (
 )
 _SAME_CALLS = "Give every rank the same number of batches and the same collectives."
 _DEVICES = "Check each host's GPUs (`dmesg` shows Xid errors) and the network between the hosts."
+_TELL_APART = (
+    "See whether the last line of that stack reads from the GPU. distlog can tell only where"
+    " torch's Flight Recorder is on and TORCH_NCCL_BLOCKING_WAIT is not set."
+)
 
 
 class Blame(NamedTuple):
@@ -53,6 +57,8 @@ def find(
         return Blame(silent, "stopped responding", _FROZEN)
     if ledgers.enqueues and not unseen and any(p.waiting for p in positions.values()):
         return Blame([], "all ranks have issued the same calls, and one does not finish", _DEVICES)
+    if ledgers.enqueues and not unseen and any(p.could_wait_unseen for p in positions.values()):
+        return Blame([], "all ranks have issued the same calls, and may wait for one", _TELL_APART)
     return _of_stacks(positions, unseen, may_blame=not ledgers.enqueues)
 
 
@@ -92,6 +98,10 @@ def _of_waits(
         return _of_unseen(positions, unseen)
     if ledgers.enqueues:
         blamed = [rank for rank in blamed if not positions[rank].waiting]
+        if all(positions[rank].could_wait_unseen for rank in blamed):
+            what = f"{name_ranks(blamed)} is behind, and may be stuck or waiting for its GPU"
+            return Blame([], what, _TELL_APART)
+        blamed = [rank for rank in blamed if not positions[rank].could_wait_unseen]
     if not any(positions[rank].responsive for rank in blamed):
         return Blame(blamed, "stopped responding", _FROZEN)
     own = [wait for wait in found if set(wait.missing) & set(blamed)]

@@ -2,14 +2,12 @@
 
 import functools
 import os
-import sys
 import weakref
 from time import time_ns
 from typing import Any
 
 from distlog.events.codec import Payload
-from distlog.events.collectives import UNKNOWN_OP, Loop
-from distlog.integrations.torch.ledger import loops
+from distlog.events.collectives import UNKNOWN_OP
 from distlog.integrations.torch.ledger.groups import Groups, Series
 from distlog.integrations.torch.ledger.patterns import PatternLog
 from distlog.integrations.torch.ledger.sites import Sites
@@ -18,7 +16,6 @@ from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
-from distlog.recording.steps import is_sampled
 from distlog.store.ring import (
     CALLING,
     INSIDE_AT,
@@ -44,7 +41,6 @@ class Book:
         # The calls that may yet be waited for, by their handle's id, with series and serial.
         self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
         self._serials = [0] * SLOTS  # which call each slot holds now
-        self._loop: Loop | None = None
         self._steps.before_step.append(self._end_step)
 
     def series_of(self, group: Any) -> list[Series]:
@@ -133,10 +129,6 @@ class Book:
             self.catch_up(series)
         self.patterns.end_step(steps.number)
         self.timer.end_step(steps.number, steps.count)
-        if is_sampled(steps.count) and (loop := loops.around(sys._getframe())) != self._loop:
-            self._loop = loop
-            if loop:
-                _emit(loop)
 
     def finish(self) -> None:
         for series in self.groups.all():

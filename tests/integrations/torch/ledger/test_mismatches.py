@@ -153,20 +153,6 @@ def test_a_send_that_is_larger_than_its_receive_is_named():
 
 
 @BACKENDS
-@pytest.mark.parametrize("afterwards", [dist.barrier, log_mean], ids=["barrier", "all_reduce"])
-def test_a_rank_that_ran_out_of_data_is_a_hang(backend, afterwards):
-    def job(rank):
-        train(data=batches(6 if rank == 1 else 12))
-        afterwards()
-        dist.barrier()
-
-    found = alarms(on_backend(backend, job))
-    assert (found[0].code, found[0].ranks) == ("hang", [1])
-    assert "ran out of data" in found[0].summary
-    assert "collective_mismatch" not in {finding.code for finding in found}
-
-
-@BACKENDS
 def test_a_barrier_in_the_clean_up_after_an_error_is_no_mismatch(backend):
     def job(rank):
         try:
