@@ -35,14 +35,14 @@ class ignoring:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """Python calls a handler with the interrupted frame. This finds one that has been replaced."""
+    """Spots a handler, even one since replaced: Python passes it the interrupted frame."""
     values = [*frame.f_locals.values()]
     values += [item for value in values if type(value) is tuple for item in value]  # *args
     return frame.f_back is not None and any(value is frame.f_back for value in values)
 
 
 def _handlers_code() -> list[object]:
-    """This finds a handler that has deleted its arguments."""
+    """Lists the installed handlers' code, to spot a handler that has deleted its arguments."""
     found: list[object] = []
     for number in signal.valid_signals():
         handler: object = signal.getsignal(number)

@@ -4,5 +4,5 @@ import ctypes
 
 
 def never_free(value: object) -> None:
-    """Not even at the interpreter's exit, which empties any list that held it."""
+    """Keeps `value` alive even at the interpreter's exit, which empties any list that held it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -1,4 +1,4 @@
-"""One frozen struct, read from DISTLOG_* variables and the arguments of `distlog.init`."""
+"""Reads the settings from DISTLOG_* variables and the arguments of `distlog.init`."""
 
 import difflib
 import os
@@ -104,7 +104,7 @@ def _console(text: str) -> str:
 
 
 def _exports(text: str) -> tuple[str, ...]:
-    """A target may hold a separator, so only one that stands before a name separates."""
+    """Splits only at a separator that stands before a name, since a target may hold one too."""
     entries = re.split(r"[,;+\s]+(?=[\w.-]+(?:[=,;+\s]|$)|$)", text.lstrip(",;+"))
     return tuple(dict.fromkeys(filter(None, entries)))
 
@@ -146,19 +146,19 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def unquoted(text: str) -> str:
-    """An env file, as Docker reads it, leaves the quotes around a value."""
+    """Removes the quotes that Docker leaves around a value from an env file."""
     match = re.fullmatch(r"""(["'])((?:(?!\1).)*)\1""", text.strip(), re.DOTALL)
     return (match[2] if match else text).strip()
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name."""
+    """Ends a sentence about an unknown name, with the nearest known name if there is one."""
     near = difflib.get_close_matches(typed, known, n=1, cutoff=0.8)
     return f"; did you mean {near[0]}?" if near else "."
 
 
 def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[str]]:
-    """The settings, and one sentence for each value that had to be ignored."""
+    """Returns the settings, and one sentence for each value that had to be ignored."""
     given = {name: text for name, text in os.environ.items() if name.startswith(_PREFIX)}
     for key, value in (overrides or {}).items():
         if value is not None:

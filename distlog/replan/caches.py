@@ -10,7 +10,7 @@ from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 
 from distlog.analysis.training.ids import TableIds
 
-_BINS = 2000
+_BINS = 2000  # cache sizes at which the planner is given a table's miss rate
 proposer = EmbeddingOffloadScaleupProposer
 
 

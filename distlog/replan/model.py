@@ -63,11 +63,11 @@ def _collection(tables: list[TableConfig]) -> Any:
     ]
     # A class of its own, since the planner finds a module's sharder by the name of its class.
     # The enumerator also looks for a feature processor there.
-    own = type(f"{tables[0].module_type}{id(tables)}", (base,), {})
+    collection_class = type(f"{tables[0].module_type}{id(tables)}", (base,), {})
     # The planner does not see the weights of a collection inside one.
     hidden = "FeatureProcessed" in tables[0].module_type
     weighted = {"is_weighted": tables[0].weighted and not hidden} if pooled else {}
-    collection = own(tables=configs, device=torch.device("meta"), **weighted)
+    collection = collection_class(tables=configs, device=torch.device("meta"), **weighted)
     held = collection.embedding_bags if pooled else collection.embeddings
     for table in tables:
         if table.optimizer:
@@ -81,8 +81,8 @@ def _collection(tables: list[TableConfig]) -> Any:
 
 
 def _settings(call: PlannerCall, table: TableConfig) -> dict[str, Any]:
-    own = [sharder for sharder in call.sharders if sharder.name == table.sharder]
-    return own[0].settings if own else {}
+    matching = [sharder for sharder in call.sharders if sharder.name == table.sharder]
+    return matching[0].settings if matching else {}
 
 
 def _sharder(collection: Any, offered: dict[str, list[str]] | None, settings: Any) -> Any:

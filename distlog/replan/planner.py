@@ -128,7 +128,9 @@ class _Replayed(types.StorageReservation):  # type: ignore[misc]
 
     def reserve(self, topology: Any, *args: Any, **kwargs: Any) -> Any:
         self._reserved = reserved = copy.deepcopy(topology)
-        for device in reserved.devices if self._available else ():
+        if not self._available:
+            return reserved
+        for device in reserved.devices:
             left = of_rank(self._available, device.rank)
             for tier, field in _TIERS.items():
                 setattr(device.storage, tier, getattr(left, field))

@@ -1,4 +1,4 @@
-"""The lookups that each rank would serve under a new plan, from the ids that were measured."""
+"""Predicts each rank's lookups under a new plan, from the ids that were measured."""
 
 import functools
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ def _first_rows(table: Table) -> list[int]:
 
 
 def _spread(old: Table, new: Table, ids: TableIds | None) -> _Spread | None:
-    """Shards that were measured themselves are exact, and the profile is finer than others."""
+    """Says how lookups spread over rows: by measured shards if the cuts stay, else by profile."""
     was_measured = old.sharding_type in ROW_WISE and old.lookups and len(_first_rows(old)) > 1
     if ids and ids.row_blocks and not (was_measured and _first_rows(old) == _first_rows(new)):
         edges = np.linspace(0, 1, len(ids.row_blocks) + 1).tolist()

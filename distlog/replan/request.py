@@ -32,12 +32,12 @@ class Changes(NamedTuple):
 
 
 def recorded_call(sourced: SourcedPlan) -> PlannerCall:
-    """For a hand-built plan, the call that TorchRec's defaults would make."""
+    """Returns the recorded call. A hand-built plan gets the call that TorchRec's defaults make."""
     if sourced.call and sourced.call.topology:
         return sourced.call
     plan, on_gpu = sourced.plan, sourced.plan.device != "cpu"
     memory = next((rank.device_memory_bytes for rank in plan.ranks), None) or DEFAULT_HBM_BYTES
-    capacity = Storage(hbm_bytes=memory * on_gpu, ddr_bytes=DEFAULT_DDR_BYTES)
+    capacity = Storage(hbm_bytes=memory if on_gpu else 0, ddr_bytes=DEFAULT_DDR_BYTES)
     policy = Component(name="a reservation", module="", settings={"percentage": 0.15})
     return PlannerCall(
         planner="EmbeddingShardingPlanner",

@@ -38,7 +38,7 @@ def _flat(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(file: ConstraintsFile) -> str:
-    """One line for each table."""
+    """Writes the file as JSON, with one line for each table."""
 
     def line(name: str, value: Any) -> str:
         return json.dumps({name: value}, ensure_ascii=False)[1:-1]

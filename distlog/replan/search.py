@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from distlog.analysis.plans import Plan, SourcedPlan
 from distlog.analysis.plans.balance import CLEARLY
 from distlog.analysis.plans.shapes import lookup_balance
-from distlog.analysis.plans.splits import Split, splits
+from distlog.analysis.plans.splits import ColumnSplit, splits
 from distlog.analysis.record import Record
 from distlog.analysis.training.ids import table_ids
 from distlog.events.sharding import DATA_PARALLEL, UVM_CACHING, PlannerCall
@@ -21,8 +21,8 @@ from distlog.replan.request import Changes, wanted_call
 from distlog.store.layout import RunError
 
 _Edits = Mapping[str, Mapping[str, Any]]  # fields of constraints, by table
-_WORTH_IT = 1.1  # what a change of constraints must gain in balance
-_WORSE = 1.03
+_LEAST_GAIN = 1.1  # a change of constraints must improve the balance by this factor
+_WORSE = 1.03  # a new plan whose balance is worse by this factor gives way to the recorded one
 _LARGEST_SHARES = (1.0, 0.5, 0.25)  # of a rank's mean lookups, that a shard may keep
 _LEAST_LOAD_FACTOR = 0.01  # the planner only enlarges a cache, so each starts small
 
@@ -30,7 +30,7 @@ _LEAST_LOAD_FACTOR = 0.01  # the planner only enlarges a cache, so each starts s
 class Trial(NamedTuple):
     replayed: Replayed
     evenly_spread: list[str]  # row-wise tables whose ids were not measured by row
-    splits: tuple[Split, ...] = ()
+    splits: tuple[ColumnSplit, ...] = ()
 
     @property
     def plan(self) -> Plan:
@@ -41,8 +41,8 @@ class Trial(NamedTuple):
         return float("inf") if self.plan.error else lookup_balance(self.plan) or 1
 
     def beats(self, other: "Trial") -> bool:
-        """A lookup in a wide table costs more, so the values that are read may not suffer."""
-        is_better = self.balance * _WORTH_IT <= other.balance and not self.plan.error
+        """Tells whether the balance is clearly better and the peak of values read is no higher."""
+        is_better = self.balance * _LEAST_GAIN <= other.balance and not self.plan.error
         return is_better and _most_values(self.plan) <= _most_values(other.plan)
 
 
@@ -107,11 +107,12 @@ class _Search:
         return Trial(replayed, add_lookups(replayed.sourced, self._recorded.plan, self._ids))
 
     def with_same_replicas(self, free: Trial) -> tuple[Trial, Trial | None]:
-        """Returns also the plan that moved tables to or from data_parallel, if this one did."""
+        """Keeps the same tables data_parallel. Also returns `free`, if `free` changed them."""
         before = replicated(self._recorded.plan)
         call = free.replayed.sourced.call
+        candidates = call.candidates if call else []
         edits = {}
-        for table in call.candidates if call else ():
+        for table in candidates:
             types = {option.sharding_type for option in table.options}
             if DATA_PARALLEL in types and len(types) > 1:
                 kept = [DATA_PARALLEL] if table.name in before else sorted(types - {DATA_PARALLEL})
@@ -136,7 +137,7 @@ class _Search:
         return best
 
     def with_one_type_each(self, start: Trial) -> Trial:
-        """The planner tries a list of types in an order that differs from rank to rank."""
+        """Pins one type for each table, since ranks try a list of types in different orders."""
         wanted, of_script = start.replayed.wanted, self._recorded.constraints_of_script
         edits = {
             table.name: {"sharding_types": [table.sharding_type]}

@@ -1,1 +1,1 @@
-"""Summaries of a stream of ids, in fixed memory. They need NumPy, and no torch."""
+"""These modules summarise a stream of ids in fixed memory. They need NumPy, and no torch."""

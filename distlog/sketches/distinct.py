@@ -19,7 +19,7 @@ def registers(exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def estimate(ranks: NDArray[np.uint8]) -> float:
-    """Ertl's estimator (arXiv:1702.01284), which has no bias at small counts."""
+    """Applies Ertl's estimator (arXiv:1702.01284), which has no bias at small counts."""
     empty = float(np.mean(ranks == 0))
     if empty == 1:
         return 0.0

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_KEPT = 2048
+_KEPT = 2048  # ids; colder ones are forgotten, which keeps the memory fixed
 
 
 class Hottest:

@@ -1,4 +1,4 @@
-"""The misses of an LRU cache by size, from all lookups of a sample of the ids.
+"""Estimates the misses of an LRU cache by its size, from all lookups of a sample of the ids.
 
 A lookup misses if more other ids were looked up since its id's last lookup than the cache has
 rows. Among one id in N, that number is N times smaller (Waldspurger et al., FAST 2015). Fixed
@@ -14,14 +14,14 @@ Ints = NDArray[np.int64]
 THINNING = 16  # each level samples one in so many of the ids of the level before
 LEVELS = 4
 _DEPTH = 8192  # the sampled ids that a level remembers
-_AS_GOOD_AS_THE_COUNT = 6000
-_PLACE_BITS = 15  # enough for those and twice as many new lookups
+_AS_GOOD_AS_THE_COUNT = 6000  # a sample of so many ids errs as much as the HyperLogLog does
+_PLACE_BITS = 15  # enough for the remembered ids and twice as many new lookups
 # Cache sizes in sampled ids, four to a doubling. A smaller one holds too few of them to tell.
 _SIZES = np.unique(np.round(2 ** np.arange(5, 13.1, 0.25)).astype(np.int64))
 
 
 def highest_sampled_hash(one_in: int) -> int:
-    """The lowest are sampled. Id 0, which often pads, has the hash 0 and so never is."""
+    """Ids with a hash below this are sampled. Id 0, which often pads, hashes to 0 and never is."""
     return (1 << 64) // one_in - (1 << 63)
 
 
@@ -60,7 +60,7 @@ class _Level:
 
 
 def _smaller_before(values: Ints) -> Ints:
-    """For each of these distinct values, how many earlier ones are smaller."""
+    """Counts, for each of these distinct values, how many earlier ones are smaller."""
     size = len(values)
     width = max(math.isqrt(size), 1)
     blocks = -(-size // width)
@@ -96,7 +96,7 @@ class Reuse:
                 level.add(sampled[start : start + 2 * _DEPTH])
 
     def _scale(self, level: _Level, distinct: float) -> float:
-        """The real number of ids for each sampled one, which chance moves off `one_in`."""
+        """Returns how many real ids each sampled id stands for. Chance moves that off `one_in`."""
         if level.has_forgotten:
             return level.one_in
         # The count of distinct ids has an error too, as large as a sample of so many ids has.
@@ -104,7 +104,7 @@ class Reuse:
         return trust * distinct / max(len(level.ids), 1) + (1 - trust) * level.one_in
 
     def misses(self, distinct: float, lookups: int) -> list[tuple[int, int]]:
-        """Rows and missed lookups, up to the cache that holds every id."""
+        """Returns pairs of cache rows and missed lookups, up to the cache that holds every id."""
         points: list[tuple[float, float]] = []
         for level in self._levels:
             scale, covered = self._scale(level, distinct), points[-1][0] if points else 0
@@ -123,7 +123,7 @@ class Reuse:
         ]
 
     def by_lookups(self, distinct: float) -> list[tuple[float, float]]:
-        """How many ids have how many lookups each, in steps of a half doubling."""
+        """Returns pairs of lookups per id and number of such ids, in steps of a half doubling."""
         whole = (level for level in self._levels if not level.has_forgotten)
         level = next(whole, self._levels[-1])
         if len(level.ids) < _SIZES[0]:  # too few to stand for the others

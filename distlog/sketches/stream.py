@@ -1,4 +1,4 @@
-"""All that is kept on the host about the ids that reach one shard."""
+"""Holds all that the host keeps about the ids that reach one shard."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +36,8 @@ class Stream:
         if not self._waiting:
             return
         sampled = np.concatenate(self._by_hash)
-        ids = np.concatenate([own for own, _ in self._by_place])
-        weights = np.concatenate([own for _, own in self._by_place])
+        ids = np.concatenate([some for some, _ in self._by_place])
+        weights = np.concatenate([some for _, some in self._by_place])
         self._by_hash, self._by_place, self._waiting = [], [], 0
         self.reuse.add(sampled * GOLDEN)
         self.hottest.add(ids, weights)

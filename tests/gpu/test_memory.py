@@ -155,9 +155,9 @@ def check_ids():
 
 
 def counter_of(tables):
-    from distlog.integrations.torchrec.id_counting import Counter, Shard
+    from distlog.integrations.torchrec.id_counting import CountedShard, Counter
 
-    return Counter([Shard(f"t{number}", 0, 0, None, False) for number in range(tables)])
+    return Counter([CountedShard(f"t{number}", 0, 0, None, False) for number in range(tables)])
 
 
 def count_ids():

@@ -9,7 +9,7 @@ from exact_ids import lru_miss_rate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlog.integrations.torchrec.id_counting import Counter, Shard
+from distlog.integrations.torchrec.id_counting import CountedShard, Counter
 from distlog.sketches import reuse
 
 torchrec = pytest.importorskip("torchrec")
@@ -35,7 +35,7 @@ STREAMS = {
 
 
 def profile(ids, batch=1000):
-    counter, found = Counter([Shard("t", 0, 0, None, False)]), []
+    counter, found = Counter([CountedShard("t", 0, 0, None, False)]), []
     for part in torch.from_numpy(ids).split(batch):
         counter.add(torchrec.KeyedJaggedTensor(["f"], part, lengths=torch.tensor([len(part)])))
     counter.summarise(found.extend)
@@ -85,7 +85,7 @@ def test_ids_that_are_packed_into_high_bits_are_counted(shift):
 
 
 def test_a_light_table_beside_a_heavy_one_gets_no_false_hot_ids():
-    counter, found = Counter([Shard(name, 0, 0, None, False) for name in "ab"]), []
+    counter, found = Counter([CountedShard(name, 0, 0, None, False) for name in "ab"]), []
     for _ in range(20):
         ids, lengths = torch.randint(10**6, (100_512,)), torch.tensor([100_000, 512])
         counter.add(torchrec.KeyedJaggedTensor(["a", "b"], ids, lengths=lengths))
@@ -97,7 +97,7 @@ def test_a_light_table_beside_a_heavy_one_gets_no_false_hot_ids():
 def test_keys_that_span_the_pieces_of_a_huge_batch_keep_their_own_ids(as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
         monkeypatch.setattr(Counter, "_is_for_gpu", pretend_to_be_on_a_gpu)
-    shards = [Shard(name, 0, 0, None, False) for name in "ab"]
+    shards = [CountedShard(name, 0, 0, None, False) for name in "ab"]
     counter, found = Counter([shards[0], None, shards[1], shards[0]]), []
     keys = [np.arange(300_000) % 40_000, np.arange(70_000), np.full(400_000, 5), np.full(9, 77)]
     ids = torch.from_numpy(np.concatenate([*keys, np.arange(1000)])).int()  # padded

@@ -1,4 +1,4 @@
-"""What every family of findings returns."""
+"""Every check returns `Finding`s, and this module lays them out as text."""
 
 import textwrap
 
@@ -45,7 +45,7 @@ def wrap(text: str, indent: str = "", width: int = _WIDTH) -> str:
 
 
 def verdict(findings: list[Finding]) -> str:
-    """The first finding in short, for the job's console."""
+    """Words the first finding briefly, for the job's console."""
     first, *others = findings
     lines = [wrap(f"{first.severity}: {first.code}: {first.summary}")]
     if first.severity == ERROR or first.code == "hang":

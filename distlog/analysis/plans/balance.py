@@ -13,20 +13,21 @@ from distlog.analysis.plans.shapes import (
     of_rank,
     on_device,
 )
-from distlog.analysis.plans.splits import Split, splits
+from distlog.analysis.plans.splits import ColumnSplit, splits
 from distlog.events.sharding import DATA_PARALLEL, ROW_WISE
 
 CLEARLY = 1.2  # how much busier the busiest rank must be than it need be
 # A table's shape is worth changing only if that spares the busiest rank so many ids for each
 # sample of its own batch. With fewer, lookups are a small part of any step.
-_WORTH_RESHAPING = 8
+_WORTH_RESHAPING_IDS = 8
+_AS_BUSY = 0.95  # a rank with this share of the peak's lookups is one of the busiest
 
 
 class Skew(NamedTuple):
     busiest: list[int]
     now: float  # the busiest rank's lookups over the mean
     possible: float
-    splits: list[Split]  # the tables that have to be cut by columns for that
+    splits: list[ColumnSplit]  # the tables that have to be cut by columns for that
     uneven: list[Table]  # the row-wise tables whose ids have to spread evenly for that
 
 
@@ -37,14 +38,14 @@ class _Piece(NamedTuple):
 
 
 def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
-    """The least change that clearly helps: moving shards, splitting tables, or spreading ids."""
+    """Finds the least change that clearly helps: moving shards, cutting tables or spreading ids."""
     plan = sourced.plan
     now = lookup_balance(plan)
     if not now or now < CLEARLY:
         return None
     peak = max(rank.lookups or 0 for rank in plan.ranks)
-    busiest = [rank.rank for rank in plan.ranks if (rank.lookups or 0) >= peak * 0.95]
-    # Splitting has a price in communication, so only a table that is a load by itself.
+    busiest = [rank.rank for rank in plan.ranks if (rank.lookups or 0) >= peak * _AS_BUSY]
+    # Splitting has a price in communication, so only tables that fill a rank are split first.
     heavy = [s for s in splits(sourced, plan, 1.0) if s.table.sharding_type not in ROW_WISE]
     allowed = [split for split in heavy if not split.forbidden_by]
     halves = [s for s in splits(sourced, plan, 0.5) if s.table.sharding_type not in ROW_WISE]
@@ -61,7 +62,7 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
         if not possible or now < possible * CLEARLY:
             continue
         spared = peak * (1 - possible / now) / (plan.measured_batch_size or 1)
-        if spared >= _WORTH_RESHAPING or not is_reshaping:
+        if spared >= _WORTH_RESHAPING_IDS or not is_reshaping:
             return Skew(busiest, now, possible, cut, evened)
     return None
 
@@ -72,7 +73,7 @@ def is_uneven(table: Table) -> bool:
 
 
 def _possible(sourced: SourcedPlan, pieces: Mapping[Key, int], evened: list[Table]) -> float | None:
-    """Places the shards again, busiest first, within memory. None unless that saves work too."""
+    """Returns the balance after placing the shards anew, or None unless that saves work too."""
     plan, call = sourced.plan, sourced.call
     work = {rank.rank: 0.0 for rank in plan.ranks}
     fixed = {rank.rank: _Piece(0, 0, 0) for rank in plan.ranks}
@@ -122,7 +123,7 @@ def _add(load: _Piece, piece: _Piece) -> _Piece:
 def _place(
     pieces: list[_Piece], fixed: dict[int, _Piece], room: dict[int, float]
 ) -> list[tuple[_Piece, int]]:
-    """Each rank's load, or nothing if they do not fit."""
+    """Puts each piece on the idlest rank with room. Returns the loads, or [] if one has none."""
     ranks = sorted((load, rank) for rank, load in fixed.items())
     for piece in sorted(pieces, reverse=True):
         full = []

@@ -1,4 +1,4 @@
-"""What differs between two plans: inputs, then placements, then the effect on each rank."""
+"""Compares two plans: their inputs, then their placements, then the effect on each rank."""
 
 from typing import Any
 
@@ -67,7 +67,7 @@ def changes(prefix: str, before: Any, after: Any) -> list[Change]:
 
 
 def _named(items: Any) -> dict[str, Any]:
-    """By table name, with the module's path only where a name repeats."""
+    """Keys the items by table name, with the module's path only where a name repeats."""
     names = [item.name for item in items]
     unique = len(set(names)) == len(names)
     return {item.name if unique else f"{item.module}.{item.name}": item for item in items}
@@ -87,24 +87,25 @@ def _components(mine: list[Component], theirs: list[Component]) -> Any:
     return {f"{c.name}[{i}]" if repeated else c.name: c.settings for i, c in enumerate(mine)}
 
 
-def _inputs(own: SourcedPlan, other: SourcedPlan, versions: dict[str, str]) -> dict[str, Any]:
+def _inputs(sourced: SourcedPlan, other: SourcedPlan, versions: dict[str, str]) -> dict[str, Any]:
     tables = {
         name: {
             k: v for k, v in msgspec.structs.asdict(config).items() if k not in ("name", "sharder")
         }
-        for name, config in _named(list(own.configs.values())).items()
+        for name, config in _named(list(sourced.configs.values())).items()
     }
-    call, theirs = own.call, other.call
+    call, theirs = sourced.call, other.call
     if not (call and theirs):
         planner = call.planner if call else "none (built by hand)"
-        shape = {"world_size": own.plan.world_size, "compute_device": own.plan.device}
+        shape = {"world_size": sourced.plan.world_size, "compute_device": sourced.plan.device}
         return {"tables": tables, "planner": planner, "topology": shape, "versions": versions}
     topology: dict[str, Any] = msgspec.to_builtins(call.topology) or {}
     topology |= topology.pop("settings", {})
     topology.pop("capacity", None)
-    for tier in ("hbm_bytes", "ddr_bytes", "ssd_bytes") if call.topology else ():
-        sizes = [getattr(rank, tier) for rank in call.topology.capacity] if call.topology else []
-        topology[tier] = sizes[0] if len(set(sizes)) == 1 else sizes
+    if call.topology:
+        for tier in ("hbm_bytes", "ddr_bytes", "ssd_bytes"):
+            sizes = [getattr(rank, tier) for rank in call.topology.capacity]
+            topology[tier] = sizes[0] if len(set(sizes)) == 1 else sizes
     policies = [c.reservation.policy if c.reservation else None for c in (call, theirs)]
     dense = [c.reservation.dense if c.reservation else None for c in (call, theirs)]
     return {

@@ -1,4 +1,4 @@
-"""What a file of constraints promised, beside what the run that was given it measured."""
+"""Sets the gain that a file of constraints promised beside the gain that a run measured."""
 
 import msgspec
 

@@ -39,7 +39,7 @@ def add(record: Record, sourced: SourcedPlan) -> None:
         traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt), senders)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
     plan.ranks = rank_totals(plan, sourced.call)
-    times = {own.rank: own for own in step_times(record, plan.attempt)}
+    times = {timed.rank: timed for timed in step_times(record, plan.attempt)}
     for rank in plan.ranks:
         rank.device_memory_bytes = memory.get(rank.rank)
         if rank.rank in times:

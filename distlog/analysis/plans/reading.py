@@ -1,4 +1,4 @@
-"""Sharding plans: what was planned, and what the ranks applied."""
+"""Reads the plans that the planner made, and the plans that the ranks applied."""
 
 import collections
 import itertools
@@ -30,7 +30,7 @@ from distlog.merge.rows import Typed
 
 
 def all_plans(record: Record) -> list[SourcedPlan]:
-    """In the order in which they were made. A planned plan that was then applied stands once."""
+    """Lists the plans, oldest first. A plan that was planned and then applied is listed once."""
     found: list[tuple[float, SourcedPlan]] = []
     for attempt in record.manifest.attempts:
         calls = record.typed(PlannerCall, attempt.number)
@@ -51,7 +51,7 @@ def all_plans(record: Record) -> list[SourcedPlan]:
 
 
 def _given(record: Record, sourced: SourcedPlan) -> GivenConstraints | None:
-    """The last that the planner's rank recorded before the planner's own event."""
+    """Returns the last constraints that the planner's rank recorded before it planned."""
     calls = record.typed(PlannerCall, sourced.plan.attempt)
     if not (call := next((event for event in calls if event.data is sourced.call), None)):
         return None
@@ -61,14 +61,14 @@ def _given(record: Record, sourced: SourcedPlan) -> GivenConstraints | None:
 
 
 def current_plan(record: Record) -> SourcedPlan | None:
-    """The applied plan, else the last one planned."""
+    """Returns the last plan that was applied, or else the last that was planned."""
     plans = record.derived(all_plans)
     applied = [sourced for sourced in plans if sourced.plan.applied_by]
     return next(reversed(applied or plans), None)
 
 
 def plans_in_use(record: Record) -> list[SourcedPlan]:
-    """The current plan, after those of other models that ran beside it, such as a teacher."""
+    """Lists the plans of models that ran beside the current one (a teacher, say), then its plan."""
     if not (current := current_plan(record)):
         return []
     plans = [sourced for sourced in record.derived(all_plans) if sourced.plan.applied_by]
@@ -118,7 +118,7 @@ def _key(item: Placement | TableConfig) -> Key:
 
 
 def _layout(placement: Placement) -> object:
-    """DMPCollection renumbers a plan's ranks, so they are not part of this."""
+    """Describes a placement without its ranks, because DMPCollection renumbers them."""
     pieces = [(shard.offsets, shard.sizes) for shard in unpack(placement.shards)]
     return placement.name, placement.sharding_type, placement.compute_kernel, pieces
 
@@ -153,10 +153,10 @@ def _applied(
 def _planned_by(
     calls: list[PlannerCall], placements: list[Placement]
 ) -> tuple[PlannerCall | None, dict[Key, Placement]]:
-    """The call that made most of these placements, and its estimates for them."""
+    """Returns the planner call that made most of these placements, and its estimates for them."""
     best: tuple[tuple[int, int], PlannerCall | None, dict[Key, Placement]] = ((1, 0), None, {})
     for call in calls:
-        # By name too: shard() applies one module's plan, and is not told the module's path.
+        # A name alone matches too, since shard() is not told the path of its module.
         theirs = {key: p for p in call.plan for key in (("", p.name), _key(p))}
         pairs = [(p, theirs[_key(p)]) for p in placements if _key(p) in theirs]
         pairs = [(mine, source) for mine, source in pairs if _layout(mine) == _layout(source)]

@@ -1,4 +1,4 @@
-"""A plan as data. These structs are also the JSON of `distlog plan`."""
+"""These structs hold a plan, and are also the JSON of `distlog plan`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ Key = tuple[str, str]  # module and table
 
 
 class Amounts(msgspec.Struct, kw_only=True, gc=False):
-    """What adds up from shards to a rank. None is unknown."""
+    """These amounts add up from shards to a rank. None means unknown."""
 
     estimated_bytes: int | None = None
     estimated_device_bytes: int | None = None  # the part in HBM; on CPU, all of it
@@ -33,7 +33,7 @@ class Shard(Amounts, kw_only=True):
 
 
 class Drift(msgspec.Struct, kw_only=True):
-    """A lasting change in a table's ids a sample, which began between two sampled steps."""
+    """A table's ids per sample have changed for good, starting between two sampled steps."""
 
     before: float
     after: float
@@ -103,7 +103,7 @@ class Plan(msgspec.Struct, kw_only=True):
 
 
 class SourcedPlan(NamedTuple):
-    """A plan with the events that it was read from."""
+    """Holds a plan with the events that it was read from."""
 
     plan: Plan
     call: PlannerCall | None
@@ -150,7 +150,7 @@ def rank_totals(plan: Plan, call: PlannerCall | None) -> list[RankTotal]:
 
 
 def imbalance(values: Sequence[float | None]) -> float | None:
-    """The largest value as a multiple of the mean."""
+    """Returns the largest value as a multiple of the mean."""
     known = [value for value in values if value is not None]
     return max(known) * len(known) / sum(known) if sum(known) else None
 

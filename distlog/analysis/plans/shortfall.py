@@ -1,4 +1,4 @@
-"""Why a planner call failed: what did not fit where, and the least change that gives it room."""
+"""Explains a failed planner call: what did not fit where, and the least change that helps."""
 
 import heapq
 import math
@@ -16,6 +16,7 @@ from distlog.events.sharding import (
 )
 
 _SHOWN_TABLES = 5
+_AS_LEAN = 1.05  # an option with up to this many times the least bytes counts as equally lean
 _WORDS = {"hbm_bytes": ("HBM", "hbm_cap"), "ddr_bytes": ("host memory", "ddr_cap")}
 
 
@@ -93,7 +94,7 @@ def reserved_share(call: PlannerCall, tier: str) -> float:
 
 
 def reserved_bytes(call: PlannerCall, tier: str, rank: int = 0) -> int:
-    """What the reservation took beyond its percentage."""
+    """Returns the bytes that the reservation took beyond its percentage."""
     if not (call.reservation and call.topology):
         return 0
     if not (available := call.reservation.available):
@@ -139,9 +140,9 @@ def _reservation_too_large(call: PlannerCall, topology: Topology) -> Shortfall:
 
 
 def _leanest(options: list[Option], tier: str) -> Option:
-    """The one that is easiest to place: the least in all, then the smallest pieces."""
+    """Picks the option with the smallest shards among those that take about the least memory."""
     least = min(getattr(option.storage, tier) for option in options)
-    close = [option for option in options if getattr(option.storage, tier) <= least * 1.05]
+    close = [option for option in options if getattr(option.storage, tier) <= least * _AS_LEAN]
     return min(close, key=lambda option: getattr(option.largest_shard, tier))
 
 
@@ -161,14 +162,19 @@ def _fullest_rank(options: list[Option], tier: str, ranks: int) -> int:
 
 
 def _demands(call: PlannerCall, topology: Topology) -> list[tuple[str, dict[str, Option]]]:
-    """What each kind of memory has to hold at the least, by table."""
+    """Lists, for each kind of memory, the leanest option of each table that it has to hold."""
     assert call.reservation
     tables = {table.name: table.options for table in call.candidates if table.options}
     if topology.compute_device == "cpu":
-        return [("ddr_bytes", {name: _leanest(own, "ddr_bytes") for name, own in tables.items()})]
+        return [
+            (
+                "ddr_bytes",
+                {name: _leanest(options, "ddr_bytes") for name, options in tables.items()},
+            )
+        ]
     room = sum(rank.hbm_bytes for rank in call.reservation.available)
     room *= topology.world_size // len(call.reservation.available)
-    least = {name: _leanest(own, "hbm_bytes") for name, own in tables.items()}
+    least = {name: _leanest(options, "hbm_bytes") for name, options in tables.items()}
     room -= sum(option.storage.hbm_bytes for option in least.values())
     on_host = {}
     for name in sorted(tables, key=lambda name: -least[name].storage.ddr_bytes):

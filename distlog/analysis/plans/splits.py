@@ -1,4 +1,4 @@
-"""Which tables are too busy to stay whole, and the constraint that cuts each by columns."""
+"""Finds the tables that are too busy to stay whole, and the constraint that cuts each one."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,9 +9,10 @@ from distlog.events.sharding import DATA_PARALLEL
 
 COLUMN_WISE = "column_wise"
 _COLUMNS_STEP = 4  # FBGEMM's kernels take widths that are multiples of this
+_ROUNDING = 1.001  # so that a shard exactly at the limit is not taken to be above it
 
 
-class Split(NamedTuple):
+class ColumnSplit(NamedTuple):
     table: Table
     # Without it the planner leaves whole what is narrower than its default block of 128.
     min_partition: int
@@ -32,20 +33,22 @@ class Split(NamedTuple):
         return f"{self.table.name!r}: ParameterConstraints({given})"
 
 
-def splits(recorded: SourcedPlan, plan: Plan, largest_share: float) -> list[Split]:
-    """For the tables of `plan` that have a shard above that share of a rank's mean lookups."""
+def splits(recorded: SourcedPlan, plan: Plan, largest_share: float) -> list[ColumnSplit]:
+    """Proposes a cut for each table with a shard above `largest_share` of a rank's mean lookups."""
     limit = largest_share * sum(table.lookups for table in plan.tables) / len(plan.ranks)
     busy = [
         table
         for table in plan.tables
         if table.sharding_type != DATA_PARALLEL
-        and max(shard.lookups or 0 for shard in table.shards) > limit * 1.001
+        and max(shard.lookups or 0 for shard in table.shards) > limit * _ROUNDING
     ]
     busy.sort(key=lambda table: -table.lookups)
     return list(_cut(recorded, busy, limit, len(plan.ranks))) if busy else []
 
 
-def _cut(recorded: SourcedPlan, tables: list[Table], limit: float, ranks: int) -> Iterator[Split]:
+def _cut(
+    recorded: SourcedPlan, tables: list[Table], limit: float, ranks: int
+) -> Iterator[ColumnSplit]:
     offers = candidates_by_key(recorded.call) if recorded.call else {}
     for table in tables:
         offer, config = offers.get(table.key), recorded.configs.get(table.key)
@@ -58,7 +61,9 @@ def _cut(recorded: SourcedPlan, tables: list[Table], limit: float, ranks: int) -
         ]
         if not widths:
             continue
-        enough = [width for width in widths if table.lookups * width / table.dim <= limit * 1.001]
+        enough = [
+            width for width in widths if table.lookups * width / table.dim <= limit * _ROUNDING
+        ]
         width = max(enough, default=widths[0])
         counts = (
             [o.shard_count for o in offer.options if o.sharding_type == COLUMN_WISE]
@@ -66,7 +71,7 @@ def _cut(recorded: SourcedPlan, tables: list[Table], limit: float, ranks: int) -
             else []
         )
         forbidden_by = _forbidden_by(recorded.constraints_of_script.get(table.name, {}), width)
-        yield Split(table, width, forbidden_by, max(counts, default=1) >= table.dim // width)
+        yield ColumnSplit(table, width, forbidden_by, max(counts, default=1) >= table.dim // width)
 
 
 def _forbidden_by(constraints: dict[str, Any], width: int) -> str:

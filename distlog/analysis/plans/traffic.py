@@ -1,4 +1,4 @@
-"""How many ids each table and shard gets, from the sampled batches."""
+"""Works out from the sampled batches how many ids each table and each shard gets."""
 
 import collections
 import itertools
@@ -12,8 +12,10 @@ from distlog.merge.rows import Typed
 
 _ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
 _Sampled = Sequence[Typed[Inputs]] | Sequence[Typed[Served]]
-_LONGEST_GAP = 512  # between two sampled steps
-_DRIFT_RATIO, _DRIFT_IDS, _SETTLED_SAMPLES = 1.5, 1.0, 3
+_LONGEST_GAP = 512  # steps between two samples
+# Batches vary, so ids per sample have drifted only if they differ by this factor and this count.
+_DRIFT_RATIO, _DRIFT_IDS = 1.5, 1.0
+_SETTLED_SAMPLES = 3  # the last ones must all agree, so that one odd batch is no drift
 
 
 def add(
@@ -23,7 +25,7 @@ def add(
     last_step: int | None,
     ranks: int,
 ) -> None:
-    """All of the `ranks` send ids, though the samples may be of only some."""
+    """Sets each table's ids and lookups. All `ranks` send ids, even if only some were sampled."""
     weight = _steps_by_sample(inputs, last_step)
     samples = sum(e.data.samples * len(e.ranks) * weight[e.step] for e in inputs)
     if not samples:
@@ -40,7 +42,7 @@ def add(
     by_step = _ids_a_sample_by_step(inputs)
     for table in tables:
         table.ids_per_sample = {f: round(ids[f] / samples, 9) for f in table.features}
-        table.drift = _drift({s: _of_table(table, own) for s, own in by_step.items()})
+        table.drift = _drift({s: _of_table(table, by_feature) for s, by_feature in by_step.items()})
         set_lookups(table, ranks, usual, sent, _as_served(table, received))
 
 
@@ -63,10 +65,13 @@ def _means(events: _Sampled, last_step: int | None, features: set[str]) -> _ByRa
     for event in events:
         for rank in event.ranks:
             for feature in features.intersection(event.data.ids):
-                own = sums[rank].setdefault(feature, [0, 0])
-                own[0] += event.data.ids[feature] * weight[event.step]
-                own[1] += weight[event.step]
-    return {r: {f: ids / steps for f, (ids, steps) in own.items()} for r, own in sums.items()}
+                ids_and_steps = sums[rank].setdefault(feature, [0, 0])
+                ids_and_steps[0] += event.data.ids[feature] * weight[event.step]
+                ids_and_steps[1] += weight[event.step]
+    return {
+        r: {f: ids / steps for f, (ids, steps) in by_feature.items()}
+        for r, by_feature in sums.items()
+    }
 
 
 def _ids_a_sample_by_step(inputs: list[Typed[Inputs]]) -> dict[int, dict[str, float]]:
@@ -80,7 +85,7 @@ def _ids_a_sample_by_step(inputs: list[Typed[Inputs]]) -> dict[int, dict[str, fl
 
 
 def _drift(by_step: dict[int, float]) -> Drift | None:
-    """Only where every one of the last samples lies far outside all of the first ones."""
+    """Finds a drift only where each of the last samples lies far outside all of the first ones."""
     steps, values = list(by_step), list(by_step.values())
     if len(values) < 2 * _SETTLED_SAMPLES + 2:
         return None

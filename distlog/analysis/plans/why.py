@@ -1,4 +1,4 @@
-"""What the record says about why a table was placed as it was."""
+"""Tells from the record why a table was placed as it was."""
 
 import difflib
 from typing import Any
@@ -14,7 +14,7 @@ DEFAULT_BATCH_SIZE, DEFAULT_HBM_BYTES, DEFAULT_DDR_BYTES = 512, 32 << 30, 128 <<
 _OPT_IN_KERNELS = ("key_value", "virtual_table")
 
 
-class Choice(msgspec.Struct, kw_only=True):
+class TableOption(msgspec.Struct, kw_only=True):
     sharding_type: str
     compute_kernel: str
     chosen: bool
@@ -29,14 +29,14 @@ class Choice(msgspec.Struct, kw_only=True):
 class Why(msgspec.Struct, kw_only=True):
     table: str
     module: str
-    options: list[Choice]
+    options: list[TableOption]
     constraints: dict[str, Any]
     removed: list[str]
     defaults: list[str]
 
 
 def candidates_by_key(call: PlannerCall) -> dict[Key, Candidates]:
-    """Also under no module, since shard() is not told a module's path."""
+    """Keys each table with its module and without, since shard() is not told a module's path."""
     return {(module, c.name): c for c in call.candidates for module in ("", c.module)}
 
 
@@ -63,7 +63,7 @@ def of_table(
 ) -> Why:
     chosen = placed and (placed.sharding_type, placed.compute_kernel)
     options = [
-        Choice(
+        TableOption(
             sharding_type=option.sharding_type,
             compute_kernel=option.compute_kernel,
             chosen=(option.sharding_type, option.compute_kernel) == chosen,
@@ -87,7 +87,7 @@ def of_table(
 
 
 def _offered(table: Candidates, constraints: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """The sharding types, and the kernels of the allowed types, that need no opting in."""
+    """Returns the sharding types, and the kernels of the allowed types, that need no opting in."""
     types = [kind for kind in table.offered if kind != "grid_shard"]
     allowed = constraints.get("sharding_types") or types
     kernels = {kernel for kind in allowed for kernel in table.offered.get(kind, ())}
@@ -113,7 +113,7 @@ def has_no_option(call: PlannerCall, table: Candidates) -> bool:
 
 
 def _defaults(call: PlannerCall, config: TableConfig) -> list[str]:
-    """Inputs that stand at TorchRec's default, whether or not the script spelt them out."""
+    """Lists the inputs that have TorchRec's default value, even if the script spelt it out."""
     constraints, found = call.constraints.get(config.name, {}), []
     if "pooling_factors" not in constraints:
         features = len(config.features)
@@ -132,7 +132,7 @@ def _defaults(call: PlannerCall, config: TableConfig) -> list[str]:
 
 
 def capacity_text(plan: Plan) -> str:
-    """Whose figure the capacity is: the planner never looks at the machine."""
+    """Says where the capacity comes from, since the planner never looks at the machine."""
     rank = next((rank for rank in plan.ranks if rank.capacity_bytes), None)
     if not rank:
         return ""

@@ -1,1 +1,1 @@
-"""Watched tensors: one run's summaries, and two runs side by side."""
+"""These modules read the summaries of watched tensors, and compare those of two runs."""

@@ -97,7 +97,7 @@ def _first_difference(
 
 
 def _load(path: str | None) -> Any:
-    """Without torch. None for a damaged file, or for a type that NumPy lacks."""
+    """Reads a tensor without torch. Returns None for a damaged file or a type that NumPy lacks."""
     import numpy
     import safetensors
 

@@ -1,4 +1,4 @@
-"""The order in which watched tensors were computed, over all ranks, and the first with a NaN."""
+"""Puts all ranks' watched tensors in the order of computing, and finds the first with a NaN."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,12 +8,12 @@ from distlog.analysis.tensors.summaries import TensorSummary, tensors
 
 
 def by_label(of_a_step: Iterable[TensorSummary]) -> dict[str, list[TensorSummary]]:
-    """In the order in which they ran, also where a module runs on some ranks only."""
+    """Groups the summaries by label in running order, even if a module runs on some ranks only."""
     order: list[str] = []
     found: dict[str, list[TensorSummary]] = {}
-    for _, own in itertools.groupby(of_a_step, lambda item: item.rank):
+    for _, rank_items in itertools.groupby(of_a_step, lambda item: item.rank):
         new: list[str] = []
-        for item in own:
+        for item in rank_items:
             if item.label not in found:
                 new.append(item.label)
             elif new and item.label not in new:
@@ -25,7 +25,7 @@ def by_label(of_a_step: Iterable[TensorSummary]) -> dict[str, list[TensorSummary
 
 
 def first_nan(record: Record) -> list[TensorSummary]:
-    """The first tensor that held a NaN, from each rank on which it did. Empty if none did."""
+    """Returns the first tensor that held a NaN, once for each rank on which it did, or []."""
     query = f"""SELECT DISTINCT attempt, step FROM {record.rows.source}
         WHERE kind = 'torch.tensors' AND step IS NOT NULL AND regexp_matches(data, '"nans":[1-9]')
         ORDER BY attempt, step"""

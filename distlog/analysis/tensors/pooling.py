@@ -1,4 +1,4 @@
-"""One tensor's summaries from several ranks, as one."""
+"""Combines several ranks' summaries of one tensor."""
 
 import math
 from collections.abc import Sequence

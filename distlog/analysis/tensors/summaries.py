@@ -1,4 +1,4 @@
-"""Watched tensors and regroupings."""
+"""Reads the summaries of watched tensors, and the regroupings of embeddings."""
 
 import contextlib
 import fnmatch
@@ -41,7 +41,7 @@ class TensorSummary(msgspec.Struct, kw_only=True):
         return f"{self.module}{self.name}{again}{' grad' if self.gradient else ''}"
 
     def load(self) -> Any:
-        """The tensor itself, as a torch.Tensor on CPU."""
+        """Loads the tensor itself, as a torch.Tensor on CPU."""
         if not self.kept:
             raise RunError(
                 f"{self.label} was not kept at step {self.step}: set DISTLOG_WATCH_KEEP to a size,"
@@ -68,7 +68,7 @@ def tensors(
     ranks: Sequence[int] = (),
     steps: tuple[int, int] | None = None,
 ) -> list[TensorSummary]:
-    """By attempt, step and rank, and within those in the order in which they were computed."""
+    """Lists the summaries by attempt, step and rank, and then in the order of computing."""
     patterns, found = list(modules), []
     for attempt, step, rank, data in _in_rank_order(record, ranks, steps):
         if not any(fnmatch.fnmatchcase(data.module, pattern) for pattern in patterns):
@@ -105,7 +105,7 @@ def _in_rank_order(
 
 
 def watch_gaps(record: Record) -> list[str]:
-    """What was asked for and could not be seen."""
+    """Says what the user asked to watch and distlog could not see."""
     requests = [event.data for event in record.typed(Watching)]
     if not requests:
         return []

@@ -1,1 +1,1 @@
-"""Training frameworks: their own steps, and the values that they log."""
+"""These integrations follow a training framework's steps, and record the values that it logs."""

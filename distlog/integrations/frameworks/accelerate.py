@@ -31,7 +31,7 @@ def _attach_optimizer(module: Any) -> None:
 
 
 def _is_counting() -> bool:
-    """Trainer uses Accelerate too, and knows the step's number."""
+    """Stands back under Trainer, which uses Accelerate too and knows the step's number."""
     return bool(_expected) and not loops.is_running() and active().steps.source != BY_PIPELINE
 
 

@@ -38,7 +38,7 @@ def _attach_results(module: Any) -> None:
 
 
 def _see_hook(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> None:
-    """Runs several times in every step."""
+    """Follows the step through Lightning's hooks. It runs several times in every step."""
     global _is_sanity_check
     if hook_name == "on_train_batch_start":
         loops.work_on(trainer.global_step)
@@ -61,7 +61,7 @@ def _see_hook(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> None:
 
 
 def _enter_forward(*args: Any, **kwargs: Any) -> None:
-    """It runs in the optimizer's closure, after the optimizer's step has begun."""
+    """Enters the forward phase, which Lightning runs in a closure inside the optimizer's step."""
     loops.enter(FORWARD)
 
 
@@ -79,7 +79,7 @@ def _record_of_epoch(value: Any, metric: Any, *args: Any, **kwargs: Any) -> None
 
 
 def _record(meta: Any, value: Any, on_step: bool) -> None:
-    """Under the name that Lightning's loggers get."""
+    """Records the value under the name that Lightning's loggers get."""
     name = meta.forked_name(on_step)
     if meta.add_dataloader_idx and meta.dataloader_idx is not None:
         name += f"/dataloader_idx_{meta.dataloader_idx}"

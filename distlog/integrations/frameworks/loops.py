@@ -1,4 +1,4 @@
-"""What any framework's training loop tells the step counter and the metrics."""
+"""Passes a framework's steps to the step counter, and its logged values to the metrics."""
 
 import os
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""What the job logs, warns of and prints."""
+"""These integrations record what the job logs, warns of and prints."""

@@ -24,7 +24,7 @@ from distlog.settings import LEVELS
 from distlog.store import echo
 
 _INFO = LEVELS["INFO"]  # what a printed line counts as
-_LOOK_SECONDS = 1
+_LOOK_SECONDS = 1  # `print` looks for a reopened stream for this long after a sign of one
 _SAVED_CHARACTERS = 1 << 14  # of an unfinished line, which is more than the progress record holds
 _CONSOLE = "_DISTLOG_CONSOLE"  # tells a rank's children which files its stdout and stderr are
 _printing_traceback = Nesting()
@@ -45,7 +45,7 @@ def _publish_console() -> None:
 
 
 def _split(text: str) -> tuple[list[str], str]:
-    """The finished lines and the rest. A traceback counts as one line, so that it stays whole."""
+    """Returns the finished lines and the rest. A traceback counts as one line, to stay whole."""
     at = text.find(TRACEBACK)
     if at < 0:
         *lines, rest = text.split("\n")
@@ -58,7 +58,7 @@ def _split(text: str) -> tuple[list[str], str]:
 
 
 class _Tap:
-    """What one of stdout and stderr prints, through whichever stream."""
+    """Records what is printed to one of stdout and stderr, through whichever stream object."""
 
     def __init__(self, source: str, fd: int) -> None:
         self._source, self._fd = source, fd
@@ -104,7 +104,7 @@ class _Tap:
         self._save_unfinished()
 
     def _record_whole_lines(self, text: str) -> str:
-        """Returns the rest."""
+        """Records the finished lines of `text`, and returns the unfinished rest."""
         if "PRIVATE KEY-----" in text:  # its lines, one by one, would not look like a secret
             text = Secrets().redact(text)
         lines, rest = _split(text)
@@ -117,13 +117,15 @@ class _Tap:
 
     def _record(self, lines: list[str]) -> None:
         recorder = active()
-        for line in lines if recorder.settings.level <= _INFO else ():
+        if recorder.settings.level > _INFO:
+            return
+        for line in lines:
             shown = line if TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
             if shown.strip():
                 recorder.observe(Log(level="INFO", message=shown, source=self._source))
 
     def _save_unfinished(self) -> None:
-        """It would otherwise die with the rank."""
+        """Keeps an unfinished line in the progress record, since it would die with the rank."""
         recorder, rest = active(), "\n".join(self._unfinished.values())
         if (
             rest != self._saved
@@ -206,7 +208,7 @@ def flush() -> None:
 
 
 def _in_one_piece(original: Any) -> Any:
-    """It prints frame by frame."""
+    """Holds a traceback together, since `print_exception` prints it frame by frame."""
 
     def print_exception(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -253,7 +255,7 @@ class _Print:
         )
 
     def restore(self) -> None:
-        """At each of the watchdog's ticks, which also finds a stream that nobody announced."""
+        """Looks for new streams at each watchdog tick, and puts `print` back when it is due."""
         is_over = time.monotonic() > self._looks_until
         _follow_rewrapped_streams()
         if is_over and builtins.print is self._replacement:  # else the script's own is in front

@@ -18,8 +18,11 @@ _queued: OrderedDict[object, pending.Line] = OrderedDict()
 
 
 def survey(logger: logging.Logger, level: int) -> tuple[logging.Handler | None, bool, bool]:
-    """The last handler that gets such a record, whether any of those that do may mask it, and
-    whether a handler with filters is passed over."""
+    """Looks at the handlers that would get a record of this level.
+
+    It returns the last of them, whether any of them may mask the record, and whether a handler with
+    filters is passed over.
+    """
     last, may_mask, skips_filter, has_any = None, False, False, False
     ancestor: logging.Logger | None = logger
     while ancestor:
@@ -65,7 +68,7 @@ def hand_to_listener(handler: Any, record: logging.LogRecord, line: pending.Line
 
 
 def _key(record: logging.LogRecord) -> tuple[float, int | None, int]:
-    """The queue carries a copy of the record."""
+    """Identifies a record by its fields, since the queue carries only a copy of it."""
     return record.created, record.thread, record.lineno
 
 

@@ -15,6 +15,7 @@ from distlog.events.job import TRACEBACK
 _CONTAINERS = (list, tuple, set, frozenset)
 _VALUE_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid")
 _VALUES = {"builtins": ("bytes", "complex", "range"), "torch": ("Size", "device", "dtype")}
+# These bound the time that one log call spends on nested containers and on chained exceptions.
 _MAX_DEPTH, _MAX_ITEMS, _MAX_CHAIN = 8, 10_000, 10
 
 
@@ -64,7 +65,7 @@ def _has_library_str(kind: type) -> bool:
 
 
 def stand_in(value: Any, inside: tuple[int, ...] = ()) -> Any:
-    """The value with each object in it that is not built in given by its type."""
+    """Returns the value, with the name of its type in place of each object that is not built in."""
     kind = type(value)
     if is_built_in(value, len(inside)):
         return value
@@ -83,7 +84,7 @@ def stand_in(value: Any, inside: tuple[int, ...] = ()) -> Any:
 
 
 def without_text(value: Any) -> Any:
-    """A call's arguments with only their numbers, for a line that the job's masks will not see."""
+    """Keeps only the numbers among a call's arguments, for a line that no mask of the job sees."""
     if type(value) is dict:
         return {key: _number_or_type(item) for key, item in value.items()}
     return tuple(map(_number_or_type, value)) if type(value) in (list, tuple) else ()

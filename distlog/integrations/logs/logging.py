@@ -23,7 +23,7 @@ _DATA_CHANNELS = ("torch.__trace",)  # structured compiler traces, with empty me
 _FILTERS_MAY_REPLACE = sys.version_info >= (3, 12)
 
 
-class _Line(pending.Line):
+class _LoggingLine(pending.Line):
     def __init__(self, record: logging.LogRecord, is_replay: bool) -> None:
         self.is_inert = records.is_inert(record)
         message = records.message(record) if self.is_inert else None
@@ -97,7 +97,7 @@ def _wrap_call_handlers(original: Any) -> Any:
 def _wrap_get_message(original: Any) -> Any:
     def get_message(self: Any, *args: Any, **kwargs: Any) -> Any:
         message = original(self, *args, **kwargs)
-        if pending.by_thread and type(line := pending.current()) is _Line:
+        if pending.by_thread and type(line := pending.current()) is _LoggingLine:
             line.saw_message(self, message)
         return message
 
@@ -128,7 +128,7 @@ def _saw_output(line: pending.Line, output: object, handler: Any, record: Any, *
     if line.origin and record.created >= line.origin[0] and record.lineno == line.origin[1]:
         if not handlers.hand_to_listener(handler, record, line):
             line.outputs.append((line.latest, output))
-        if isinstance(line, _Line) and handler is line.last_handler:
+        if isinstance(line, _LoggingLine) and handler is line.last_handler:
             line.release(pending.CALL)  # before it writes, which may hang or abort the process
 
 
@@ -148,7 +148,7 @@ def _begin(logger: logging.Logger, record: logging.LogRecord) -> pending.Line | 
         if skips_filter and not last and not is_replay:
             _record(record, records.by_type(record.msg, inert.without_text(record.args)))
         elif is_replay or may_mask or needs_showing or not records.is_inert(record):
-            line = _Line(record, is_replay)
+            line = _LoggingLine(record, is_replay)
             line.last_handler = last
             line.begin()
             line.came_as(line.original or "", is_warning=record.name == "py.warnings")

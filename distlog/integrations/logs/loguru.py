@@ -20,7 +20,7 @@ _HANDLER_ID = -1  # scripts rely on the ids that loguru hands out, as in logger.
 
 
 class _Handler:
-    """It comes before the script's sinks, and after its patchers."""
+    """loguru calls this handler after the script's patchers, and before the script's sinks."""
 
     def __init__(self, core: Any) -> None:
         self._core = core
@@ -76,7 +76,7 @@ def _wrap_log(original: Any) -> Any:
                 return original(*(_one_frame_deeper(*harmless) or args), **kwargs)
             return None
         finally:
-            if (line := pending.current()) is not outer and type(line) is _Line:
+            if (line := pending.current()) is not outer and type(line) is _LoguruLine:
                 _end(line, *args)
 
     return log
@@ -95,7 +95,7 @@ def _one_frame_deeper(
 def _harmless_call(
     logger: Any, level: Any, from_decorator: bool, options: Any, *rest: Any
 ) -> tuple[Any, ...] | None:
-    """The arguments with nothing in them that could run or sync, unless a sink wants the line."""
+    """Returns arguments that can neither run code nor sync, or None if a sink wants the line."""
     if not _is_ours_alone(logger._core, level):
         return None
     exception, depth, record, lazy, colors, raw, capture, patchers, *others = options
@@ -121,7 +121,7 @@ def _is_ours_alone(core: Any, level: Any) -> bool:
 
 
 def _sinks(core: Any, level: float) -> list[Any]:
-    """The script's sinks that take a line of this level."""
+    """Lists the script's sinks that take a line of this level."""
     return [s for key, s in core.handlers.items() if key != _HANDLER_ID and s.levelno <= level]
 
 
@@ -132,7 +132,7 @@ def _add_handler(result: object, logger: Any, *args: Any, **kwargs: Any) -> None
         core.min_level = min(core.min_level, handler.levelno)
 
 
-class _Line(pending.Line):
+class _LoguruLine(pending.Line):
     def __init__(self, record: dict[str, Any], is_replay: bool) -> None:
         super().__init__(record["level"].no, record["message"], is_replay)
         self.record, self.template = record, ""
@@ -182,7 +182,7 @@ def _begin(record: dict[str, Any], core: Any) -> None:
     if not recorder.current or level < recorder.current.settings.level:
         return
     is_replay = origins.is_replay(sys._getframe(2))
-    line = _Line(record, is_replay)
+    line = _LoguruLine(record, is_replay)
     may_be_masked = bool(line.extra) or any(map(_may_mask, _sinks(core, level)))
     if is_replay or may_be_masked or pending.needs_showing(level):
         line.begin()
@@ -196,7 +196,7 @@ def _may_mask(sink: Any) -> bool:
 
 
 @guarded
-def _end(line: _Line, *args: Any) -> None:
+def _end(line: _LoguruLine, *args: Any) -> None:
     """`args` are those of `_log`, whose fifth is the message as the script gave it."""
     try:
         if len(args) > 4 and type(args[4]) is str:
@@ -209,7 +209,7 @@ def _end(line: _Line, *args: Any) -> None:
 @guarded
 def _saw_output(message: str, *args: Any) -> None:
     """loguru makes one `Message` of what a sink is about to get."""
-    if type(line := pending.current()) is _Line:
+    if type(line := pending.current()) is _LoguruLine:
         line.saw_output(str.__str__(message))
 
 

@@ -40,7 +40,7 @@ def has_mask(text: str) -> bool:
 
 
 def readable(output: str) -> str:
-    """A formatter's output with no colours. Of JSON, each field is a line with no escapes."""
+    """Removes the colours from a formatter's output, and turns JSON into a line for each field."""
     if output.startswith("{"):
         with ignoring(ValueError, RecursionError):
             output = "\n".join(_lines(json.loads(output)))
@@ -59,7 +59,7 @@ def _lines(value: Any, name: str = "") -> Iterator[str]:
 
 
 def shows_whole(text: str, output: str) -> bool:
-    """It may be wrapped, indented or coloured there."""
+    """Tells whether `output` has all of `text`, even if wrapped, indented or coloured."""
     if text in output:
         return True
     shown = iter(words(output))
@@ -67,7 +67,7 @@ def shows_whole(text: str, output: str) -> bool:
 
 
 def as_shown(text: str, output: str) -> str | None:
-    """The part of `output` that stands for `text`, or None if there is no such part."""
+    """Returns the part of `output` that stands for `text`, or None if there is no such part."""
     if shows_whole(text, output):
         return text
     wanted, shown = _pieces(text), _pieces(output)
@@ -95,7 +95,7 @@ def _leading(pattern: re.Pattern[str], text: str) -> str:
 
 
 def _start(wanted: list[str], shown: list[str], shared: set[str]) -> tuple[int, int]:
-    """The first piece that was kept, by its place in each list."""
+    """Finds the first piece that the formatter kept, and returns its place in each list."""
     joined = _joined(shown)
     first = next(index for index, piece in enumerate(wanted) if piece in shared)
     # A word may also stand in the prefix, so the longest run from it tells which one is meant.
@@ -108,7 +108,7 @@ def _start(wanted: list[str], shown: list[str], shared: set[str]) -> tuple[int, 
 
 
 def _end(wanted: list[str], shown: list[str], first: int, start: int) -> tuple[int, int]:
-    """The place in each list after the last piece that was kept."""
+    """Returns the place in each list after the last piece that the formatter kept."""
     places = collections.defaultdict(list)
     for place, pair in enumerate(itertools.pairwise(shown), start=1):
         places[pair].append(place)
@@ -125,12 +125,12 @@ def _end(wanted: list[str], shown: list[str], first: int, start: int) -> tuple[i
 
 
 def _joined(pieces: list[str]) -> str:
-    """In this form, a search finds only whole pieces."""
+    """Joins the pieces with separators, so that a search finds only whole pieces."""
     return _SEPARATOR.join(["", *pieces, ""])
 
 
 def common(versions: Sequence[str]) -> str:
-    """The first version, without the words that any other has masked."""
+    """Returns the first version, without the words that any other version has masked."""
     first, *others = versions
     hidden = {word for other in others for word in set(words(first)).difference(words(other))}
     return without_words(first, {word for word in hidden if not has_mask(word)})
@@ -143,7 +143,7 @@ def without_words(text: str, hidden: Container[str]) -> str:
 
 
 def traceback_as_shown(traceback: str, output: str) -> str:
-    """Formatters choose and lay out frames in their own ways, so these stay as they are."""
+    """Masks what the formatter masked, and keeps frames that it left out or laid out otherwise."""
     output = output[max(output.find(TRACEBACK), 0) :]
     shown, parts = set(words(output)), _FRAMES.split(traceback)
     for index, part in enumerate(parts):

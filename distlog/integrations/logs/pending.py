@@ -37,7 +37,7 @@ def masked_again(text: str) -> str:
 
 
 class Line(abc.ABC):
-    """One call of a logger, and what the job's handlers have made of it so far."""
+    """Holds one call of a logger, and what the job's handlers have made of it so far."""
 
     def __init__(self, level: int, message: str | None, is_replay: bool = False) -> None:
         """`message` is None while only the job's code could make it. A replay is never stored."""
@@ -54,7 +54,7 @@ class Line(abc.ABC):
 
     @abc.abstractmethod
     def describe(self) -> Log:
-        """The line with its original message."""
+        """Returns the line as an event, with its original message."""
 
     def begin(self) -> None:
         by_thread.setdefault(threading.get_ident(), []).append(self)
@@ -158,6 +158,6 @@ def leave() -> None:
 
 
 def flush() -> None:
-    """A handler may end the process."""
+    """Stores this thread's waiting lines, since a handler may end the process."""
     for line in by_thread.get(threading.get_ident(), ()):
         line.store()

@@ -48,7 +48,7 @@ def text(record: logging.LogRecord) -> str:
 
 
 def by_type(msg: object, args: Any) -> str:
-    """One placeholder at a time, since `%d` takes no stand-in."""
+    """Formats with stand-ins, one placeholder at a time, since `%d` takes no stand-in."""
     text, values = str(inert.stand_in(msg)), inert.stand_in(args)
     in_order = iter(values if type(values) is tuple else [values])
 

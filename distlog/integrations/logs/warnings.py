@@ -34,7 +34,7 @@ def _wrap_show(original: Any) -> Any:
     return show
 
 
-class _Line(pending.Line):
+class _WarningLine(pending.Line):
     def __init__(self, warning: warnings.WarningMessage) -> None:
         super().__init__(
             LEVELS["WARNING"], f"{warning.category.__name__}: {_text(warning.message)}"
@@ -46,12 +46,12 @@ class _Line(pending.Line):
 
 
 @guarded
-def _begin(msg: warnings.WarningMessage, *args: Any, **kwargs: Any) -> _Line | None:
+def _begin(msg: warnings.WarningMessage, *args: Any, **kwargs: Any) -> _WarningLine | None:
     # catch_warnings(record=True) swaps the printer for a list's append.
     is_shown = isinstance(_module._showwarnmsg_impl, types.FunctionType)
     if not is_shown or active().settings.level > LEVELS["WARNING"]:
         return None
-    line = _Line(msg)
+    line = _WarningLine(msg)
     if _module.showwarning is _module._showwarning_orig:
         line.store()
         return None
@@ -66,7 +66,7 @@ def _text(warning: Warning | str) -> str:
 
 
 def stop_collecting() -> None:
-    """In a forked child, nobody reads the list in which pytest collects them."""
+    """Prints warnings again in a forked child, where nobody reads pytest's list of them."""
     _module._showwarnmsg_impl = lambda warning: sys.stderr.write(_module._formatwarnmsg(warning))
 
 

@@ -1,1 +1,1 @@
-"""TorchRec, observed by wrapping its classes: its own logging stubs mostly carry strings."""
+"""These integrations wrap TorchRec's classes, since its own logging mostly carries strings."""

@@ -33,7 +33,7 @@ def as_float32(rate: float) -> float:
 
 
 def fused_kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, float]]:
-    """Each with its tables and its learning rate."""
+    """Yields each fused kernel with its tables and its learning rate."""
     for tables, kernel, fused in _kernels(sharded):
         if fused:
             yield tables, kernel, as_float32(learning_rate(kernel))
@@ -87,7 +87,7 @@ def _cache_bytes(tables: list[Any], kernel: Any) -> list[int]:
     """A kernel has one cache for all of its cached tables, and sizes it by their rows."""
     whole = sum(buffer.nbytes for name, buffer in kernel.named_buffers() if _CACHE.match(name))
     rows = [t.local_rows if t.compute_kernel.value == UVM_CACHING else 0 for t in tables]
-    return [whole * own // max(sum(rows), 1) for own in rows]
+    return [whole * table_rows // max(sum(rows), 1) for table_rows in rows]
 
 
 def _itep_bytes(sharded: Any) -> dict[str, int]:

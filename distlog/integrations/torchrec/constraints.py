@@ -77,7 +77,7 @@ def _parts(part: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _set(holder: Any, **values: Any) -> Iterator[None]:
-    """Those of these attributes that the holder has."""
+    """Sets, for the length of the block, whichever of these attributes the holder has."""
     before = {name: vars(holder)[name] for name in values if name in vars(holder)}
     vars(holder).update({name: values[name] for name in before})
     try:
@@ -176,13 +176,13 @@ class _Merger:
             self._keep_replication(name, result[name])
         return result
 
-    def _merge(self, table: str, own: Any, advice: TableAdvice) -> None:
+    def _merge(self, table: str, constraints: Any, advice: TableAdvice) -> None:
         for field, value in msgspec.to_builtins(advice).items():
-            holder, name = own, field
+            holder, name = constraints, field
             if field == "cache_load_factor":
                 blank = sys.modules["torchrec.distributed.types"].CacheParams
-                own.cache_params = copy.copy(own.cache_params) or blank()
-                holder, name = own.cache_params, "load_factor"
+                constraints.cache_params = copy.copy(constraints.cache_params) or blank()
+                holder, name = constraints.cache_params, "load_factor"
             required = None if field in ESTIMATES or self._file.override else getattr(holder, name)
             if required and isinstance(required, list):
                 value = [item for item in value if item in required]
@@ -193,25 +193,27 @@ class _Merger:
             else:
                 self._overrule(table, field, f"the script requires {required}")
         for field in ("num_poolings", "batch_sizes"):  # each needs an entry for each factor
-            if (listed := getattr(own, field)) and len(listed) != len(own.pooling_factors):
-                setattr(own, field, listed[:1] * len(own.pooling_factors))
+            if (listed := getattr(constraints, field)) and len(listed) != len(
+                constraints.pooling_factors
+            ):
+                setattr(constraints, field, listed[:1] * len(constraints.pooling_factors))
 
-    def _keep_replication(self, table: str, own: Any) -> None:
+    def _keep_replication(self, table: str, constraints: Any) -> None:
         if not (types := self._types.get(table)):
             return
         is_replicated = types == [DATA_PARALLEL]
-        wanted = own.sharding_types or types
+        wanted = constraints.sharding_types or types
         kept = [kind for kind in wanted if (kind == DATA_PARALLEL) == is_replicated]
         if not kept:
             way = "from" if is_replicated else "to"
             self._overrule(table, "sharding_types", f"the file moves no table {way} data_parallel")
-        own.sharding_types = kept or types
+        constraints.sharding_types = kept or types
         # The dense kernel is data_parallel's, and its only one.
-        if own.compute_kernels and not any(
-            (k == "dense") == is_replicated for k in own.compute_kernels
+        if constraints.compute_kernels and not any(
+            (k == "dense") == is_replicated for k in constraints.compute_kernels
         ):
             self._overrule(table, "compute_kernels", "the file keeps data_parallel as it is")
-            own.compute_kernels = None
+            constraints.compute_kernels = None
 
     def _overrule(self, table: str, field: str, reason: str) -> None:
         self.overruled[table, field] = Overruled(table=table, field=field, reason=reason)

@@ -13,11 +13,11 @@ _MAX_BYTES = 16 << 20
 
 
 class ConstraintsError(ValueError):
-    """It stops the job: a rank that planned without the file would part from the others."""
+    """This stops the job, since a rank that planned without the file would get another plan."""
 
 
 def read(path: str) -> tuple[ConstraintsFile, str]:
-    """The file, and a digest of what it says."""
+    """Returns the file's constraints, and a digest of them."""
     try:
         with open(path, "rb") as stream:
             content = stream.read(_MAX_BYTES + 1)
@@ -48,11 +48,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _checked(data: Any) -> ConstraintsFile:
     tables = data.get("tables") if isinstance(data, dict) else None
-    # Each by itself, since msgspec's error would not say which table it is about.
-    for name, fields in tables.items() if isinstance(tables, dict) else ():
-        try:
-            msgspec.convert(fields, TableAdvice)
-        except msgspec.ValidationError as error:
-            pass_on(error)
-            raise ValueError(f"in the table {name!r}: {error}") from None
+    if isinstance(tables, dict):
+        # Each table is checked alone, since msgspec's error would not say which it is about.
+        for name, fields in tables.items():
+            try:
+                msgspec.convert(fields, TableAdvice)
+            except msgspec.ValidationError as error:
+                pass_on(error)
+                raise ValueError(f"in the table {name!r}: {error}") from None
     return msgspec.convert(data, ConstraintsFile)

@@ -13,7 +13,7 @@ _MAX_DEPTH, _MAX_ITEMS = 5, 4096
 
 
 def value(item: Any, depth: int = 0) -> Any:
-    """Settings as data, and anything else as the name of its class."""
+    """Turns a setting into plain data, and any other object into the name of its class."""
     kind = type(item)
     if kind in SCALARS:
         return item
@@ -36,7 +36,7 @@ def value(item: Any, depth: int = 0) -> Any:
 
 
 def changed_fields(item: Any, depth: int = 0) -> dict[str, Any]:
-    """A dataclass's fields that differ from their defaults."""
+    """Returns the fields of a dataclass that differ from their defaults."""
     changed = {}
     for field in dataclasses.fields(item):
         default = field.default_factory() if callable(field.default_factory) else field.default
@@ -47,7 +47,7 @@ def changed_fields(item: Any, depth: int = 0) -> dict[str, Any]:
 
 
 def settings(item: Any, skip: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The constructor's arguments, which TorchRec keeps as `name` or `_name`."""
+    """Returns the constructor's arguments, which TorchRec keeps as `name` or `_name`."""
     held = getattr(item, "__dict__", {})
     classes: Any = type(item).__mro__
     codes = [getattr(inspect.unwrap(cls.__init__), "__code__", None) for cls in classes]
@@ -82,7 +82,7 @@ def _inner_fused_params(sharder: Any) -> dict[str, Any]:
 
 
 def configs(module: Any) -> Iterator[tuple[Any, Any]]:
-    """Each table's config with its collection, through wrappers such as ITEP's, ZCH's or towers."""
+    """Yields each table's config with its collection, also from inside ITEP, ZCH or a tower."""
     for method in ("embedding_bag_configs", "embedding_configs"):
         if hasattr(type(module), method) and type(module).__name__ != "ManagedCollisionCollection":
             yield from ((config, module) for config in getattr(module, method)())
@@ -144,7 +144,7 @@ def shardable_modules(
 
 
 def kernels(lookups: Any) -> Iterator[tuple[list[Any], Any]]:
-    """A rank's FBGEMM kernels, each with the shards that it holds."""
+    """Yields a rank's FBGEMM kernels, each with the shards that it holds."""
     for lookup in lookups:
         while type(lookup).__name__ == "DistributedDataParallel":
             lookup = lookup.module

@@ -20,12 +20,12 @@ def per_rank(topology: Any) -> list[Storage]:
 
 
 def topology(item: Any) -> Topology:
-    own = ("world_size", "local_world_size", "compute_device")
+    named_fields = ("world_size", "local_world_size", "compute_device")
     bandwidths = {name: getattr(item, name) for name in ("intra_host_bw", "inter_host_bw")}
     return Topology(
-        **{name: getattr(item, name) for name in own},
+        **{name: getattr(item, name) for name in named_fields},
         capacity=per_rank(item),
-        settings=describe.settings(item, skip=(*own, "created_by_factory")) | bandwidths,
+        settings=describe.settings(item, skip=(*named_fields, "created_by_factory")) | bandwidths,
     )
 
 

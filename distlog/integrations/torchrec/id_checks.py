@@ -11,7 +11,7 @@ from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.integrations.torchrec import describe
 from distlog.recording.recorder import active
 
-_MAX_EVENTS = 30
+_MAX_EVENTS = 30  # of one kind for a module, so that a fault in every batch cannot fill the disk
 _PIECE_IDS = pieces.MAX_VALUES // 2  # the temporaries take over 16 bytes an id
 
 
@@ -30,7 +30,7 @@ class IdChecks:
         self._layouts = self._reports = 0
 
     def layout_changed(self, features: Any) -> bool:
-        """For every batch: TorchRec works out its permutation once, from the first."""
+        """Runs for every batch, since TorchRec works out its permutation only from the first."""
         lengths, weights = features._lengths, features._weights
         dtypes = (
             features._values.dtype,
@@ -58,7 +58,7 @@ class IdChecks:
             active().observe(Limit(what="changes of a sharded module's keys or dtypes"), step)
 
     def check_range(self, features: Any, ends: Any, step: int | None) -> None:
-        """FBGEMM reads row 0 in place of a bad id, and names no table."""
+        """Records ids outside their table, for which FBGEMM reads row 0 and names no table."""
         ids, keys = features.values(), list(features.keys())
         if not ids.numel() or ids.is_floating_point() or not leaves.is_readable(ids):
             return
@@ -81,7 +81,7 @@ class IdChecks:
 
 
 def _all_within(ids: Any, ends: Any, limits: list[int]) -> bool:
-    """The usual answer, in one pass. NumPy comes with TorchRec."""
+    """Settles the usual case, where every id fits, in one pass. NumPy comes with TorchRec."""
     numpy, edges = sys.modules["numpy"], [0, *ends.tolist()]
     used = [i for i in range(len(limits)) if edges[i] < edges[i + 1] <= len(ids)]
     unsigned = ids.numpy()[: edges[-1]].view(f"u{ids.itemsize}")
@@ -92,7 +92,7 @@ def _all_within(ids: Any, ends: Any, limits: list[int]) -> bool:
 
 
 def _count_bad(ids: Any, ends: Any, limits: list[int]) -> Any:
-    """Each key's count of bad ids and its first one, with no read from the device."""
+    """Returns each key's count of bad ids and its first bad id, with no read from the device."""
     torch = sys.modules["torch"]
     edges = torch.nn.functional.pad(ends, (1, 0))
     limit_by_key = readback.to_device([*limits, -1], ids)  # the last is for padding

@@ -32,7 +32,7 @@ class Wrapping(NamedTuple):
     place: int
 
 
-class Shard(NamedTuple):
+class CountedShard(NamedTuple):
     table: str
     row_offset: int
     first_id: int
@@ -50,7 +50,7 @@ class Shard(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """A batch, or a piece of one. Its keys may then end before it or after it."""
+    """Holds a batch, or a piece of one. A key's end may lie before or after a piece."""
 
     ids: Any
     key_ends: Any
@@ -59,7 +59,7 @@ class _Batch(NamedTuple):
 class Counter:
     """Counts the batches of one lookup, whose keys are always the same."""
 
-    def __init__(self, shard_by_key: list[Shard | None]) -> None:
+    def __init__(self, shard_by_key: list[CountedShard | None]) -> None:
         self._shards = list(dict.fromkeys(filter(None, shard_by_key)))
         # One more place, which is never read, takes the keys that nobody asked for and the padding.
         places = {shard: place for place, shard in enumerate(self._shards)}
@@ -219,7 +219,7 @@ def _runs(batches: list[_Batch]) -> Any:
 
 
 def _evenly_spaced(runs: Any, picks: int, turn: int) -> Any:
-    """So many positions in each run, so a light table gets as many. A short run has all of its."""
+    """Picks `picks` positions in each run, so a light table gets as many. A short run gives all."""
     import numpy as np
 
     numbers = np.arange(picks)
@@ -229,7 +229,7 @@ def _evenly_spaced(runs: Any, picks: int, turn: int) -> Any:
     return (runs.cumsum() - runs)[:, None] + np.where(runs[:, None] > picks, spaced, numbers)
 
 
-def _summary(shard: Shard, stream: Any, slots: Any) -> ShardIds:
+def _summary(shard: CountedShard, stream: Any, slots: Any) -> ShardIds:
     from distlog.sketches import distinct
 
     stream.settle()

@@ -17,7 +17,7 @@ from distlog.events.sharding import (
 )
 from distlog.integrations.torch import readback
 from distlog.integrations.torchrec import describe, jagged
-from distlog.integrations.torchrec.id_counting import Counter, Shard, Wrapping
+from distlog.integrations.torchrec.id_counting import CountedShard, Counter, Wrapping
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
@@ -36,7 +36,7 @@ def profiler(event: Sharding) -> "Profiler | None":
 
 
 class Profiler:
-    """Of one sharded module."""
+    """Counts the ids that reach one sharded module, and reports them now and then."""
 
     def __init__(self, event: Sharding, tables: dict[str, TableConfig]) -> None:
         self._event, self._tables = event, tables
@@ -69,7 +69,7 @@ class Profiler:
         by_key = [takers[key].popleft() if takers[key] else None for key in features.keys()]  # noqa: SIM118
         return Counter(by_key) if any(by_key) else None
 
-    def _shard(self, table: Any) -> Shard | None:
+    def _shard(self, table: Any) -> CountedShard | None:
         row_offset, column_offset = describe.shard_offsets(table)
         config = self._tables.get(table.name)
         if not config or column_offset:  # all columns get the same ids, so the first one counts
@@ -84,7 +84,7 @@ class Profiler:
             block = math.ceil(table.num_embeddings / len(offsets))
             wrapping = Wrapping(block, len(offsets), offsets.index(row_offset))
             first_id = wrapping.place * block
-        return Shard(
+        return CountedShard(
             table=table.name,
             row_offset=row_offset,
             first_id=first_id,
@@ -116,7 +116,7 @@ class Profiler:
 
 
 def _lookups(sharded: Any) -> Iterator[Any]:
-    """Under ITEP or ZCH they belong to a collection inside."""
+    """Yields the module's lookups, which under ITEP or ZCH belong to a collection inside it."""
     held = (vars(module).get("_lookups") for module in sharded.modules())
     return iter(next(filter(None, held), ()))
 

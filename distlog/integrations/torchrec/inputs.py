@@ -18,11 +18,11 @@ from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, is_sampled
 from distlog.recording.torch_versions import never_compile
 
-_WATCHED_BATCHES = 1024
+_WATCHED_BATCHES = 1024  # each of the first so many is searched for features that had no id yet
 
 
 class _Tracked:
-    """One sharded module. The collections nested in it, as under ITEP, are not tracked."""
+    """Holds the state of one sharded module. Collections nested in it, as under ITEP, have none."""
 
     def __init__(self, event: Sharding, rates: dict[str, float]) -> None:
         self.event, self.rates = event, rates
@@ -132,7 +132,7 @@ def _see_batch(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> No
 
 
 def _look_for_ids(tracked: _Tracked, features: Any) -> None:
-    """In every batch, since the sampled ones may all miss a rare feature."""
+    """Looks for ids of features that had none, since sampled batches may miss a rare feature."""
     keys = list(features.keys())
 
     def note(ends: list[int]) -> None:
@@ -170,7 +170,7 @@ def _see_served(module: Any, tracked: _Tracked, arguments: tuple[Any, ...]) -> N
 
 
 def _sharding_types(sharded: Any) -> list[str]:
-    """In the order of the distributed inputs, for bag and for sequence collections."""
+    """Lists the types in the order of the distributed inputs, for bag and sequence collections."""
     for module in sharded.modules():
         held = vars(module)
         if types := held.get("_sharding_types") or held.get("_sharding_type_to_sharding"):

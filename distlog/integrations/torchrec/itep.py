@@ -43,7 +43,7 @@ def _observe_calls(result: object, itep: Any, *args: Any, **kwargs: Any) -> None
 
 
 def _pruned_shards(itep: Any) -> Iterator[tuple[int, Any]]:
-    """Each buffer's index with its shard. A rank's column-wise shards share one buffer."""
+    """Yields each buffer's index with its shard. A rank's column-wise shards share one buffer."""
     tables = {t.name: t for held, _ in describe.kernels(itep.lookups) for t in held}
     return ((index, tables[name]) for index, name in itep.idx_to_table_name.items())
 

@@ -25,13 +25,13 @@ def _bags_per_key(features: Any) -> list[int]:
 
 
 def samples(features: Any) -> int:
-    """The batch size, before any deduplication into bags of variable number."""
+    """Returns the batch size, before any deduplication into a variable number of bags."""
     inverse = features.inverse_indices_or_none()
     return inverse[1].numel() // len(inverse[0]) if inverse else max(_bags_per_key(features))
 
 
 def key_ends(features: Any) -> Any:
-    """Where each key's ids end in `values()`."""
+    """Returns where each key's ids end in `values()`."""
     bags, lengths = _bags_per_key(features), features.lengths_or_none()
     if lengths is not None and not features.variable_stride_per_key():
         # A sum in a wider dtype would first copy all the lengths. FBGEMM's have 32 or 64 bits.

@@ -41,7 +41,7 @@ def _computations(node: Any) -> Iterator[str]:
 
 @guarded
 def record_once(pipeline: Any) -> None:
-    """After a `progress()` call, by when a pipeline that overlaps has rewritten its model."""
+    """Records the overlap after `progress()`, by when the pipeline has rewritten its model."""
     if INTEGRATION.is_disabled:
         return
     overlapped, model = vars(pipeline).get("_pipelined_modules"), vars(pipeline).get("_model")
@@ -65,7 +65,7 @@ def record_once(pipeline: Any) -> None:
 
 
 def batches_ahead(pipeline: Any, module: Any, features: Any) -> int:
-    """How many steps before its own a pipeline is sending this batch."""
+    """Returns how many steps ahead of the current one a pipeline is sending this batch."""
     if pipeline is None or "forward" not in vars(module):  # it replaces that where it overlaps
         return 0
     queued = list(vars(pipeline).get("batches") or ())

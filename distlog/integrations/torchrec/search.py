@@ -10,7 +10,7 @@ from distlog.recording.guard import guarded
 
 
 class Search:
-    """What a call reveals as it runs. It stands in the planner's list of Stats."""
+    """Collects what one planner call reveals, from within the planner's list of Stats."""
 
     def __init__(self, planner: Any) -> None:
         self.planner = planner

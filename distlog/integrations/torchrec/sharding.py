@@ -21,7 +21,7 @@ from distlog.recording.recorder import active
 
 
 class _Route(threading.local):
-    """The call of the user's that is sharding modules now."""
+    """Describes the user's call that is sharding modules now."""
 
     name: str | None = None
     number = 0
@@ -143,7 +143,10 @@ def _record(arguments: dict[str, Any]) -> Sharding | None:
 
 
 def _whole_bytes(sharder: Any, module: Any) -> dict[str, int]:
-    """For inference, a sharder copies trained weights, which have to be there."""
+    """Returns the bytes of tables that are not on meta.
+
+    Inference needs its weights, so has none.
+    """
     parameters = {} if "Quant" in type(sharder).__name__ else sharder.shardable_parameters(module)
     return {name: weight.nbytes for name, weight in parameters.items() if not weight.is_meta}
 
@@ -175,6 +178,8 @@ def _group_ranks(env: Any) -> list[int]:
 def _placements(
     plan: Any, path: str, tables: list[TableConfig], world_size: int
 ) -> list[Placement]:
+    if not isinstance(plan, dict):
+        return []
     shapes = {table.name: [table.rows, table.dim] for table in tables}
     return [
         Placement(
@@ -184,7 +189,7 @@ def _placements(
             compute_kernel=choice.compute_kernel,
             shards=pack(_shards(choice, shapes.get(name, [0, 0]), world_size)),
         )
-        for name, choice in (plan.items() if isinstance(plan, dict) else ())
+        for name, choice in plan.items()
     ]
 
 

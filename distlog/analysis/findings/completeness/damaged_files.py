@@ -1,4 +1,4 @@
-"""incomplete: files of the run that cannot be as distlog wrote them."""
+"""incomplete: some files of the run are not as distlog wrote them."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""incomplete: what is missing from the record, and why."""
+"""incomplete: ranks or events are missing from the record, and the finding says why."""
 
 from collections.abc import Iterator
 
@@ -63,7 +63,7 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _over_budget(record: Record) -> Iterator[Finding]:
-    """It is a note, since any job that runs for long enough outgrows its budget."""
+    """Reports dropped events as a note, since any job that runs long enough outgrows its budget."""
     writers = [writer for writer in record.manifest.writers if writer.trimmed]
     if not writers:
         return
@@ -114,7 +114,7 @@ def _absent_ranks(record: Record) -> Iterator[_Gap]:
 
 
 def _cut_by_a_signal(record: Record, attempt: Attempt) -> set[int]:
-    """With no agent a rank's record ends where the rank does, and the verdict says why."""
+    """Returns the killed ranks of a job with no agent. Their records rightly have no end."""
     if attempt.launcher_abilities.runs_node_process or record.unfinished_copies:
         return set()
     [outcome] = [o for o in record.derived(endings.by_attempt) if o.attempt is attempt]

@@ -10,8 +10,10 @@ from distlog.analysis.record import Record
 from distlog.analysis.training.evictions import ShardUse, TableEvictions, evictions
 from distlog.analysis.wording import listing
 
-_FULL, _OVERFLOWING = 0.9, 0.25  # until a table is full, new ids overflow whatever its size
-_CHURNING, _MIN_PASSES = 0.2, 3
+_FULL = 0.9  # a share of the rows; until a table is full, new ids overflow whatever its size
+_OVERFLOWING = 0.25  # the share of a shard's ids that find no slot
+_CHURNING = 0.2  # the share of the rows that a pass evicts, so that a row lasts about five passes
+_MIN_PASSES = 3  # so that one large pass is no churn
 _ITEP_WARM_UP = 10  # its first three passes replace the rows that were handed out blindly
 _SIZING = "With DISTLOG_IDS=1, `distlog ids` gives the size."
 
@@ -25,7 +27,7 @@ def _churn(table: TableEvictions) -> float:
 
 
 def _overflowing(table: TableEvictions) -> list[ShardUse]:
-    """The worst first."""
+    """Lists the full shards in which many ids find no slot, the worst first."""
     found = [
         shard
         for shard in table.shards

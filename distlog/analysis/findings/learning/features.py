@@ -66,7 +66,7 @@ def _from_first(events: list[Typed[Features]], owners: dict[str, str]) -> Findin
         return None
     event, rank, moved = (harmful or changes)[0]
     ranks = sorted({rank for _, rank, _ in harmful or changes})
-    retyped = any(other.data.dtypes != first[own].dtypes for other, own, _ in changes)
+    retyped = any(other.data.dtypes != first[sender].dtypes for other, sender, _ in changes)
     effect = "No feature of this module changed its position."
     if moved:
         effect = (
@@ -95,7 +95,7 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
     if len(layouts) < 2:
         return None
     (usual, most), *others = sorted(layouts.values(), key=lambda layout: -len(layout[1]))
-    odd, ranks = others[0][0], sorted(rank for _, own in others for rank in own)
+    odd, ranks = others[0][0], sorted(rank for _, holders in others for rank in holders)
     return Finding(
         code="feature_order",
         severity=WARNING,

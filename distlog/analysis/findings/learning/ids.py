@@ -36,10 +36,10 @@ def find(record: Record) -> Iterator[Finding]:
         evidence=[
             *(
                 f"{table}, feature {feature!r}:"
-                f" {count(sum(b.count * len(r) for r, b in own), 'bad id')}"
-                f" in the sampled batches of {name_ranks(k for r, _ in own for k in r)}, such as"
-                f" {own[0][1].example}."
-                for (table, feature), own in list(seen.items())[:8]
+                f" {count(sum(b.count * len(r) for r, b in sent), 'bad id')}"
+                f" in the sampled batches of {name_ranks(k for r, _ in sent for k in r)}, such as"
+                f" {sent[0][1].example}."
+                for (table, feature), sent in list(seen.items())[:8]
             ),
             "By default FBGEMM reads and trains row 0 in their place.",
         ],

@@ -13,6 +13,7 @@ from distlog.analysis.wording import listing
 from distlog.events.learning import FeaturesWithIds, Optimizer
 from distlog.events.measured import AllocatedShard, Allocation, Inputs
 
+# In fewer samples or batches than these, a rare feature may have no id by chance.
 _LEAST_SAMPLES, _LEAST_BATCHES = 500, 10
 # The dense optimizers that each of FBGEMM's stands for.
 _SAME_KIND = {
@@ -72,7 +73,10 @@ def _without_ids(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
 def _given_in_vain(
     sourced: SourcedPlan, fused: dict[str, AllocatedShard], dense: list[Optimizer]
 ) -> Iterator[Finding]:
-    """Harmless where the kernel does the same, or the script chose the kernel's optimizer too."""
+    """Finds fused tables that were given to a dense optimizer, which cannot update them.
+
+    That is harmless if the kernel does the same, or the script chose the kernel's optimizer too.
+    """
     chosen = {config.name for config in sourced.configs.values() if config.optimizer}
     for part in sourced.applied:
         if "optimizer" in (part.sharder.settings.get("fused_params") or {}):
@@ -103,7 +107,9 @@ def _other_settings(fused: dict[str, AllocatedShard], dense: list[Optimizer]) ->
     differing = collections.defaultdict(set)
     for table, shard in fused.items():
         alike = [one for one in dense if one.name in _SAME_KIND.get(shard.optimizer or "", ())]
-        for name, value in shard.settings.items() if alike else ():
+        if not alike:
+            continue
+        for name, value in shard.settings.items():
             theirs = alike[0].settings.get(name, value)
             if not math.isclose(value, theirs, rel_tol=1e-4):
                 differing[f"{name} {value:g} where {alike[0].name} has {theirs:g}"].add(table)

@@ -11,8 +11,8 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, size
 
 _MARGIN = 1.1  # the estimate is usually within 1%
-_TIGHT = 0.9
-_WORTH_A_NOTE_BYTES = 1 << 20
+_TIGHT = 0.9  # above this share of their room, the tables may soon not fit
+_WORTH_A_NOTE_BYTES = 1 << 20  # a smaller excess matters on no device
 # What to tell the planner for each of FBGEMM's optimizers, so that it counts as much state.
 OPTIMIZER_CLASSES = {
     "exact_sgd": "torch.optim.SGD",
@@ -32,7 +32,7 @@ def _excess(table: Table) -> int:
 
 
 def _room(sourced: SourcedPlan, rank: RankTotal) -> int:
-    """What the planner had left for tables, less whatever the real device lacks."""
+    """Returns the bytes that the planner had for tables, less whatever the real device lacks."""
     assert sourced.call and rank.capacity_bytes is not None
     available = sourced.call.reservation.available if sourced.call.reservation else []
     left = on_device(of_rank(available, rank.rank), sourced.plan.device) if available else None

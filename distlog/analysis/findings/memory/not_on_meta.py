@@ -11,20 +11,21 @@ from distlog.analysis.wording import listing, size
 from distlog.events.ranks import name_ranks
 from distlog.events.sharding import DATA_PARALLEL, Sharding
 
-_MATTERS_BYTES = 512 << 20
+_MATTERS_BYTES = 512 << 20  # on one rank; less than this hardly delays the start
 
 
 def find(record: Record) -> Iterator[Finding]:
-    events = record.typed(Sharding)
+    if not (events := record.typed(Sharding)):
+        return
     sizes: dict[tuple[str, str], int] = {}
     by_rank: collections.Counter[int] = collections.Counter()
-    for event in record.typed(Sharding, events[-1].attempt) if events else ():
+    for event in record.typed(Sharding, events[-1].attempt):
         whole = event.data.whole_bytes
         # Each rank holds all of a data-parallel table anyway.
         sharded = [p.name for p in event.data.plan if p.sharding_type != DATA_PARALLEL]
-        own = {(event.data.module, name): whole[name] for name in sharded if name in whole}
-        sizes |= own
-        by_rank.update(dict.fromkeys(event.ranks, sum(own.values())))
+        allocated = {(event.data.module, name): whole[name] for name in sharded if name in whole}
+        sizes |= allocated
+        by_rank.update(dict.fromkeys(event.ranks, sum(allocated.values())))
     if not (ranks := sorted(rank for rank, held in by_rank.items() if held >= _MATTERS_BYTES)):
         return
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)

@@ -9,8 +9,9 @@ from distlog.analysis.record import Record
 from distlog.analysis.training.ids import TableIds, table_ids
 from distlog.analysis.wording import listing
 
-_FAR_TOO_MANY, _FAR_TOO_FEW = 20, 2
-_LEAST_SPARE_ROWS = 10_000
+_FAR_TOO_MANY = 20  # rows for each distinct id
+_FAR_TOO_FEW = 2  # rows that 99% of the lookups need, for each row that there is
+_LEAST_SPARE_ROWS = 10_000  # a table with no more rows than this is too small to be worth cutting
 # Until new ids have all but stopped coming, a run is too short to say how many there are.
 _SETTLED_NEW_IDS, _SETTLED_LOOKUPS_AN_ID = 0.001, 20
 

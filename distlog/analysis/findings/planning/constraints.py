@@ -10,6 +10,8 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
 from distlog.events.sharding import PlannerCall, TableConfig
 
+_ALIKE_NAMES = 0.75  # difflib's ratio, from which one name is taken for a typo of another
+
 
 def find(record: Record) -> Iterator[Finding]:
     events = record.typed(PlannerCall)
@@ -52,7 +54,7 @@ def _near_miss(name: str, tables: list[TableConfig]) -> str | None:
         if name in table.features or table.name in name.split("."):
             return table.name
     by_lower = {table.name.lower(): table.name for table in tables}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.75)
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=_ALIKE_NAMES)
     return by_lower[close[0]] if close else None
 
 

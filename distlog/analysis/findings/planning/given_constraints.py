@@ -17,7 +17,7 @@ def find(record: Record) -> Iterator[Finding]:
     last = record.manifest.attempts[-1].number if record.manifest.attempts else 0
     given = [event.data for event in record.typed(GivenConstraints, last)]
     variables = (event.data.environment for event in record.typed(Start, last))
-    is_set = any(unquoted(own.get("DISTLOG_CONSTRAINTS", "")) for own in variables)
+    is_set = any(unquoted(values.get("DISTLOG_CONSTRAINTS", "")) for values in variables)
     if is_set and not given and record.typed(Sharding, last):
         yield Finding(
             code="unused_constraint",
@@ -41,7 +41,7 @@ def find(record: Record) -> Iterator[Finding]:
             evidence=[f"They are {', '.join(unknown)}."] if len(unknown) > 4 else [],
             advice="Mend the names, or save the file again from this run.",
         )
-    if overruled := {(o.table, o.field): o.reason for own in given for o in own.overruled}:
+    if overruled := {(o.table, o.field): o.reason for g in given for o in g.overruled}:
         tables = list(dict.fromkeys(table for table, _ in overruled))
         yield Finding(
             code="unused_constraint",

@@ -12,7 +12,9 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, number
 from distlog.events.ranks import name_ranks
 
-_OFF, _FAR_OFF = 1.5, 4.0  # measured ids a sample against the assumed, either way
+# These are ratios of measured to assumed ids per sample, either way round. The first can explain
+# an imbalance, and the second is worth a note even without one.
+_OFF, _FAR_OFF = 1.5, 4.0
 _SHOWN_TABLES = 6
 _REPLAN = "`distlog replan --observed --save FILE`"
 _SPREAD = (

@@ -13,7 +13,8 @@ from distlog.events.sharding import Topology
 
 _Mismatch = tuple[bool, str, str, str]  # whether it matters, what, its effect, the line to change
 _DIFFERENT = 1.15  # a GPU shows a few percent less than its name says
-_TIGHT = 0.8  # the dense part and activations need the rest
+_TIGHT = 0.8  # a share of the memory; the dense part and activations need the rest
+_OTHER_BATCH = 2  # a batch size that is off by less than this factor is not worth a note
 _BY_HOST = ("table_row_wise", "table_column_wise", "grid_shard")
 
 
@@ -94,7 +95,7 @@ def _memory(plan: Plan, topology: Topology, hosts: dict[str, list[int]]) -> Iter
 
 def _batch(plan: Plan) -> Iterator[_Mismatch]:
     told, real = plan.batch_size, plan.measured_batch_size
-    if told and real and max(told / real, real / told) >= 2:
+    if told and real and max(told / real, real / told) >= _OTHER_BATCH:
         what = f"batches of {told}, and a rank's are {number(real)}"
         effect = "Its times, and its bytes for inputs and outputs, are off by that factor."
         yield False, what, effect, f"EmbeddingShardingPlanner(batch_size={round(real)})"

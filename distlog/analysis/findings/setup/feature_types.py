@@ -1,4 +1,4 @@
-"""feature_order, where some ranks' batches change their dtypes and the others' do not.
+"""feature_order: some ranks' batches change their dtypes, and the others' do not.
 
 The ranks exchange these tensors as bytes, so this stands before the failure that follows.
 """
@@ -43,8 +43,8 @@ def _first_split(events: list[Typed[Features]]) -> Finding | None:
         before = dict(dtypes)
         dtypes |= {rank: str(event.data.dtypes) for event in changes for rank in event.ranks}
         sides = collections.defaultdict(list)
-        for rank, own in sorted(dtypes.items()):
-            sides[own].append(rank)
+        for rank, rank_dtypes in sorted(dtypes.items()):
+            sides[rank_dtypes].append(rank)
         if len(sides) > 1:
             changed = sorted(rank for rank in before if before[rank] != dtypes[rank])
             ranks = changed or minority(sides.values())

@@ -33,13 +33,13 @@ def by_attempt(record: Record) -> dict[int, Finding]:
 def compare(replicas: Iterable[tuple[list[int], Replica]]) -> Finding | None:
     versions: dict[object, dict[str, tuple[Replica, set[int]]]] = collections.defaultdict(dict)
     for ranks, replica in replicas:
-        own = versions[replica.number, replica.ranks]
-        own.setdefault(repr(replica.weights), (replica, set()))[1].update(ranks)
-    for _, own in sorted(versions.items()):
-        (usual, most), *others = sorted(own.values(), key=lambda v: (-len(v[1]), min(v[1])))
+        models = versions[replica.number, replica.ranks]
+        models.setdefault(repr(replica.weights), (replica, set()))[1].update(ranks)
+    for _, models in sorted(versions.items()):
+        (usual, most), *others = sorted(models.values(), key=lambda v: (-len(v[1]), min(v[1])))
         odd = [(replica, ranks) for replica, ranks in others if _differences(usual, replica)]
         if odd:
-            agreeing = set().union(*(ranks for _, ranks in own.values()))
+            agreeing = set().union(*(ranks for _, ranks in models.values()))
             agreeing -= set().union(*(ranks for _, ranks in odd))
             return _finding(usual, most, odd, minority([agreeing, *(ranks for _, ranks in odd)]))
     return None
@@ -51,8 +51,8 @@ def _finding(
     replica, ranks = odd[0]
     differences = _differences(usual, replica)
     evidence = [
-        "\n  ".join([f"{name_ranks(own)}, against {name_ranks(most)}:", *_lines(usual, other)])
-        for other, own in odd[:3]
+        "\n  ".join([f"{name_ranks(holders)}, against {name_ranks(most)}:", *_lines(usual, other)])
+        for other, holders in odd[:3]
     ]
     return Finding(
         code="model_mismatch",
@@ -72,17 +72,30 @@ def _lines(usual: Replica, odd: Replica) -> list[str]:
 
 
 def _differences(usual: Replica, odd: Replica) -> dict[str, str]:
-    """By name. Names alone may differ, as under torch.compile: the wrappers go by order."""
-    theirs, own = ({weight.name: weight for weight in r.weights} for r in (usual, odd))
+    """Describes each weight that differs, by its name.
+
+    Names alone may differ, as under torch.compile, because the wrappers match weights by order.
+    """
+    usual_weights, odd_weights = (
+        {weight.name: weight for weight in r.weights} for r in (usual, odd)
+    )
     fit = [w[1:] for w in usual.weights] == [w[1:] for w in odd.weights]
-    if theirs.keys() != own.keys() and fit:
+    if usual_weights.keys() != odd_weights.keys() and fit:
         return {}
-    found = {name: f"only here, {_words(own[name])}" for name in own if name not in theirs}
-    found |= {name: "missing" for name in theirs if name not in own}
-    for name, weight in own.items():
-        if theirs.get(name, weight) != weight:
-            found[name] = f"{_words(weight)} in place of {_words(theirs[name])}"
-    moved = ((mine, other) for mine, other in zip(own, theirs, strict=False) if mine != other)
+    found = {
+        name: f"only here, {_words(odd_weights[name])}"
+        for name in odd_weights
+        if name not in usual_weights
+    }
+    found |= {name: "missing" for name in usual_weights if name not in odd_weights}
+    for name, weight in odd_weights.items():
+        if usual_weights.get(name, weight) != weight:
+            found[name] = f"{_words(weight)} in place of {_words(usual_weights[name])}"
+    moved = (
+        (mine, other)
+        for mine, other in zip(odd_weights, usual_weights, strict=False)
+        if mine != other
+    )
     return found or {mine: f"stands in the place of {other}" for mine, other in moved}
 
 

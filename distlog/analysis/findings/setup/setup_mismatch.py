@@ -60,7 +60,8 @@ def find(record: Record) -> Iterator[Finding]:
         attempt=attempt.number,
         summary=f"{subject} in {listing(differences)}.",
         evidence=[
-            f"{what}: " + "; ".join(f"{value} for {named(own)}" for value, own in views.items())
+            f"{what}: "
+            + "; ".join(f"{value} for {named(holders)}" for value, holders in views.items())
             for what, views in list(differences.items())[:_SHOWN]
         ],
         advice="Start every node from the same code, environment and command.",
@@ -68,7 +69,7 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _nodes(record: Record, attempt: Attempt, firsts: list[int]) -> dict[int, tuple[str, list[int]]]:
-    """The host and the ranks of the node that each of `firsts` spoke for."""
+    """Returns the host and the ranks of the node that each of `firsts` spoke for."""
     known = list(attempt.hosts.items())
     known += [(event.data.host, event.data.ranks) for event in record.typed(Node, attempt.number)]
     by_rank = {rank: (host, ranks) for host, ranks in known for rank in ranks}
@@ -129,7 +130,7 @@ def _settings(setup: NodeSetup) -> dict[str, str]:
 
 
 def _arguments(words: list[str]) -> dict[str, str]:
-    """`--lr 1`, `--lr=1` and `lr=1` alike, less those whose name says that they are the node's."""
+    """Reads `--lr 1`, `--lr=1` and `lr=1`, and leaves out names that rightly differ by node."""
     found: dict[str, list[str]] = {}
     name = None
     for number, word in enumerate(words, start=1):
