@@ -17,6 +17,7 @@ from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
 from distlog.keeping import never_free
 from distlog.merge.database import Connection, connect, literal
+from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
 from distlog.merge.merged import ensure_merged, merge_excerpt
@@ -56,9 +57,9 @@ class Record:
     def __init__(
         self,
         path: Path,
+        extent: Extent = Extent.WHOLE,
         on_progress: OnProgress = lambda done: None,
         force: bool = False,
-        is_excerpt: bool = False,
         may_skim: bool = False,
         db: Connection | None = None,
     ) -> None:
@@ -68,9 +69,11 @@ class Record:
         """
         self.path = path
         with contextlib.ExitStack() as stack:
-            if is_excerpt:  # enough for a verdict, and quick at any size
+            if (
+                is_excerpt := extent is not Extent.WHOLE
+            ):
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="distlog-"))
-                self.manifest, self.parquet = merge_excerpt(path, Path(scratch))
+                self.manifest, self.parquet = merge_excerpt(path, extent, Path(scratch))
             else:
                 self.manifest, self.parquet = ensure_merged(path, on_progress, force)
             # Through a descriptor, since a later merge puts another file in its place.

@@ -83,7 +83,7 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
 
 def open_record(run: str | Path | None, force: bool = False, may_skim: bool = False) -> Record:
     with progress_bar("merging") as report:
-        return Record(find_run(run), report, force, may_skim=may_skim)
+        return Record(find_run(run), on_progress=report, force=force, may_skim=may_skim)
 
 
 def tell_of(skim: Skim | None) -> None:

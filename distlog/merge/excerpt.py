@@ -1,7 +1,8 @@
-"""What a verdict needs of a run, however long its log: the essential lane, and each rank's end."""
+"""Chooses the part of a run that is merged when a reader cannot wait for the whole."""
 
 import collections
 import contextlib
+import enum
 from pathlib import Path
 
 from distlog.events.timing import MemorySeries, TimeWindow
@@ -14,8 +15,18 @@ _LATEST = [f'"kind":"{kind.kind}"'.encode() for kind in (TimeWindow, MemorySerie
 _SEARCHED_BYTES = 16 << 10
 
 
-def of(segments: list[Segment], scratch: Path) -> list[Segment]:
+class Extent(enum.Enum):
+    """An extent says how much of a run is read. Each one has all ranks."""
+
+    WHOLE = enum.auto()
+    ENDS = enum.auto()  # the essential lane, and the end of each rank's other lanes
+    ESSENTIAL = enum.auto()
+
+
+def of(segments: list[Segment], extent: Extent, scratch: Path) -> list[Segment]:
     chosen = [segment for segment in segments if segment.lane == ESSENTIAL]
+    if extent is Extent.ESSENTIAL:
+        return chosen
     lanes = collections.defaultdict(list)
     for segment in segments:
         if segment.lane != ESSENTIAL:

@@ -85,12 +85,13 @@ def _holds_merge_of(folder: Path, spools: _Spools) -> bool:
     return False
 
 
-def merge_excerpt(run: Path, scratch: Path) -> tuple[Manifest, Path]:
-    """As `ensure_merged`, but with most of a long log left out, and nothing written to the run."""
+def merge_excerpt(run: Path, extent: excerpt.Extent, scratch: Path) -> tuple[Manifest, Path]:
+    """Merges a part of the run into `scratch`, and writes nothing to the run."""
     manifest, spools = read_manifest(run), _Spools(run)
     if not spools.segments:
         raise RunError(f"{run} holds no events yet.")
-    events = spools.fold(excerpt.of(spools.segments, scratch), manifest, scratch, lambda done: None)
+    chosen = excerpt.of(spools.segments, extent, scratch)
+    events = spools.fold(chosen, manifest, scratch, lambda done: None)
     with connect() as db:
         _describe(manifest, Rows(db, events), spools)
     return manifest, events

@@ -1,31 +1,53 @@
-"""What rank 0's node says while the job runs: mismatched plans, hangs, and the merged console."""
+"""Speaks on rank 0's node while the job runs: verdicts, memory notices and the merged console.
 
+It diagnoses nothing itself. It watches for a reason to ask, and then runs the checks of `doctor`.
+"""
+
+import collections
 import contextlib
 import time
 from pathlib import Path
 
-from distlog.analysis.collectives import ledgers, reading
-from distlog.analysis.findings.failed import collective_mismatch, hang
-from distlog.analysis.findings.finding import Finding, verdict, wrap
-from distlog.analysis.findings.setup import plan_mismatch
-from distlog.analysis.live_events import LiveEvents
+import msgspec
+
+from distlog.analysis.findings import examine
+from distlog.analysis.findings.check import Stage
+from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding, verdict, wrap
 from distlog.analysis.live_log import LiveLog
-from distlog.events.codec import Payload
-from distlog.events.job import DEAD_THREAD_STEPS, Failure, Resumed, Stall, Start
+from distlog.analysis.record import Record
+from distlog.events.job import Resumed, Stall, Start
 from distlog.events.sharding import Sharding
 from distlog.events.timing import MemoryNotice
+from distlog.merge.excerpt import Extent
 from distlog.recording import notices
 from distlog.recording.place import Place
+from distlog.store.layout import ESSENTIAL, RunError
+from distlog.store.reader import DAMAGE, Follower
 from distlog.transport.collector import Collector
 
 _POLL_SECONDS = 0.7
 _SETTLE_SECONDS = 1.0  # for the other ranks' side of the story to arrive
-_KINDS = (Start, Stall, MemoryNotice, Resumed, Sharding, Failure, *ledgers.KINDS)
+_PLAN_MISMATCH = "plan_mismatch"
+
+
+class _Line(msgspec.Struct, gc=False):
+    kind: str
+    data: msgspec.Raw
+
+
+class _Standstill(msgspec.Struct, gc=False):
+    """The console reads only this much of a Stall or a Resumed event."""
+
+    rank: int
+    after: str = ""
+
+
+_decode_line = msgspec.json.Decoder(_Line).decode
 
 
 class LiveConsole:
     def __init__(self, place: Place, stdout_fd: int | None) -> None:
-        self._events = LiveEvents(place.run, _KINDS)
+        self._run, self._follower = place.run, Follower(place.run, ESSENTIAL)
         self._stdout_fd = stdout_fd
         # A node process that takes over from a dead one must not print the job's lines again.
         self._bookmark = Path(place.scratch, "shown") if place.scratch else None
@@ -39,13 +61,13 @@ class LiveConsole:
 
     def _start_attempt(self, attempt: int) -> None:
         self._attempt = attempt
-        self._plans = plan_mismatch.Comparison()
-        self._stalls: dict[int, Stall] = {}
-        self._facts = ledgers.new_facts()
-        self._raised: dict[int, Failure] = {}
+        self._plans_by_rank = collections.Counter[int | None]()
+        # These are the hashes of the ranks' first plans, of their second plans, and so on.
+        self._plan_versions = collections.defaultdict[int, set[int]](set)
+        self._plans_differ = self._told_plans = False
+        self._stalled: set[int] = set()
         self._stalled_at: float | None = None  # of the latest stall that is still to be told
         self._told_blame: list[int] | None = None
-        self._told_plans = self._new_plans = False
         self._growing: set[int | None] = set()
 
     def show_lines(self, ending: bool = False) -> None:
@@ -63,68 +85,78 @@ class LiveConsole:
         if now < self._poll_at:
             return
         with collector.paused() if collector else contextlib.nullcontext(set[str]()) as quiet:
-            events = list(self._events.poll(skipping=quiet))
-        for writer, step, event in events:
+            lines = list(self._follower.new_lines(skipping=quiet))
+        for writer, text in lines:
             if writer.attempt > self._attempt:
                 self._start_attempt(writer.attempt)
             if writer.attempt == self._attempt:
-                self._see(writer.rank, step, event)
-        self._poll_at = time.monotonic() + _POLL_SECONDS
-        if self._new_plans and not self._told_plans and (finding := self._plans.finding()):
-            self._told_plans = True
-            notices.say(verdict([finding]))
-        self._new_plans = False
+                with contextlib.suppress(*DAMAGE):
+                    self._see(writer.rank, _decode_line(text))
+        if self._plans_differ and not self._told_plans:
+            self._tell_of_plans()
         # Ranks stall one after another, and the last one may change the picture.
-        everyone = len(self._stalls) == self._world_size
+        everyone = len(self._stalled) == self._world_size
         patience = _SETTLE_SECONDS if everyone else _SETTLE_SECONDS * 3
-        if self._stalls and self._stalled_at and now - self._stalled_at > patience:
+        if self._stalled and self._stalled_at and now - self._stalled_at > patience:
             self._stalled_at = None
-            finding = self._why_stalled()
-            if self._told_blame is None or (everyone and finding.ranks != self._told_blame):
-                self._told_blame = finding.ranks
-                notices.say(verdict([finding]))
+            if everyone or self._told_blame is None:
+                self._tell_of_stall()
+        self._poll_at = time.monotonic() + _POLL_SECONDS
 
-    def _why_stalled(self) -> Finding:
-        states = {rank: stall.state for rank, stall in self._stalls.items()}
-        known = ledgers.Ledgers(self._facts, states)
-        difference = None if self._raised else reading.first_difference(known, True, set())
-        if difference and not difference.ran_out:
-            return collective_mismatch.finding_of(difference)
-        return hang.while_stalled(self._stalls, self._world_size, self._raised, known, difference)
+    def _see(self, rank: int | None, line: _Line) -> None:
+        match line.kind:
+            case Start.kind:  # an elastic job may have changed its size
+                self._world_size = msgspec.json.decode(line.data, type=Start).world_size
+            case Sharding.kind:
+                versions = self._plan_versions[self._plans_by_rank[rank]]
+                self._plans_by_rank[rank] += 1
+                if (version := hash(bytes(line.data))) not in versions:
+                    self._plans_differ |= bool(versions)
+                    versions.add(version)
+            case Stall.kind:
+                self._stalled.add(msgspec.json.decode(line.data, type=_Standstill).rank)
+                self._stalled_at = time.monotonic()
+            case Resumed.kind:
+                self._resume(msgspec.json.decode(line.data, type=_Standstill))
+            case MemoryNotice.kind:
+                self._tell_of_memory(rank, msgspec.json.decode(line.data, type=MemoryNotice))
 
-    def _see(self, rank: int | None, step: int | None, event: Payload) -> None:
-        match event:
-            case Start():  # an elastic job may have changed its size
-                self._world_size = event.world_size
-            case Stall():
-                self._stalls[event.rank], self._stalled_at = event, time.monotonic()
-                raised = self._raised.get(event.rank)
-                if raised and raised.state.beats + DEAD_THREAD_STEPS < event.state.beats:
-                    del self._raised[event.rank]
-            case MemoryNotice():
-                self._tell_of_memory(rank, event)
-            case Resumed():
-                self._resume(event)
-            case Sharding() if rank is not None:
-                self._plans.add([rank], event)
-                self._new_plans = True
-            case Failure() if rank is not None:
-                self._raised[rank] = event
-            case _ if rank is not None:
-                self._facts[rank].add(event, step)
+    def _findings(self, last_stage: Stage) -> list[Finding]:
+        record = Record(self._run, Extent.ESSENTIAL)
+        record.is_running = True  # even if no rank of this node responds any more
+        found = examine(record, last_stage).findings
+        return [f for f in found if f.attempt == self._attempt and f.severity != NOTE]
+
+    def _tell_of_plans(self) -> None:
+        self._plans_differ = False
+        with contextlib.suppress(OSError, RunError):  # the verdict at the job's end tries again
+            if found := [f for f in self._findings(Stage.SET_UP) if f.code == _PLAN_MISMATCH]:
+                self._told_plans = True
+                notices.say(verdict(found))
+
+    def _tell_of_stall(self) -> None:
+        try:
+            found = [f for f in self._findings(Stage.FAILURE) if f.code != _PLAN_MISMATCH]
+        except (OSError, RunError) as error:
+            summary = f"the job makes no progress, and its record cannot be read: {error}"
+            found = [Finding(code="hang", severity=WARNING, summary=summary)]
+        cause = next((f for f in found if f.severity == ERROR or f.code == "hang"), None)
+        if cause and cause.ranks != self._told_blame:
+            self._told_blame = cause.ranks
+            if cause.code == "hang":
+                cause.severity = WARNING  # it may yet turn out to be a pause
+            notices.say(verdict([cause]))
 
     def _tell_of_memory(self, rank: int | None, notice: MemoryNotice) -> None:
-        """Of the first rank whose memory rises, and of the last one whose memory no longer does."""
+        """Tells of the first rank whose memory rises, and of the last whose memory stops rising."""
         was_rising = bool(self._growing)
         self._growing = self._growing | {rank} if notice.is_rising else self._growing - {rank}
         if was_rising != bool(self._growing):
             notices.say(wrap(notice.console_text))
 
-    def _resume(self, resumed: Resumed) -> None:
-        if resumed.after == "exception":
-            self._raised.pop(resumed.rank, None)
-        elif resumed.after == "stall":
-            self._stalls.pop(resumed.rank, None)
-            if not self._stalls and self._told_blame is not None:
+    def _resume(self, resumed: _Standstill) -> None:
+        if resumed.after == "stall":
+            self._stalled.discard(resumed.rank)
+            if not self._stalled and self._told_blame is not None:
                 notices.say("the job is moving again.")
                 self._told_blame = None

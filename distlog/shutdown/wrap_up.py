@@ -25,9 +25,10 @@ def own_verdict(place: Place, ranks: list[int]) -> str:
     from distlog.analysis.findings.failed import failure
     from distlog.analysis.findings.finding import ERROR, verdict
     from distlog.analysis.record import Record
+    from distlog.merge.excerpt import Extent
 
     with contextlib.suppress(OSError, layout.RunError):
-        for finding in failure.find(Record(place.run, is_excerpt=True)):
+        for finding in failure.find(Record(place.run, Extent.ENDS)):
             was_stopped = finding.code == "killed" and not finding.ranks
             is_own = finding.code != "hang" and set(finding.ranks) & set(ranks)
             ended_the_job = finding.attempt == place.attempt and finding.severity == ERROR

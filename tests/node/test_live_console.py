@@ -3,6 +3,7 @@
 from launching import until
 from made_up import MadeUp, applied, at
 
+import distlog
 from distlog.events import job
 from distlog.node.live_console import LiveConsole
 from distlog.recording.place import LAUNCHER, Place
@@ -36,3 +37,24 @@ def test_a_rank_with_another_large_plan_is_named_while_the_job_runs(capfd):
     console_of(made).update()
     said = " ".join(capfd.readouterr().err.replace("distlog:", "").split())
     assert "different plans for t7" in said and "held by 1] on rank 1" in said
+
+
+def test_the_console_and_doctor_give_one_verdict_on_a_hang(capfd):
+    made = MadeUp(3)
+    console = console_of(made)
+    for rank in made.ranks:
+        state = at(3, waiting=rank != 1, enqueued=10 - (rank == 1))
+        made.by_launcher(job.Stall(rank=rank, idle_seconds=130, responsive=True, state=state))
+    said = until(lambda: console.update() or capfd.readouterr().err)
+    cause = distlog.load(made.path).findings[0]
+    assert (cause.code, cause.ranks) == ("hang", [1])
+    assert f"warning: hang: {cause.summary}" in " ".join(said.replace("distlog:", "").split())
+    for rank in made.ranks:
+        made.by_launcher(job.Resumed(rank=rank, after="stall"))
+    assert "moving again" in until(lambda: console.update() or capfd.readouterr().err)
+
+
+def test_equal_plans_make_the_console_read_no_record(capfd, monkeypatch):
+    monkeypatch.delattr("distlog.node.live_console.Record")
+    console_of(MadeUp(3).add(applied(users=0)).add(applied(items=1))).update()
+    assert capfd.readouterr().err == ""

@@ -15,6 +15,7 @@ from distlog.analysis.findings.failed.resuming import add_checkpoints
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
+from distlog.merge.excerpt import Extent
 from distlog.merge.merged import takes_long
 from distlog.store.layout import RunError
 
@@ -51,7 +52,7 @@ def quick_diagnosis(run: Path) -> Diagnosis | None:
     """
     if not takes_long(run):
         return None
-    diagnosis = examine(Record(run, is_excerpt=True), last_stage=Stage.FAILURE)
+    diagnosis = examine(Record(run, Extent.ENDS), last_stage=Stage.FAILURE)
     return diagnosis if any(finding.severity == ERROR for finding in diagnosis.findings) else None
 
 

@@ -15,6 +15,7 @@ from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Spread, across_ranks, by_name, losses
 from distlog.events.job import End
 from distlog.events.timing import MemoryPoint
+from distlog.merge.excerpt import Extent
 
 _RECENT_SECONDS, _LOSS_POINTS = 10, 30
 
@@ -44,7 +45,7 @@ class Now(msgspec.Struct, kw_only=True):
 
 
 def now(run: Path) -> Now:
-    record = Record(run, is_excerpt=True)
+    record = Record(run, Extent.ENDS)
     outcome, status = record.derived(endings.by_attempt)[-1], endings.status(record)
     attempt = outcome.attempt.number
     recent = {rank: _recent(own) for rank, own in stretches.steady(record, attempt).items()}

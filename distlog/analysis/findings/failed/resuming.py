@@ -14,6 +14,7 @@ from distlog.analysis.timing.checkpoints import Origin
 from distlog.analysis.timing.remains import CHANGED, GONE, THERE, UNSEEN, Remains, remains
 from distlog.analysis.wording import count, listing
 from distlog.events.timing import WEIGHTS
+from distlog.merge.excerpt import Extent
 from distlog.store.layout import RunError
 
 _LOADING = re.compile(r" in \w*(load_\w*state_dict|set_\w*state_dict|_load_from_state_dict)\w*$")
@@ -117,7 +118,7 @@ def _failed_load(record: Record, outcome: endings.Outcome) -> list[str]:
 def _changes(record: Record, origin: Origin) -> list[str]:
     writer = None
     with contextlib.suppress(RunError, OSError):
-        writer = Record(Path(origin.run_path), is_excerpt=True) if origin.run_path else None
+        writer = Record(Path(origin.run_path), Extent.ENDS) if origin.run_path else None
     then = writer and next(
         (a for a in writer.manifest.attempts if a.number == origin.attempt), None
     )

@@ -13,26 +13,21 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.events.ranks import name_ranks
 from distlog.events.sharding import Placement, Sharding, unpack
+from distlog.merge.rows import Typed
 
 _SHOWN_TABLES = 8
 _Views = dict[bytes | None, set[int]]  # the ranks that hold each version of a table's placement
 
 
-class Comparison:
-    """Takes plans as they arrive, so that the console can use it while the job runs."""
-
-    def __init__(self) -> None:
+class _Comparison:
+    def __init__(self, events: list[Typed[Sharding]]) -> None:
         self._modules: dict[object, dict[bytes, tuple[Sharding, set[int]]]]
         self._modules = collections.defaultdict(dict)
-        # By the event's id, since thousands of ranks may bring one and the same.
-        self._holders: dict[int, tuple[Sharding, set[int]]] = {}
-
-    def add(self, ranks: list[int], event: Sharding) -> None:
-        if id(event) not in self._holders:
-            versions = self._modules[event.call, event.group, event.module]
-            version = versions.setdefault(msgspec.json.encode(event), (event, set()))
-            self._holders[id(event)] = event, version[1]
-        self._holders[id(event)][1].update(ranks)
+        for event in events:
+            plan = event.data
+            versions = self._modules[plan.call, plan.group, plan.module]
+            _, holders = versions.setdefault(msgspec.json.encode(plan), (plan, set()))
+            holders.update(event.ranks)
 
     def _differences(self) -> Iterator[tuple[str, _Views]]:
         for versions in self._modules.values():
@@ -96,10 +91,7 @@ def _words(view: bytes | None) -> str:
 
 def find(record: Record) -> Iterator[Finding]:
     for attempt in reversed(record.manifest.attempts):
-        comparison = Comparison()
-        for event in record.typed(Sharding, attempt.number):
-            comparison.add(event.ranks, event.data)
-        if finding := comparison.finding():
+        if finding := _Comparison(record.typed(Sharding, attempt.number)).finding():
             finding.attempt = attempt.number
             yield finding
             return
