@@ -1,4 +1,4 @@
-"""The `distlog` command. Each module here is one command, loaded when it is used."""
+"""This is the `distlog` command. Each subcommand is a module here, loaded when it is used."""
 
 import gc
 import io

@@ -22,7 +22,7 @@ _UNIT_SECONDS = {
 
 
 def _age(text: str) -> float:
-    """A bare number could mean seconds or days, and M minutes or months."""
+    """Reads an age. It refuses a bare number (seconds or days?) and M (minutes or months?)."""
     match = re.fullmatch(r"(\d*\.?\d+)\s*([a-zA-Z]+?)s?", text.strip())
     if not match or match[2] == "M" or match[2].lower() not in _UNIT_SECONDS:
         raise ValueError(f"{text!r} is not an age such as 30m, 12h, 7d or 2w")
@@ -30,7 +30,7 @@ def _age(text: str) -> float:
 
 
 def _size(text: str) -> int:
-    """Nobody means 50 bytes, and that would remove every run."""
+    """Reads a size. It refuses a bare 50, since nobody means 50 bytes and all runs would go."""
     if 0 < (amount := parse_bytes(text)) < 1000 and text.strip()[-1].isdigit():
         raise ValueError(f"{text!r} needs a unit, as in {text.strip()}GB")
     return amount

@@ -12,7 +12,7 @@ _MEAN, _RANGE, _NOT_FINITE = "•", "·", "!"
 
 
 def _scale(low: float, high: float, levels: int) -> tuple[Callable[[float], int], bool]:
-    """From a value to its level, and whether that goes by the logarithm."""
+    """Returns a function from a value to its level, and whether the scale is logarithmic."""
     is_log = wants_log_scale(low, high)
     measure = math.log if is_log else lambda value: value / 2  # halves cannot overflow their span
     span = measure(high) - measure(low) or 1

@@ -27,9 +27,10 @@ def command(run: str | None, name: str | None, everything: bool, as_json: bool) 
         terminal.say("No ids were profiled. DISTLOG_IDS=1 does that for a job's sharded tables.")
     else:
         _print_tables(tables, None if everything else _SHOWN_TABLES)
-        for table in tables if name else ():
-            _print_details(table, None if everything else _SHOWN_ROWS)
-        if not name:
+        if name:
+            for table in tables:
+                _print_details(table, None if everything else _SHOWN_ROWS)
+        else:
             terminal.say("--table NAME shows a table's hottest ids, shards and miss rates.")
 
 

@@ -80,7 +80,7 @@ def _follow(run: Path, log: LiveLog) -> Iterator[Entry]:
 
 
 def _is_quiet(run: Path) -> bool:
-    """Ranks rewrite their progress records while they live."""
+    """Tells whether the job is gone: ranks rewrite their progress records while they live."""
     files = [path for folder in layout.folders(run) for path in folder.glob(f"*{progress.SUFFIX}")]
     written = max(path.stat().st_mtime for path in [*files, run / layout.MANIFEST])
     return time.time() - written > terminal.QUIET_SECONDS

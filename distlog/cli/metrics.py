@@ -77,7 +77,7 @@ def _print(series: list[Series], are_named: bool, everything: bool) -> None:
     for name in list(groups)[: None if everything else _SHOWN_CHARTS if are_named else 1]:
         _print_chart(name, groups[name])
     headers = ["metric", "ranks", "steps", "first", "last", "min", "max", "course"]
-    rows = [_row(name, own) for name, own in groups.items()]
+    rows = [_row(name, of_name) for name, of_name in groups.items()]
     terminal.table(headers, rows, None if everything else _SHOWN_SERIES)
     if any(one.attempt != last for one in series):
         terminal.say(f"This is attempt {last}; --attempt picks another.")

@@ -98,15 +98,15 @@ def _print_ranks(found: Split, everything: bool) -> None:
     if len(ranks) == 1:
         return
     terminal.heading("The ranks that wait least for the others" if is_cut else "Each rank")
+    if is_cut:
+        ranks = sorted(ranks, key=lambda rank: -split.own_ms(rank.step_ms))
     rows = [
         [
             rank.rank,
             span(rank.median_step_ms),
             *(_cell(rank.spent_ms[name]) for name in SHOWN_PARTS),
         ]
-        for rank in (
-            sorted(ranks, key=lambda rank: -split.own_ms(rank.step_ms)) if is_cut else ranks
-        )
+        for rank in ranks
     ]
     terminal.table(["rank", "step", *SHOWN_PARTS], rows, _SHOWN_RANKS if is_cut else None)
 
@@ -148,17 +148,17 @@ def _print_transfers(record: Record, attempt: int, everything: bool) -> None:
             calls.setdefault((one.op, one.step, one.path), []).append(one)
     rows = [
         [
-            own[0].op,
-            "-" if own[0].step is None else own[0].step,
-            format_ranks(one.rank for one in own),
-            size(max(one.size_bytes or 0 for one in own) or None),
+            of_call[0].op,
+            "-" if of_call[0].step is None else of_call[0].step,
+            format_ranks(one.rank for one in of_call),
+            size(max(one.size_bytes or 0 for one in of_call) or None),
             next(
-                (one.error or "unfinished" for one in own if not one.is_complete),
-                span(max(one.duration_ms or 0 for one in own)),
+                (one.error or "unfinished" for one in of_call if not one.is_complete),
+                span(max(one.duration_ms or 0 for one in of_call)),
             ),
-            own[0].path.removeprefix(cwd),
+            of_call[0].path.removeprefix(cwd),
         ]
-        for own in calls.values()
+        for of_call in calls.values()
     ]
     if rows:
         terminal.heading("Checkpoints, the latest first")

@@ -1,4 +1,4 @@
-"""What the commands that show plans have in common."""
+"""Holds the wording and the tables that `plan`, `diff`, `replan` and `show` share."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ _PROGRESS_SECONDS = 5
 
 
 def _memory(text: str) -> int:
-    """Nobody means 40 bytes."""
+    """Reads a size. A small bare number is in GiB, since nobody means 40 bytes."""
     return parse_bytes(
         f"{text}GiB" if 0 < parse_bytes(text) < 4096 and text[-1].isdigit() else text
     )
@@ -103,7 +103,7 @@ def command(
 
 
 def _check_saving(path: Path, recorded: SourcedPlan, changes: Changes) -> None:
-    """Before the planner has taken its minutes."""
+    """Refuses a --save that cannot work, before the planner has taken its minutes."""
     if not changes.keeps_machine:
         raise click.UsageError("--save is for the run's own machine: a file holds no topology.")
     if not recorded.call:
@@ -114,7 +114,7 @@ def _check_saving(path: Path, recorded: SourcedPlan, changes: Changes) -> None:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows progress as a bar on a terminal, and as a line now and then in a log."""
     with terminal.progress_bar("planning") as bar:
         started = last = time.monotonic()
 

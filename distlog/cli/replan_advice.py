@@ -1,4 +1,4 @@
-"""What `replan --observed` says of its search: what it changed, and what it may not."""
+"""Words the outcome of `replan --observed`: what it changed, and what it may not change."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from distlog.replan.search import Replanned, replicated
 
 
 class Advice(msgspec.Struct, kw_only=True):
-    """A better plan that takes more than the script allows. The planner has made it."""
+    """Describes a better plan that the planner made, and that the script does not allow."""
 
     summary: str
     tables: list[str]
@@ -42,8 +42,10 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
         )
         found.append((summary, moved, trial))
     return [
-        Advice(summary=text, tables=tables, balance=own.balance, constraints=own.replayed.source)
-        for text, tables, own in found
+        Advice(
+            summary=text, tables=tables, balance=better.balance, constraints=better.replayed.source
+        )
+        for text, tables, better in found
     ]
 
 

@@ -57,7 +57,7 @@ def command(words: tuple[str, ...], everything: bool, as_json: bool, as_csv: boo
 
 
 def _is_a_run(word: str) -> bool:
-    """Also a mistyped one: a name or a path that is no SQL was not meant as a query."""
+    """Tells a run, even a mistyped one, from a query: a name or a path that is no SQL is a run."""
     if os.path.isdir(word):
         return True
     if word == "-" or parses(word):

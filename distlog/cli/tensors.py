@@ -3,7 +3,7 @@ import math
 
 import click
 
-from distlog.analysis.tensors.comparing import Comparison, compare
+from distlog.analysis.tensors.comparing import TensorComparison, compare
 from distlog.analysis.tensors.order import by_label
 from distlog.analysis.tensors.pooling import pool
 from distlog.analysis.tensors.summaries import (
@@ -90,21 +90,24 @@ def _print_steps(found: list[TensorSummary], every_step: bool, most: int | None)
     for item in found:
         by_step[item.attempt, item.step].append(item)
     spoilt = [at for at, items in by_step.items() if any(item.nans for item in items)]
-    for at in by_step if every_step else spoilt[:1] or list(by_step)[-1:]:
+    shown = list(by_step)
+    if not every_step:
+        shown = spoilt[:1] or shown[-1:]
+    for at in shown:
         items = by_step[at]
         attempt = f" of attempt {at[0]}" if at[0] else ""
         why = ", the first with NaN" if at in spoilt[:1] else ""
         ranks = name_ranks(item.rank for item in items)
         terminal.say(f"Step {at[1]}{attempt}{why}, {ranks}", bold=True)
         headers = ["tensor", "shape", "min", "max", "mean", "std", "zeros", "NaN", "inf"]
-        terminal.table(headers, [_row(own) for own in by_label(items).values()], most)
+        terminal.table(headers, [_row(parts) for parts in by_label(items).values()], most)
     if not every_step:
         listed = listing((str(step) for _, step in by_step), most=16)
         terminal.say(f"Watched steps: {listed}. --step, --rank and --module pick others.")
 
 
 def _row(items: list[TensorSummary]) -> list[object]:
-    """One tensor over all ranks."""
+    """Makes the row of one tensor, pooled over all ranks."""
     whole = pool(items)
     figures = [] if whole.mean is None else [whole.min, whole.max, whole.mean, whole.std]
     dtype = items[0].dtype.replace("float", "f").replace("int", "i")
@@ -118,7 +121,7 @@ def _row(items: list[TensorSummary]) -> list[object]:
     ]
 
 
-def _print_first_difference(result: Comparison) -> None:
+def _print_first_difference(result: TensorComparison) -> None:
     if not (first := result.first):
         whole = f"{result.compared_whole:,} of them whole and the rest by summary"
         terminal.say(f"The runs agree on {count(result.compared, 'tensor')}, {whole}.")

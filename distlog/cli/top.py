@@ -16,7 +16,8 @@ from distlog.cli.doctor import headline
 
 _SHOWN_RANKS, _SHOWN_FINDINGS = 6, 2
 _REFRESH_SECONDS, _BUSY_SHARE = 1, 0.25  # it may share its cores with the job
-_STALE_SECONDS, _IDLE_SECONDS = 5, 3
+_STALE_SECONDS = 5  # an older speed is shown with its age
+_IDLE_SECONDS = 3  # a longer time without progress is pointed out
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 

@@ -1,1 +1,1 @@
-"""Typed event kinds, their encoding, and rank sets."""
+"""These modules define the typed kinds of event, their encoding, and sets of ranks."""

@@ -1,4 +1,4 @@
-"""The file of `replan --save` and DISTLOG_CONSTRAINTS, and the event of a run that was given it."""
+"""Defines the file of `replan --save` and DISTLOG_CONSTRAINTS, and the event for its use."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -16,11 +16,11 @@ ESTIMATES = ("pooling_factors", "num_poolings", "batch_sizes")
 
 
 class _Strict(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A misspelt field would else be ignored in silence."""
+    """Rejects unknown fields, since a misspelt one would be ignored in silence."""
 
 
 class TableAdvice(_Strict):
-    """Fields of TorchRec's ParameterConstraints."""
+    """These fields go into one table's ParameterConstraints."""
 
     pooling_factors: _Numbers | None = None
     num_poolings: _Numbers | None = None
@@ -32,7 +32,7 @@ class TableAdvice(_Strict):
 
 
 class Prediction(_Strict):
-    """The busiest rank's lookups over the mean."""
+    """A balance is the busiest rank's lookups over the mean."""
 
     run: str
     balance_before: float
@@ -54,7 +54,7 @@ class Overruled(Part, kw_only=True):
 
 
 class GivenConstraints(Payload, kw_only=True):
-    """It comes just before the planner's own event, which has the constraints that resulted."""
+    """A planner got the file. Its own event follows, with the constraints that resulted."""
 
     kind: ClassVar[str] = "torchrec.given_constraints"
     path: str

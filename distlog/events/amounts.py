@@ -1,4 +1,4 @@
-"""Sizes and durations as people read them. A running job words them too."""
+"""Words sizes and durations for people, both in a running job and on the reading side."""
 
 
 def byte_unit(count: float) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""An event as one line of JSON. No value fails to encode, and none changes without a mark."""
+"""Encodes an event as a line of JSON. No value fails to encode, and none changes without a mark."""
 
 import dataclasses
 import datetime
@@ -74,11 +74,11 @@ _OWN_WORDS = frozenset(
 
 
 class Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
-    """A piece of a built-in event's data."""
+    """A part is a struct inside a built-in event's data."""
 
 
 class Payload(Part):
-    """The data of a built-in event."""
+    """A payload is the data of a built-in event."""
 
     kind: ClassVar[str]
     essential: ClassVar[bool] = True
@@ -103,7 +103,7 @@ _find_non_finite = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]").search
 
 
 def is_plain(payload: Payload) -> bool:
-    """Whether `encode` keeps it as it is. Never wrongly true, and far quicker than a walk."""
+    """Tells whether `encode` keeps the payload as it is. It is quick, and never wrongly true."""
     try:
         return not _find_non_finite(msgspec.msgpack.encode(payload))
     except UNENCODABLE as error:
@@ -141,7 +141,7 @@ class Flattener:
         redact: Callable[[str], str] = str,
         is_inert: bool = False,
     ) -> None:
-        """An inert one runs none of the job's code, and gives such objects by their type."""
+        """With `is_inert`, it runs none of the job's code, and gives objects by their type."""
         self._room = room - 1000
         self._redact, self._is_inert = redact, is_inert
         self._path: list[int] = []
@@ -149,7 +149,7 @@ class Flattener:
         self._secrecy = Secrecy.NONE  # of the name that the current value stands under
 
     def fields(self, data: Any) -> dict[str, Any]:
-        """An event's own fields. Long ones go last, so that a cut spares the short ones."""
+        """Flattens an event's fields, the long ones last, so that a cut spares the short ones."""
         is_built_in = isinstance(data, Part)
         # There a key is a table or a feature, which may well be called "token". What such an event
         # holds of the job's own values has been flattened before.

@@ -12,14 +12,14 @@ from distlog.events.timing import MemoryPoint
 
 HOST, WORKERS, CUDA = "host", "workers", "cuda"
 NAMES = {HOST: "host memory", WORKERS: "DataLoader workers' memory", CUDA: "GPU memory"}
-LEAST_BYTES = 256 << 20
+LEAST_BYTES = 256 << 20  # a smaller rise may be no more than caches that warm up
 DAY_SECONDS = 86_400
 _SIZES: dict[str, Callable[[MemoryPoint], int | None]] = {
     HOST: lambda point: point.host_bytes,
     WORKERS: lambda point: point.workers_bytes,
     CUDA: lambda point: point.cuda_allocated_bytes,
 }
-_LEAST_POINTS, _LEAST_SECONDS = 8, 3
+_LEAST_POINTS, _LEAST_SECONDS = 8, 3  # a shorter series shows no trend
 _QUARTERS = 4
 _STEADY = 0.4  # the slowest quarter's rate over the median
 
@@ -43,7 +43,7 @@ class Growth(NamedTuple):
 
 
 def growths(points: Sequence[MemoryPoint]) -> Iterator[Growth]:
-    """Of each kind of memory that was still rising at the last step."""
+    """Yields a growth for each kind of memory that was still rising at the last step."""
     training = _while_training(points)
     for kind, size_of in _SIZES.items():
         known = [(point, size) for point in training if (size := size_of(point))]
@@ -52,12 +52,12 @@ def growths(points: Sequence[MemoryPoint]) -> Iterator[Growth]:
 
 
 def _while_training(points: Sequence[MemoryPoint]) -> list[MemoryPoint]:
-    """One for each step: its first, which is before its evaluation or checkpoint.
+    """Keeps each step's first point, which comes before its evaluation or checkpoint.
 
     The first step also sets things up, and the last lasts while the script frees all that it held.
     """
     by_step = itertools.groupby(points, lambda point: point.step)
-    return [next(own) for step, own in by_step if step is not None][1:-1]
+    return [next(step_points) for step, step_points in by_step if step is not None][1:-1]
 
 
 def _growth(kind: str, points: Sequence[MemoryPoint], sizes: Sequence[int]) -> Growth | None:
@@ -80,7 +80,7 @@ def _growth(kind: str, points: Sequence[MemoryPoint], sizes: Sequence[int]) -> G
 
 
 def _earlier_peaks(sizes: Sequence[int], floor: Sequence[int], start: int) -> list[int]:
-    """Those that were reached more than once: a single one may be a checkpoint's."""
+    """Lists the peaks before `start` that lasted some points. A brief one may be a checkpoint's."""
     above = [size > least + LEAST_BYTES // 2 for size, least in zip(sizes, floor, strict=True)]
     teeth = itertools.groupby(zip(above[:start], sizes, strict=False), lambda pair: pair[0])
     long = [[size for _, size in tooth] for is_above, tooth in teeth if is_above]
@@ -88,7 +88,7 @@ def _earlier_peaks(sizes: Sequence[int], floor: Sequence[int], start: int) -> li
 
 
 def _steady_rate(times: Sequence[float], floor: Sequence[int], start: int) -> float | None:
-    """None unless each quarter from `start` on rises, and not much slower than the time before."""
+    """Returns the rate if each quarter from `start` on rises, and the rise is not slowing much."""
     rates = _rates(times, floor, start, len(times) - 1)
     rate = statistics.median(rates)
     rise = rate * (times[-1] - times[start])
@@ -109,7 +109,7 @@ def _rates(times: Sequence[float], floor: Sequence[int], first: int, last: int) 
 
 
 def _onset(times: Sequence[float], floor: Sequence[int], start: int, rate: float) -> int:
-    """The point from which it has risen at half of `rate` or more."""
+    """Returns the point from which the memory has risen at half of `rate` or more."""
     level = [size - rate / 2 * time for time, size in zip(times, floor, strict=True)]
     slack = rate * (times[-1] - times[start]) / 10
     best = min(range(start, (start + len(times)) // 2), key=level.__getitem__)

@@ -1,4 +1,4 @@
-"""What DISTLOG_IDS records of the ids that reach a rank."""
+"""These events hold what DISTLOG_IDS records of the ids that reach a rank."""
 
 from typing import ClassVar
 
@@ -20,7 +20,7 @@ class ShardIds(Part, kw_only=True):
 
 
 class IdProfile(Payload, kw_only=True):
-    """All of a sharded module's batches so far, so only the latest event counts."""
+    """A profile covers all of a sharded module's batches so far, so only the latest counts."""
 
     kind: ClassVar[str] = "torchrec.ids"
     essential: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Every built-in kind of event."""
+"""Finds every built-in kind of event."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Events that show whether a model learns: its weights, optimizers and batches."""
+"""These events show whether a model learns: they describe its weights, optimizers and batches."""
 
 from typing import ClassVar, NamedTuple
 
@@ -6,7 +6,7 @@ from distlog.events.codec import Payload
 
 
 class Optimizer(Payload, kw_only=True):
-    """At its first step."""
+    """An optimizer has made its first step."""
 
     kind: ClassVar[str] = "torch.optimizer"
     name: str
@@ -15,7 +15,7 @@ class Optimizer(Payload, kw_only=True):
 
 
 class FusedRate(Payload, kw_only=True):
-    """Which tables a series of learning rates is of."""
+    """Names the tables that a series of learning rates belongs to."""
 
     kind: ClassVar[str] = "torchrec.fused_rate"
     series: str
@@ -29,7 +29,7 @@ class Checked(NamedTuple):
 
 
 class CheckedWeights(Payload, kw_only=True):
-    """What a model's checksums are of, from here on."""
+    """Names the weights that a model's checksums cover from here on."""
 
     kind: ClassVar[str] = "torch.checked_weights"
     alike_on_ranks: ClassVar[bool] = True
@@ -39,7 +39,7 @@ class CheckedWeights(Payload, kw_only=True):
 
 
 class Checksums(Payload, kw_only=True):
-    """After a backward pass, before the weights are updated."""
+    """A rank takes these after a backward pass, before the weights are updated."""
 
     kind: ClassVar[str] = "torch.checksums"
     essential: ClassVar[bool] = False
@@ -56,7 +56,7 @@ class Checksums(Payload, kw_only=True):
 
 
 class Batch(Payload, kw_only=True):
-    """A fingerprint of the root model's inputs in one training call."""
+    """Holds a fingerprint of the root model's inputs in one training call."""
 
     kind: ClassVar[str] = "torch.batch"
     essential: ClassVar[bool] = False
@@ -66,7 +66,7 @@ class Batch(Payload, kw_only=True):
 
 
 class Epoch(Payload, kw_only=True):
-    """A pass over a DataLoader whose batches the model trains on."""
+    """An epoch is a pass over a DataLoader whose batches the model trains on."""
 
     kind: ClassVar[str] = "torch.epoch"
     essential: ClassVar[bool] = False
@@ -78,7 +78,7 @@ class Epoch(Payload, kw_only=True):
 
 
 class FeaturesWithIds(Payload, kw_only=True):
-    """These had no id in a sharded module's earlier batches, and have one now."""
+    """These features had no id in a sharded module's earlier batches, and have one now."""
 
     kind: ClassVar[str] = "torchrec.features_with_ids"
     features: list[str]

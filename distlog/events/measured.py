@@ -1,4 +1,4 @@
-"""Events that measure what the planner only estimated."""
+"""These events measure what the planner only estimated."""
 
 from typing import ClassVar
 
@@ -26,7 +26,7 @@ class Allocation(Payload, kw_only=True):
 
 
 class LearningRates(Payload, kw_only=True):
-    """The fused optimizers' rates by table, when they have changed."""
+    """The fused optimizers' rates have changed. These are the new ones, by table."""
 
     kind: ClassVar[str] = "torchrec.learning_rates"
     essential: ClassVar[bool] = False
@@ -36,7 +36,7 @@ class LearningRates(Payload, kw_only=True):
 
 
 class Inputs(Payload, kw_only=True):
-    """One sampled batch, as this rank sends it to a sharded module."""
+    """Describes one sampled batch, as this rank sends it to a sharded module."""
 
     kind: ClassVar[str] = "torchrec.inputs"
     essential: ClassVar[bool] = False
@@ -48,12 +48,12 @@ class Inputs(Payload, kw_only=True):
 
 
 def turns_of(ranks: int) -> int:
-    """One in so many ranks records each `Inputs`. It is odd, so as not to match a node's size."""
+    """Returns N, where one rank in N records each `Inputs`. N is odd, unlike a node's size."""
     return ranks // 64 | 1
 
 
 class Served(Payload, kw_only=True):
-    """One sampled batch's ids that reached this rank's row-wise shards, which depends on skew."""
+    """Counts a sampled batch's ids that reached this rank's row-wise shards, which shows skew."""
 
     kind: ClassVar[str] = "torchrec.served"
     essential: ClassVar[bool] = False
@@ -64,7 +64,7 @@ class Served(Payload, kw_only=True):
 
 
 class Phases(Payload, kw_only=True):
-    """Host time of one sampled `progress()` call, by the names that TorchRec gives its parts."""
+    """Splits the host time of one sampled `progress()` call by TorchRec's names for its parts."""
 
     kind: ClassVar[str] = "torchrec.phases"
     essential: ClassVar[bool] = False

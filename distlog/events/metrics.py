@@ -1,4 +1,4 @@
-"""Series of numbers over steps: the loss, learning rates, and the job's own metrics."""
+"""These events hold series over steps: the loss, learning rates, and the job's own metrics."""
 
 import math
 from typing import ClassVar, NamedTuple
@@ -21,7 +21,7 @@ class Point(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Consecutive values. None stands out from the others, and all or none are finite."""
+    """A window sums up consecutive values. None of them stands out, and all or none are finite."""
 
     first_step: int
     last_step: int
@@ -67,13 +67,13 @@ class MetricValues(Payload, kw_only=True):
 
 
 class NotableValues(MetricValues, kw_only=True):
-    """With a loss that stands out, which the byte budget must not remove."""
+    """These values include a loss that stands out, so the byte budget must not remove them."""
 
     essential: ClassVar[bool] = True
 
 
 class MetricName(Payload, kw_only=True):
-    """For the values that still wait in a progress record, which has only the number."""
+    """Names a series, since the values that wait in a progress record have only its number."""
 
     kind: ClassVar[str] = "job.metric_name"
     number: int
@@ -82,7 +82,7 @@ class MetricName(Payload, kw_only=True):
 
 
 class OpenWindow(NamedTuple):
-    """A series' last window, which waits in a progress record until it is complete."""
+    """A series' last window waits in a progress record until it is complete."""
 
     number: int
     serial: int

@@ -110,7 +110,7 @@ def _has_candidate(lowered: str, word: str) -> bool:
 
 
 def find(text: str) -> Iterator[Span]:
-    """Where the secrets are, in no order. They may overlap."""
+    """Yields the spans of the secrets, in no order. They may overlap."""
     encoded = text.encode("ascii", "replace")  # so that every character keeps its place
     if _LONG_WORD in encoded.translate(_AS_WORDS):
         yield from (match.span() for match in _PREFIXED.finditer(text))
@@ -156,7 +156,7 @@ def _is_code(value: str) -> bool:
 
 
 def _secrecy_at(match: re.Match[str]) -> Secrecy:
-    """The secrecy of the name whose end one of `_NAME_ENDS` has found."""
+    """Returns the secrecy of the name whose end one of `_NAME_ENDS` has found."""
     before = match.string[max(match.end() - _NAME_CHARACTERS, 0) : match.end()]
     name = before[len(before.rstrip(_IN_NAMES)) :]
     earlier = before[: -len(name)]

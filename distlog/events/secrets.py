@@ -52,7 +52,7 @@ def redact_command(command: Sequence[str]) -> list[str]:
 
 
 def find_secrets(environment: Mapping[str, str], command: Sequence[str]) -> list[str]:
-    """The values to take out of every event, longest first."""
+    """Lists the values to take out of every event, longest first."""
     return list(_find_secrets(tuple(environment.items()), tuple(command)))
 
 

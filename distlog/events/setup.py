@@ -1,4 +1,4 @@
-"""Events about what a rank was given, which should agree with what the others were given."""
+"""These events describe what a rank was given, which should be the same on its peers."""
 
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +15,7 @@ class Weight(NamedTuple):
 
 
 class Replica(Payload, kw_only=True):
-    """A model as it is handed to DDP or FSDP, before those compare or split it."""
+    """Describes a model as it is handed to DDP or FSDP, before they compare or split it."""
 
     kind: ClassVar[str] = "torch.replica"
     alike_on_ranks: ClassVar[bool] = True
@@ -26,14 +26,14 @@ class Replica(Payload, kw_only=True):
 
 
 class UnusedParameters(Payload, kw_only=True):
-    """The names behind the indices in DDP's error."""
+    """Names the parameters that DDP's error gives only by index."""
 
     kind: ClassVar[str] = "torch.unused_parameters"
     names: list[str]
 
 
 class NodeSetup(Payload, kw_only=True):
-    """From each node's first rank, when it has joined the others."""
+    """Each node's first rank records this once it has joined the other ranks."""
 
     kind: ClassVar[str] = "job.setup"
     script: str

@@ -1,4 +1,4 @@
-"""Events about TorchRec's planner and the plans that ranks apply."""
+"""These events describe TorchRec's planner and the plans that ranks apply."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ UNBOUNDED_ROWS = 1 << 62  # ZCH's default range, in which any hash is an id
 
 
 class Component(Part, kw_only=True):
-    """A partitioner, proposer, estimator, sharder or reservation, with its arguments."""
+    """Describes a partitioner, proposer, estimator, sharder or reservation, with its settings."""
 
     name: str
     module: str
@@ -38,7 +38,7 @@ class Estimate(Part, kw_only=True):
 
 
 class Shards(Part, kw_only=True):
-    """`count` equal shards on consecutive ranks, each `stride` further on than the last.
+    """Stands for `count` equal shards on consecutive ranks, each `stride` beyond the last.
 
     Spelt out, a row-wise table on 1,024 ranks would put 1,024 shards in each rank's record.
     """
@@ -100,7 +100,7 @@ class Placement(Part, kw_only=True):
 
 
 class Option(Part, kw_only=True):
-    """One way to shard a table, with its estimates summed over its shards."""
+    """An option is one way to shard a table, with its estimates summed over its shards."""
 
     sharding_type: str
     compute_kernel: str
@@ -163,7 +163,7 @@ class PlannerCall(Payload, kw_only=True):
 
 
 class Sharding(Payload, kw_only=True):
-    """One module's plan, written just before the rank applies it."""
+    """A rank records one module's plan just before it applies the plan."""
 
     kind: ClassVar[str] = "torchrec.sharding"
     alike_on_ranks: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""Events about the data in a model: tensors, ids, features and regrouping."""
+"""These events describe the data in a model: tensors, ids, features and regrouping."""
 
 from typing import ClassVar
 
@@ -44,7 +44,7 @@ class KeepLimit(Payload, kw_only=True):
 
 
 class Finiteness(Payload, kw_only=True):
-    """A change in whether the root model's inputs and loss are finite."""
+    """The root model's inputs or loss have stopped or started being finite."""
 
     kind: ClassVar[str] = "torch.finiteness"
     inputs: list[str]  # those that hold NaN or infinity
@@ -77,7 +77,7 @@ class FrequentOutOfRange(OutOfRange, kw_only=True):
 
 
 class Features(Payload, kw_only=True):
-    """The layout of a sharded module's first batch, and each change of it."""
+    """Gives the layout of a sharded module's first batch, and each later change of it."""
 
     kind: ClassVar[str] = "torchrec.features"
     alike_on_ranks: ClassVar[bool] = True
@@ -89,7 +89,7 @@ class Features(Payload, kw_only=True):
 
 
 class Regroup(Payload, kw_only=True):
-    """A KTRegroupAsDict, as it is built and again at its first call."""
+    """Describes a KTRegroupAsDict, once as it is built and again at its first call."""
 
     kind: ClassVar[str] = "torchrec.regroup"
     groups: list[tuple[str, list[str]]]

@@ -1,4 +1,4 @@
-"""Events about a TorchRec model while it trains."""
+"""These events describe a TorchRec model while it trains."""
 
 from typing import Any, ClassVar
 
@@ -37,7 +37,7 @@ class ShardEviction(Part, kw_only=True):
 
 
 class Eviction(Payload, kw_only=True):
-    """One pruning pass over a rank's shards."""
+    """Describes one pruning pass over a rank's shards."""
 
     kind: ClassVar[str] = "torchrec.eviction"
     method: str
@@ -58,7 +58,7 @@ class Unmapped(Part, kw_only=True):
 
 
 class Remapping(Payload, kw_only=True):
-    """One sampled batch on its way through ITEP or ZCH."""
+    """Describes one sampled batch on its way through ITEP or ZCH."""
 
     kind: ClassVar[str] = "torchrec.remapping"
     essential: ClassVar[bool] = False

@@ -15,7 +15,7 @@ def is_url(text: object) -> bool:
 
 
 def public(text: str) -> str:
-    """`text` with no password, token or query in any of its URLs."""
+    """Returns `text` with no password, token or query in any of its URLs."""
     text = _LOGIN.sub(lambda m: f"{m[0].partition(':')[0]}@" if m[1] else _user(m), text)
     return _QUERY.sub(lambda match: match[0].removesuffix(match[1]), text)
 
@@ -29,7 +29,7 @@ def _is_token(match: re.Match[str]) -> bool:
 
 
 def explain(error: BaseException, url: str) -> str:
-    """One line about an error from a library, which may quote any part of the `url` it got."""
+    """Words a library's error in one line, without any secret of `url` that it may quote."""
     text = f"{type(error).__name__}: {error}".removeprefix("RunError: ").removesuffix(": ")
     secrets = [m[1] or m[2] for m in _LOGIN.finditer(url) if m[1] or _is_token(m)]
     values = (pair.rpartition("=")[2] for q in _QUERY.findall(url) for pair in q[1:].split("&"))

@@ -1,4 +1,4 @@
-"""A run as one HTML file. Each section is a module with a `section(...)` that returns blocks."""
+"""Renders a run as one HTML file. Each section is a module whose `section` returns blocks."""
 
 from distlog.report.page import render
 

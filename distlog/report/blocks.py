@@ -1,4 +1,4 @@
-"""What a section is made of. The template and the page's script know only these."""
+"""Defines the blocks that sections are made of. The template and the scripts draw blocks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -35,7 +35,7 @@ class Row(msgspec.Struct, omit_defaults=True):
 
 
 class Grid(Block):
-    """A table that can be searched, sorted and paged."""
+    """A grid is a table that can be searched, sorted and paged."""
 
     title: str
     columns: list[str]
@@ -44,7 +44,7 @@ class Grid(Block):
 
 
 class View(msgspec.Struct):
-    """One Plotly figure. A colour is the name of a variable of the style sheet."""
+    """A view is one Plotly figure. Its colours are names of the style sheet's variables."""
 
     name: str
     data: list[dict[str, Any]]
@@ -119,12 +119,12 @@ def cut(text: str, most: int = 4000) -> str:
 
 
 def to_json(data: Any) -> bytes:
-    """With no `<` in it, nothing in the data can end its script element."""
+    """Encodes the data with `<` escaped, so that nothing in it can end its script element."""
     return msgspec.json.encode(data).replace(b"<", b"\\u003c")
 
 
 def fit(items: Iterable[T], room: int) -> list[T]:
-    """The first items, as many as take up `room` bytes of the page."""
+    """Returns the first items, as many as fit in `room` bytes of the page."""
     kept = []
     for item in items:
         if (room := room - len(to_json(item)) - 1) < 0:

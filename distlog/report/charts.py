@@ -1,4 +1,4 @@
-"""Plotly figures as plain data. The page's script adds the theme."""
+"""Builds Plotly figures as plain data. The page's script adds the theme."""
 
 import html
 import itertools
@@ -20,13 +20,13 @@ Points = list[tuple[int | None, float | None]]  # step and value; None breaks th
 
 
 def label(text: str) -> str:
-    """Plotly reads markup in its labels."""
+    """Shortens and escapes a label, since Plotly reads markup in it."""
     short = text if len(text) <= _LABEL_CHARACTERS else "…" + text[1 - _LABEL_CHARACTERS :]
     return html.escape(printable(short), quote=False)
 
 
 def _rounded(values: Values, scale: float = 1) -> Values:
-    """To keep the page small. A count stays exact."""
+    """Rounds to five digits, to keep the page small. A count stays exact."""
     return [
         value
         if value is None or (type(value), scale) == (int, 1)
@@ -58,7 +58,7 @@ def by_rank(
     stacked: bool = False,
     limits: Mapping[str, Values] | None = None,
 ) -> View:
-    """A bar for each rank and series, or a line where ranks are many. `limits` are dashed."""
+    """Draws a bar for each rank and series, or lines if ranks are many. `limits` are dashed."""
     data: list[dict[str, Any]] = []
     for (title, values), colour in zip(series.items(), COLOURS, strict=False):
         trace: dict[str, Any] = {"type": "bar", "marker": {"color": colour}}
@@ -86,7 +86,7 @@ def by_rank(
 def stacked(
     name: str, places: Sequence[float | str], series: Mapping[str, Values], title: str, unit: str
 ) -> View:
-    """A bar at each place. A series with no values is left out, and still takes its colour."""
+    """Draws a bar at each place. A series with no values is left out, but keeps its colour."""
     data = [
         {"type": "bar", "marker": {"color": colour}, "name": part, "x": places, "y": _rounded(y)}
         for (part, y), colour in zip(series.items(), COLOURS, strict=False)
@@ -118,7 +118,7 @@ def over_steps(name: str, series: Mapping[str, Points], unit: str, along: str = 
 
 
 def thinned(items: list[T], most: int, weight: Callable[[T], float]) -> list[T]:
-    """The first, the last, and of each equal span between them the first that weighs most."""
+    """Keeps the first item, the last, and the heaviest of each equal span between them."""
     if len(items) <= most:
         return items
     inner, spans = items[1:-1], most - 2

@@ -1,4 +1,4 @@
-"""The ranks whose details a page has room for."""
+"""Chooses the ranks whose details a page has room for."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _OF_A_FINDING = 4
 
 
 def chosen_ranks(record: Record, most: int, first: Sequence[int] = ()) -> list[int]:
-    """Of a large job: `first`, the ranks at fault and then the lowest. Empty means all."""
+    """Picks `first`, then the ranks at fault, then the lowest. It returns [] if all ranks fit."""
     if max(attempt.world_size for attempt in record.manifest.attempts) <= most:
         return []
     blamed = [rank for finding in diagnose(record) for rank in finding.ranks[:_OF_A_FINDING]]

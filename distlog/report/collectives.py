@@ -1,4 +1,4 @@
-"""The ranks' calls side by side, where they differ or some rank is behind."""
+"""Shows the ranks' calls side by side, where they differ or some rank is behind."""
 
 from distlog.analysis.collectives import folding, reading
 from distlog.analysis.record import Record

@@ -1,4 +1,4 @@
-"""What changed since another run."""
+"""Shows what changed since another run."""
 
 from typing import Any
 

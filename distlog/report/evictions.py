@@ -1,4 +1,4 @@
-"""What ITEP and ZCH evicted, pass by pass."""
+"""Shows what ITEP and ZCH evicted, pass by pass."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Which ids each table got."""
+"""Shows which ids each table got."""
 
 from distlog.analysis.record import Record
 from distlog.analysis.training.ids import TableIds, table_ids

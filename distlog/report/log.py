@@ -1,4 +1,4 @@
-"""The merged log, or as much of it as the page has room for."""
+"""Shows the merged log, or as much of it as the page has room for."""
 
 import itertools
 import time
@@ -19,7 +19,7 @@ _MOST_DELAYS = 120_000
 _LATEST_US = 10**17  # a damaged time must still be a date
 
 
-class Line(NamedTuple):
+class PageLine(NamedTuple):
     number: int  # in the whole log, from 1, so that the page can mark the gaps
     us: int
     utc_offset_seconds: int
@@ -33,7 +33,7 @@ class Line(NamedTuple):
 
 
 class Log(Block):
-    lines: list[Line]
+    lines: list[PageLine]
     total: int
     attempts: int
     timed_ranks: list[int]  # those whose delays are here; empty for all
@@ -73,16 +73,16 @@ def section(record: Record) -> Section:
     return made
 
 
-def _line(number: int, us: int, entry: Entry, delays_us: dict[int, int]) -> Line:
+def _line(number: int, us: int, entry: Entry, delays_us: dict[int, int]) -> PageLine:
     us = min(max(us, 0), _LATEST_US)
     when = (us, time.localtime(us / 1e6).tm_gmtoff, entry.attempt)
     text, level = printable(cut(entry.text, _LINE_CHARACTERS)), printable(entry.level[:40])
     ranks = format_ranks(entry.ranks)
-    return Line(number, *when, ranks, entry.step, level, entry.levelno, text, delays_us)
+    return PageLine(number, *when, ranks, entry.step, level, entry.levelno, text, delays_us)
 
 
 def _delays(record: Record, chosen: str) -> tuple[list[int], dict[int, dict[int, int]]]:
-    """The ranks whose own times fit on the page, and their delays by row."""
+    """Returns the ranks whose own times fit on the page, and their delays by row."""
     shared = f"FROM {record.rows.source} WHERE len(ranks) > 1 AND {chosen}"
     [(lines, delays)] = record.rows.fetch(f"SELECT count(*), sum(len(ranks) - 1) {shared}")
     ranks = chosen_ranks(record, _MOST_DELAYS // lines) if (delays or 0) > _MOST_DELAYS else []
@@ -97,7 +97,7 @@ def _delays(record: Record, chosen: str) -> tuple[list[int], dict[int, dict[int,
 
 
 def _by_worth(record: Record) -> list[int]:
-    """Rows of the merge, most wanted first.
+    """Lists the numbers of the log's rows in the merge, the most wanted first.
 
     The lists take turns, so that a flood of warnings cannot push out the end of the log.
     """

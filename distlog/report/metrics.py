@@ -1,4 +1,4 @@
-"""The loss and other metrics over the steps, with the band across ranks."""
+"""Draws the loss and other metrics over the steps, with the band across ranks."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ def section(record: Record) -> Section:
     found = [f for f in diagnose(record) if f.severity != NOTE] if groups else []
     label = "{0.code}, attempt {0.attempt}" if len(record.manifest.attempts) > 1 else "{0.code}"
     marks = [(f.step, label.format(f), "--error") for f in found if f.step is not None]
-    of_loss = [name for name, own in groups.items() if own[0].source == LOSS]
+    of_loss = [name for name, series in groups.items() if series[0].source == LOSS]
     others = [name for name in groups if name not in of_loss]
     for title, names in (("Loss", of_loss), ("Other metrics" if of_loss else "Metrics", others)):
         if views := fit((_view(record, name, groups[name], marks) for name in names), _VIEWS_BYTES):
@@ -49,8 +49,8 @@ def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -
     restarts: list[_Mark] = []
     spreads: list[Spread] = []
     attempts = itertools.groupby(series, lambda one: one.attempt)
-    for (attempt, own), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
-        drawn = across_ranks(own, _MOST_POINTS)
+    for (attempt, of_attempt), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
+        drawn = across_ranks(of_attempt, _MOST_POINTS)
         if series[0].source in UNTIL_CHANGED:
             drawn.append(
                 drawn[-1]._replace(step=max(last_step(record, attempt) or 0, drawn[-1].step))

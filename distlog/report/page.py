@@ -73,7 +73,10 @@ def _hash(script: str) -> str:
 
 
 def _prose(text: str) -> Markup:
-    """Escaped, with `commands` set as code. The backticks stay, since they may be the user's."""
+    """Escapes the text and sets `commands` as code.
+
+    The backticks stay, as they may be the user's.
+    """
     return Markup(re.sub(r"`[^`\n]+`", r"<code>\g<0></code>", str(escape(printable(text)))))
 
 

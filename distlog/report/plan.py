@@ -1,4 +1,4 @@
-"""The sharding plan: where each table went, and which options it had."""
+"""Shows the sharding plan: where each table went, and which options it had."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -82,7 +82,7 @@ def _planner(sourced: SourcedPlan) -> Iterator[tuple[str, str]]:
 
 
 def _rows(sourced: SourcedPlan, names: dict[Key, str]) -> Iterator[Row]:
-    """Largest first. Where no plan was found, the tables still had options."""
+    """Yields a row for each table, largest first. Even with no plan, the tables had options."""
     placed = {} if sourced.plan.error else {table.key: table for table in sourced.plan.tables}
     shapes = {key: placed.get(key) or sourced.configs.get(key) for key in names}
     known = [(key, shape) for key, shape in shapes.items() if shape]

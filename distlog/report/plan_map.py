@@ -1,4 +1,4 @@
-"""The plan as a map of tables by ranks."""
+"""Draws the plan as a map of tables by ranks."""
 
 import collections
 import math
@@ -21,7 +21,7 @@ class Spot(msgspec.Struct):
     strength: float  # from 0 to 1
 
 
-class Line(msgspec.Struct):
+class MapRow(msgspec.Struct):
     name: str
     sharding_type: str
     spots: list[Spot | None]
@@ -29,7 +29,7 @@ class Line(msgspec.Struct):
 
 class Layer(msgspec.Struct):
     name: str
-    lines: list[Line]
+    lines: list[MapRow]
 
 
 class Map(Block):
@@ -51,7 +51,7 @@ _VALUES: _Measure = ("Values", lambda shard: shard.sizes[0] * shard.sizes[1], nu
 
 
 def build(plan: Plan, names: dict[tuple[str, str], str]) -> tuple[Map, list[str]]:
-    """The map, and what it leaves out."""
+    """Returns the map, and sentences about what it leaves out."""
     ranks = max(plan.world_size, plan.ranks[-1].rank + 1)
     width = math.ceil(ranks / _MOST_COLUMNS)
     columns = [format_ranks(range(at, min(at + width, ranks))) for at in range(0, ranks, width)]
@@ -96,14 +96,14 @@ def _layer(
             column: Spot("?" if v is None else show(v), round(math.sqrt((v or 0) / scale), 2))
             for column, v in row.items()
         }
-        lines.append(Line(name, members[0].sharding_type, [spots.get(c) for c in range(columns)]))
+        lines.append(MapRow(name, members[0].sharding_type, [spots.get(c) for c in range(columns)]))
     return Layer(title, lines)
 
 
 def _peaks(
     tables: list[Table], read: Callable[[Shard], float | None], width: int
 ) -> dict[int, float | None]:
-    """By column, the most that one of its ranks has. None is a shard that was not measured."""
+    """Returns each column's largest total of one rank. None stands for unmeasured shards."""
     by_rank: dict[int, float | None] = {}
     for shard in (shard for table in tables for shard in table.shards):
         before, value = by_rank.get(shard.rank), read(shard)

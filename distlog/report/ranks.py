@@ -1,4 +1,4 @@
-"""What the plan puts on each rank: memory and lookups."""
+"""Shows what the plan puts on each rank: memory and lookups."""
 
 from distlog.analysis.plans import Plan
 from distlog.analysis.plans.shapes import RankTotal, imbalance
@@ -18,32 +18,34 @@ def section(plan: Plan) -> Section:
     return made
 
 
-def _row(own: RankTotal) -> Row:
-    sizes = (own.estimated_device_bytes, own.allocated_device_bytes, own.capacity_bytes)
+def _row(total: RankTotal) -> Row:
+    sizes = (total.estimated_device_bytes, total.allocated_device_bytes, total.capacity_bytes)
     return Row(
         [
-            figure(own.rank, str),
-            figure(own.shards),
+            figure(total.rank, str),
+            figure(total.shards),
             *(figure(amount, size) for amount in sizes),
-            figure(own.estimated_ms, number),
-            figure(own.lookups, number),
+            figure(total.estimated_ms, number),
+            figure(total.lookups, number),
         ]
     )
 
 
 def _memory(totals: list[RankTotal], on_gpu: bool) -> Chart | None:
     series = {
-        "estimated": [own.estimated_device_bytes for own in totals],
-        "allocated": [own.allocated_device_bytes for own in totals],
+        "estimated": [total.estimated_device_bytes for total in totals],
+        "allocated": [total.allocated_device_bytes for total in totals],
     }
     used = [max(a or 0, b or 0) for a, b in zip(*series.values(), strict=True)]
     if not any(used):
         return None
-    ranks, peak = [own.rank for own in totals], max(used)
+    ranks, peak = [total.rank for total in totals], max(used)
     fullest = totals[used.index(peak)]
     limits = {
-        "capacity, as planned": [own.capacity_bytes for own in totals],
-        "device memory" if on_gpu else "host memory": [own.device_memory_bytes for own in totals],
+        "capacity, as planned": [total.capacity_bytes for total in totals],
+        "device memory" if on_gpu else "host memory": [
+            total.device_memory_bytes for total in totals
+        ],
     }
     unit, scale = byte_unit(peak)
     views = [charts.by_rank("Tables", ranks, series, unit, scale=scale)]
@@ -68,8 +70,11 @@ def _spread(ranks: list[int], values: list[float | None], verb: str, unit: str) 
 
 
 def _lookups(totals: list[RankTotal]) -> Chart | None:
-    ranks = [own.rank for own in totals]
-    measured, estimated = [own.lookups for own in totals], [own.estimated_ms for own in totals]
+    ranks = [total.rank for total in totals]
+    measured, estimated = (
+        [total.lookups for total in totals],
+        [total.estimated_ms for total in totals],
+    )
     planned = (
         charts.by_rank("Estimated time", ranks, {"estimated": estimated}, "ms") if ranks else None
     )

@@ -1,4 +1,4 @@
-"""Watched tensors over the steps, and regroupings."""
+"""Shows watched tensors over the steps, and regroupings."""
 
 import collections
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""The run directory: its layout, the spools and the progress records."""
+"""These modules write and read a run's directory: its layout, spools and progress records."""

@@ -1,4 +1,4 @@
-"""A descriptor of distlog's in a process of the job's, which may close it and reuse its number."""
+"""Holds a file descriptor safely in a job's process, which may close it and reuse its number."""
 
 import fcntl
 import os
@@ -6,7 +6,7 @@ import resource
 
 from distlog.interruptions import ignoring
 
-_LOWEST = 512
+_LOWEST = 512  # distlog's descriptors start here, above the numbers that most jobs use
 
 
 class Descriptor:

@@ -14,7 +14,7 @@ _MAPPABLE = ("ext2", "ext3", "ext4", "xfs", "f2fs", "jfs", *_IN_MEMORY)
 # On these a store into a map needs a new block, and is a SIGBUS once the disk is full.
 _COPY_ON_WRITE = ("btrfs", "zfs", "bcachefs", "overlay", "aufs")
 _LOCAL = (*_MAPPABLE, *_COPY_ON_WRITE)
-_MAX_LINKS = 40
+_MAX_LINKS = 40  # Linux follows no more symbolic links than this in one path
 
 
 def is_local(path: str | Path) -> bool:
@@ -26,7 +26,7 @@ def can_map(path: str | Path) -> bool:
 
 
 def local_temporary_directories() -> list[str]:
-    """Those that can be written, the user's choice first, and then disks before memory."""
+    """Lists the writable ones: the user's choice first, and then disks before memory."""
 
     def usable(paths: list[str]) -> list[str]:
         return [path for path in paths if path and is_local(path) and os.access(path, os.W_OK)]
@@ -38,7 +38,7 @@ def local_temporary_directories() -> list[str]:
 
 
 def _mounts() -> dict[str, str]:
-    """Types by mount point. A later mount hides an earlier one."""
+    """Returns file system types by mount point. A later mount hides an earlier one."""
     found = {}
     with ignoring(OSError), open("/proc/self/mounts", "rb") as mounts:
         for line in mounts:

@@ -18,7 +18,7 @@ def path_of(scratch: str, attempt: int, rank: int | None, fd: int) -> str:
 
 
 class LineChecksums:
-    """Checksums of the lines in a byte stream that arrives in pieces."""
+    """Computes a checksum for each line of a byte stream that arrives in pieces."""
 
     def __init__(self) -> None:
         self._running = 0
@@ -33,8 +33,8 @@ class LineChecksums:
         return checksums
 
 
-class Writer:
-    """The rank's side. At worst a checksum is lost, and its line is recorded as native too."""
+class ChecksumWriter:
+    """Writes a rank's checksums. If one is lost, its line is only recorded as native too."""
 
     def __init__(self) -> None:
         self._file: Descriptor | None = None

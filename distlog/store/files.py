@@ -32,13 +32,13 @@ def read_bounded(path: str | Path, most_bytes: int) -> bytes:
 
 
 def hidden_name(name: str) -> str:
-    """For the file that becomes `name` once it is whole. No reader lists it."""
+    """Returns a name for a file that becomes `name` once it is whole. No reader lists it."""
     return f".{name}.{os.urandom(4).hex()}"
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` unless the block raises."""
+    """Yields a file to write, which takes the place of `path` unless the block raises."""
     partial = path.with_name(hidden_name(path.name))
     try:
         yield partial

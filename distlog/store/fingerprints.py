@@ -28,7 +28,7 @@ def add(scratch: str, secrets: Iterable[str]) -> None:
 
 
 def find(scratch: str, text: str) -> Iterator[tuple[int, int]]:
-    """Where in `text` the secrets are."""
+    """Yields the spans of `text` that hold a secret."""
     for (first, length), hashes in _read(scratch).items():
         for match in re.finditer(re.escape(first), text):
             start, end = match.start(), match.start() + length

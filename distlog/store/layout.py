@@ -1,4 +1,4 @@
-"""Where things lie in a run directory. docs/format.md describes it for readers."""
+"""Says where things lie in a run directory. docs/format.md describes it for readers."""
 
 import collections
 import os
@@ -38,7 +38,7 @@ class RunError(Exception):
 
 
 class Writer(NamedTuple):
-    """One process's record. Launchers and node processes have no rank."""
+    """A writer is one process that records. Launchers and node processes have no rank."""
 
     attempt: int
     rank: int | None
@@ -85,17 +85,17 @@ def is_shared_name(name: str) -> bool:
 
 
 def holds_events(name: str) -> bool:
-    """A segment or a shared file. Any copy of one is the start of the original."""
+    """Tells whether this is a segment or a shared file. Any copy of one is a prefix of it."""
     return bool(_SEGMENT.fullmatch(name)) or is_shared_name(name)
 
 
 def is_spool_file(name: str) -> bool:
-    """Anything that a copy of a folder of spools takes along."""
+    """Tells whether a copy of a folder of spools takes this file along."""
     return Writer.of(name) is not None or is_shared_name(name)
 
 
 def is_trimmed(path: Path) -> bool:
-    """Whether the byte budget removed this file. If its whole run was deleted, it did not."""
+    """Tells whether the byte budget removed this file, as opposed to its run being deleted."""
     match, writer = _SEGMENT.fullmatch(path.name), Writer.of(path.name)
     if not (match and writer) or match[5] not in TRIMMED_LANES or path.exists():
         return False
@@ -115,7 +115,7 @@ def lanes_with_gaps(found: list[Segment]) -> dict[str, list[str]]:
 
 
 def segments(folder: str | Path, containing: str = "") -> list[Segment]:
-    """A folder's segments, each lane in order. Files may come and go meanwhile."""
+    """Lists a folder's segments, each lane in order. Files may come and go meanwhile."""
     found = []
     for name in names_in(folder):
         if containing in name and (match := _SEGMENT.fullmatch(name)):
@@ -132,7 +132,7 @@ def segments(folder: str | Path, containing: str = "") -> list[Segment]:
 
 
 def folders(run: str | Path) -> list[Path]:
-    """One folder for each launcher, or for each rank that had none."""
+    """Lists the folders of spools: one for each launcher, or for each rank that had none."""
     spools = Path(run, SPOOLS)
     return [spools / name for name in names_in(spools) if FOLDER.fullmatch(name)]
 
@@ -160,7 +160,7 @@ def new_folder() -> str:
 
 
 class Identity(msgspec.Struct, kw_only=True):
-    """What a manifest holds from the first moment on."""
+    """A manifest holds these fields from the first moment on."""
 
     format: int
     id: str
@@ -200,7 +200,7 @@ def essential_first(segments: list[Segment]) -> list[Segment]:
 
 
 def remove_if_empty(run: Path) -> None:
-    """For a run that its only process has left. Others may still record there."""
+    """Removes a run that this process has left, unless other processes still record there."""
     with ignoring(OSError):
         (run / SPOOLS).rmdir()
         (run / MANIFEST).unlink()

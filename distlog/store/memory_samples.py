@@ -1,4 +1,4 @@
-"""The last memory samples of a node's living ranks, in a file that is replaced at each sample.
+"""Keeps the last memory samples of a node's living ranks in a file, replaced at each sample.
 
 Kubernetes kills a whole container at its limit, so the node process may get no chance to record
 them.
@@ -23,7 +23,7 @@ def write(folder: Path, writer: Writer, latest: list[Memory]) -> None:
 
 
 def of_run(run: Path) -> dict[tuple[int, int], Memory]:
-    """By attempt and rank. A node process that took over from a dead one has the later samples."""
+    """Returns the latest samples by attempt and rank, even if a node process was replaced."""
     ordered = sorted(_all(run), key=lambda item: item[1].samples[-1].us)
     return {(attempt, memory.rank): memory for attempt, memory in ordered}
 

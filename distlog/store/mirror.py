@@ -21,7 +21,7 @@ class Mirror:
         self._copied: dict[Path, _Stamp] = {}
 
     def forget(self) -> None:
-        """For a copy that may have been deleted or damaged."""
+        """Forgets what was copied, so that a deleted or damaged copy is made again."""
         self._copied.clear()
 
     def copy_spools(self, folder: str) -> bool:
@@ -39,7 +39,7 @@ class Mirror:
                 self._copy_if_changed(path)
 
     def remove_outdated(self) -> None:
-        """The byte budget holds for the copy too, and a process renames its files with its rank."""
+        """Removes the copies of files that the budget removed, or that were renamed for a rank."""
         newest_name = {_without_rank(path): path for path in self._copied}
         for path in list(self._copied):
             is_renamed = newest_name[_without_rank(path)] != path and not path.exists()

@@ -19,7 +19,7 @@ _MOST_EVENTS_OF_A_STEP = 256  # more count as another step, since a job's step m
 
 
 class Unfinished(NamedTuple):
-    """An outline that is still growing, with the step and the time of its last event."""
+    """Holds an outline that is still growing, with the step and the time of its last event."""
 
     outline: Outline
     step: int | None
@@ -27,8 +27,11 @@ class Unfinished(NamedTuple):
 
 
 class Pace:
-    """One kind's pace. A sampled kind keeps one step in `stride`, and so all ranks keep the same
-    steps. A kind that can be joined keeps one outline for each `stride` events."""
+    """Decides which events of one kind are kept for good.
+
+    A sampled kind keeps one step in `stride`, so all ranks keep the same steps. A kind that can be
+    joined keeps one outline for each `stride` events.
+    """
 
     def __init__(self, kind: str) -> None:
         self.stride = 1

@@ -37,7 +37,7 @@ def parse_line(text: bytes) -> StoredLine | None:
 
 
 def is_intact(path: str | Path) -> bool:
-    """Whether every line parses, found out at a fraction of the cost of reading them."""
+    """Tells whether every line parses, at a fraction of the cost of reading the lines."""
     try:
         with open_regular(path) as file:
             while block := file.read(_BLOCK_BYTES):
@@ -51,7 +51,7 @@ def is_intact(path: str | Path) -> bool:
 
 
 def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:
-    """Each line with its newline. One over the limit comes in pieces, none of which parses."""
+    """Yields each line with its newline. One over the limit comes in pieces that do not parse."""
     try:
         with open_regular(path) as file:
             file.seek(offset)
@@ -72,7 +72,7 @@ class Follower:
         return ((writer, line) for writer, text in self.new_lines() if (line := parse_line(text)))
 
     def new_lines(self, skipping: Container[str] = ()) -> Iterator[tuple[Writer, bytes]]:
-        """`skipping` has the names of folders that are known to have none."""
+        """Yields the unread lines. `skipping` names folders that are known to have none."""
         folders = (folder for folder in layout.folders(self._run) if folder.name not in skipping)
         for segment in (one for folder in folders for one in layout.segments(folder, self._lane)):
             offset = self._offsets.get(name := segment.name, 0)

@@ -1,4 +1,4 @@
-"""A directory at an fsspec URL. docs/torchx.md describes what an upload puts there."""
+"""Reads and writes a directory at an fsspec URL. docs/torchx.md says what an upload puts there."""
 
 import posixpath
 import re
@@ -23,7 +23,7 @@ def tail_name(segment: str, offset: int) -> str:
 
 
 def split_tail(name: str) -> tuple[str, int]:
-    """The file that `name` is a part of, and where in it that part starts."""
+    """Returns the file that `name` is a part of, and the offset at which the part starts."""
     match = _TAIL.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, 0)
 
@@ -50,7 +50,7 @@ class Remote:
         return sorted(posixpath.basename(path.rstrip("/")) for path in found)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file below `folder`, by its path from there."""
+        """Returns the size of every file below `folder`, by its path from there."""
         self._fs.invalidate_cache()
         root = self.path(folder).strip("/")
         found = self._fs.find(self.path(folder), detail=True)

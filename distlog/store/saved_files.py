@@ -14,7 +14,7 @@ DCP_INDEX = ".metadata"  # torch.distributed.checkpoint writes this file of its 
 
 
 class Stamp(NamedTuple):
-    """What a rename keeps. An inode alone is not enough, since the next new file may get it."""
+    """A rename keeps all of these. An inode alone is not enough, since a new file may get it."""
 
     inode: int | None
     size_bytes: int | None

@@ -19,7 +19,7 @@ from distlog.interruptions import ignoring
 from distlog.store import layout
 from distlog.store.files import read_bounded, replace_file
 
-LEAST_BYTES = 16 << 10
+LEAST_BYTES = 16 << 10  # a shorter line is not worth a file of its own
 _STUB = re.compile(rb'\{"<shared>":"([0-9a-f]{32})"\}')
 
 
@@ -49,12 +49,12 @@ def of_run(run: Path) -> list[File]:
 
 
 def stub(digest: str) -> bytes:
-    """What a line has in place of the data."""
+    """Returns what a line has in place of the data."""
     return encode({"<shared>": digest})
 
 
 def digest_in(data: bytes) -> str | None:
-    """None for data that is no stub."""
+    """Returns the digest in a stub, or None for data that is no stub."""
     match = _STUB.fullmatch(data)
     return match[1].decode() if match else None
 
@@ -64,7 +64,7 @@ def _digest_of(data: bytes) -> str:
 
 
 def split(line: bytes) -> tuple[bytes, str, bytes]:
-    """The line with a stub, the digest and the data."""
+    """Returns the line with a stub in place of its data, the digest, and the data."""
     fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
     data = bytes(fields["data"])
     digest = _digest_of(data)
@@ -82,7 +82,7 @@ def keep(folder: Path, line: bytes) -> tuple[bytes, str]:
 
 
 def read(digest: str, folders: Iterable[Path]) -> bytes | None:
-    """From the first folder that has it whole: a copy may be damaged, or still on its way."""
+    """Reads the data from the first folder that has it whole. A copy may be damaged or short."""
     for folder in folders:
         path = folder / (digest + layout.SHARED_SUFFIX)
         with (

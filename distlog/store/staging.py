@@ -24,7 +24,7 @@ _PREFIX, _NOTE = "distlog-staging-", "staging.json"
 _LEAST_FREE_BYTES = 200 << 20
 
 
-class Note(msgspec.Struct):
+class StagingNote(msgspec.Struct):
     host: str
     staging: str
     home: str  # DISTLOG_DIR
@@ -32,7 +32,7 @@ class Note(msgspec.Struct):
 
 
 def choose(home: str, folder: str) -> str | None:
-    """None where `home` is local, or where no local disk has room."""
+    """Returns a staging directory, or None if `home` is local or no local disk has room."""
     if disks.is_local(home):
         return None
     for directory in disks.local_temporary_directories():
@@ -46,19 +46,21 @@ def claim(staging: str, home: str, folder: str) -> Descriptor:
     os.makedirs(staging, 0o700, exist_ok=True)
     note = Path(staging, _NOTE)
     if not note.exists():
-        replace_file(note, msgspec.json.encode(Note(socket.gethostname(), staging, home, folder)))
+        replace_file(
+            note, msgspec.json.encode(StagingNote(socket.gethostname(), staging, home, folder))
+        )
     lock = Descriptor.open(note, os.O_RDONLY)
     fcntl.flock(lock.fd, fcntl.LOCK_SH)
     return lock
 
 
-def _read_note(folder: Path) -> Note | None:
+def _read_note(folder: Path) -> StagingNote | None:
     with ignoring(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(read_bounded(folder / _NOTE, MAX_STATE_BYTES), type=Note)
+        return msgspec.json.decode(read_bounded(folder / _NOTE, MAX_STATE_BYTES), type=StagingNote)
     return None
 
 
-def unfinished_copies(run: Path) -> list[Note]:
+def unfinished_copies(run: Path) -> list[StagingNote]:
     return [note for folder in layout.folders(run) if (note := _read_note(folder))]
 
 
@@ -70,7 +72,7 @@ def has_live_ranks(staging: str) -> bool:
 class Copy:
     """Copies one staging directory to where it belongs. Each call may wait for a frozen disk."""
 
-    def __init__(self, note: Note) -> None:
+    def __init__(self, note: StagingNote) -> None:
         self._note = note
         self._mirrors: dict[str, Mirror] = {}  # by the run's id
 
@@ -115,7 +117,7 @@ class Copy:
         return bool(grown)
 
     def _withdraw(self, run: Path) -> None:
-        """For a rank that has taken its spools along to the run that its job agreed on."""
+        """Removes the copy, since the rank has moved its spools to the run its job agreed on."""
         shutil.rmtree(self._note_in(run).parent, ignore_errors=True)
         layout.remove_if_empty(run)
 
@@ -146,7 +148,7 @@ def recover(path: Path) -> None:
                 _recover(note)
 
 
-def _recover(note: Note) -> None:
+def _recover(note: StagingNote) -> None:
     with open(Path(note.staging, _NOTE), "rb") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -11,7 +11,7 @@ _SOURCES = {1: "stdout", 2: "stderr"}
 
 
 def segments_for(folder: Path, pattern: str = "*") -> dict[str, bytes]:
-    """The names and contents of the segments that these ranks' progress records still call for."""
+    """Returns, by name, the missing segments for the unfinished lines in these progress records."""
     found = {}
     for path in sorted(folder.glob(pattern + progress.SUFFIX)):
         writer, lines = Writer.of(path.name), progress.read_unfinished_lines(path)

@@ -33,7 +33,7 @@ class Upload:
         return Path(path).relative_to(self._run).as_posix()
 
     def send_own(self) -> None:
-        """What is new, in as few bytes as it takes."""
+        """Sends what is new in this launcher's folder, in as few bytes as it takes."""
         if layout.MANIFEST not in self._stamps:
             self._send_first_manifest()
         segments = layout.segments(self._folder)
@@ -43,13 +43,13 @@ class Upload:
         self._remove_trimmed()
 
     def complete_own(self) -> None:
-        """Leaves no tail, so that any tool can copy the run."""
+        """Sends each segment whole and leaves no tail, so that any tool can copy the run."""
         self._remote.each(self._send_whole, layout.segments(self._folder))
 
     def send_attachments(self) -> None:
-        """What else the ranks keep beside their spools, such as saved tensors."""
-        own = (path for path in self._folder.glob("*") if layout.Writer.of(path.name))
-        self._remote.each(self._send_changed, (p for p in own if p.suffix not in _SENT_FIRST))
+        """Sends the other files that ranks keep beside their spools, such as saved tensors."""
+        of_ranks = (path for path in self._folder.glob("*") if layout.Writer.of(path.name))
+        self._remote.each(self._send_changed, (p for p in of_ranks if p.suffix not in _SENT_FIRST))
 
     def send_merged(self) -> None:
         exports = filter(Path.is_file, (self._run / layout.EXPORTS).rglob("[!.]*"))
@@ -57,23 +57,23 @@ class Upload:
             self._send_changed(path)
 
     def send_collected(self) -> None:
-        """What other nodes shipped here but did not upload themselves."""
+        """Sends what other nodes shipped here but did not upload themselves."""
         theirs = [s for s in layout.run_segments(self._run) if Path(s.path).parent != self._folder]
         if theirs:
-            own = {file.name for file in shared.files(self._folder)}
+            already_sent = {file.name for file in shared.files(self._folder)}
             by_size = sorted(shared.of_run(self._run), key=lambda file: file.size)
-            longest = {file.name: file for file in by_size if file.name not in own}
+            longest = {file.name: file for file in by_size if file.name not in already_sent}
             self._sent |= self._listed(layout.SPOOLS)
             self._remote.each(self._send_whole, longest.values())
             self._remote.each(self._send_whole, layout.essential_first(theirs))
 
     def withdraw(self) -> None:
-        """For a rank that has taken its spools along to the run that its job agreed on."""
+        """Removes the upload, since the rank has moved its spools to the run its job agreed on."""
         for name in [*self._sent, *self._stamps]:
             self._remove(name)
 
     def _send_first_manifest(self) -> None:
-        """Never over one that is there: it may be the merged one."""
+        """Sends the manifest unless one is there already, since that may be the merged one."""
         with contextlib.suppress(Exception):
             if layout.MANIFEST in self._remote.names(self._run.name):
                 self._stamps[layout.MANIFEST] = (0, 0)

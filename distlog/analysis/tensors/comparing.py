@@ -30,13 +30,13 @@ class FirstDifference(msgspec.Struct, kw_only=True):
     b: TensorSummary
 
 
-class Comparison(msgspec.Struct, kw_only=True):
+class TensorComparison(msgspec.Struct, kw_only=True):
     compared: int
     compared_whole: int
     first: FirstDifference | None
 
 
-def compare(a: list[TensorSummary], b: list[TensorSummary], tolerance: float) -> Comparison:
+def compare(a: list[TensorSummary], b: list[TensorSummary], tolerance: float) -> TensorComparison:
     mine, theirs = _by_place(a), _by_place(b)
     # All ranks' first modules come before any rank's later ones, since a difference spreads.
     positions: collections.Counter[tuple[int, int]] = collections.Counter()
@@ -47,7 +47,7 @@ def compare(a: list[TensorSummary], b: list[TensorSummary], tolerance: float) ->
             pairs.append((item.step, positions[item.step, item.rank], item, theirs[place]))
     if not pairs:
         raise RunError("the two runs watched no module at the same step; see DISTLOG_WATCH.")
-    result = Comparison(compared=0, compared_whole=0, first=None)
+    result = TensorComparison(compared=0, compared_whole=0, first=None)
     for _, _, one, other in sorted(pairs, key=lambda pair: pair[:2]):
         result.compared += 1
         result.compared_whole += bool(one.kept and other.kept)

@@ -62,7 +62,7 @@ class _Tap:
 
     def __init__(self, source: str, fd: int) -> None:
         self._source, self._fd = source, fd
-        self._echo = echo.Writer()
+        self._echo = echo.ChecksumWriter()
         self.reset()
 
     def reset(self) -> None:
