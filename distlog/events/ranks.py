@@ -1,4 +1,7 @@
-"""Rank sets, written as ranges: 0-3,8."""
+"""Sets of ranks as text. Users read ranges: 0-3,8. Events may also hold strides: 0-1/8x4.
+
+A stride repeats what stands before it: 0-1/8x4 is ranks 0-1, every 8 ranks, 4 times in all.
+"""
 
 import functools
 import re
@@ -7,32 +10,92 @@ from collections.abc import Iterable
 # A run has at most so many ranks, twice as many as the largest jobs. More is taken for damage.
 MAX_RANK = 1 << 18
 _QUOTED_CHARACTERS = 60
+_PLAIN_CHARACTERS = 60  # a set that is no longer than this as ranges is stored as users read it
+_PART = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?((?:/\d{1,18}x\d{1,18})*)")
+_Block = tuple[int, int, str]  # the first rank, the length of its range, and its strides as text
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
+    return _text(_ranges(ranks))
+
+
+def encode_ranks(ranks: Iterable[int]) -> str:
+    """Returns the form for events, which is short for any group of a mesh, whatever its size."""
+    blocks = _ranges(ranks)
+    plain = _text(blocks)
+    if len(plain) <= _PLAIN_CHARACTERS:
+        return plain
+    while len(folded := _fold_repeats(blocks)) < len(blocks):
+        blocks = folded
+    return min(plain, _text(blocks), key=len)
+
+
+def _ranges(ranks: Iterable[int]) -> list[_Block]:
     spans: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if spans and spans[-1][1] == rank - 1:
             spans[-1][1] = rank
         else:
             spans.append([rank, rank])
-    return ",".join(f"{low}-{high}" if high > low else str(low) for low, high in spans)
+    return [(first, last - first + 1, "") for first, last in spans]
+
+
+def _fold_repeats(blocks: list[_Block]) -> list[_Block]:
+    """Turns each run of equal blocks at equal distances into one block with a further stride."""
+    runs: list[list[_Block]] = []
+    for block in blocks:
+        if runs and _continues(runs[-1], block):
+            runs[-1].append(block)
+        else:
+            runs.append([block])
+    folded = []
+    for run in runs:
+        first, length, strides = run[0]
+        if len(run) > 1:
+            strides += f"/{run[1][0] - first}x{len(run)}"
+        folded.append((first, length, strides))
+    return folded
+
+
+def _continues(run: list[_Block], block: _Block) -> bool:
+    is_in_step = len(run) == 1 or block[0] - run[-1][0] == run[1][0] - run[0][0]
+    return is_in_step and block[1:] == run[0][1:]
+
+
+def _text(blocks: list[_Block]) -> str:
+    return ",".join(
+        f"{first}-{first + length - 1}{strides}" if length > 1 else f"{first}{strides}"
+        for first, length, strides in blocks
+    )
 
 
 @functools.lru_cache(256)
 def rank_spans(text: str) -> tuple[tuple[int, int], ...]:
     """Returns the first and last rank of each range, in order, or raises ValueError."""
-    spans = []
+    no_set = f"{text[:_QUOTED_CHARACTERS]!r} is not a set of ranks such as 0-3,8"
+    spans: list[tuple[int, int]] = []
     tight = "-".join(piece.strip() for piece in text.strip(" ,[]").split("-"))
     for part in re.split(r"[,\s]+", tight):
-        match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)
+        match = _PART.fullmatch(part)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(f"{text[:_QUOTED_CHARACTERS]!r} is not a set of ranks such as 0-3,8")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if last >= MAX_RANK:
-            raise ValueError(f"rank {last} is not between 0 and {MAX_RANK - 1:,}")
-        spans.append((first, last))
+            raise ValueError(no_set)
+        block = [(int(match[1]), int(match[2] or match[1]))]
+        _check_rank(block[0][1])
+        for repeat in match[3].split("/")[1:]:
+            stride, times = map(int, repeat.split("x"))
+            overlaps = stride <= block[-1][1] - block[0][0]
+            if overlaps or times < 2 or len(spans) > MAX_RANK:
+                raise ValueError(no_set)
+            _check_rank(block[-1][1] + stride * (times - 1))
+            shifts = range(0, stride * times, stride)
+            block = [(first + shift, last + shift) for shift in shifts for first, last in block]
+        spans += block
     return tuple(sorted(spans))
+
+
+def _check_rank(rank: int) -> None:
+    if rank >= MAX_RANK:
+        raise ValueError(f"rank {rank} is not between 0 and {MAX_RANK - 1:,}")
 
 
 def parse_ranks(text: str) -> list[int]:
@@ -43,9 +106,9 @@ def parse_ranks(text: str) -> list[int]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1' or 'ranks 0-3,8', cut short when the set is scattered."""
+    """Returns 'rank 1' or 'ranks 0-3,8', cut short when the set is scattered."""
     unique = set(ranks)
-    spans = format_ranks(unique).split(",")
+    spans = _ranges(unique)
     if len(spans) > 8:
-        return f"{len(unique)} ranks ({','.join(spans[:6])},...)"
-    return f"rank{'' if len(unique) == 1 else 's'} {','.join(spans)}"
+        return f"{len(unique)} ranks ({_text(spans[:6])},...)"
+    return f"rank{'' if len(unique) == 1 else 's'} {_text(spans)}"

@@ -1,6 +1,7 @@
-"""Who waits for whom. A rank waits for those that have not issued a call that it has."""
+"""Finds who waits for whom. A rank waits for peers that have not issued a call that it has."""
 
 import collections
+import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -35,9 +36,11 @@ def open_waits(ledgers: Ledgers, late: dict[int, float]) -> list[Wait]:
 
 
 def _issued(group: GroupCalls, rank: int, deadline: float | None) -> int:
-    calls = group.calls.get(rank, {}).values()
-    too_late = [call.position - 1 for call in calls if deadline and call.time > deadline]
-    return min(too_late, default=group.issued[rank])
+    if not deadline:
+        return group.issued[rank]
+    latest_first = reversed(group.calls.get(rank, {}).values())
+    too_late = itertools.takewhile(lambda call: call.time > deadline, latest_first)
+    return min((call.position - 1 for call in too_late), default=group.issued[rank])
 
 
 def _waits(group: GroupCalls, rank: int, position: int) -> bool:
@@ -49,24 +52,37 @@ def _waits(group: GroupCalls, rank: int, position: int) -> bool:
 
 
 def holding_up(waits: list[Wait]) -> list[int]:
-    """The ranks that are waited for, and wait for nobody."""
+    """Returns the ranks that are waited for, and wait for nobody."""
     waiting = {rank for wait in waits for rank in wait.waiting}
     return sorted({rank for wait in waits for rank in wait.missing} - waiting)
 
 
 def in_a_circle(waits: list[Wait], at_work: Collection[int]) -> list[int]:
-    """Of ranks that all wait for each other, those to name. `at_work` are not blocked."""
-    circle = {rank for wait in waits for rank in wait.missing}
-    while True:  # leaves out those that are waited for only by ranks outside the circle
-        inner = {r for wait in waits if circle.intersection(wait.waiting) for r in wait.missing}
-        if inner >= circle:
-            break
-        circle &= inner
+    """Returns which ranks of a deadlock to name. The ranks in `at_work` are not blocked."""
+    waits_of = collections.defaultdict(list)
+    for index, wait in enumerate(waits):
+        for rank in wait.waiting:
+            waits_of[rank].append(index)
+    circle = _circle(waits, waits_of)
     if free := circle.intersection(at_work):
         return sorted(free)
     alike = collections.defaultdict(list)
     for rank in sorted(circle):
-        alike[tuple(i for i, wait in enumerate(waits) if rank in wait.waiting)].append(rank)
+        alike[tuple(waits_of[rank])].append(rank)
     most, *others = sorted(alike.values(), key=len, reverse=True) or [[]]
     has_majority = others and len(most) > len(others[0])
     return sorted(circle - set(most) if has_majority else circle)
+
+
+def _circle(waits: list[Wait], waits_of: dict[int, list[int]]) -> set[int]:
+    """Peels off each rank that no remaining rank waits for, and returns the ranks that are left."""
+    waited_for = collections.Counter(rank for wait in waits for rank in wait.missing)
+    waiters_left = [len(wait.waiting) for wait in waits]
+    peeled = [rank for rank in waits_of if not waited_for[rank]]
+    while peeled:
+        for index in waits_of.get(peeled.pop(), ()):
+            waiters_left[index] -= 1
+            if not waiters_left[index]:
+                waited_for.subtract(waits[index].missing)
+                peeled += [rank for rank in waits[index].missing if not waited_for[rank]]
+    return {rank for rank, count in waited_for.items() if count}

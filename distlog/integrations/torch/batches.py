@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.learning import Batch, Epoch
-from distlog.events.ranks import format_ranks
+from distlog.events.ranks import encode_ranks
 from distlog.integrations.process import stacks
 from distlog.integrations.torch import readback
 from distlog.integrations.torch.tensors import leaves, pieces
@@ -87,7 +87,7 @@ def see(root: Any, args: Any, kwargs: Any) -> None:
     if not (tensors := list(itertools.islice(_tensors([args, kwargs]), _MAX_TENSORS))):
         return
     if root not in _replicas:
-        _replicas[root] = format_ranks(data_parallel_ranks(root))
+        _replicas[root] = encode_ranks(data_parallel_ranks(root))
     event, waiting = Batch(fingerprint=0, replicas=_replicas[root], epoch=epoch), len(tensors)
 
     def add(sample: Any) -> None:

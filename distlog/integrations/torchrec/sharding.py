@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.events.ranks import format_ranks
+from distlog.events.ranks import encode_ranks
 from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
 from distlog.integrations.metrics import fused_rates
 from distlog.integrations.torch import root_model
@@ -129,7 +129,7 @@ def _record(arguments: dict[str, Any]) -> Sharding | None:
         call=_route.number,
         route=_route.name or "shard",
         module=path,
-        group=format_ranks(_group_ranks(env)),
+        group=encode_ranks(_group_ranks(env)),
         global_ranks=hasattr(env, "sharding_pg"),
         device=getattr(arguments.get("device"), "type", "cpu"),
         sharder=describe.component(sharder),

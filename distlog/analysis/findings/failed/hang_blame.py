@@ -1,4 +1,4 @@
-"""Whom the ranks of a hung job wait for: by the ledger, and by their stacks only without one.
+"""Finds whom the ranks of a hung job wait for: by their ledgers, or else by their stacks.
 
 On NCCL a host blocks wherever it next needs its device, so its stack never makes a rank the cause.
 """
@@ -34,7 +34,7 @@ _TELL_APART = (
 
 class Blame(NamedTuple):
     ranks: list[int]
-    what: str  # that they did, or with no ranks what is known
+    what: str  # what these ranks did, or what is known where no rank is named
     advice: str
     evidence: Sequence[str] = ()
 
@@ -104,8 +104,8 @@ def _of_waits(
         blamed = [rank for rank in blamed if not positions[rank].could_wait_unseen]
     if not any(positions[rank].responsive for rank in blamed):
         return Blame(blamed, "stopped responding", _FROZEN)
-    own = [wait for wait in found if set(wait.missing) & set(blamed)]
-    if all(wait.group.is_creation and wait.group.event.name == "0" for wait in own):
+    for_blamed = _waits_for(blamed, found)
+    if all(wait.group.is_creation and wait.group.event.name == "0" for wait in for_blamed):
         return Blame(blamed, "never reached the rendezvous in init_process_group", _LOOK)
     if all(positions[rank].waiting for rank in blamed):
         return Blame(blamed, "waits elsewhere, and has not issued the others' call", _SAME_CALLS)
@@ -113,7 +113,7 @@ def _of_waits(
 
 
 def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blame:
-    departed = {rank: own for rank in circle if (own := habits.departure(ledgers, rank))}
+    departed = {rank: turn for rank in circle if (turn := habits.departure(ledgers, rank))}
     if departed and len(departed) <= len(circle) / 2:
         rank, (usual, instead) = next(iter(departed.items()))
         evidence = (
@@ -128,9 +128,16 @@ def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blam
     return Blame(circle, "waited for ranks that were waiting in turn, which is a deadlock", advice)
 
 
+def _waits_for(ranks: list[int], found: list[Wait]) -> list[Wait]:
+    wanted = set(ranks)
+    return [wait for wait in found if not wanted.isdisjoint(wait.missing)]
+
+
 def _in_words(found: list[Wait], blamed: list[int]) -> str:
+    wanted = set(blamed)
+
     def relevance(wait: Wait) -> tuple[bool, int]:
-        return bool(set(wait.missing) & set(blamed)), len(wait.waiting)
+        return not wanted.isdisjoint(wait.missing), len(wait.waiting)
 
     lines = []
     for wait in sorted(found, key=relevance, reverse=True)[:_SHOWN_WAITS]:
@@ -158,11 +165,13 @@ def _of_stacks(positions: dict[int, Position], unseen: list[int], may_blame: boo
     if outside and may_blame:
         return Blame(outside, "stayed outside the collective that the others wait in", _LOOK)
     steps = {rank: -1 if p.begun is None else p.begun for rank, p in positions.items()}
-    for values in (steps, {rank: p.enqueued for rank, p in positions.items()}) if may_blame else ():
-        furthest = max(values.values())
-        if behind := [rank for rank, value in values.items() if value < furthest]:
-            what = f"fell behind, in another collective than {name_ranks(values.keys() - behind)}"
-            return Blame(behind, what, _SAME_CALLS)
+    if may_blame:
+        for values in (steps, {rank: p.enqueued for rank, p in positions.items()}):
+            furthest = max(values.values())
+            if behind := [rank for rank, value in values.items() if value < furthest]:
+                ahead = name_ranks(values.keys() - behind)
+                what = f"fell behind, in another collective than {ahead}"
+                return Blame(behind, what, _SAME_CALLS)
     if unseen:
         return _of_unseen(positions, unseen)
     places = collections.Counter(p.stack for p in positions.values()).most_common()

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from distlog.events.collectives import ANY_SENDER, COLLECTIVES, CREATION, PAIR, Group, only_enqueues
-from distlog.events.ranks import format_ranks
+from distlog.events.ranks import encode_ranks
 from distlog.interruptions import ignoring
 
 _SHOWN_POSITIONS = 300  # the snapshot has limited room
@@ -36,7 +36,7 @@ class Series:
         return sequence() - self.offset if sequence else self.position
 
     def hold(self) -> None:
-        """Before calls that the backend counts differently on each rank, such as gloo's sends."""
+        """Sets the backend's count aside for calls that it counts unevenly, as gloo does sends."""
         self._held.append(self.sequence)
         self.sequence = None
 
@@ -55,7 +55,7 @@ class Groups:
         self._generations = collections.Counter[tuple[str, str, str, str]]()
 
     def all(self) -> list[Series]:
-        return [series for own in list(self.by_id.values()) for series in own]
+        return [series for of_group in list(self.by_id.values()) for series in of_group]
 
     def positions(self) -> dict[str, int]:
         groups = self.all()
@@ -68,18 +68,18 @@ class Groups:
     def add(
         self, group: Any, name: str, ranks: list[int], timeout_seconds: float | None = None
     ) -> list[Series]:
-        own = []
+        of_group = []
         for backend, sequence in _backends(group).items():
             series = self._first_of(name, ranks, backend, COLLECTIVES, timeout_seconds)
             with ignoring(RuntimeError):  # a backend that does not count
                 sequence()
                 series.sequence = sequence
-            own.append(series)
-        self._keep(group, own)
-        return own
+            of_group.append(series)
+        self._keep(group, of_group)
+        return of_group
 
     def find(self, group: Any) -> list[Series]:
-        """For one that was made before distlog was on, or by splitting another."""
+        """Adds a group that was made before distlog was on, or by splitting another."""
         ranks = sys.modules["torch.distributed.distributed_c10d"]._world.pg_group_ranks.get(group)
         if ranks:
             return self.add(group, str(group.group_name), list(ranks))
@@ -90,18 +90,18 @@ class Groups:
         if not (found := series.pairs.get((sender, receiver))):
             ranks = [receiver] if sender is None else [sender, receiver]
             holds = ANY_SENDER if sender is None else PAIR
-            event = replace(series.event, holds=holds, sender=sender, ranks=format_ranks(ranks))
+            event = replace(series.event, holds=holds, sender=sender, ranks=encode_ranks(ranks))
             found = series.pairs[sender, receiver] = self._numbered(event, ranks)
         return found
 
-    def _keep(self, group: Any, own: list[Series]) -> None:
-        self.by_id[id(group)] = own
+    def _keep(self, group: Any, of_group: list[Series]) -> None:
+        self.by_id[id(group)] = of_group
         weakref.finalize(group, self.by_id.pop, id(group), None).atexit = False
 
     def _first_of(
         self, name: str, ranks: list[int], backend: str, holds: str, timeout_seconds: float | None
     ) -> Series:
-        key = name, format_ranks(ranks), backend, holds
+        key = name, encode_ranks(ranks), backend, holds
         self._generations[key] += 1
         event = Group(
             number=0,
@@ -121,7 +121,7 @@ class Groups:
 
 
 def _backends(group: Any) -> dict[str, Callable[[], int]]:
-    """By name, the one for host tensors first, each with what reads its sequence number."""
+    """Returns a reader of each backend's sequence number by name, the host's backend first."""
     held = weakref.ref(group)
     devices = sorted(group._device_types, key=lambda device: device.type != "cpu")
     names = {group._get_backend(device).name().lower(): device for device in devices}
