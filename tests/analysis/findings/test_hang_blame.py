@@ -1,0 +1,95 @@
+"""A hang is blamed on the rank that has not issued the call, or on nobody if that is not known."""
+
+import pytest
+from made_up_ledgers import MadeUpCalls
+
+from distlog.analysis.failures.positions import Position
+from distlog.analysis.findings.failed import hang_blame
+
+IN_SCRIPT = "train.py:7 in main"
+WAITING = Position(3, 3, True, True, 4, None, (IN_SCRIPT,), 60.0)
+OUTSIDE = WAITING._replace(waiting=False)
+ALL = range(3)
+
+
+def blame(made, positions, unseen=(), too_late=None):
+    """Ranks that `positions` leaves out are waiting."""
+    seen = {rank: positions.get(rank, WAITING) for rank in made.facts if rank not in unseen}
+    return hang_blame.find(seen, list(unseen), made.ledgers(), None, too_late or {})
+
+
+def rank_1_behind(backend="gloo"):
+    return MadeUpCalls(3, backend).call(ALL, "first").call([0, 2], "second", returned=False)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_the_rank_that_has_not_issued_the_call_is_named(backend):
+    found = blame(rank_1_behind(backend), {1: OUTSIDE})
+    assert found.ranks == [1] and "stayed outside" in found.what
+    assert "position 2 of the default group, ranks 0,2 issued all_reduce" in found.evidence[0]
+
+
+def test_a_rank_that_does_not_respond_is_called_frozen():
+    found = blame(rank_1_behind(), {1: OUTSIDE._replace(responsive=False)})
+    assert (found.ranks, found.what) == ([1], "stopped responding")
+
+
+def test_a_rank_that_is_behind_since_it_waits_for_its_gpu_is_not_named():
+    assert blame(rank_1_behind("nccl"), {}).ranks == []
+
+
+@pytest.mark.parametrize(
+    ("innermost", "ranks"),
+    [
+        (IN_SCRIPT, []),
+        ("/env/lib/python3.11/site-packages/transformers/trainer.py:9 in log", []),
+        ("/usr/lib/python3.11/threading.py:320 in wait", [1]),
+        ("/env/lib/python3.11/site-packages/torch/utils/data/dataloader.py:9 in __next__", [1]),
+    ],
+)
+def test_with_no_flight_recorder_only_a_rank_that_cannot_be_at_item_is_named(innermost, ranks):
+    blind = OUTSIDE._replace(knows_completed=False)
+    positions = {0: blind, 1: blind._replace(stack=(IN_SCRIPT, innermost)), 2: blind}
+    assert blame(rank_1_behind("nccl"), positions).ranks == ranks
+
+
+def test_nobody_is_named_for_a_call_that_all_have_issued():
+    found = blame(MadeUpCalls(3, "nccl").call(ALL, "first"), {1: OUTSIDE})
+    assert found.ranks == [] and "GPUs" in found.advice
+
+
+def test_a_rank_that_was_not_seen_standing_still_is_not_named():
+    found = blame(rank_1_behind(), {}, unseen=[1])
+    assert found.ranks == [] and "but not rank 1" in found.what
+
+
+def test_waits_are_followed_to_the_rank_that_waits_for_nobody():
+    made = MadeUpCalls(3, near=[0, 1], far=[1, 2])
+    made.call([0], "a", group="near", returned=False).call([1], "b", group="far", returned=False)
+    assert blame(made, {2: OUTSIDE}).ranks == [2]
+
+
+def test_a_call_that_came_after_the_timeout_does_not_count():
+    made = rank_1_behind().call([1], "second", returned=False, late_seconds=70)
+    assert blame(made, {}).ranks == []
+    assert blame(made, {}, too_late={1: 60.0}).ranks == [1]
+
+
+def test_the_minority_of_a_deadlock_is_named():
+    made = MadeUpCalls(3, other=ALL).call([0, 2], "a").call([1], "b", group="other")
+    found = blame(made, {})
+    assert found.ranks == [1] and "deadlock" in found.what
+
+
+def test_on_a_tie_the_rank_that_left_its_usual_order_is_named():
+    made = MadeUpCalls(2, other=[0, 1])
+    for step in range(4):
+        made.call([0, 1], "a", step).call([0, 1], "b", step, group="other")
+    made.call([0, 1], "a", 4).call([0], "b", 4, group="other").call([1], "a", 4)
+    found = blame(made, {})
+    assert found.ranks == [1] and "left the usual order" in found.what
+
+
+def test_with_no_calls_on_record_the_stacks_decide():
+    assert blame(MadeUpCalls(3), {2: OUTSIDE}).ranks == [2]
+    assert blame(MadeUpCalls(3), dict.fromkeys(ALL, OUTSIDE)).ranks == []

@@ -1,0 +1,69 @@
+"""Ledgers of collectives for jobs that never ran."""
+
+import collections
+
+from distlog.analysis.collectives.ledgers import Ledgers, RankFacts
+from distlog.events.collectives import CallSite, Group, Patterns
+from distlog.events.job import Ledger, LedgerEntry, RankState
+from distlog.events.ranks import encode_ranks
+from distlog.store.ring import CALLING, RETURNED
+
+DEFAULT = "0"
+
+
+class MadeUpCalls:
+    """Each rank makes its calls a millisecond apart. A line is any text that names a call site."""
+
+    def __init__(self, ranks, backend="gloo", **groups):
+        self.facts = {rank: RankFacts() for rank in range(ranks)}
+        self.entries = {rank: [] for rank in range(ranks)}
+        self._positions = collections.Counter()
+        for name, members in {DEFAULT: range(ranks), **groups}.items():
+            text = encode_ranks(members)
+            for facts in (self.facts[rank] for rank in members):
+                group = Group(number=len(facts.groups), name=name, ranks=text, backend=backend)
+                facts.add(group, None)
+
+    def call(self, ranks, line, step=0, group=DEFAULT, values=1, returned=True, late_seconds=0):
+        for rank in ranks:
+            self._positions[rank, group] += 1
+            site, position = self._site(rank, line, group), self._positions[rank, group]
+            us = 1000 * len(self.entries[rank]) + int(late_seconds * 1e6)
+            state = RETURNED if returned else CALLING
+            entry = LedgerEntry(site, position, 1, step, us, state, values, -1, [values])
+            self.entries[rank].append(entry)
+        return self
+
+    def _site(self, rank, line, group):
+        facts = self.facts[rank]
+        [number] = [one.number for one in facts.groups.values() if one.name == group]
+        for site in facts.sites.values():
+            if (site.group, site.site) == (number, line):
+                return site.number
+        about = {"op": "all_reduce", "dtype": "float32", "site": line}
+        facts.add(CallSite(number=len(facts.sites), group=number, **about), None)
+        return len(facts.sites) - 1
+
+    def record_patterns(self):
+        """Adds the event in which each rank lists the steps at which its calls changed."""
+        for rank, entries in self.entries.items():
+            by_step = collections.defaultdict(collections.Counter)
+            for entry in entries:
+                by_step[entry.step][entry.site] += 1
+            steps = [s for s in range(max(by_step)) if s == 0 or by_step[s] != by_step[s - 1]]
+            new = {str(step): list(by_step[step].items()) for step in steps}
+            changes = [(step, step) for step in steps]
+            self.facts[rank].add(Patterns(serial=0, changes=changes, new=new), None)
+        return self
+
+    def states(self, kept=256):
+        def state(rank, entries):
+            events = len(self.facts[rank].patterns)
+            is_whole = len(entries) <= kept
+            ledger = Ledger(entries=entries[-kept:], is_whole=is_whole, pattern_events=events)
+            return RankState(step=entries[-1].step if entries else None, ledger=ledger)
+
+        return {rank: state(rank, entries) for rank, entries in self.entries.items()}
+
+    def ledgers(self, kept=256):
+        return Ledgers(self.facts, self.states(kept))
