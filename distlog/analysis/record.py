@@ -69,9 +69,7 @@ class Record:
         """
         self.path = path
         with contextlib.ExitStack() as stack:
-            if (
-                is_excerpt := extent is not Extent.WHOLE
-            ):
+            if is_excerpt := extent is not Extent.WHOLE:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="distlog-"))
                 self.manifest, self.parquet = merge_excerpt(path, extent, Path(scratch))
             else:

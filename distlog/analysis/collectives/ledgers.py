@@ -124,7 +124,7 @@ class GroupCalls:
         return f"the group of {name_ranks(self.ranks)}"
 
     def at(self, position: int) -> dict[int, Call]:
-        return {rank: own[position] for rank, own in self.calls.items() if position in own}
+        return {rank: calls[position] for rank, calls in self.calls.items() if position in calls}
 
 
 class Ledgers:

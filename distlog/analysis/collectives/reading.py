@@ -8,7 +8,8 @@ from distlog.analysis.collectives.comparing import Clash
 from distlog.analysis.collectives.history import Slip
 from distlog.analysis.collectives.ledgers import KINDS, Ledgers, new_facts
 from distlog.analysis.failures import endings
-from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.endings import Outcome
+from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.record import Record
 from distlog.events.collectives import Group
 from distlog.events.job import RankState

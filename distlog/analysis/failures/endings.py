@@ -1,12 +1,13 @@
-"""How each rank of each attempt ended, and whether it merely lost a peer."""
+"""Puts together how each attempt ended: each rank's ending, and any stop from outside."""
 
 import collections
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from distlog.analysis.clocks import clock_offsets
 from distlog.analysis.failures import exceptions, without_agent
+from distlog.analysis.failures.rank_ending import Ending as Ending
 from distlog.analysis.record import Record
 from distlog.analysis.wording import signal_name
 from distlog.events.collectives import Group, only_enqueues
@@ -20,7 +21,6 @@ from distlog.events.job import (
     Node,
     Pause,
     ProcessGroup,
-    RankState,
     Resumed,
     SlurmJob,
     SlurmStop,
@@ -33,76 +33,9 @@ from distlog.merge.manifest import Attempt
 from distlog.merge.rows import Typed
 from distlog.store import progress
 
-_STOP_SIGNALS = (-1, -2, -3, -15)
 _SLURMS_SIGNALS = (-15, -9, None)
-_LEAST_TIMEOUT_SECONDS = 10  # assumed, where the groups' own are not on record
-_OF_THE_TIMEOUT = 0.5  # a host may go on for a while after the call that times out
 _SIGNAL_SLACK_SECONDS = 0.5  # a scheduler may signal the ranks just before their launcher
 _LIMIT_SECONDS = 90  # Slurm looks at its time limits twice a minute
-
-
-@dataclass
-class Ending:
-    rank: int
-    host: str = "an unknown host"
-    exit: Exit | None = None
-    exit_time: float | None = None  # like all times here, on the clock of rank 0's node
-    state: RankState | None = None
-    finished: bool = False
-    failure: Typed[Failure] | None = None  # what ended its main thread
-    thread_failures: list[Typed[Failure]] = field(default_factory=list)
-    stall: Stall | None = None  # one that never ended
-    pause: Stall | None = None  # likewise, where that is all there is of its state
-    exit_call: ExitCall | None = None
-    launcher_signalled: bool = False
-    backend: str | None = None
-    timeout_seconds: float | None = None  # the shortest of its groups that have a watchdog
-    abort_message: str | None = None
-    memory: Memory | None = None
-    clock_offset: float = 0.0
-
-    @property
-    def code(self) -> int | None:
-        return self.exit.code if self.exit else None
-
-    @property
-    def step(self) -> int | None:
-        state = self.failure.data.state if self.failure else self.state
-        return state.current_step if state else None
-
-    @property
-    def trouble(self) -> str | None:
-        if self.failure:
-            return exceptions.peer_trouble(self.failure.data)
-        # NCCL's watchdog ends a rank with abort(), past Python, and not only for a timeout.
-        if self.code != -6 or self.backend in (None, "gloo"):
-            return None
-        if self.abort_message:
-            return exceptions.trouble_in(self.abort_message)
-        seen = self.state and self.state.snapshot
-        limit = (self.timeout_seconds or _LEAST_TIMEOUT_SECONDS) * _OF_THE_TIMEOUT
-        has_waited = (
-            seen and (seen.waiting or self.timeout_seconds) and seen.paused_seconds >= limit
-        )
-        return "timeout" if has_waited else None
-
-    @property
-    def by_keyboard(self) -> bool:
-        return self.failure is not None and self.failure.data.type == "KeyboardInterrupt"
-
-    @property
-    def interrupted(self) -> bool:
-        return self.by_keyboard or (self.code in _STOP_SIGNALS and not self.stopped_by_launcher)
-
-    @property
-    def stopped_by_launcher(self) -> bool:
-        return bool(self.exit and self.exit.stopped_by_launcher)
-
-    @property
-    def failed(self) -> bool:
-        if self.exit:
-            return self.code != 0
-        return bool(self.failure and self.failure.data.origin in ("uncaught", "exiting"))
 
 
 @dataclass
@@ -175,9 +108,10 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
             of(rank).backend = group.data.backend
     for made in record.typed(Group, number):
         limit = made.data.timeout_seconds
-        for ending in map(of, made.ranks) if limit and only_enqueues(made.data.backend) else ():
-            ending.backend = made.data.backend  # also where the default group is gloo's
-            ending.timeout_seconds = min(filter(None, (limit, ending.timeout_seconds)))
+        if limit and only_enqueues(made.data.backend):
+            for ending in map(of, made.ranks):
+                ending.backend = made.data.backend  # also where the default group is gloo's
+                ending.timeout_seconds = min(filter(None, (limit, ending.timeout_seconds)))
     _add_abort_messages(record, number, ranks)
     for call in record.typed(ExitCall, number):
         for rank in call.ranks:
@@ -186,8 +120,8 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
     for start in record.typed(Start, number):
         outcome.slurm = start.data.slurm or outcome.slurm
     has_ranks = any(w.attempt == number and w.rank is not None for w in record.manifest.writers)
-    for failure in () if has_ranks else record.typed(LaunchFailure, number):
-        outcome.launch_failure = failure.data
+    if not has_ranks and (failures := record.typed(LaunchFailure, number)):
+        outcome.launch_failure = failures[-1].data
     resumed = {(e.data.rank, e.data.after): e.time for e in record.typed(Resumed, number)}
     for stall in record.typed(Stall, number):
         ending = of(stall.data.rank)
@@ -208,12 +142,14 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
 
 
 def _add_abort_messages(record: Record, attempt: int, ranks: dict[int, Ending]) -> None:
-    """From the launcher's own console, or from what torchrun has teed."""
+    """Takes each message from the launcher's console, or from what torchrun has teed."""
     aborted = {rank: ending for rank, ending in ranks.items() if ending.code == -6}
+    if not aborted:
+        return
     for ending in aborted.values():
         ending.abort_message = ending.exit.abort_message if ending.exit else None
     where = "contains(data, 'what():')"
-    for event in record.events(["log"], aborted, attempt=attempt, where=where) if aborted else ():
+    for event in record.events(["log"], aborted, attempt=attempt, where=where):
         for rank in aborted.keys() & event.ranks:
             aborted[rank].abort_message = event.data["message"].partition("what():")[2].strip()
 
@@ -225,12 +161,12 @@ def _add_failures(record: Record, outcome: Outcome, resumed: dict[tuple[int, str
         for rank in event.ranks:
             raised[rank].append(event)
     for rank, ending in outcome.ranks.items():
-        own = [replace(event, time=event.time + ending.clock_offset) for event in raised[rank]]
-        ending.thread_failures = [event for event in own if event.data.origin == "thread"]
+        errors = [replace(event, time=event.time + ending.clock_offset) for event in raised[rank]]
+        ending.thread_failures = [event for event in errors if event.data.origin == "thread"]
         # A script may leave its `except` block first, and exit with an error code afterwards.
         gave_up = (ending.code or 0) > 0 and not ending.stopped_by_launcher
         resumed_at = 0 if gave_up else resumed.get((rank, "exception"), 0) + ending.clock_offset
-        in_main = [event for event in own if event.data.origin != "thread"]
+        in_main = [event for event in errors if event.data.origin != "thread"]
         # A script can catch SystemExit too.
         in_main = [e for e in in_main if e.data.origin != "exiting" or ending.code != 0]
         ending.failure = exceptions.fatal(in_main, ending.state, resumed_at)
@@ -262,8 +198,9 @@ def _find_stop(record: Record, outcome: Outcome) -> None:
         # The ranks handled its signal, or not all of their records show it.
         deaths = [e.exit_time for e in signalled if e.exit_time and e.code in _SLURMS_SIGNALS]
         outcome.stop_signal, outcome.stop_time = "SIGTERM", min([told[0].time, *deaths])
-    for ending in signalled if outcome.stop_signal else ():
-        ending.launcher_signalled = True
+    if outcome.stop_signal:
+        for ending in signalled:
+            ending.launcher_signalled = True
 
 
 def _has_agent(outcome: Outcome) -> bool:

@@ -1,4 +1,4 @@
-"""Picks the exception that ended a rank, and tells an error of its own from a peer's doing."""
+"""Picks the exception that ended a rank, and tells the rank's error from a peer's doing."""
 
 import re
 
@@ -19,13 +19,13 @@ _LOST = re.compile(
     r"|connectFullMesh|pair closure|unexpected EOF",
     re.I,
 )
-_OF_THE_ARGUMENTS = ("TypeError", "ValueError")  # these may list a `timeout` parameter
+_ARGUMENT_ERRORS = ("TypeError", "ValueError")  # these may list a `timeout` parameter
 _RAISED = re.compile(r"^(?:\w+\.)*(\w+)(?:: (.*))?$", re.MULTILINE)
 _CLEAN_UP_COLLECTIVES = 5
 
 
 def trouble_in(error: str) -> str | None:
-    if not _FROM_C10D.search(error) or error.startswith(_OF_THE_ARGUMENTS):
+    if not _FROM_C10D.search(error) or error.startswith(_ARGUMENT_ERRORS):
         return None
     return "timeout" if _TIMEOUT.search(error) else "lost" if _LOST.search(error) else None
 
@@ -35,7 +35,7 @@ def _text(failure: Failure) -> str:
 
 
 def peer_trouble(failure: Failure) -> str | None:
-    """'timeout' or 'lost' for an error that another rank caused. The first of a chain decides."""
+    """Returns 'timeout' or 'lost' if another rank caused the first error of the chain."""
     return trouble_in(failure.causes[-1] if failure.causes else _text(failure))
 
 
@@ -69,7 +69,7 @@ def _went_on(failure: Failure, later: RankState | None) -> bool:
 def fatal(
     events: list[Typed[Failure]], last: RankState | None, resumed_at: float
 ) -> Typed[Failure] | None:
-    """Of a rank's main-thread exceptions, oldest first, the one that it did not get over."""
+    """Returns the exception that the rank did not get over. `events` are oldest first."""
     last = last or (events[-1].data.state if events else None)
     chosen: Typed[Failure] | None = None
     outlived: list[Failure] = []
@@ -91,10 +91,12 @@ def fatal(
 
 
 def logged(record: Record, attempt: int, states: dict[int, RankState]) -> dict[int, Typed[Failure]]:
-    """Tracebacks that these ranks logged or printed in their last step, before they gave up."""
+    """Finds the tracebacks that these ranks logged or printed in their last step."""
+    if not states:
+        return {}
     found = {}
     where = f"contains(data, '{TRACEBACK}')"
-    for event in record.events(["log"], states, attempt=attempt, where=where) if states else ():
+    for event in record.events(["log"], states, attempt=attempt, where=where):
         text = str(event.data.get("traceback") or event.data.get("message"))
         raised = list(filter(None, map(_RAISED.search, text.split(TRACEBACK)[1:])))
         for rank in states.keys() & event.ranks:

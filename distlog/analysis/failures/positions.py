@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.endings import Outcome
+from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.failures.stack_text import stack_text
 from distlog.analysis.wording import at_step
 from distlog.events.job import RankState, Snapshot, Stall

@@ -1,4 +1,4 @@
-"""Stacks and tracebacks cut to what a reader needs: the user's own frames, and the innermost."""
+"""Cuts stacks and tracebacks to what a reader needs: the user's frames, and the innermost."""
 
 import re
 
@@ -7,12 +7,12 @@ from distlog.events.job import TRACEBACK
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|<frozen |^\s*(torch|torchrec)/")
 _FRAME = re.compile(r'\s*File ".*", line \d+|\s+\S.*:\d+ in \S+$')
 _SHOWN_FRAMES = 16
-_BRIEF_OWN_FRAMES = 3
+_BRIEF_USER_FRAMES = 3
 _BRIEF_LINES = 8
 
 
 def stack_text(title: str, stack: list[str]) -> str:
-    """Of each run of library frames, only the first and the last are kept."""
+    """Keeps only the first and the last frame of each run of library frames."""
     stack = [frame for frame in stack if not frame.startswith("<frozen ")] or stack[-1:]
     library = [False, *(bool(_LIBRARY.search(frame)) for frame in stack), False]
     frames: list[str] = []
@@ -26,15 +26,17 @@ def stack_text(title: str, stack: list[str]) -> str:
     return "\n  ".join([title, *frames])
 
 
-def own_line(stack: list[str]) -> str | None:
-    """The innermost frame of the user's own code, as 'save (train.py:12)'."""
-    own = [frame for frame in stack if not _LIBRARY.search(frame)]
-    place, _, function = own[-1].rpartition(" in ") if own else ("", "", "")
-    return f"{function} ({place.rpartition('/')[2]})" if own else None
+def user_line(stack: list[str]) -> str | None:
+    """Returns the innermost frame of the user's code, as 'save (train.py:12)'."""
+    user_frames = [frame for frame in stack if not _LIBRARY.search(frame)]
+    if not user_frames:
+        return None
+    place, _, function = user_frames[-1].rpartition(" in ")
+    return f"{function} ({place.rpartition('/')[2]})"
 
 
 def brief(text: str) -> str:
-    """A stack, a traceback or any long text in a few lines, for the job's console."""
+    """Cuts a stack, a traceback or any long text to a few lines, for the job's console."""
     lines = [line for line in text.splitlines() if line.strip(" ^~.")]
     if TRACEBACK in lines:  # the last of a chain
         lines = lines[-1 - lines[::-1].index(TRACEBACK) :]
@@ -43,9 +45,9 @@ def brief(text: str) -> str:
         return "\n".join(
             lines if len(lines) <= _BRIEF_LINES else [lines[0], "  ...", *lines[2 - _BRIEF_LINES :]]
         )
-    own = [index for index in frames if not _LIBRARY.search(lines[index])]
+    user_frames = [index for index in frames if not _LIBRARY.search(lines[index])]
     shown, previous = [lines[0]], -1
-    for index in sorted({*own[-_BRIEF_OWN_FRAMES:], frames[-1]}):
+    for index in sorted({*user_frames[-_BRIEF_USER_FRAMES:], frames[-1]}):
         if frames.index(index) > previous + 1:
             shown.append("  ...")
         previous = frames.index(index)

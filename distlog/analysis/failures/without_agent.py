@@ -1,24 +1,21 @@
-"""What an agent would have recorded of ranks that had none, as far as their own traces tell."""
+"""Works out what an agent would have recorded of ranks that had none, from their traces."""
 
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from distlog.analysis.failures import fault_file
+from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.record import Record
 from distlog.events.job import Exit
 from distlog.store import progress
-
-if TYPE_CHECKING:
-    from distlog.analysis.failures.endings import Ending
 
 _SENT_TO_STOP = (None, -signal.SIGTERM, -signal.SIGKILL)
 
 
 def both(first: Exit, second: Exit) -> Exit:
-    """The rank itself, its watcher and what started it may each know a part."""
+    """Joins two exits, since the rank, its watcher and its parent may each know a part."""
     fuller = second if second.state else first
     return replace(
         fuller,
@@ -27,8 +24,8 @@ def both(first: Exit, second: Exit) -> Exit:
     )
 
 
-def add_signals(record: Record, attempt: int, ranks: dict[int, "Ending"]) -> None:
-    """From the fault files, since a scheduler may kill a rank's watcher along with the rank."""
+def add_signals(record: Record, attempt: int, ranks: dict[int, Ending]) -> None:
+    """Reads the fault files, since a scheduler may kill a rank's watcher along with the rank."""
     for rank, writer in progress.latest_by_rank(record.states, attempt).items():
         ending, path = ranks[rank], record.files.get(writer.name + progress.FAULT_SUFFIX)
         has_ended_well = ending.finished and not ending.failure
@@ -37,7 +34,7 @@ def add_signals(record: Record, attempt: int, ranks: dict[int, "Ending"]) -> Non
             ending.exit_time = fault.time
 
 
-def mark_victims(ranks: dict[int, "Ending"]) -> None:
+def mark_victims(ranks: dict[int, Ending]) -> None:
     """Whatever started the ranks may stop the rest when one fails, and tell nobody."""
     for ending in ranks.values():
         raised_at = ending.failure.time if ending.failure else 0
@@ -59,7 +56,7 @@ def mark_victims(ranks: dict[int, "Ending"]) -> None:
             ending.exit = replace(ending.exit, stopped_by_launcher=True)
 
 
-def _failed_by_itself(ending: "Ending") -> bool:
+def _failed_by_itself(ending: Ending) -> bool:
     """SIGTERM reaches a cancelled job's ranks one after another, and is no failure of theirs."""
     return ending.failed and not (
         ending.trouble or ending.interrupted or ending.stopped_by_launcher

@@ -4,8 +4,9 @@ import collections
 import re
 from collections.abc import Iterable, Iterator
 
-from distlog.analysis.failures.endings import Ending, Outcome
+from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.exceptions import headline, peer_trouble
+from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.failures.stack_text import stack_text
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.record import Record
@@ -56,12 +57,14 @@ def _finding(endings: list[Ending], failure: Failure, severity: str, where: str 
 
 
 def exceptions(record: Record, outcome: Outcome) -> Iterator[Timed]:
-    own = [
+    if not outcome.failed:
+        return
+    raised = [
         (ending, ending.failure)
         for ending in outcome.ranks.values()
         if ending.failure and not ending.trouble and not ending.interrupted
     ]
-    for endings, event in _alike(own) if outcome.failed else ():
+    for endings, event in _alike(raised):
         if outcome.before_stop(endings[0], event.time):
             finding = _finding(endings, event.data, ERROR)
             if event.data.origin == "handling":
@@ -77,13 +80,13 @@ def exceptions(record: Record, outcome: Outcome) -> Iterator[Timed]:
 
 def _name_unused_parameters(finding: Finding, record: Record, outcome: Outcome) -> None:
     events = record.typed(UnusedParameters, outcome.attempt.number)
-    own = [event.data.names for event in events if set(event.ranks) & set(finding.ranks)]
-    if own and own[-1] and "did not receive grad" in finding.evidence[0]:
+    unused = [event.data.names for event in events if set(event.ranks) & set(finding.ranks)]
+    if unused and unused[-1] and "did not receive grad" in finding.evidence[0]:
         finding.summary = (
-            f"{finding.summary.partition(': ')[0]}: DDP got no gradient for {listing(own[-1])} in"
-            " the step before."
+            f"{finding.summary.partition(': ')[0]}: DDP got no gradient for {listing(unused[-1])}"
+            " in the step before."
         )
-        finding.evidence.append(f"With no gradient: {listing(own[-1], most=40)}.")
+        finding.evidence.append(f"With no gradient: {listing(unused[-1], most=40)}.")
         finding.advice = (
             "Use these in the loss, remove or freeze them, or give DDP find_unused_parameters=True."
         )
@@ -91,15 +94,17 @@ def _name_unused_parameters(finding: Finding, record: Record, outcome: Outcome) 
 
 def in_threads(outcome: Outcome) -> Iterator[Finding]:
     raised = [(e, event) for e in outcome.ranks.values() for event in e.thread_failures]
-    own = [pair for pair in raised if not peer_trouble(pair[1].data)]
-    for endings, event in _alike(
-        pair for pair in own if outcome.before_stop(pair[0], pair[1].time)
-    ):
+    causes = [
+        (ending, event)
+        for ending, event in raised
+        if not peer_trouble(event.data) and outcome.before_stop(ending, event.time)
+    ]
+    for endings, event in _alike(causes):
         yield _finding(endings, event.data, WARNING, f" in thread {event.data.thread}")
 
 
 def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
-    """Ranks that called sys.exit or os._exit with a code other than 0."""
+    """Reports the ranks that exited by themselves with an error code and no exception."""
     groups = collections.defaultdict(list)
     for ending in outcome.ranks.values():
         by_itself = not (ending.failure or ending.stopped_by_launcher)
@@ -143,7 +148,7 @@ def last_lines(record: Record, outcome: Outcome, rank: int) -> list[str]:
 
 
 def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
-    """No rank failed by itself, yet some lost a peer."""
+    """Explains an attempt in which no rank failed by itself, yet some lost a peer."""
     lost = [ending for ending in outcome.ranks.values() if ending.trouble and ending.failure]
     if not lost or not lost[0].failure:
         return

@@ -3,8 +3,9 @@
 import collections
 from collections.abc import Iterator
 
-from distlog.analysis.failures.endings import Ending, Outcome
-from distlog.analysis.failures.stack_text import own_line, stack_text
+from distlog.analysis.failures.endings import Outcome
+from distlog.analysis.failures.rank_ending import Ending
+from distlog.analysis.failures.stack_text import stack_text, user_line
 from distlog.analysis.findings.failed.crash import Timed, last_lines, who
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
@@ -93,7 +94,7 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
 
 
 def _memory(ending: Ending) -> tuple[list[str], bool | None]:
-    """The last samples in words, and whether they point to a lack of memory."""
+    """Returns the last samples in words, and whether they point to a lack of memory."""
     parts, short = [], None
     seen = ending.state.snapshot if ending.state else None
     if ending.memory and ending.memory.samples:
@@ -145,7 +146,7 @@ def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
     if not (has_agent and cut and cut[0].exit_time and outcome.stop_time):
         return
     seen = cut[0].state.snapshot if cut[0].state else None
-    inside = f", in {line}" if seen and (line := own_line(seen.stack)) else ""
+    inside = f", in {line}" if seen and (line := user_line(seen.stack)) else ""
     finding.summary += (
         f" The launcher's grace period of about {cut[0].exit_time - outcome.stop_time:.0f} s then"
         f" ran out, and it killed {name_ranks(ending.rank for ending in cut)}{inside}."
@@ -157,7 +158,7 @@ def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
 
 
 def with_launcher(outcome: Outcome) -> Iterator[Finding]:
-    """Nobody was left to record how these ranks ended."""
+    """Reports the ranks whose end nobody was left to record."""
     gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
     has_agent = outcome.attempt.launcher_abilities.runs_node_process
     is_whole_job = len(gone) == len(outcome.ranks) > 1

@@ -1,4 +1,4 @@
-"""Why a launcher gave up before it had started a rank: a hang at the rendezvous, or an error."""
+"""Says why a launcher gave up before it started a rank: a hang at the rendezvous, or an error."""
 
 import re
 
@@ -38,7 +38,7 @@ def finding(failure: LaunchFailure, launcher: str) -> Finding:
 
 
 def _missing_nodes(failure: LaunchFailure) -> tuple[list[int], str] | None:
-    """Their numbers, if those follow from what this node saw, and what it saw."""
+    """Returns the missing nodes, where they can be told, and what this node saw."""
     joined = _JOINED.search(failure.message)
     if joined or failure.type == "RendezvousTimeoutError":
         arrived = int(joined[1]) if joined else len(failure.arrived)

@@ -11,7 +11,7 @@ from distlog.events.sharding import PlannerCall
 
 
 def instead_of(record: Record, outcome: Outcome, crash: Finding) -> Finding:
-    """The planner's finding where the crash is the planner's error, else the crash."""
+    """Returns the planner's finding where the crash is the planner's error, else the crash."""
     for call in reversed(record.typed(PlannerCall, outcome.attempt.number)):
         failure = outcome.ranks[crash.ranks[0]].failure
         error = call.data.error if set(call.ranks) & set(crash.ranks) else None
@@ -21,7 +21,7 @@ def instead_of(record: Record, outcome: Outcome, crash: Finding) -> Finding:
 
 
 def survived(record: Record, outcome: Outcome, causes: list[Finding]) -> Iterator[Finding]:
-    """The script caught the error, and perhaps planned again."""
+    """Reports a planner's error that the script caught, perhaps to plan again."""
     calls = record.typed(PlannerCall, outcome.attempt.number)
     failed = [call for call in calls if call.data.error]
     if failed and not any(cause.code == "no_plan" for cause in causes):

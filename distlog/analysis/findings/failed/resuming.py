@@ -23,7 +23,7 @@ _SHOWN_PATHS = 3
 
 
 def add_checkpoints(record: Record, findings: list[Finding]) -> None:
-    """To the first error of the attempt that ended the job."""
+    """Adds what is known of checkpoints to the first error of the job's last attempt."""
     outcome = record.derived(endings.by_attempt)[-1]
     attempt = outcome.attempt.number
     errors = [one for one in findings if one.severity == ERROR and one.attempt == attempt]

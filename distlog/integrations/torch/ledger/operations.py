@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# The tensor that the rank gives; the number of values that all ranks must agree on, or -1; and in
-# an all-to-all with split sizes, the number that it expects.
+# A call is measured as three things: the tensor that the rank gives; the number of values that
+# all ranks must agree on, or -1; and the number that an all-to-all with split sizes expects, or -1.
 Measured = tuple[Any, int, int]
 
 

@@ -14,9 +14,9 @@ _MAX_PATTERNS, _MAX_CALLS, _MAX_BATCH = 500, 20_000, 1000
 
 
 class PatternLog:
-    def __init__(self, own_ring: ring.Ring, emit: Callable[[Patterns], None]) -> None:
+    def __init__(self, rank_ring: ring.Ring, emit: Callable[[Patterns], None]) -> None:
         self.sites: list[int] = []  # of this step's calls
-        self._ring, self._emit = own_ring, emit
+        self._ring, self._emit = rank_ring, emit
         self._previous: list[int] | None = None
         self._numbers: dict[tuple[tuple[int, int], ...], int] = {}
         self._changes: list[tuple[int, int]] = []
@@ -25,7 +25,7 @@ class PatternLog:
         self._is_cut = False
 
     def limit(self) -> None:
-        """For a job with no steps, whose one pattern would grow for ever."""
+        """Cuts the pattern short, since it would grow for ever in a job with no steps."""
         if len(self.sites) > _MAX_CALLS:
             self.sites, self._is_cut = [], True
 

@@ -29,20 +29,20 @@ class Sites:
     def number(
         self, series: Series, op: str, tensor: Any, root: int | None, issuer: str | None = None
     ) -> int:
-        """Runs for every call, and so looks no further up than the caller of the user's line."""
+        """This runs for every call, so it looks no further than the user's line's caller."""
         start: FrameType | None = sys._getframe(2)
         if get_ident() != self._timeline.thread and module_calls.in_backward():
             start = stacks.main_frame()  # a GPU's backward pass has a thread with no user's code
         key: tuple[object, ...] = (series, op, tensor is None or tensor.dtype, root, issuer)
-        frame, has_own = start, False
+        frame, has_user_line = start, False
         while frame is not None:
             code = frame.f_code
             owner = owner_of[code.co_filename]
             if owner is not PLUMBING:
                 key += (id(code), frame.f_lasti)
-                if has_own:
+                if has_user_line:
                     break
-                has_own = owner is OWN
+                has_user_line = owner is OWN
             frame = frame.f_back
         found = self._known.get(key)
         if found is None:
@@ -99,7 +99,7 @@ def _is_joining(frame: FrameType) -> bool:
 
 
 def _called_function(frames: list[FrameType]) -> str | None:
-    """The public library function that the user's line called. `frames` go outward."""
+    """Returns the public library function that the user's line called. `frames` go outward."""
     found = None
     for frame in frames:
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
