@@ -27,7 +27,7 @@ class Replayed(NamedTuple):
 def replay(
     wanted: PlannerCall, on_progress: OnProgress, curves: Mapping[str, TableIds] | None = None
 ) -> Replayed:
-    """With `curves`, the planner sizes those tables' caches by their miss rates."""
+    """Plans again. Given `curves`, the planner sizes those tables' caches by their miss rates."""
     logging.disable(logging.ERROR)  # the planner warns of how it is being constructed
     try:
         with warnings.catch_warnings():

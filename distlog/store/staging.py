@@ -79,8 +79,9 @@ class Copy:
     def update(self, is_last: bool = False) -> bool:
         """Returns whether anything was new."""
         runs = list(filter(layout.RUN_ID.fullmatch, layout.names_in(self._note.staging)))
-        for left in self._mirrors.keys() - runs if runs else ():
-            self._withdraw(self._mirrors.pop(left).target)
+        if runs:
+            for left in self._mirrors.keys() - runs:
+                self._withdraw(self._mirrors.pop(left).target)
         for run in runs:
             source, target = Path(self._note.staging, run), Path(self._note.home, run)
             self._mirrors.setdefault(run, Mirror(source, target))

@@ -46,9 +46,9 @@ def diagnose(record: Record) -> list[Finding]:
 
 
 def quick_diagnosis(run: Path) -> Diagnosis | None:
-    """Why a job failed, without waiting for its long log to be merged.
+    """Says why a job failed, without waiting for its long log to be merged.
 
-    None where the merge is quick or done, and where no error shows without it.
+    It returns None where the merge is quick or done, and where no error shows without it.
     """
     if not takes_long(run):
         return None

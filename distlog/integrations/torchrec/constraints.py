@@ -67,8 +67,10 @@ def given(planner: Any, arguments: dict[str, Any], rehearse: Rehearse) -> Iterat
 
 
 def _parts(part: Any) -> Iterator[Any]:
-    if isinstance(part, dict | list):
-        for item in part.values() if isinstance(part, dict) else part:
+    if isinstance(part, dict):
+        part = list(part.values())
+    if isinstance(part, list):
+        for item in part:
             yield from _parts(item)
     elif hasattr(part, "__dict__"):
         yield part

@@ -52,10 +52,15 @@ class _Comparison:
                     ranks
                 )
         for event, ranks in everything:
-            lists = listed[event.call, event.group].items() if event.module in event.modules else ()
-            without = {r for modules, own in lists if event.module not in modules for r in own}
-            for placement in event.plan if without else ():
-                yield placement.name, {msgspec.json.encode(placement): ranks, None: without}
+            if event.module not in event.modules:
+                continue
+            without: set[int] = set()
+            for modules, holders in listed[event.call, event.group].items():
+                if event.module not in modules:
+                    without |= holders
+            if without:
+                for placement in event.plan:
+                    yield placement.name, {msgspec.json.encode(placement): ranks, None: without}
 
     def finding(self) -> Finding | None:
         differences = dict(self._differences())
