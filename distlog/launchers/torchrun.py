@@ -4,6 +4,7 @@ All the names wrapped here are private. Without them, ranks still record and mee
 """
 
 import atexit
+import functools
 import os
 import shutil
 import socket
@@ -32,8 +33,8 @@ from distlog.recording.recorder import (
     new_scratch,
     open_spool,
 )
-from distlog.shutdown.copying import Copying
 from distlog.shutdown.deadline import Deadline
+from distlog.shutdown.ending import Ending
 from distlog.store import layout
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Identity
@@ -140,7 +141,7 @@ class _Job:
         self._place: Place | None = None
         self._node = NodeHandle()
         self._meeting = Meeting(self._node)
-        self._copying: Copying | None = None
+        self._ending = Ending()
         self._staging_lock: Descriptor | None = None
         self._opening: list[Payload] = []
         self._running: dict[int, int] = {}  # global ranks by local rank, until they have exited
@@ -187,7 +188,7 @@ class _Job:
             scratch=new_scratch(),
         ).staged()
         self._staging_lock = claim_staging(here)
-        self._copying = guarded(Copying)(here)
+        self._ending.start_copier(here)
         return here
 
     @guarded
@@ -227,16 +228,16 @@ class _Job:
     def tick(self) -> None:
         self._meeting.look()
         self._node.keep_alive()
-        if self._copying:
-            self._copying.keep_alive()
+        self._ending.keep_alive()
 
     @guarded
     def before_close(self, context: Any, error: BaseException | None) -> set[int] | None:
         if not self._running:
             return None
         with ignoring(OSError):
-            for event in self._opening if self._spool.reopen_if_deleted() else ():
-                self._spool.emit(event)
+            if self._spool.reopen_if_deleted():
+                for event in self._opening:
+                    self._spool.emit(event)
         if signal := getattr(error, "sigval", None):
             self._spool.emit(Stopped(signal=signal.name, first_rank=min(self._running.values())))
         alive = {local for local, code in _exit_codes(context).items() if code is None}
@@ -277,9 +278,8 @@ class _Job:
 
     def _last_words(self, deadline: Deadline) -> str:
         assert self._place
-        lines = self._node.finish(deadline).splitlines()
-        if self._copying:
-            lines += self._copying.finish(self._place, deadline)
+        conclude = functools.partial(self._node.finish, deadline)
+        lines = self._ending.finish(self._place, False, deadline, conclude).splitlines()
         if self._staging_lock:
             self._staging_lock.close()
         if self._place.scratch:

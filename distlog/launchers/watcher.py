@@ -1,7 +1,5 @@
 """A rank's handle on its watcher process, which stands in for the node process of an agent."""
 
-import os
-import threading
 import time
 
 from distlog.integrations.process import exits
@@ -9,70 +7,42 @@ from distlog.node.handle import AWAIT_CODE, STOP
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
-from distlog.shutdown.child_process import ChildProcess
+from distlog.shutdown.child_process import Request
+from distlog.shutdown.supervisor import Supervisor
 
-_MAX_STARTS = 10
 _STOP_SECONDS = 1.0
-
-
-class _Handle:
-    def __init__(self) -> None:
-        self.owner = os.getpid()
-        self._child: ChildProcess | None = None
-        self._starts = 0
-        self._changing = threading.Lock()  # the watchdog's thread also keeps it alive
-
-    def keep_alive(self) -> None:
-        if not self._changing.acquire(blocking=False):
-            return
-        try:
-            is_running = self._child and self._child.is_reachable
-            if not is_running and self._starts < _MAX_STARTS:
-                self._starts += 1
-                self._child = ChildProcess("distlog.node.watcher", active().where())
-        finally:
-            self._changing.release()
-
-    def stop(self) -> None:
-        place = active().where()
-        patience = min(_STOP_SECONDS, place.settings.exit_seconds / 10)
-        self._changing.acquire(timeout=patience)  # for good
-        if not self._child:
-            return
-        # The script may have caught the SystemExit, so only the exit code tells.
-        if exits.was_called and not place.abilities.sees_exit_codes:
-            self._child.tell(AWAIT_CODE)
-        else:
-            self._child.tell(STOP)
-            self._child.wait(time.monotonic() + patience)
-
-
-_handle: _Handle | None = None
-
-
-def _own() -> _Handle | None:
-    return _handle if _handle and _handle.owner == os.getpid() else None  # not in a forked child
+_watcher: Supervisor | None = None
 
 
 @guarded
 def start() -> None:
-    global _handle
-    _handle = _own() or _Handle()
-    _handle.keep_alive()
+    global _watcher
+    if not (_watcher and _watcher.is_ours):
+        _watcher = Supervisor("distlog.node.watcher")
+    keep_alive()
 
 
 def keep_alive() -> None:
-    if handle := _own():
-        handle.keep_alive()
+    if (watcher := _watcher) and watcher.is_ours:
+        watcher.request = Request(place=active().where())  # the rank may have moved to another run
+        watcher.keep_alive()
 
 
 @guarded
 def stop() -> None:
-    """Waits a moment for its last events, which belong in the merge and in the copies."""
-    global _handle
-    if handle := _own():
-        _handle = None
-        handle.stop()
+    """Waits a moment for the watcher's last events, which belong in the merge and in the copies."""
+    global _watcher
+    watcher, _watcher = _watcher, None
+    if not (watcher and watcher.is_ours):
+        return
+    place = active().where()
+    # The script may have caught the SystemExit, so only the exit code tells.
+    if exits.was_called and not place.abilities.sees_exit_codes:
+        watcher.send_last(Request(place=place, subject=AWAIT_CODE))
+    else:
+        watcher.send_last(Request(place=place, subject=STOP))
+        patience = min(_STOP_SECONDS, place.settings.exit_seconds / 10)
+        watcher.result(time.monotonic() + patience, may_go_on=True)
 
 
 INTEGRATION = Integration.called_by_others("launchers.watcher", "sys")

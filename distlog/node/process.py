@@ -8,26 +8,23 @@ import contextlib
 import gc
 import os
 import resource
-import select
 import socket
 import threading
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from distlog.events.job import Clock, End
-from distlog.node.handle import END_OF_LAST_WORDS, END_OF_VERDICT, Assignment
+from distlog.node.handle import Assignment
 from distlog.node.live_console import LiveConsole
 from distlog.node.watching import AttemptWatch
 from distlog.recording import guard, notices
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import warn_unwritable
 from distlog.shutdown import wrap_up
+from distlog.shutdown.child_process import Parent, leave_signals_to_parent
 from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
-from distlog.shutdown.processes import leave_signals_to_parent
-from distlog.shutdown.uploading import Uploading
+from distlog.shutdown.ending import Ending
 from distlog.transport import inbox
 from distlog.transport.collector import Collector
 from distlog.transport.sealing import CollectorSeal, KeyPair
@@ -47,8 +44,8 @@ class _Node:
         self._shipper: Shipper | None = None
         self._shippers = 0
         guard.sink = lambda error: self._attempt.spool.emit(error)
-        self._uploading = Uploading()
-        guarded(self._uploading.start)(assignment.place, lead=assignment.node == 0)
+        self._ending = Ending()
+        self._ending.start_uploader(assignment.place, lead=assignment.node == 0)
 
     def take_on(self, assignment: Assignment) -> None:
         if assignment.place.attempt != self._attempt.place.attempt:
@@ -73,6 +70,7 @@ class _Node:
             self._console.update(self._collector)
         elif not self._assignment.collector:
             self._console.show_lines()
+        self._ending.keep_alive()
 
     def _connect(self) -> None:
         assignment, place = self._assignment, self._assignment.place
@@ -103,15 +101,16 @@ class _Node:
         self._attempt.spool.emit(Clock(ranks=self._attempt.ranks, offset_us=offset_us))
 
     def finish(self, tell_early: Callable[[str], object]) -> str:
-        assignment = self._assignment
-        deadline = assignment.deadline or Deadline.from_now(assignment.place.settings.exit_seconds)
-        self._uploading.hurry()
-        if assignment.node == 0 and assignment.failed:
-            wrap_up.note_slurm_stop(assignment.place, deadline)
-        last_words = self._collect(deadline.for_other_nodes, tell_early)
-        return deliver(
-            last_words, assignment.place, assignment.node == 0, deadline, self._uploading
-        )
+        place, lead = self._assignment.place, self._assignment.node == 0
+        deadline = self._assignment.deadline or Deadline.from_now(place.settings.exit_seconds)
+
+        def conclude() -> str:
+            if lead and self._assignment.failed:
+                wrap_up.note_slurm_stop(place, deadline)
+            last_words = self._collect(deadline.for_other_nodes, tell_early)
+            return deliver(last_words, place, lead, deadline)
+
+        return self._ending.finish(place, lead, deadline, conclude)
 
     def _collect(self, patience: float, tell_early: Callable[[str], object]) -> str:
         assignment = self._assignment
@@ -154,30 +153,16 @@ def prepare_for_many_nodes() -> None:
 def main() -> None:
     leave_signals_to_parent()
     prepare_for_many_nodes()
-    # TCPStore prints C++ stacks on every hiccup, so only our own lines keep the real stderr.
-    notices.console_fd = os.dup(2)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    node, assignment, unread, agent_alive = None, None, b"", True
-    while agent_alive and not (assignment and assignment.deadline):
-        if select.select([0], [], [], _TICK_SECONDS)[0]:
-            received = os.read(0, 1 << 20)
-            agent_alive = bool(received)
-            *lines, unread = (unread + received).split(b"\n")
-            for line in lines:
-                assignment = msgspec.json.decode(line, type=Assignment)
-                node = node or _Node(assignment)
-                node.take_on(assignment)
-        if node:
-            node.tick()
-
-    def tell(text: str, mark: bytes = END_OF_VERDICT) -> None:
-        if agent_alive:
-            with contextlib.suppress(OSError), open(1, "wb", closefd=False) as agent:
-                agent.write(text.encode(errors="replace") + mark)
-        else:
-            notices.say(text)
-
-    last_words = guarded(node.finish)(tell) if node else ""
-    if last_words is not None:
-        tell(last_words, END_OF_LAST_WORDS)
-    os._exit(last_words is None)  # the transport's threads never return
+    agent = Parent(Assignment)
+    node = _Node(agent.request)
+    node.tick()
+    while agent.is_connected and not agent.request.deadline:
+        for assignment in agent.receive(_TICK_SECONDS):
+            node.take_on(assignment)
+        node.tick()
+    last_words = guarded(node.finish)(agent.answer if agent.is_connected else notices.say)
+    if last_words is None:
+        os._exit(1)  # the transport's threads never return
+    if not agent.is_connected:
+        notices.say(last_words)
+    agent.exit_with(last_words)

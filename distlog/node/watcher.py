@@ -4,7 +4,6 @@ It samples the rank's memory, notices its stalls and records its death. Rank 0's
 hangs, and gives the verdict if rank 0 does not live to do so.
 """
 
-import queue
 import signal
 import threading
 import time
@@ -22,21 +21,22 @@ from distlog.recording.guard import guarded
 from distlog.recording.place import LAUNCHER
 from distlog.recording.recorder import open_spool
 from distlog.shutdown import child_process, wrap_up
+from distlog.shutdown.child_process import Parent, Request
 from distlog.shutdown.deadline import Deadline
-from distlog.shutdown.processes import leave_signals_to_parent
 
 _TICK_SECONDS = 0.25
 _CONSOLE_AFTER_SECONDS = 2  # its imports take a second, which a short job need not pay
-_CLOSED = b"closed"  # the pipe from the rank
 
 
 class _Watcher:
-    def __init__(self, request: child_process.Request) -> None:
+    def __init__(self, parent: Parent[Request]) -> None:
+        self._parent, request = parent, parent.request
         self._place, self._rank = request.place, request.place.rank or 0
         self._end = ProcessEnd(request.parent)
-        self._own = replace(request.place, role=LAUNCHER, rank=None)
+        self._as_launcher = replace(request.place, role=LAUNCHER, rank=None)
         pids = {self._rank: request.parent}
-        self._attempt = AttemptWatch(Assignment(place=self._own, node=0, pids=pids, outputs={}))
+        assignment = Assignment(place=self._as_launcher, node=0, pids=pids, outputs={})
+        self._attempt = AttemptWatch(assignment)
         guard.sink = self._attempt.spool.emit
         signal.signal(signal.SIGTERM, self._note_signal)
 
@@ -58,28 +58,21 @@ class _Watcher:
         elif not command and not self._place.abilities.sees_exit_codes:
             self._record_death()
 
-    def _watch(self) -> bytes:
+    def _watch(self) -> str:
         """Returns the rank's last command, or nothing if it died without one."""
-        commands = child_process.commands_from_parent(at_end=_CLOSED)
-        is_closed = False
+        rank = self._parent
         while True:
             has_ended = self._end.has_come.wait(_TICK_SECONDS / 5)
-            if is_closed and not has_ended and not self._end.is_near():
+            if not (rank.is_connected or has_ended or self._end.is_near()):
                 return STOP  # the rank has become another program, or has closed its descriptors
-            try:
-                command = commands.get(timeout=_TICK_SECONDS / 5 if has_ended else _TICK_SECONDS)
-            except queue.Empty:
-                command = b""
-            if command in (STOP, AWAIT_CODE):
-                return command
-            if has_ended:
-                return b""
-            is_closed |= command == _CLOSED
-            if not is_closed:
+            rank.receive(_TICK_SECONDS / 5 if has_ended else _TICK_SECONDS)
+            if rank.request.subject or has_ended:
+                return rank.request.subject
+            if rank.is_connected:
                 self._attempt.watch()
 
     def _speak_of_hangs(self) -> None:
-        """In a thread, since it reads the other ranks' records from what may be a network disk."""
+        """This has a thread, since the other ranks' records may be on a network disk."""
         time.sleep(_CONSOLE_AFTER_SECONDS)
         from distlog.node.live_console import LiveConsole
 
@@ -90,7 +83,7 @@ class _Watcher:
     def _record_exit_code(self) -> None:
         """The rank has ended its record, and its staging directory is gone."""
         has_ended = self._end.has_come.wait(self._place.settings.exit_seconds * 2)
-        home = replace(self._own, staging=None)
+        home = replace(self._as_launcher, staging=None)
         child_process.die_at(Deadline.from_now(home.settings.exit_seconds).end)
         if has_ended and (self._end.code or 0) > 0 and home.spools.is_dir():
             event = remains.exit_event(home, self._rank, self._end.code)
@@ -108,12 +101,8 @@ class _Watcher:
             wrap_up.conclude(self._place, deadline, is_job_alive=False)
 
 
-def _work(request: child_process.Request) -> str:
-    guarded(_Watcher(request).run)()
-    return ""
-
-
 def main() -> None:
-    leave_signals_to_parent()
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started it may block them all
-    child_process.serve(_work)
+    child_process.leave_signals_to_parent()
+    parent = Parent(Request)
+    guarded(_Watcher(parent).run)()
+    parent.exit_with("")

@@ -1,115 +1,99 @@
-"""A process of ours that runs other people's code, which may print, hang or crash."""
+"""A helper process's side of the pipes to the process that started it. See `supervisor.py`.
+
+Each message is a line of JSON. A request goes through a pipe because anyone on the host can read
+a command line.
+"""
 
 import os
-import queue
 import select
 import signal
-import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
+from typing import Generic, NoReturn, TypeVar
 
 import msgspec
 
 from distlog.interruptions import ignoring
 from distlog.recording import notices
-from distlog.recording.place import RANK, Place
+from distlog.recording.place import Place
 from distlog.shutdown.deadline import Deadline, seconds_until
-from distlog.shutdown.processes import own_command, own_environment
-from distlog.store.descriptors import Descriptor
 
-_RESULT = b"="
+POLL_SECONDS = 0.25  # between two checks of whether the job is alive
 
 
 class Request(msgspec.Struct, kw_only=True):
+    """Each request holds all that a helper needs, so that a new one can take over at any time."""
+
     place: Place
-    parent: int
-    subject: str = ""
-    deadline: Deadline | None = None
+    parent: int = msgspec.field(default_factory=os.getpid)
+    subject: str = ""  # each kind of helper gives this its own meaning
+    deadline: Deadline | None = None  # set once the job has ended
 
 
-class ChildProcess:
-    """The request goes through a pipe, since anyone on the host can read a command line."""
-
-    def __init__(
-        self,
-        module: str,
-        place: Place,
-        subject: str = "",
-        deadline: Deadline | None = None,
-        has_console: bool = True,
-        as_orphan: bool = False,
-    ) -> None:
-        (its_input, commands), (answer, its_output) = os.pipe(), os.pipe()
-        self._commands, self._answer = Descriptor(commands), Descriptor(answer)
-        # Beside a script it is nobody's child, since scripts wait for all of theirs.
-        is_beside_script = deadline is None and (place.looks_after_folder or place.role == RANK)
-        as_orphan = as_orphan or is_beside_script
-        try:
-            self._process = subprocess.Popen(
-                own_command(module, as_orphan),
-                env=own_environment(),
-                stdin=its_input,
-                stdout=its_output,
-                stderr=notices.console_fd
-                if has_console and notices.has_console()
-                else subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the job
-            )
-        finally:
-            os.close(its_input)
-            os.close(its_output)
-        if as_orphan:
-            self._process.wait()
-        request = Request(place=place, parent=os.getpid(), subject=subject, deadline=deadline)
-        self.tell(msgspec.json.encode(request))
-
-    def _has_answered_or_gone(self, seconds: float = 0) -> bool:
-        poll = select.poll()
-        poll.register(self._answer.fd, select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
-
-    @property
-    def is_reachable(self) -> bool:
-        has_pipes = self._commands.is_ours() and self._answer.is_ours()
-        return has_pipes and not self._has_answered_or_gone()
-
-    def tell(self, line: bytes) -> None:
-        if self.is_reachable:  # a script may have restored SIGPIPE's default
-            with ignoring(OSError):
-                os.write(self._commands.fd, line + b"\n")
-
-    def wait(self, deadline: float) -> str | None:
-        """Its result, or None if there is none by the deadline. It is left to go on."""
-        answer = b""
-        if self._answer.is_ours() and self._has_answered_or_gone(seconds_until(deadline)):
-            answer = os.read(self._answer.fd, 1 << 16)
-        self._commands.close()
-        self._answer.close()
-        return answer[1:].decode(errors="replace") if answer.startswith(_RESULT) else None
-
-    def result(self, deadline: float) -> str | None:
-        """As `wait`, but the process is gone afterwards."""
-        if (answer := self.wait(deadline)) is None:
-            with ignoring(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        with ignoring(subprocess.TimeoutExpired):
-            self._process.wait(0.05)
-        return answer
+class Answer(msgspec.Struct):
+    text: str
+    is_result: bool  # the helper exits after its result
 
 
-def commands_from_parent(at_end: bytes | None = None) -> "queue.Queue[bytes]":
-    """In the child: the lines that it is told."""
-    commands: queue.Queue[bytes] = queue.Queue()
+R = TypeVar("R", bound=Request)
 
-    def read() -> None:
-        for line in sys.stdin.buffer:
-            commands.put(line.strip())
-        if at_end:
-            commands.put(at_end)
 
-    threading.Thread(target=read, daemon=True).start()
-    return commands
+class Parent(Generic[R]):
+    """A helper makes this first. After that only `notices.say` reaches the job's console."""
+
+    def __init__(self, kind: type[R]) -> None:
+        self.is_connected = True
+        self._kind, self._unread, self._answers = kind, b"", int(sys.argv[2])
+        os.set_inheritable(self._answers, False)
+        # Plug-ins print what they like, and TCPStore prints a C++ stack on every hiccup.
+        notices.console_fd = os.dup(2)
+        os.dup2(1, 2)
+        while b"\n" not in self._unread:
+            self._read()
+            if not self.is_connected:
+                os._exit(0)
+        line, _, self._unread = self._unread.partition(b"\n")
+        self.request = msgspec.json.decode(line, type=kind)  # the latest
+
+    def _read(self) -> None:
+        received = os.read(0, 1 << 20)
+        self._unread += received
+        self.is_connected = bool(received)
+
+    def receive(self, seconds: float) -> list[R]:
+        """Returns the new requests, and waits at most `seconds` if there are none yet."""
+        pipes = [0] if self.is_connected else []
+        if b"\n" not in self._unread and select.select(pipes, [], [], seconds)[0]:
+            self._read()
+        *lines, self._unread = self._unread.split(b"\n")
+        requests = [msgspec.json.decode(line, type=self._kind) for line in lines]
+        if requests:
+            self.request = requests[-1]
+        return requests
+
+    def answer(self, text: str, is_result: bool = False) -> None:
+        answer = Answer(text.encode(errors="replace").decode(), is_result)
+        with ignoring(OSError), open(self._answers, "wb", closefd=False) as pipe:
+            pipe.write(msgspec.json.encode(answer) + b"\n")
+
+    def exit_with(self, result: str) -> NoReturn:
+        self.answer(result, is_result=True)
+        os._exit(0)  # a library's threads may never return
+
+
+def serve(work: Callable[[Request], str]) -> None:
+    """Runs a helper that has only one request to answer."""
+    parent = Parent(Request)
+    parent.exit_with(work(parent.request))
+
+
+def leave_signals_to_parent() -> None:
+    """A scheduler signals every process of a job, and a helper still has work to do then."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started it may block them all
 
 
 def is_alive(pid: int) -> bool:
@@ -121,18 +105,19 @@ def is_alive(pid: int) -> bool:
     return False
 
 
-def serve(work: Callable[[Request], str]) -> None:
-    """The child's `main`. Only `notices.say` still reaches the job's console."""
-    answer, notices.console_fd = os.dup(1), os.dup(2)
-    for fd in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-    result = work(msgspec.json.decode(sys.stdin.buffer.readline(), type=Request))
-    with ignoring(OSError):
-        os.write(answer, _RESULT + result.encode(errors="replace")[: select.PIPE_BUF - 1])
-    os._exit(0)  # a library's threads may never return
+def die_after_job(is_job_alive: Callable[[], bool], seconds: float) -> None:
+    """Ends this process `seconds` after the job, even if its main thread is stuck."""
+
+    def wait() -> None:
+        while is_job_alive():
+            time.sleep(POLL_SECONDS)
+        time.sleep(seconds)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def die_at(deadline: float) -> None:
-    """Also where the parent was killed before it could end this process."""
+    """Ends this process at the deadline, even if its parent is no longer there to kill it."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, seconds_until(deadline) + 0.1)

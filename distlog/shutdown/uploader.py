@@ -5,7 +5,6 @@ bytes still go up after the process that started it was killed.
 """
 
 import os
-import queue
 import threading
 import time
 from pathlib import Path
@@ -14,9 +13,9 @@ from distlog.events.urls import explain, public
 from distlog.recording.notices import say
 from distlog.recording.place import Place
 from distlog.shutdown import child_process
+from distlog.shutdown.child_process import Parent, Request
 from distlog.shutdown.deadline import Deadline, seconds_until
-from distlog.shutdown.processes import leave_signals_to_parent
-from distlog.shutdown.uploading import FINISH, FINISH_AS_LEAD, LEAD, is_tracked
+from distlog.shutdown.ending import LEAD, is_tracked
 from distlog.store import layout
 from distlog.store.layout import RunError
 from distlog.store.remote import Remote
@@ -47,16 +46,16 @@ class _Uploader:
             else str(self._place.home.with_name(run.name))
         )
 
-    def send(self, last: bytes | None = None) -> None:
+    def send(self, is_last: bool, with_merged: bool) -> None:
         try:
             if self._url:
-                self._send(last)
+                self._send(is_last, with_merged)
             self.problem = ""
         except Exception as error:  # each kind of store has its own
             self.problem = f"cannot upload to {public(self._url)}: {explain(error, self._url)}."
             self._uploads.clear()  # the next round connects afresh, and looks at what is there
 
-    def _send(self, last: bytes | None) -> None:
+    def _send(self, is_last: bool, with_merged: bool) -> None:
         runs = self.runs()
         for run in runs:
             if run not in self._uploads:
@@ -66,14 +65,15 @@ class _Uploader:
                 self._uploads[run] = Upload(remote, run, self._place.folder)
             upload = self._uploads[run]
             upload.send_own()
-            if last == FINISH_AS_LEAD:
+            if with_merged:
                 upload.send_collected()
                 upload.send_merged()
-            if last:
+            if is_last:
                 upload.complete_own()
             upload.send_attachments()
-        for left in self._uploads.keys() - runs if runs else ():
-            self._uploads.pop(left).withdraw()
+        if runs:
+            for left in self._uploads.keys() - runs:
+                self._uploads.pop(left).withdraw()
 
 
 class _Registration(threading.Thread):
@@ -91,46 +91,42 @@ class _Registration(threading.Thread):
             self.problem = f"cannot register the run with TorchX's tracker: {explain(error, '')}."
 
 
-def _end_after_parent(request: child_process.Request, commands: "queue.Queue[bytes]") -> None:
-    while child_process.is_alive(request.parent):
-        time.sleep(0.25)
-    commands.put(FINISH)
-    time.sleep(seconds_until(Deadline.from_now(request.place.settings.exit_seconds).end))
-    os._exit(1)
+def _pause(parent: Parent[Request], seconds: float) -> bool:
+    """Waits until the next round is due or asked for. Returns whether that round is the last."""
+    until = time.monotonic() + seconds
+    while not parent.receive(child_process.POLL_SECONDS) and time.monotonic() < until:
+        if not child_process.is_alive(parent.request.parent):
+            return True
+    return bool(parent.request.deadline)
 
 
-def _work(request: child_process.Request) -> str:
-    commands = child_process.commands_from_parent()
-    threading.Thread(target=_end_after_parent, args=(request, commands), daemon=True).start()
-    uploader, registration = _Uploader(request.place), None
-    began, failures, warned, last = time.monotonic(), 0, False, None
-    while not last:
-        pause = min(max((time.monotonic() - began) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        try:
-            command = commands.get(timeout=pause)
-        except queue.Empty:
-            command = b""
-        last = command if command in (FINISH, FINISH_AS_LEAD) else None
+def _upload(parent: Parent[Request]) -> str:
+    place, pid = parent.request.place, parent.request.parent
+    child_process.die_after_job(lambda: child_process.is_alive(pid), place.settings.exit_seconds)
+    uploader, registration = _Uploader(place), None
+    began, failures, warned, is_last = time.monotonic(), 0, False, False
+    while not is_last:
+        seconds = min(max((time.monotonic() - began) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        is_last = _pause(parent, seconds)
+        is_lead = parent.request.subject == LEAD
+        with_merged = is_lead and bool(parent.request.deadline)
         # At once under torchrun, in case the pod is killed. Elsewhere the run may still change.
-        settled = request.subject == LEAD and request.place.abilities.names_the_run
-        if (settled or last == FINISH_AS_LEAD) and is_tracked() and not registration:
-            registration = _Registration(
-                uploader.address([request.place.run, *uploader.runs()][-1])
-            )
+        is_run_settled = with_merged or (is_lead and place.abilities.names_the_run)
+        if is_run_settled and is_tracked() and not registration:
+            registration = _Registration(uploader.address([place.run, *uploader.runs()][-1]))
             registration.start()
-        uploader.send(last)
+        uploader.send(is_last, with_merged)
         failures = failures + 1 if uploader.problem else 0
-        if failures >= _FAILURES_BEFORE_WARNING and not (warned or last):
+        if failures >= _FAILURES_BEFORE_WARNING and not (warned or is_last):
             warned = True
             say(f"{uploader.problem} It will keep trying.")
     if uploader.problem:
-        uploader.send(last)
+        uploader.send(is_last, with_merged)
     lines = [uploader.problem]
-    if last == FINISH_AS_LEAD and request.place.settings.upload and not uploader.problem:
+    if with_merged and place.settings.upload and not uploader.problem:
         lines += [f"uploaded to {uploader.address(run)}" for run in uploader.runs()]
     if registration:
-        deadline = Deadline.from_now(request.place.settings.exit_seconds)
-        registration.join(seconds_until(deadline.for_tracker))
+        registration.join(seconds_until(Deadline.from_now(place.settings.exit_seconds).for_tracker))
         lines.append(
             "TorchX's tracker did not answer." if registration.is_alive() else registration.problem
         )
@@ -138,5 +134,6 @@ def _work(request: child_process.Request) -> str:
 
 
 def main() -> None:
-    leave_signals_to_parent()
-    child_process.serve(_work)
+    child_process.leave_signals_to_parent()
+    parent = Parent(Request)
+    parent.exit_with(_upload(parent))

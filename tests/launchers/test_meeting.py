@@ -16,6 +16,7 @@ from distlog.launchers.agent_store import AgentStore
 from distlog.node import handle
 from distlog.recording.place import LAUNCHER, Place
 from distlog.settings import Settings
+from distlog.shutdown import supervisor
 from distlog.shutdown.deadline import Deadline
 from distlog.store.layout import Identity
 
@@ -24,7 +25,7 @@ PLACE = Place(
     identity=Identity.new("job"),
     folder="",
     launcher="torchrun",
-    abilities=Abilities(),
+    abilities=Abilities(runs_node_process=True),
     role=LAUNCHER,
 )
 
@@ -114,14 +115,17 @@ def test_no_private_key_goes_into_the_store_or_the_environment():
 
 def test_the_keys_of_thousands_of_nodes_reach_a_node_process_that_reads_late(monkeypatch):
     reader = """if True:
-        import json, os, sys, time
+        import os, time
+        from distlog.node.handle import Assignment
+        from distlog.shutdown.child_process import Parent
         while not os.path.exists("go"):
             time.sleep(0.01)
-        for line in sys.stdin:
-            if (assignment := json.loads(line))["deadline"]:
-                print(len(assignment["members"]), end="\\4", flush=True)
+        agent = Parent(Assignment)
+        while not agent.request.deadline:
+            agent.receive(1)
+        agent.exit_with(str(len(agent.request.members)))
     """
-    monkeypatch.setattr(handle, "own_command", lambda module: [sys.executable, "-c", reader])
+    monkeypatch.setattr(supervisor, "_command", lambda *_: [sys.executable, "-c", reader, ""])
     node, assignment = (
         handle.NodeHandle(),
         handle.Assignment(place=PLACE, node=0, pids={}, outputs={}),

@@ -1,0 +1,188 @@
+"""Starts, restarts and ends every helper process. `child_process.py` is the helper's own side.
+
+Nothing here waits for a helper past the moment that it is given.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+import msgspec
+
+from distlog.interruptions import ignoring
+from distlog.recording import notices
+from distlog.recording.place import RANK
+from distlog.shutdown.child_process import Answer, Request
+from distlog.shutdown.deadline import seconds_until
+from distlog.store.descriptors import Descriptor
+
+_MAX_STARTS = 10  # a helper that dies this often will not do better the next time
+_REAP_SECONDS = 0.05  # one that waits for a frozen disk cannot even be killed
+_VARIABLES = {"DISTLOG": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Supervisor:
+    """Runs the `main` of one module in a helper process, from the first `send` on."""
+
+    def __init__(
+        self,
+        module: str,
+        has_console: bool = True,
+        as_orphan: bool = False,
+        shared_fds: Sequence[int] = (),
+    ) -> None:
+        self.request: Request | None = None  # the latest, which a new process begins with
+        self._module, self._shared_fds = module, shared_fds
+        self._has_console, self._as_orphan = has_console, as_orphan
+        self._owner, self._starts = os.getpid(), 0
+        self._lock = threading.Lock()  # a rank's background thread also calls `keep_alive`
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pipes: tuple[Descriptor, ...] = ()  # for requests, and for answers
+        self._waiting: Request | None = None
+        self._unsent = b""  # the keys of a thousand nodes do not fit into the pipe at once
+        self._received = b""
+
+    @property
+    def is_ours(self) -> bool:
+        """A forked child inherits this object, and must leave the helper alone."""
+        return self._owner == os.getpid()
+
+    def send(self, request: Request) -> None:
+        """Replaces any request that is still waiting for room in the pipe."""
+        self.request = self._waiting = request
+        self.keep_alive()
+
+    def keep_alive(self) -> None:
+        """Starts the helper if it is not running, and goes on sending the request."""
+        if not (self.request and self.is_ours and self._lock.acquire(blocking=False)):
+            return
+        try:
+            if not self._is_listening() and self._starts < _MAX_STARTS:
+                self._start(self.request)
+            self._write()
+        finally:
+            self._lock.release()
+
+    def send_last(self, request: Request) -> None:
+        """Tells the helper to finish. From now on it is not started again."""
+        self._lock.acquire(timeout=request.place.settings.exit_seconds / 10)  # for good
+        self._waiting = request
+        self._write()
+
+    def early_answer(self, until: float) -> str:
+        """Returns what the helper says ahead of its result, or "" if the result comes first."""
+        answer = self._next_answer(until)
+        return answer.text if answer and not answer.is_result else ""
+
+    def result(self, until: float, may_go_on: bool = False) -> str | None:
+        """Returns None if no result comes in time, and then kills a helper that may not go on."""
+        answer = self._next_answer(until)
+        while answer and not answer.is_result:
+            answer = self._next_answer(until)
+        if not (answer or may_go_on):
+            self.kill()
+        self._disconnect()
+        return answer.text if answer else None
+
+    def kill(self) -> None:
+        if self._process:
+            with ignoring(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._disconnect()
+
+    def _start(self, request: Request) -> None:
+        self._starts += 1
+        self._disconnect()
+        # Scripts wait for all their children, so a helper that runs beside one is nobody's child.
+        is_in_script = request.place.looks_after_folder or request.place.role == RANK
+        as_orphan = self._as_orphan or (is_in_script and not request.deadline)
+        has_console = self._has_console and notices.has_console()
+        its_requests, requests, answers, its_answers = map(Descriptor, (*os.pipe(), *os.pipe()))
+        os.set_blocking(requests.fd, False)
+        self._pipes, self._waiting = (requests, answers), request
+        try:
+            self._process = subprocess.Popen(
+                [*_command(self._module, as_orphan), str(its_answers.fd)],
+                env=os.environ | _VARIABLES,
+                stdin=its_requests.fd,
+                stdout=subprocess.DEVNULL,
+                stderr=notices.console_fd if has_console else subprocess.DEVNULL,
+                pass_fds=[its_answers.fd, *self._shared_fds],
+                start_new_session=True,  # Ctrl-C is for the job
+            )
+        finally:
+            its_requests.close()
+            its_answers.close()
+        if as_orphan:
+            self._process.wait()
+
+    def _disconnect(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        if self._process:
+            with ignoring(subprocess.TimeoutExpired):
+                self._process.wait(_REAP_SECONDS)
+        self._process, self._pipes, self._unsent, self._received = None, (), b"", b""
+
+    def _has_pipes(self) -> bool:
+        """A script may have closed all its descriptors."""
+        return bool(self._pipes) and all(pipe.is_ours() for pipe in self._pipes)
+
+    def _is_listening(self) -> bool:
+        """A helper has stopped listening once it has answered or died."""
+        return self._has_pipes() and not _poll({self._pipes[1].fd: select.POLLIN}, 0)
+
+    def _write(self) -> None:
+        """Writes what fits, and never to a dead helper: a script may not be ignoring SIGPIPE."""
+        with ignoring(OSError):
+            while (self._unsent or self._waiting) and self._is_listening():
+                if not self._unsent:
+                    self._unsent, self._waiting = msgspec.json.encode(self._waiting) + b"\n", None
+                self._unsent = self._unsent[os.write(self._pipes[0].fd, self._unsent) :]
+
+    def _next_answer(self, until: float) -> Answer | None:
+        """A result stays in `_received`, so that it can be asked for again."""
+        while b"\n" not in self._received:
+            if not self._exchange(until):
+                return None
+        line, _, rest = self._received.partition(b"\n")
+        answer = msgspec.json.decode(line, type=Answer)
+        if not answer.is_result:
+            self._received = rest
+        return answer
+
+    def _exchange(self, until: float) -> bool:
+        """Reads or writes once. Returns False if the helper is dead or the time is up."""
+        if not self._has_pipes():
+            return False
+        requests, answers = (pipe.fd for pipe in self._pipes)
+        wanted = {answers: select.POLLIN}
+        if self._unsent or self._waiting:
+            wanted[requests] = select.POLLOUT
+        ready = _poll(wanted, seconds_until(until))
+        if answers in ready:
+            received = os.read(answers, 1 << 16)
+            self._received += received
+            return bool(received)
+        self._write()
+        return ready.get(requests) == select.POLLOUT
+
+
+def _poll(wanted: dict[int, int], seconds: float) -> dict[int, int]:
+    poll = select.poll()
+    for fd, events in wanted.items():
+        poll.register(fd, events)
+    return dict(poll.poll(seconds * 1000))
+
+
+def _command(module: str, as_orphan: bool) -> list[str]:
+    # With -m, a file of the user's in the working directory could shadow a library.
+    package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    code = "import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.path.pop(0)); "
+    if as_orphan:
+        code += "import os; os.fork() and os._exit(0); "
+    return [sys.executable, "-c", f"{code}from {module} import main; main()", package_root]
