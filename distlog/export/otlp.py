@@ -8,7 +8,6 @@ import msgspec
 
 from distlog.analysis.run import Run
 from distlog.analysis.wording import count
-from distlog.export import otlp_http
 from distlog.export.own_events import Row, own_rows, streamed
 from distlog.store.layout import RunError
 
@@ -17,8 +16,10 @@ try:
     from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_service
     from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
     from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+
+    from distlog.export import otlp_http
 except ImportError:
-    raise RunError("it needs the otlp extra: pip install opentelemetry-proto") from None
+    raise RunError("it needs the otlp extra: pip install opentelemetry-proto urllib3") from None
 
 _BATCH_BYTES, _BATCH_POINTS = 1 << 20, 5000
 _UNAVAILABLE_BATCHES = 3  # in a row, each after all its tries

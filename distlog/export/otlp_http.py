@@ -2,23 +2,50 @@
 
 import base64
 import contextlib
-import email.utils
-import http.client
 import os
 import random
-import time
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
+
+import urllib3
+from urllib3.exceptions import HTTPError, InvalidHeader
 
 from distlog.events.urls import public
 from distlog.store.layout import RunError
 
 LOGS, METRICS = "logs", "metrics"
 _TIMEOUT_SECONDS = 10
-_TRY_AGAIN = (429, 502, 503, 504)
-_FIRST_PAUSE_SECONDS, _TRIES = 0.5, 5
 _LONGEST_PAUSE_SECONDS = 120
-_jitter = random.SystemRandom()
+_MAX_ANSWER_BYTES = 1 << 20
+
+
+class _PauseTooLong(Exception):
+    """The receiver asks for a longer pause than an export can wait."""
+
+
+class _Retry(urllib3.Retry):  # type: ignore[misc]
+    RETRY_AFTER_STATUS_CODES = frozenset({429, 502, 503, 504})  # OTLP allows a retry after no other
+
+    def get_retry_after(self, response: urllib3.HTTPResponse) -> float | None:
+        seconds = None
+        with contextlib.suppress(InvalidHeader):
+            seconds = super().get_retry_after(response)
+        if seconds and seconds > _LONGEST_PAUSE_SECONDS:
+            raise _PauseTooLong(f"{_status_of(response)}, and asks for {seconds:.0f} s")
+        return seconds
+
+    def get_backoff_time(self) -> float:
+        """OTLP asks for jitter, which urllib3 has only from version 2."""
+        return super().get_backoff_time() * random.SystemRandom().uniform(0.5, 1)
+
+
+_RETRY = _Retry(
+    total=4,
+    backoff_factor=0.5,
+    allowed_methods=["POST"],
+    status_forcelist=_Retry.RETRY_AFTER_STATUS_CODES,
+    raise_on_status=False,
+)
 
 
 class Outcome(NamedTuple):
@@ -46,7 +73,7 @@ def logs_endpoint(target: str | None) -> Endpoint:
 
 
 def metrics_endpoint(target: str | None, logs: Endpoint) -> Endpoint | None:
-    """Beside that of the logs. None where theirs is a path of the user's own."""
+    """Metrics go beside the logs. Returns None if the logs go to a path of the user's own."""
     if not target and (exact := os.environ.get("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT")):
         return Endpoint(_checked(exact), METRICS)
     base, usual, rest = logs.url.path.rpartition(f"/v1/{LOGS}")
@@ -76,44 +103,33 @@ def _headers(url: SplitResult, signal: str) -> dict[str, str]:
 
 
 def post(endpoint: Endpoint, body: bytes) -> Outcome:
-    url = endpoint.url
-    for tries in range(1, _TRIES + 1):
-        asked_for = None
-        try:
-            response, answer = _post_once(endpoint, body)
-        except (OSError, http.client.HTTPException) as error:
-            problem = f"cannot reach {public(url.geturl())} ({error})"
-        else:
-            if response.status // 100 == 2:
-                return Outcome(
-                    answer if "protobuf" in response.getheader("Content-Type", "") else b""
-                )
-            problem = f"{public(url.geturl())} answered {response.status} {response.reason}"
-            if response.status not in _TRY_AGAIN:
-                return Outcome(problem=problem, is_unknown_path=response.status == 404)
-            asked_for = _retry_after(response.getheader("Retry-After", ""))
-        if asked_for and asked_for > _LONGEST_PAUSE_SECONDS:
-            return Outcome(problem=f"{problem}, and asks for {asked_for:.0f} s", wants_no_more=True)
-        backoff = _FIRST_PAUSE_SECONDS * 2 ** (tries - 1) * _jitter.uniform(0.5, 1)
-        # Also after the last try, where it was asked for: the next batch must not come sooner.
-        time.sleep(asked_for or (backoff if tries < _TRIES else 0))
-    return Outcome(problem=problem, is_unavailable=True)
+    """Follows no redirect and uses no proxy, so the records reach no other host."""
+    shown = public(endpoint.url.geturl())
+    try:
+        with urllib3.PoolManager(retries=_RETRY, timeout=_TIMEOUT_SECONDS) as pool:
+            url = endpoint.url._replace(netloc=endpoint.url.netloc.rpartition("@")[2], fragment="")
+            options = {"headers": _headers(*endpoint), "redirect": False, "preload_content": False}
+            with pool.urlopen("POST", url.geturl(), body=body, **options) as response:
+                answer = response.read(_MAX_ANSWER_BYTES)
+        is_unavailable = response.status in _RETRY.status_forcelist
+        if is_unavailable:  # the next batch must not come sooner than the receiver asks
+            _RETRY.sleep_for_retry(response)
+    except _PauseTooLong as pause:
+        return Outcome(problem=f"{shown} {pause}", wants_no_more=True)
+    except HTTPError as error:
+        return Outcome(problem=f"cannot reach {shown} ({_first_cause(error)})", is_unavailable=True)
+    if response.status // 100 == 2:
+        return Outcome(answer if "protobuf" in response.headers.get("Content-Type", "") else b"")
+    problem = f"{shown} {_status_of(response)}"
+    return Outcome(b"", problem, is_unavailable, is_unknown_path=response.status == 404)
 
 
-def _post_once(endpoint: Endpoint, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
-    """Through http.client, which follows no redirect and no proxy to another host."""
-    url = endpoint.url
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    path = url._replace(scheme="", netloc="", fragment="").geturl()
-    with contextlib.closing(kind(url.netloc.rpartition("@")[2], timeout=_TIMEOUT_SECONDS)) as link:
-        link.request("POST", path, body, _headers(*endpoint))
-        response = link.getresponse()
-        return response, response.read(1 << 20)
+def _status_of(response: urllib3.HTTPResponse) -> str:
+    return f"answered {response.status} {response.reason}"
 
 
-def _retry_after(header: str) -> float | None:
-    """It holds either seconds or a date."""
-    if header.strip().isdecimal():
-        return int(header)
-    date = email.utils.parsedate_tz(header)
-    return max(email.utils.mktime_tz(date) - time.time(), 0) if date else None
+def _first_cause(error: BaseException) -> BaseException:
+    """urllib3's own messages name its objects, and the path with any secret in its query."""
+    while isinstance(error, HTTPError) and error.__context__:
+        error = error.__context__
+    return error

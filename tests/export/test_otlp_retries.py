@@ -10,10 +10,11 @@ from launching import cli
 from made_up import MadeUp
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as service
 from servers import serving
+from urllib3.util import retry
 
 import distlog
 from distlog.events.job import Log
-from distlog.export import otlp, otlp_http
+from distlog.export import otlp
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def export(monkeypatch):
     """Sends lines a to e one by one. An answer is a status, and headers or a partial success."""
     received, pauses = [], []
     monkeypatch.setattr(otlp, "_BATCH_BYTES", 1)
-    monkeypatch.setattr(otlp_http, "time", SimpleNamespace(sleep=pauses.append, time=time.time))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=pauses.append, time=time.time))
 
     def run(*answers):
         waiting = list(answers)
@@ -36,8 +37,9 @@ def export(monkeypatch):
                     return  # the connection is dropped
                 self.send_response(status)
                 self.send_header("Content-Type", "application/x-protobuf")
-                for name, value in details.items() if status != 200 else ():
-                    self.send_header(name, value)
+                if status != 200:
+                    for name, value in details.items():
+                        self.send_header(name, value)
                 self.end_headers()
                 if status == 200:
                     self.wfile.write(
@@ -74,6 +76,26 @@ def test_a_refused_batch_is_not_sent_again_and_costs_only_itself(export):
     )
     assert sent == "abcde"
     assert "only 3 of 5 log records" in said and "400" in said and "too old" in said
+
+
+@pytest.mark.parametrize("status", [307, 413])
+def test_no_header_makes_it_follow_a_redirect_or_repeat_a_refused_batch(export, status):
+    sent, pauses, said = export((status, {"Retry-After": "1", "Location": "/elsewhere"}))
+    assert (sent, pauses) == ("abcde", []) and f"answered {status}" in said
+
+
+def test_a_pause_that_cannot_be_read_is_no_reason_to_give_up(export):
+    assert export((503, {"Retry-After": "soon"}))[0] == "aabcde"
+
+
+def test_the_next_batch_also_waits_as_long_as_the_last_answer_asks(export):
+    assert export(*[(429, {"Retry-After": "7"})] * 5)[:2] == ("aaaaabcde", [7] * 5)
+
+
+def test_dropped_connections_are_named_once_in_plain_words(export):
+    sent, _, said = export(*[(None, {})] * 99)
+    assert sent == "aaaaabbbbbccccc" and said.count("cannot reach") == 1
+    assert "(Remote end closed connection without response)" in said
 
 
 def test_a_warning_is_passed_on_and_is_no_failure(export):
