@@ -70,8 +70,10 @@ class Remote:
         if not self._is_object_store:
             first = posixpath.join(folder, hidden_name(base))
             if folder not in self._made:
-                if "file" in self._fs.protocol:
-                    layout.make_run_directory(Path(self.path(name.partition("/")[0])))
+                top, slash, _ = name.partition("/")
+                is_in_a_run = slash and layout.RUN_ID.fullmatch(top)
+                if "file" in self._fs.protocol and is_in_a_run:
+                    layout.make_run_directory(Path(self.path(top)))
                 self._fs.makedirs(folder, exist_ok=True)
         self._made.discard(folder)  # until a write has worked there
         if isinstance(content, Path):
