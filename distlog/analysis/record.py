@@ -1,21 +1,19 @@
 """A merged run as it stood when it was opened. Nothing that happens to its files changes it."""
 
 import contextlib
-import os
 import socket
 import tempfile
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from distlog.analysis import skimming
+from distlog.analysis.tables import Table, build
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
-from distlog.keeping import never_free
 from distlog.merge.database import Connection, connect, literal
 from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress
@@ -30,16 +28,6 @@ T = TypeVar("T")
 _ALIVE_SECONDS = 10  # a rank's watchdog writes at least once a second
 _SHOWN_AS_STORED = (Log, Span)  # and there may be millions
 _SMALL_BYTES = 256 << 10  # in a merged file below this, a query costs more than all its rows
-_open: "weakref.WeakSet[Record]" = weakref.WeakSet()
-
-
-def _keep_for_ever() -> None:
-    """Closing a database joins its threads. A forked child has none of them, and would segfault."""
-    for record in _open:
-        never_free(record.rows.db)
-
-
-os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 @cache
@@ -74,11 +62,7 @@ class Record:
                 self.manifest, self.parquet = merge_excerpt(path, extent, Path(scratch))
             else:
                 self.manifest, self.parquet = ensure_merged(path, on_progress, force)
-            # Through a descriptor, since a later merge puts another file in its place.
-            fd = os.open(self.parquet, os.O_RDONLY)
-        weakref.finalize(self, os.close, fd).atexit = False
-        self.held_file = Path(f"/dev/fd/{fd}")
-        self.rows = Rows(db or connect(), self.held_file)
+            self.rows = Rows(db or connect(), self.parquet)
         self.files = {
             n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
         }
@@ -87,11 +71,10 @@ class Record:
         self.memory_samples = memory_samples.of_run(path)
         self.unfinished_copies = staging.unfinished_copies(path)
         self.is_running = self._has_live_ranks()
-        _open.add(self)
         self._derived: dict[Any, Any] = {}
-        self._is_small = os.fstat(fd).st_size < _SMALL_BYTES
+        self._is_small = self.rows.file.stat().st_size < _SMALL_BYTES
         self.skim = (
-            skimming.choose(self.held_file, self.manifest) if may_skim or is_excerpt else None
+            skimming.choose(self.rows.file, self.manifest) if may_skim or is_excerpt else None
         )
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
@@ -126,11 +109,29 @@ class Record:
         size = next(one.world_size for one in self.manifest.attempts if one.number == attempt)
         return size / max(sum(map(self.has_series_of, range(size))), 1) if self.skim else 1
 
+    def by_rank(self, kind: type[P]) -> Iterator[tuple[int, list[int], list[Typed[P]]]]:
+        """Reads a series rank by rank and keeps none of it, so it suits a run of any size."""
+        return self.rows.by_rank(kind) if kind.kind in self.kinds else iter(())
+
+    def table(self, table: Table) -> Rows | None:
+        """Builds the table at its first use. It is None if the run has nothing of that kind."""
+        if not any(kind.kind in self.kinds for kind in table.kinds):
+            return None
+        if table not in self._derived:
+            self._derived[table] = build(table, self.rows, table.unwritten(self))
+        return self._derived[table]
+
+    def select(self, table: Table, query: str) -> Iterator[Any]:
+        """Runs a query of one table, in which the column `place` numbers the rows."""
+        if not (rows := self.table(table)):
+            return iter(())
+        numbered = f"SELECT *, file_row_number AS place FROM {rows.source}"
+        return rows.fetch(f"WITH {table.name} AS NOT MATERIALIZED ({numbered}) FROM ({query})")
+
     def unreadable(self) -> list[Event]:
-        """The built-in events whose fields do not fit their kind, with a `reason` as their data."""
-        for kind in _typed_kinds():
-            self.typed(kind)
-        return [event for events in self.rows.unreadable.values() for event in events]
+        """Returns the built-in events whose fields do not fit their kind, each with a `reason`."""
+        present = [kind for kind in _typed_kinds() if kind.kind in self.kinds]
+        return list(self.rows.unreadable(*present).values())
 
     @cached_property
     def kinds(self) -> set[str]:

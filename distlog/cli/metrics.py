@@ -1,13 +1,21 @@
 import fnmatch
-import math
 
 import click
 
-from distlog.analysis.training.metrics import Series, across_ranks, all_series, by_name
+from distlog.analysis.record import Record
+from distlog.analysis.training.metrics import (
+    Metric,
+    MetricSeries,
+    Spread,
+    across_ranks,
+    all_metrics,
+    each_series,
+)
 from distlog.analysis.wording import listing
 from distlog.cli import drawing, terminal
 from distlog.cli.sql import print_csv
 from distlog.events.ranks import format_ranks, name_ranks
+from distlog.merge.database import literal
 from distlog.store.layout import RunError
 
 _SHOWN_SERIES, _SHOWN_CHARTS = 40, 4
@@ -35,78 +43,72 @@ def command(
     """Draw the loss, learning rates and other metrics."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv.")
-    record = terminal.open_record(run, may_skim=not (ranks or everything or as_json or as_csv))
+    record = terminal.open_record(run)
     terminal.check_ranks(record, ranks)
-    known = all_series(record)
-    named = [one for one in known if not patterns or any(_matches(one, p) for p in patterns)]
+    known = list(dict.fromkeys(metric.name for metric in record.derived(all_metrics)))
+    named = [name for name in known if not patterns or any(_matches(name, p) for p in patterns)]
     if known and not named:
-        raise RunError(
-            f"no metric matches {listing(patterns)}; there are {listing(by_name(known), 12)}."
-        )
-    chosen = [s for s in named if attempt in (None, s.attempt) and (not ranks or s.rank in ranks)]
+        raise RunError(f"no metric matches {listing(patterns)}; there are {listing(known, 12)}.")
+    where = f"name IN [{', '.join(map(literal, named))}]"
+    where += f" AND rank IN {ranks}" if ranks else ""
+    where += f" AND attempt = {attempt}" if attempt is not None else ""
     if as_json:
-        terminal.print_json({"series": list(map(_as_json, chosen))})
+        terminal.print_json({"series": list(map(_as_json, each_series(record, where)))})
     elif as_csv:
         rows = (
             (s.name, s.attempt, s.rank, w.first_step, w.last_step, w.values, w.mean, w.min, w.max)
-            for s in chosen
+            for s in each_series(record, where)
             for w in s.windows
         )
         print_csv(_CSV_COLUMNS, rows)
-    elif chosen:
-        _print(chosen, bool(patterns), everything)
-        terminal.tell_of(record.skim)
+    elif chosen := all_metrics(record, where):
+        _print(record, chosen, where, bool(patterns), everything)
     else:
         terminal.say("There are no metrics here: no backward pass on a loss, and none logged.")
 
 
-def _matches(series: Series, pattern: str) -> bool:
-    return series.name == pattern or fnmatch.fnmatchcase(series.name, pattern)
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _as_json(series: Series) -> dict[str, object]:
+def _as_json(series: MetricSeries) -> dict[str, object]:
     about = {name: getattr(series, name) for name in ("name", "source", "attempt", "rank")}
     fields = ("first_step", "last_step", "values", "mean", "min", "max")
     windows = [{f: getattr(w, f) for f in fields} for w in series.windows if w.values > 1]
-    return about | {"points": series.points, "windows": windows}
+    return about | {"points": [(w.last_step, w.mean) for w in series.windows], "windows": windows}
 
 
-def _print(series: list[Series], are_named: bool, everything: bool) -> None:
-    last = max(one.attempt for one in series)
-    groups = by_name(one for one in series if one.attempt == last)
-    for name in list(groups)[: None if everything else _SHOWN_CHARTS if are_named else 1]:
-        _print_chart(name, groups[name])
+def _print(
+    record: Record, chosen: list[Metric], where: str, are_named: bool, everything: bool
+) -> None:
+    last = max(metric.attempt for metric in chosen)
+    metrics = [metric for metric in chosen if metric.attempt == last]
+    curves = across_ranks(record, max(terminal.width() - drawing.MARGIN, 1), where)
+    for metric in metrics[: None if everything else _SHOWN_CHARTS if are_named else 1]:
+        _print_chart(metric, curves[metric.name, last])
     headers = ["metric", "ranks", "steps", "first", "last", "min", "max", "course"]
-    rows = [_row(name, of_name) for name, of_name in groups.items()]
+    courses = across_ranks(record, _SPARKLINE_COLUMNS, where)
+    rows = [_row(metric, courses[metric.name, last]) for metric in metrics]
     terminal.table(headers, rows, None if everything else _SHOWN_SERIES)
-    if any(one.attempt != last for one in series):
+    if len(metrics) < len(chosen):
         terminal.say(f"This is attempt {last}; --attempt picks another.")
-    if not are_named and len(groups) > 1:
+    if not are_named and len(metrics) > 1:
         terminal.say("--name NAME draws another. A rate or scale is recorded only when it changes.")
 
 
-def _print_chart(name: str, series: list[Series]) -> None:
-    ranks = [one.rank for one in series]
-    what = f"the mean of {name_ranks(ranks)}" if ranks[1:] else name_ranks(ranks)
-    terminal.say(f"{name}, {what}", bold=True)
-    for line in drawing.chart(
-        across_ranks(series, terminal.width() - drawing.MARGIN), terminal.width()
-    ):
+def _print_chart(metric: Metric, curve: list[Spread]) -> None:
+    ranks = name_ranks(metric.ranks)
+    terminal.say(f"{metric.name}, {'the mean of ' if metric.ranks[1:] else ''}{ranks}", bold=True)
+    for line in drawing.chart(curve, terminal.width()):
         click.echo(line)
     click.echo()
 
 
-def _row(name: str, series: list[Series]) -> list[str]:
-    windows = [window for one in series for window in one.windows]
-    finite = [window for window in windows if math.isfinite(window.mean)]
-    steps = sorted({min(w.first_step for w in windows), max(w.last_step for w in windows)})
-    figures = [sum(one.windows[end].mean for one in series) / len(series) for end in (0, -1)]
-    figures.append(min((window.min for window in finite), default=math.nan))
-    figures.append(max((window.max for window in finite), default=math.nan))
+def _row(metric: Metric, course: list[Spread]) -> list[str]:
     return [
-        name,
-        format_ranks(one.rank for one in series),
-        "-".join(map(str, steps)),
-        *(f"{figure:.4g}" for figure in figures),
-        drawing.sparkline(across_ranks(series, _SPARKLINE_COLUMNS)),
+        metric.name,
+        format_ranks(metric.ranks),
+        "-".join(map(str, sorted({metric.first_step, metric.last_step}))),
+        *(f"{figure:.4g}" for figure in (metric.first, metric.last, metric.min, metric.max)),
+        drawing.sparkline(course),
     ]

@@ -1,6 +1,10 @@
 """Reads the merged Parquet file."""
 
-from collections.abc import Iterator
+import collections
+import itertools
+import os
+import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -9,10 +13,12 @@ import msgspec
 
 from distlog.events import limits
 from distlog.events.codec import Payload
+from distlog.keeping import never_free
 from distlog.merge.database import Connection, file_literal, literal
 from distlog.store.layout import RunError
 
 P = TypeVar("P", bound=Payload)
+_open: "weakref.WeakSet[Rows]" = weakref.WeakSet()
 
 
 class Event(msgspec.Struct):
@@ -40,15 +46,29 @@ def damaged(error: Exception) -> RunError:
 
 
 def source_of(path: Path) -> str:
-    """A merged file, as it stands after FROM."""
+    """Returns a Parquet file as it stands after FROM."""
     return f"read_parquet({file_literal(path)}, hive_partitioning = false)"
 
 
+def _keep_for_ever() -> None:
+    """Closing a database joins its threads. A forked child has none of them, and would segfault."""
+    for rows in _open:
+        never_free(rows.db)
+
+
+os.register_at_fork(after_in_child=_keep_for_ever)
+
+
 class Rows:
+    """The rows of a Parquet file. It is held open, so it may be replaced or deleted meanwhile."""
+
     def __init__(self, db: Connection, path: Path) -> None:
-        self.db = db
-        self.unreadable: dict[str, list[Event]] = {}  # by kind, once `typed` has read that kind
-        self.source = source_of(path)
+        fd = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, fd).atexit = False
+        _open.add(self)
+        self.db, self.file = db, Path(f"/dev/fd/{fd}")
+        self.source = source_of(self.file)
+        self._unreadable: dict[str, dict[int, Event]] = {}  # by each kind that was read, and row
 
     def fetch(self, query: str) -> Iterator[Any]:
         try:
@@ -68,17 +88,55 @@ class Rows:
             except (msgspec.DecodeError, RecursionError):
                 yield Event(us / 1e6, attempt, ranks, step, kind, {"unreadable": data})
 
-    def typed(self, *kinds: type[P], where: str = "true") -> Iterator[Typed[P]]:
-        """Built-in events, less any whose fields were damaged or cut beyond use."""
+    def typed(self, *kinds: type[P], where: str = "true", order: str = "") -> Iterator[Typed[P]]:
+        """Yields built-in events, less any whose fields were damaged or cut beyond use."""
+        query = f"""SELECT file_row_number, us, attempt, ranks, step, kind, data FROM {self.source}
+            WHERE {_is_of(kinds)} AND {where}"""
+        query += f" ORDER BY {order}" if order else ""
+        return self._decoded(kinds, query, is_whole=where == "true")
+
+    def by_rank(self, kind: type[P]) -> Iterator[tuple[int, list[int], list[Typed[P]]]]:
+        """Yields an attempt, ranks that have the very same events of a kind, and those events."""
+        query = f"""
+            WITH events AS NOT MATERIALIZED (
+                SELECT file_row_number AS row, unnest(ranks) AS rank, us, attempt, step, kind, data
+                FROM {self.source} WHERE {_is_of([kind])}
+            ), alike AS (
+                SELECT attempt, min(rank) AS rank, list(rank) AS ranks FROM (
+                    SELECT attempt, rank, sum(hash(row)) AS rows FROM events GROUP BY attempt, rank
+                ) GROUP BY attempt, rows
+            )
+            SELECT row, us, attempt, list_sort(ranks), step, kind, data
+            FROM events JOIN alike USING (attempt, rank) ORDER BY attempt, rank, row"""
+        events = self._decoded([kind], query, is_whole=False)
+        for (attempt, ranks), of_ranks in itertools.groupby(events, lambda e: (e.attempt, e.ranks)):
+            yield attempt, ranks, list(of_ranks)
+
+    def unreadable(self, *kinds: type[Payload]) -> dict[int, Event]:
+        """Returns the events that `typed` leaves out, by row. Their data has the `reason`."""
+        if unread := [kind for kind in kinds if kind.kind not in self._unreadable]:
+            collections.deque(self.typed(*unread), maxlen=0)
+        return {row: event for kind in kinds for row, event in self._unreadable[kind.kind].items()}
+
+    def readable(self, *kinds: type[Payload]) -> str:
+        """Returns the SQL condition for the rows that `typed` gives."""
+        left_out = ", ".join(map(str, [-1, *self.unreadable(*kinds)]))
+        return f"{_is_of(kinds)} AND file_row_number NOT IN ({left_out})"
+
+    def _decoded(self, kinds: Iterable[type[P]], query: str, is_whole: bool) -> Iterator[Typed[P]]:
         decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
-        query = f"""SELECT us, attempt, ranks, step, kind, data FROM {self.source}
-            WHERE kind IN ({", ".join(map(literal, decoders))}) AND {where}"""
-        self.unreadable |= {kind: [] for kind in decoders}
-        for us, attempt, ranks, step, kind, data in self.fetch(query):
+        unreadable: dict[str, dict[int, Event]] = {kind: {} for kind in decoders}
+        for row, us, attempt, ranks, step, kind, data in self.fetch(query):
             try:
                 limits.check(payload := decoders[kind].decode(data))
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 why = {"reason": str(error)}
-                self.unreadable[kind].append(Event(us / 1e6, attempt, ranks, step, kind, why))
+                unreadable[kind][row] = Event(us / 1e6, attempt, ranks, step, kind, why)
                 continue
             yield Typed(us / 1e6, attempt, ranks, step, payload)
+        if is_whole:
+            self._unreadable |= unreadable
+
+
+def _is_of(kinds: Iterable[type[Payload]]) -> str:
+    return f"kind IN ({', '.join(literal(kind.kind) for kind in kinds)})"

@@ -1,5 +1,6 @@
 """Draws the loss and other metrics over the steps, with the band across ranks."""
 
+import collections
 import itertools
 import math
 from typing import Any
@@ -8,11 +9,10 @@ from distlog.analysis.findings import diagnose
 from distlog.analysis.findings.finding import NOTE
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import (
-    Series,
+    Metric,
     Spread,
     across_ranks,
-    all_series,
-    by_name,
+    all_metrics,
     wants_log_scale,
 )
 from distlog.analysis.training.steps import last_step
@@ -27,12 +27,14 @@ _Mark = tuple[int, str, str]  # step, label and colour
 
 
 def section(record: Record) -> Section:
-    groups = by_name(record.derived(all_series))
+    groups, curves = collections.defaultdict(list), across_ranks(record, _MOST_POINTS)
+    for metric in record.derived(all_metrics):
+        groups[metric.name].append((metric, curves[metric.name, metric.attempt]))
     made = Section("metrics", "Metrics", f"{count(len(groups), 'metric')} over the steps.")
     found = [f for f in diagnose(record) if f.severity != NOTE] if groups else []
     label = "{0.code}, attempt {0.attempt}" if len(record.manifest.attempts) > 1 else "{0.code}"
     marks = [(f.step, label.format(f), "--error") for f in found if f.step is not None]
-    of_loss = [name for name, series in groups.items() if series[0].source == LOSS]
+    of_loss = [name for name, [(metric, _), *_] in groups.items() if metric.source == LOSS]
     others = [name for name in groups if name not in of_loss]
     for title, names in (("Loss", of_loss), ("Other metrics" if of_loss else "Metrics", others)):
         if views := fit((_view(record, name, groups[name], marks) for name in names), _VIEWS_BYTES):
@@ -44,22 +46,24 @@ def section(record: Record) -> Section:
     return made
 
 
-def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -> View:
+def _view(
+    record: Record, name: str, attempts: list[tuple[Metric, list[Spread]]], marks: list[_Mark]
+) -> View:
+    holds = attempts[0][0].source in UNTIL_CHANGED
     data: list[dict[str, Any]] = []
     restarts: list[_Mark] = []
     spreads: list[Spread] = []
-    attempts = itertools.groupby(series, lambda one: one.attempt)
-    for (attempt, of_attempt), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
-        drawn = across_ranks(of_attempt, _MOST_POINTS)
-        if series[0].source in UNTIL_CHANGED:
+    for (metric, drawn), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
+        attempt = metric.attempt
+        if holds:
             drawn.append(
                 drawn[-1]._replace(step=max(last_step(record, attempt) or 0, drawn[-1].step))
             )
         if spreads:
             restarts.append((drawn[0].step, f"restart {attempt}", "--soft"))
         spreads += drawn
-        label = f"attempt {attempt}" if series[0].attempt != series[-1].attempt else name
-        data += _traces(drawn, label, colour, holds=series[0].source in UNTIL_CHANGED)
+        label = f"attempt {attempt}" if len(attempts) > 1 else name
+        data += _traces(drawn, label, colour, holds)
     if bad := [spread.step for spread in spreads if not math.isfinite(spread.mean)]:
         restarts.insert(0, (bad[0], "not finite", "--error"))
     view = charts.over_steps(
@@ -74,7 +78,7 @@ def _view(record: Record, name: str, series: list[Series], marks: list[_Mark]) -
     is_log = finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite))
     if is_log:
         view.layout["yaxis"] |= {"type": "log", "dtick": 1}
-    elif series[0].source not in UNTIL_CHANGED:
+    elif not holds:
         view.layout["yaxis"]["rangemode"] = "normal"
     return view
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from distlog.analysis.collectives import reading
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
-from distlog.analysis.timing import memory, stretches
+from distlog.analysis.timing import stretches
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import losses
@@ -17,6 +17,7 @@ from distlog.events.ranks import name_ranks
 from distlog.events.setup import Replica
 from distlog.events.sharding import PlannerCall, Sharding
 from distlog.events.tensors import Features
+from distlog.events.timing import MemorySeries
 from distlog.events.training import Remapping
 
 
@@ -112,7 +113,7 @@ def loss(record: Record) -> Lack | None:
 
 def batches(record: Record) -> Lack | None:
     return attached(record, "torch.root_model", "torch.batches") or require(
-        record.typed(Batch), "no wrapped model was given tensors to train on"
+        Batch.kind in record.kinds, "no wrapped model was given tensors to train on"
     )
 
 
@@ -128,7 +129,7 @@ def data_waits(record: Record) -> Lack | None:
 
 def memory_series(record: Record) -> Lack | None:
     return attached(record, "process.memory", "process.watchdog") or require(
-        record.derived(memory.all_memory), "the run has no series of its memory"
+        MemorySeries.kind in record.kinds, "the run has no series of its memory"
     )
 
 

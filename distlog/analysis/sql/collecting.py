@@ -1,4 +1,4 @@
-"""Gathers what the views need of each run: rows as JSON lines, and the merged files."""
+"""Gathers what the views need of each run: its tables, its merged file and rows as JSON lines."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from distlog.analysis.record import Record, open_ranks
 from distlog.analysis.sql.cache import Cache, Entries
 from distlog.analysis.sql.views import VIEWS
+from distlog.analysis.tables import Table
 from distlog.analysis.timing.checkpoints import origins
 from distlog.merge.database import Connection, connect
 from distlog.merge.merged import ensure_merged
@@ -24,7 +25,7 @@ _MERGED, _WHOLE = "merged", "whole"
 
 class _Part(NamedTuple):
     file: Path
-    lines: dict[str, bytes]  # by view
+    contents: dict[str, bytes]  # by view
 
 
 def collect(
@@ -32,15 +33,13 @@ def collect(
     wanted: Collection[str],
     scratch: Path,
     on_damaged: OnDamaged | None,
-) -> dict[str, Path]:
-    """Writes a file for each derived view into `scratch`. Returns the merged files, by run."""
-    derived = [name for name in wanted if callable(VIEWS[name].source)]
+) -> dict[str, dict[str, Path]]:
+    """Returns the files that hold each wanted view's rows, by run. New ones go into `scratch`."""
+    derived = [name for name in wanted if not isinstance(VIEWS[name].source, str)]
     checks = on_damaged is not None and len(derived) < len(wanted)
-    files = {}
-    with contextlib.ExitStack() as stack:
-        outputs = {name: stack.enter_context(open(scratch / name, "wb")) for name in derived}
-        reader = stack.enter_context(contextlib.closing(_Reader(derived, checks)))
-        for run in runs:
+    files: dict[str, dict[str, Path]] = {name: {} for name in wanted}
+    with contextlib.closing(_Reader(derived, checks)) as reader:
+        for number, run in enumerate(runs):
             path = run.path if isinstance(run, Record) else run
             try:
                 part = reader.of_record(run) if isinstance(run, Record) else reader.of_path(run)
@@ -49,9 +48,13 @@ def collect(
                     raise
                 on_damaged(path, error)
                 continue
-            files[_run_name(path)] = part.file
-            for name, lines in part.lines.items():
-                outputs[name].write(lines)
+            run_name = path.resolve().name  # two copies of a run share an id
+            for name in wanted:
+                if name not in derived:
+                    files[name][run_name] = part.file
+                elif content := part.contents[name]:
+                    files[name][run_name] = scratch / f"{name}-{number}"
+                    files[name][run_name].write_bytes(content)
     return files
 
 
@@ -71,8 +74,8 @@ class _Reader:
 
     def of_record(self, record: Record) -> _Part:
         if self._checks:
-            _read_every_page(record.rows.db, record.held_file)
-        return _Part(record.held_file, {name: _lines(record, name) for name in self._derived})
+            _read_every_page(record.rows.db, record.rows.file)
+        return _Part(record.rows.file, {name: _content(record, name) for name in self._derived})
 
     def _merged(self, run: Path) -> tuple[Path, Entries]:
         cache = self._cache_for(run.parent)
@@ -94,29 +97,28 @@ class _Reader:
         if self._checks and entries.read(_WHOLE) is None:
             _read_every_page(self._db(), parquet)
             entries.write(_WHOLE, b"")
-        lines, record = {}, None
+        contents, record = {}, None
         for name in self._derived:
             if (known := entries.read(name)) is not None:
-                lines[name] = known
+                contents[name] = known
                 continue
             record = record or Record(run, db=self._db())
-            lines[name] = _lines(record, name)
+            contents[name] = _content(record, name)
             # A finding may name the run whose checkpoint this one loaded.
             needs_neighbours = name == "findings" and bool(record.derived(origins))
-            entries.write(name, lines[name], needs_neighbours)
-        return _Part(parquet, lines)
+            entries.write(name, contents[name], needs_neighbours)
+        return _Part(parquet, contents)
 
 
-def _run_name(run: Path) -> str:
-    """The directory's name, since two copies of a run share an id."""
-    return run.resolve().name
-
-
-def _lines(record: Record, name: str) -> bytes:
-    view, run = VIEWS[name], {"run": _run_name(record.path)}
+def _content(record: Record, name: str) -> bytes:
+    """Returns a table's Parquet file, or another view's rows as JSON lines."""
+    view = VIEWS[name]
+    if isinstance(view.source, Table):
+        table = record.table(view.source)
+        return table.file.read_bytes() if table else b""
     assert callable(view.source)
     columns = list(view.columns)[1:]
-    rows = (run | {key: row[key] for key in columns} for row in view.source(record))
+    rows = ({key: row[key] for key in columns} for row in view.source(record))
     # Unlike msgspec, json keeps NaN and infinity, and DuckDB reads them.
     text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     return text.encode(errors="replace")

@@ -8,6 +8,7 @@ from pathlib import Path
 from distlog.analysis.record import Record
 from distlog.analysis.sql.collecting import OnDamaged, collect
 from distlog.analysis.sql.views import VIEWS, View
+from distlog.analysis.tables import Table
 from distlog.events.codec import MAX_LINE_BYTES
 from distlog.merge.database import Connection, connect, file_literal, literal
 
@@ -21,30 +22,28 @@ def open_views(
         files = collect(runs, wanted, Path(scratch), on_damaged)
         with connect(spill=Path(scratch, "spill")) as db:
             for name, view in VIEWS.items():
-                rows = _rows(view, Path(scratch, name), files) if name in wanted else None
+                rows = _rows(view, files[name]) if files.get(name) else None
                 db.execute(f"CREATE VIEW {name} AS {_typed(view, rows)}")
             _confine(db)
             yield db
 
 
-def _rows(view: View, lines: Path, files: dict[str, Path]) -> str | None:
-    if not files:
-        return None
+def _rows(view: View, files: dict[str, Path]) -> str:
+    """Makes one scan of all runs' files. DuckDB takes seconds to plan a union of hundreds."""
+    names, paths = ", ".join(map(literal, files)), ", ".join(map(file_literal, files.values()))
+    run = f"[{names}][file_index::BIGINT + 1] AS run"
+    parquet = f"""SELECT {run}, make_timestamp(us) AS time, *
+        FROM read_parquet([{paths}], hive_partitioning = false)"""
+    if isinstance(view.source, Table):
+        return parquet
     if isinstance(view.source, str):
-        return f"WITH merged AS NOT MATERIALIZED ({_merged(files)}) {view.source}"
+        return f"WITH merged AS NOT MATERIALIZED ({parquet}) {view.source}"
     times = [name for name, kind in view.columns.items() if kind == "TIMESTAMP"]
-    stored = view.columns | dict.fromkeys(times, "DOUBLE")
+    stored = dict(list(view.columns.items())[1:]) | dict.fromkeys(times, "DOUBLE")
     converted = (f"make_timestamp(({t} * 1e6)::BIGINT) AS {t}" if t in times else t for t in stored)
-    return f"""SELECT {", ".join(converted)} FROM read_json({file_literal(lines)},
+    return f"""SELECT {run}, {", ".join(converted)} FROM read_json([{paths}],
         format = 'newline_delimited', columns = {stored}, hive_partitioning = false,
         maximum_object_size = {4 * MAX_LINE_BYTES})"""
-
-
-def _merged(files: dict[str, Path]) -> str:
-    """One scan of all files. DuckDB takes seconds to plan a union of hundreds."""
-    names, paths = ", ".join(map(literal, files)), ", ".join(map(file_literal, files.values()))
-    return f"""SELECT [{names}][file_index::BIGINT + 1] AS run, *
-        FROM read_parquet([{paths}], hive_partitioning = false)"""
 
 
 def _typed(view: View, rows: str | None) -> str:

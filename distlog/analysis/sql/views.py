@@ -11,13 +11,14 @@ from distlog.analysis.findings import diagnose
 from distlog.analysis.plans import SourcedPlan, all_plans, current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
+from distlog.analysis.tables import Table
 from distlog.analysis.tensors.summaries import tensors
 from distlog.analysis.timing import split, stretches
 from distlog.analysis.timing.checkpoints import transfers
-from distlog.analysis.timing.memory import all_memory
+from distlog.analysis.timing.memory import MEMORY
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
-from distlog.analysis.training.metrics import all_series
+from distlog.analysis.training.metrics import METRICS
 from distlog.merge import levels
 from distlog.merge.lines import LOG_KINDS
 
@@ -26,8 +27,8 @@ Row = dict[str, Any]
 
 class View(NamedTuple):
     declaration: str
-    # A query of `merged`, the runs' Parquet files, or a function that gives one run's rows.
-    source: str | Callable[[Record], Iterable[Row]]
+    # A query of `merged`, the runs' Parquet files; a table; or a function that gives a run's rows.
+    source: str | Table | Callable[[Record], Iterable[Row]]
 
     @property
     def columns(self) -> dict[str, str]:
@@ -118,21 +119,6 @@ def _ids(record: Record) -> Iterator[Row]:
         }
 
 
-def _metrics(record: Record) -> Iterator[Row]:
-    for series in record.derived(all_series):
-        shared = asdict(series)
-        for window in series.windows:
-            yield shared | {
-                "time": window.us / 1e6,
-                "first_step": window.first_step,
-                "step": window.last_step,
-                "count": window.values,
-                "value": window.mean,
-                "min": window.min,
-                "max": window.max,
-            }
-
-
 def _times(record: Record) -> Iterator[Row]:
     for attempt, ranks in record.derived(stretches.by_attempt).items():
         for rank, own in ranks.items():
@@ -147,12 +133,6 @@ def _times(record: Record) -> Iterator[Row]:
                     "clock": one.clock,
                     "median_step_ms": stretches.step_quantile([one], 0.5),
                 }
-
-
-def _memory(record: Record) -> Iterator[Row]:
-    for series in record.derived(all_memory):
-        shared = asdict(series)
-        yield from (shared | point._asdict() | {"time": point.us / 1e6} for point in series.points)
 
 
 def _findings(record: Record) -> Iterator[Row]:
@@ -178,13 +158,13 @@ VIEWS = {
     ),
     "events": View(
         f"{_WHEN}, ranks INTEGER[], step BIGINT, kind VARCHAR, data JSON, delays_us BIGINT[]",
-        "SELECT *, make_timestamp(us) AS time FROM merged",
+        "FROM merged",
     ),
     "logs": View(
         f"""{_WHEN}, ranks INTEGER[], step BIGINT, level VARCHAR, levelno INTEGER, message VARCHAR,
         source VARCHAR, logger VARCHAR, site VARCHAR, traceback VARCHAR, extra JSON,
         delays_us BIGINT[]""",
-        f"""SELECT run, make_timestamp(us) AS time, attempt, ranks, step,
+        f"""SELECT run, time, attempt, ranks, step,
             level_name AS level, levelno, delays_us,
             concat_ws(': ', data ->> 'type', data ->> 'message') AS message,
             coalesce(data ->> 'source', 'exception') AS source, data ->> 'logger' AS logger,
@@ -240,7 +220,7 @@ VIEWS = {
     "metrics": View(
         f"""{_WHEN}, rank INTEGER, name VARCHAR, source VARCHAR, first_step BIGINT, step BIGINT,
         count BIGINT, value DOUBLE, min DOUBLE, max DOUBLE""",
-        _metrics,
+        METRICS,
     ),
     "times": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, samples BIGINT, clock VARCHAR,
@@ -251,7 +231,7 @@ VIEWS = {
         f"""{_WHEN}, rank INTEGER, step BIGINT, host_bytes BIGINT, workers_bytes BIGINT,
         available_bytes BIGINT, limit_bytes BIGINT, limited_by VARCHAR, cuda_allocated_bytes BIGINT,
         cuda_reserved_bytes BIGINT, cuda_limit_bytes BIGINT""",
-        _memory,
+        MEMORY,
     ),
     "checkpoints": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, op VARCHAR, function VARCHAR, path VARCHAR,

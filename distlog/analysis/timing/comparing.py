@@ -11,7 +11,8 @@ from distlog.analysis.plans.diff import Change, changes
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
-from distlog.analysis.training.metrics import Series, all_series, by_name
+from distlog.analysis.training.metrics import Spread, across_ranks, all_metrics
+from distlog.events.codec import MAX_NUMBER
 from distlog.events.job import Model, Start
 from distlog.events.learning import Optimizer
 from distlog.events.metrics import UNTIL_CHANGED
@@ -193,17 +194,21 @@ def _block_means(own: list[Stretch], steps: int) -> list[float]:
 
 
 def _metrics(a: Record, b: Record) -> list[Figure]:
-    before, after = (
-        by_name(one for one in record.derived(all_series) if one.attempt == _last(record))
-        for record in (a, b)
-    )
-    return [_metric(name, before.get(name, []), after.get(name, [])) for name in before | after]
+    before, after = _curves(a), _curves(b)
+    holds = {m.name: m.source in UNTIL_CHANGED for r in (b, a) for m in r.derived(all_metrics)}
+    return [_metric(n, before.get(n, []), after.get(n, []), holds[n]) for n in before | after]
 
 
-def _metric(name: str, before: list[Series], after: list[Series]) -> Figure:
-    """At the last step that both runs reached."""
-    ends = [max(one.windows[-1].last_step for one in side) for side in (before, after) if side]
-    holds = (before or after)[0].source in UNTIL_CHANGED
+def _curves(record: Record) -> dict[str, list[Spread]]:
+    """Returns the ranks' mean at each step of the last attempt, by metric."""
+    attempt, metrics = _last(record), record.derived(all_metrics)
+    curves = across_ranks(record, MAX_NUMBER, f"attempt = {attempt}")
+    return {m.name: curves[m.name, attempt] for m in metrics if m.attempt == attempt}
+
+
+def _metric(name: str, before: list[Spread], after: list[Spread], holds: bool) -> Figure:
+    """Compares at the last step that both runs reached."""
+    ends = [side[-1].step for side in (before, after) if side]
     step = max(ends) if holds else min(ends)
     (old, noise_a), (new, noise_b) = (_level(side, step, holds) for side in (before, after))
     figure = Figure(name=name, before=old, after=new, step=None if holds else step)
@@ -213,14 +218,9 @@ def _metric(name: str, before: list[Series], after: list[Series]) -> Figure:
     return figure
 
 
-def _level(series: list[Series], step: int, holds: bool) -> tuple[float | None, float]:
-    """The ranks' mean over the last values up to `step`, and twice its standard error."""
-    by_step: dict[int, list[float]] = {}
-    for one in series:
-        for at, value in one.points:
-            if at <= step:
-                by_step.setdefault(at, []).append(value)
-    values = [sum(own) / len(own) for _, own in sorted(by_step.items())]
+def _level(curve: list[Spread], step: int, holds: bool) -> tuple[float | None, float]:
+    """Returns the mean of the last values up to `step`, and twice its standard error."""
+    values = [spread.mean for spread in curve if spread.step <= step]
     if not values:
         return None, 0
     last = values[-1:] if holds else values[-min(max(len(values) // 4, 1), _LAST_VALUES) :]

@@ -12,8 +12,9 @@ from distlog.analysis.record import Record
 from distlog.analysis.skimming import Skim
 from distlog.analysis.timing import memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
-from distlog.analysis.training.metrics import Spread, across_ranks, by_name, losses
+from distlog.analysis.training.metrics import Spread, across_ranks, losses
 from distlog.events.job import End
+from distlog.events.metrics import LOSS
 from distlog.events.timing import MemoryPoint
 from distlog.merge.excerpt import Extent
 
@@ -49,7 +50,7 @@ def now(run: Path) -> Now:
     outcome, status = record.derived(endings.by_attempt)[-1], endings.status(record)
     attempt = outcome.attempt.number
     recent = {rank: _recent(own) for rank, own in stretches.steady(record, attempt).items()}
-    points = {one.rank: one.points[-1] for one in memory.of_attempt(record, attempt)}
+    points = memory.latest(record, attempt)
     reached = {
         r: own[-1].last_step for r, own in record.derived(stretches.by_attempt)[attempt].items()
     }
@@ -70,7 +71,8 @@ def now(run: Path) -> Now:
     rate = sum(split.sample_rate(own) or 0 for own in recent.values())
     newest = max((own[-1].end for own in recent.values()), default=None)
     end = time.time() if status == "running" else record.manifest.last_time or 0
-    main_loss = next(iter(by_name(losses(record, attempt)).values()), [])
+    curves = across_ranks(record, _LOSS_POINTS, f"source = '{LOSS}'")
+    loss = next((curves[metric.name, attempt] for metric in losses(record, attempt)), [])
     # An excerpt is always incomplete.
     findings = [
         f for f in examine(record).findings if f.severity != NOTE and f.code != "incomplete"
@@ -84,7 +86,7 @@ def now(run: Path) -> Now:
         age_seconds=newest and max(end - newest, 0),
         median_step_ms=stretches.step_quantile((s for own in recent.values() for s in own), 0.5),
         samples_per_second=rate * record.scale(attempt) or None,
-        loss=across_ranks(main_loss, _LOSS_POINTS),
+        loss=loss,
         ranks=ranks,
         findings=findings,
         skim=record.skim,

@@ -1,33 +1,115 @@
-"""Each rank's series of metrics, from its events and from what still waited when it ended."""
+"""The table of metrics, from each rank's events and from what still waited when it ended."""
 
 import collections
-import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
-
-import msgspec
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from distlog.analysis.failures import endings
 from distlog.analysis.record import Record
-from distlog.events.metrics import AUTOMATIC, LOSS, MetricName, MetricValues, SeriesPart, Window
+from distlog.analysis.tables import Table
+from distlog.events.metrics import (
+    AUTOMATIC,
+    LOSS,
+    SCALER,
+    SKIPPED_STEPS,
+    MetricName,
+    MetricValues,
+    Window,
+)
 
-_Key = tuple[str, str, int, int]  # name, source, attempt and rank
+
+def _waiting(record: Record) -> Iterator[dict[str, Any]]:
+    """Yields the values in each rank's progress record, in the shape of an event."""
+    names = collections.defaultdict(list)
+    for event in record.typed(MetricName):
+        for rank in event.ranks:
+            names[event.attempt, rank].append(event.data)
+    for outcome in record.derived(endings.by_attempt):
+        attempt = outcome.attempt.number
+        for rank, ending in outcome.ranks.items():
+            if not ending.state:
+                continue
+            named = {n.number: {"name": n.name, "source": n.source} for n in names[attempt, rank]}
+            single = [
+                (one.number, one.serial, Window.of(one.step, one.us, one.value))
+                for one in ending.state.metrics
+            ]
+            parts, next_serial = [], collections.Counter[int]()
+            for number, serial, window in [*ending.state.open_windows, *single]:
+                if number in named and serial >= next_serial[number]:
+                    next_serial[number] = serial + window.values
+                    parts.append(named[number] | {"serial": serial, "windows": [window]})
+            if parts:
+                yield {"attempt": attempt, "ranks": [rank], "data": {"series": parts}}
 
 
-class Series(msgspec.Struct, kw_only=True):
+# A row is one value, or the mean of `count` values. distlog's metrics come first, then by name.
+METRICS = Table(
+    "metrics",
+    (MetricValues, MetricName),
+    f"""
+    WITH parts AS MATERIALIZED (
+        SELECT row, part, attempt, unnest(ranks) AS rank, s.name, s.source, s.serial,
+            list_sort([[p[2], p[1], p[1], 1, p[3], p[3], p[3]] FOR p IN coalesce(s.points, [])]
+                || [[w[3], w[2], w[1], w[4], w[5], w[6], w[7]] FOR w IN coalesce(s.windows, [])]
+            ) AS windows
+        FROM (
+            SELECT row, attempt, ranks, unnest(e.series) AS s,
+                generate_subscripts(e.series, 1) AS part
+            FROM (SELECT *, from_json(data, '{{"series": [{{"name": "VARCHAR", "source": "VARCHAR",
+                "serial": "BIGINT", "points": [["DOUBLE"]], "windows": [["DOUBLE"]]}}]}}') AS e
+                FROM events)
+        )
+    ), series AS (
+        SELECT attempt, rank, name, source,
+            arg_max(serial + list_sum([w[4] FOR w IN windows]), row) AS written,
+            min(source) OVER (PARTITION BY name) = max(source) OVER (PARTITION BY name)
+                OR source IN {AUTOMATIC} AS keeps_name
+        FROM parts GROUP BY attempt, rank, name, source
+    )
+    SELECT name, source, attempt, rank, w[3]::BIGINT AS first_step, w[2]::BIGINT AS step,
+        w[1]::BIGINT AS us, w[4]::BIGINT AS count, w[5] AS value, w[6] AS min, w[7] AS max
+    FROM (
+        SELECT if(keeps_name, name, source || '/' || name) AS name, source, attempt, rank, row,
+            part, unnest(windows) AS w, generate_subscripts(windows, 1) AS position
+        FROM parts JOIN series USING (attempt, rank, name, source)
+        -- A kill may come between a batch's event and the clearing of its values.
+        WHERE row IS NOT NULL OR serial >= coalesce(written, 0)
+    )
+    ORDER BY list_position({list(AUTOMATIC)}, source), name, attempt, rank, row, part, position""",
+    _waiting,
+)
+
+
+class Metric(NamedTuple):
+    """One metric of one attempt, over its ranks."""
+
+    name: str
+    source: str
+    attempt: int
+    ranks: list[int]
+    first_step: int
+    last_step: int
+    values: int  # on the rank with most
+    first: float  # this and the next are means of the ranks
+    last: float
+    min: float  # this and the next are over the finite values
+    max: float
+
+
+class MetricSeries(NamedTuple):
+    """One rank's values of one metric. A single value is a window of one."""
+
     name: str
     source: str
     attempt: int
     rank: int
-    windows: list[Window]  # a single value is a window of one
-
-    @property
-    def points(self) -> list[tuple[int, float]]:
-        return [(window.last_step, window.mean) for window in self.windows]
+    windows: list[Window]
 
 
 class Spread(NamedTuple):
-    """Of all ranks' values in some steps."""
+    """All ranks' values in some steps."""
 
     step: int
     mean: float  # not finite if any value is not
@@ -35,96 +117,67 @@ class Spread(NamedTuple):
     max: float
 
 
-def all_series(record: Record) -> list[Series]:
-    """distlog's own first, then by name, attempt and rank."""
-    parts: dict[_Key, list[SeriesPart]] = collections.defaultdict(list)
-    for event in record.typed(MetricValues):
-        for part in event.data.series:
-            for rank in event.ranks:
-                parts[part.name, part.source, event.attempt, rank].append(part)
-    windows: dict[_Key, list[Window]] = collections.defaultdict(list)
-    values: dict[_Key, int] = {}  # how many the rank had recorded
-    for key, of_series in parts.items():
-        for part in of_series:
-            windows[key] += (added := part.all_windows())
-            values[key] = part.serial + sum(window.values for window in added)
-    for key, serial, window in _waiting(record):
-        # A kill may come between a batch's event and the clearing of its values.
-        if serial >= values.get(key, 0):
-            windows[key].append(window)
-            values[key] = serial + window.values
-    sources = collections.defaultdict(set)
-    for name, source, _, _ in windows:
-        sources[name].add(source)
-    found = [
-        Series(
-            name=name if source in AUTOMATIC or len(sources[name]) == 1 else f"{source}/{name}",
-            source=source,
-            attempt=attempt,
-            rank=rank,
-            windows=own,
-        )
-        for (name, source, attempt, rank), own in windows.items()
-    ]
-    order = {source: place for place, source in enumerate(AUTOMATIC)}
-    return sorted(found, key=lambda s: (order.get(s.source, len(order)), s.name, s.attempt, s.rank))
+_FINITE_RANGE = """coalesce(min(min) FILTER (isfinite(value)), 'NaN'),
+    coalesce(max(max) FILTER (isfinite(value)), 'NaN')"""
 
 
-def losses(record: Record, attempt: int) -> list[Series]:
-    return [s for s in record.derived(all_series) if (s.source, s.attempt) == (LOSS, attempt)]
+def all_metrics(record: Record, where: str = "true") -> list[Metric]:
+    query = f"""
+        SELECT name, source, attempt, list(rank ORDER BY rank), min(first_step), max(step),
+            max(count), avg(first), avg(last), {_FINITE_RANGE}
+        FROM (
+            SELECT name, source, attempt, rank, min(first_step) AS first_step, max(step) AS step,
+                sum(count) AS count, arg_min(value, place) AS first, arg_max(value, place) AS last,
+                min(min) FILTER (isfinite(value)) AS min, max(max) FILTER (isfinite(value)) AS max,
+                min(value) FILTER (isfinite(value)) AS value, min(place) AS place
+            FROM metrics WHERE {where} GROUP BY name, source, attempt, rank
+        ) GROUP BY name, source, attempt ORDER BY min(place)"""
+    return [Metric(*row) for row in record.select(METRICS, query)]
 
 
-def by_name(series: Iterable[Series]) -> dict[str, list[Series]]:
-    found = collections.defaultdict(list)
-    for one in series:
-        found[one.name].append(one)
-    return found
+def losses(record: Record, attempt: int) -> list[Metric]:
+    return [m for m in record.derived(all_metrics) if (m.source, m.attempt) == (LOSS, attempt)]
 
 
-def _waiting(record: Record) -> Iterator[tuple[_Key, int, Window]]:
-    names = {
-        (event.attempt, rank, event.data.number): (event.data.name, event.data.source)
-        for event in record.typed(MetricName)
-        for rank in event.ranks
-    }
-    for outcome in record.derived(endings.by_attempt) if names else ():
-        attempt = outcome.attempt.number
-        for rank, ending in outcome.ranks.items():
-            if not (ending.state and record.has_series_of(rank)):
-                continue
-            single = [
-                (one.number, one.serial, Window.of(one.step, one.us, one.value))
-                for one in ending.state.metrics
-            ]
-            for number, serial, window in [*ending.state.open_windows, *single]:
-                if named := names.get((attempt, rank, number)):
-                    yield (*named, attempt, rank), serial, window
+def skipped_steps(record: Record, attempt: int) -> float:
+    """Returns how many steps a GradScaler skipped, on the rank that skipped most."""
+    key, metrics = (SKIPPED_STEPS, SCALER, attempt), record.derived(all_metrics)
+    return next((m.max for m in metrics if (m.name, m.source, m.attempt) == key), 0)
 
 
-def across_ranks(series: Iterable[Series], most: int) -> list[Spread]:
-    """In at most so many equal spans of steps. Each keeps its extremes, and so any spike."""
-    windows = [window for one in series for window in one.windows]
-    if not windows:
-        return []
-    first = min(window.last_step for window in windows)
-    width = (max(window.last_step for window in windows) - first) // most + 1
-    spans = collections.defaultdict(list)
-    for window in windows:
-        spans[(window.last_step - first) // width].append(window)
-    return [_spread(own) for _, own in sorted(spans.items())]
+def each_series(record: Record, where: str = "true") -> Iterator[MetricSeries]:
+    """Reads the series one by one, so that only one is in memory."""
+    query = f"""SELECT name, source, attempt, rank, first_step, step, us, count, value, min, max
+        FROM metrics WHERE {where} ORDER BY place"""
+    for key, rows in itertools.groupby(record.select(METRICS, query), lambda row: row[:4]):
+        yield MetricSeries._make([*key, [Window._make(row[4:]) for row in rows]])
 
 
-def _spread(windows: list[Window]) -> Spread:
-    finite = [window for window in windows if math.isfinite(window.mean)]
-    low = min((window.min for window in finite), default=math.nan)
-    high = max((window.max for window in finite), default=math.nan)
-    if bad := [window for window in windows if not math.isfinite(window.mean)]:
-        return Spread(min(window.first_step for window in bad), bad[0].mean, low, high)
-    values = sum(window.values for window in windows)
-    mean = sum(window.mean * (window.values / values) for window in windows)
-    return Spread(max(window.last_step for window in windows), mean, low, high)
+def across_ranks(
+    record: Record, most: int, where: str = "true"
+) -> dict[tuple[str, int], list[Spread]]:
+    """Divides each metric into at most so many equal spans of steps, by name and attempt.
+
+    Each span keeps its extremes, and so any spike.
+    """
+    query = f"""
+        SELECT name, attempt, coalesce(min(first_step) FILTER (NOT isfinite(value)), max(step)),
+            coalesce(
+                arg_min(value, place) FILTER (NOT isfinite(value)),
+                -- The weights are scaled down, so that a sum of huge values stays finite.
+                weighted_avg(value, count / pow(2, 40))
+            ), {_FINITE_RANGE}
+        FROM (FROM metrics WHERE {where}) JOIN (
+            SELECT name, attempt, min(step) AS start, (max(step) - start) // {most} + 1 AS width
+            FROM metrics WHERE {where} GROUP BY name, attempt
+        ) USING (name, attempt)
+        GROUP BY name, attempt, (step - start) // width ORDER BY min(step)"""
+    spreads = collections.defaultdict(list)
+    for name, attempt, *figures in record.select(METRICS, query):
+        spreads[name, attempt].append(Spread(*figures))
+    return spreads
 
 
 def wants_log_scale(low: float, high: float) -> bool:
-    """Else one spike would flatten all the rest."""
+    """On a linear scale, one spike would flatten all the rest."""
     return low > 0 and high > 100 * low

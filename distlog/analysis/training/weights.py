@@ -1,10 +1,15 @@
-"""Each rank's checksums, with the names of the weights that they are of."""
+"""The ranks' checksums, with the names of the weights that they belong to."""
 
 import collections
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from distlog.analysis.record import Record
 from distlog.events.learning import CheckedWeights, Checksums
+from distlog.merge.rows import Typed
 
 
 class WeightCheck(NamedTuple):
@@ -13,24 +18,84 @@ class WeightCheck(NamedTuple):
     sums: Checksums
 
 
-Checks = dict[int, list[WeightCheck]]  # by rank, in order
+class WeightHistory(NamedTuple):
+    """What became of one model's weights, on ranks that recorded the same."""
+
+    ranks: list[int]
+    checks: int
+    steps_an_update: float | None
+    last: WeightCheck  # without its sums and norms
+    # The rest cover the checks that have the last one's weights.
+    compared: int
+    updates: int
+    unmoved: set[int]  # the places of trainable weights that never changed
 
 
-def weight_checks(record: Record) -> dict[tuple[int, int], Checks]:
-    """By attempt and model."""
-    described = collections.defaultdict(list)
-    for names in record.typed(CheckedWeights):
-        for rank in names.ranks:
-            described[names.attempt, names.data.model, rank].append(names)
-    found: dict[tuple[int, int], Checks] = collections.defaultdict(dict)
-    for event in record.typed(Checksums):
-        key, step = (event.attempt, event.data.model), event.step or 0
-        for rank in event.ranks:
-            earlier = [names for names in described[(*key, rank)] if (names.step or 0) <= step]
-            if earlier and len(earlier[-1].data.weights) == len(event.data.sums):
-                check = WeightCheck(step, earlier[-1].data, event.data)
-                found[key].setdefault(rank, []).append(check)
-    for checks in found.values():
-        for own in checks.values():
-            own.sort(key=lambda check: (check.sums.updates, check.step))
+def histories(record: Record) -> dict[tuple[int, int], list[WeightHistory]]:
+    """Returns them by attempt and model, the lowest rank's first."""
+    found, names = collections.defaultdict(list), record.derived(_names)
+    for attempt, ranks, events in record.by_rank(Checksums):
+        for model in dict.fromkeys(event.data.model for event in events):
+            alike = collections.defaultdict(list)
+            for rank in ranks:
+                alike[tuple(map(id, names[attempt, model, rank]))].append(rank)
+            for peers in alike.values():
+                named = (_named(record, e, peers[0]) for e in events if e.data.model == model)
+                if checks := sorted(filter(None, named), key=lambda c: (c.sums.updates, c.step)):
+                    found[attempt, model].append(_history(peers, checks))
     return dict(found)
+
+
+def _history(ranks: list[int], checks: list[WeightCheck]) -> WeightHistory:
+    first, last = checks[0], checks[-1]
+    alike = [check.sums for check in checks if check.of is last.of]
+    unmoved = {
+        place
+        for place, weight in enumerate(last.of.weights)
+        if weight.values
+        and all(one.sums[place] == last.sums.sums[place] for one in alike)
+        and all(one.norms[place] == last.sums.norms[place] for one in alike)
+    }
+    updates = last.sums.updates - first.sums.updates
+    return WeightHistory(
+        ranks=ranks,
+        checks=len(checks),
+        steps_an_update=(last.step - first.step) / updates if updates else None,
+        last=last._replace(sums=replace(last.sums, sums=[], norms=[])),
+        compared=len(alike),
+        updates=last.sums.updates - alike[0].updates,
+        unmoved=unmoved - {place for one in alike for place in one.frozen},
+    )
+
+
+def by_updates(record: Record, attempt: int, model: int) -> Iterator[dict[int, WeightCheck]]:
+    """Yields each rank's first check after each number of updates, in order."""
+    events = record.rows.typed(
+        Checksums,
+        where=f"attempt = {attempt} AND TRY_CAST(data ->> 'model' AS BIGINT) = {model}",
+        order="TRY_CAST(data ->> 'updates' AS BIGINT), step",
+    )
+    for _, at_once in itertools.groupby(events, lambda event: event.data.updates):
+        checks: dict[int, WeightCheck] = {}
+        for event in at_once:
+            for rank in event.ranks:
+                if rank not in checks and (check := _named(record, event, rank)):
+                    checks[rank] = check
+        yield checks
+
+
+def _names(record: Record) -> dict[tuple[int, int, int], list[Typed[CheckedWeights]]]:
+    """Returns them by attempt, model and rank."""
+    found = collections.defaultdict(list)
+    for event in record.typed(CheckedWeights):
+        for rank in event.ranks:
+            found[event.attempt, event.data.model, rank].append(event)
+    return found
+
+
+def _named(record: Record, event: Typed[Checksums], rank: int) -> WeightCheck | None:
+    step, names = event.step or 0, record.derived(_names)[event.attempt, event.data.model, rank]
+    latest = next((one.data for one in reversed(names) if (one.step or 0) <= step), None)
+    if latest and len(latest.weights) == len(event.data.sums):
+        return WeightCheck(step, latest, event.data)
+    return None

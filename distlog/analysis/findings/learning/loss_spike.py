@@ -9,10 +9,11 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.training.metrics import Series, by_name, losses
-from distlog.analysis.training.weights import weight_checks
+from distlog.analysis.training.metrics import Metric, MetricSeries, each_series, losses
+from distlog.analysis.training.weights import histories
 from distlog.events.metrics import WINDOW_STEPS, Window
 from distlog.events.ranks import name_ranks
+from distlog.merge.database import literal
 
 _LEAST_VALUES, _RECENT_VALUES = 4, 64
 _SETTLED_VALUES = 20  # with fewer, the recent range says little, and a spike must be far larger
@@ -23,7 +24,8 @@ class _Spike(NamedTuple):
     window: Window
     low: float  # this and the next are the recent range
     high: float
-    series: Series
+    rank: int
+    last: Window  # of its series
 
     @property
     def step(self) -> int:
@@ -33,23 +35,31 @@ class _Spike(NamedTuple):
 def find(record: Record) -> Iterator[Finding]:
     attempts = record.manifest.attempts
     for attempt in reversed(attempts):
-        for name, own in by_name(losses(record, attempt.number)).items():
+        for loss in losses(record, attempt.number):
             parts = _passes_an_update(record, attempt.number)
-            if spikes := [spike for series in own if (spike := _first_spike(series, parts))]:
-                yield _finding(name, spikes, len(own)).of_attempt(attempt.number, len(attempts))
+            suspects = each_series(record, _may_have_a_spike(loss, parts))
+            if spikes := [spike for series in suspects if (spike := _first_spike(series, parts))]:
+                yield _finding(loss, spikes).of_attempt(attempt.number, len(attempts))
 
 
 def _passes_an_update(record: Record, attempt: int) -> int:
     """A script divides its loss by this, and by less in an epoch's last, short group."""
-    models = (own for (at, _), own in record.derived(weight_checks).items() if at == attempt)
-    if not (checks := next(models, None)):
-        return 1
-    first, last = checks[min(checks)][0], checks[min(checks)][-1]
-    updates = last.sums.updates - first.sums.updates
-    return max(math.ceil((last.step - first.step) / updates), 1) if updates else 1
+    for (number, _), [history, *_] in record.derived(histories).items():
+        if number == attempt:
+            return max(math.ceil(history.steps_an_update or 1), 1)
+    return 1
 
 
-def _first_spike(series: Series, parts: int) -> _Spike | None:
+def _may_have_a_spike(loss: Metric, parts: int) -> str:
+    """Picks the ranks in SQL. Any spike is positive, and over twice the value before it."""
+    where = f"name = {literal(loss.name)} AND attempt = {loss.attempt}"
+    return f"""{where} AND rank IN (
+        SELECT rank FROM metrics WHERE {where} AND isfinite(value)
+        QUALIFY max / {parts} > greatest(2 * lag(max) OVER (PARTITION BY rank ORDER BY place), 0)
+            AND row_number() OVER (PARTITION BY rank ORDER BY place) > 1)"""
+
+
+def _first_spike(series: MetricSeries, parts: int) -> _Spike | None:
     recent: collections.deque[Window] = collections.deque()
     values, highest, high = 0, -math.inf, math.inf
     for window in series.windows:
@@ -61,7 +71,7 @@ def _first_spike(series: Series, parts: int) -> _Spike | None:
             if is_coarse:  # in so many steps the loss may have risen slowly
                 high = max(high, window.mean)
             if _is_spike(window.max / parts, low, high, highest, values >= _SETTLED_VALUES):
-                return _Spike(window, low, high, series)
+                return _Spike(window, low, high, series.rank, series.windows[-1])
         recent.append(window)
         values, highest = values + window.values, max(highest, window.max)
         while values - recent[0].values >= _RECENT_VALUES:
@@ -79,18 +89,18 @@ def _is_spike(value: float, low: float, high: float, highest: float, is_settled:
     return excess > far * max(abs(high), spread) and value - highest > abs(highest) > 0
 
 
-def _finding(name: str, spikes: list[_Spike], ranks: int) -> Finding:
+def _finding(loss: Metric, spikes: list[_Spike]) -> Finding:
+    name, ranks = loss.name, len(loss.ranks)
     step = min(spike.step for spike in spikes)
     firsts = sorted((s for s in spikes if s.step == step), key=lambda spike: -spike.window.max)
-    first, began_on = firsts[0], sorted(spike.series.rank for spike in firsts)
+    first, began_on = firsts[0], sorted(spike.rank for spike in firsts)
     is_everywhere = len(firsts) == ranks > 1
-    after = [window.mean for window in first.series.windows if window.first_step > step]
     evidence = [f"In the steps before, it lay between {first.low:.4g} and {first.high:.4g} there."]
     if later := [spike for spike in spikes if spike.step > step]:
-        reached = name_ranks(spike.series.rank for spike in later)
+        reached = name_ranks(spike.rank for spike in later)
         evidence.append(f"From step {min(spike.step for spike in later)} it rose on {reached} too.")
-    if after:
-        evidence.append(f"It ended at {after[-1]:.4g}.")
+    if first.last.first_step > step:
+        evidence.append(f"It ended at {first.last.mean:.4g}.")
     when = f"at step {step}"
     if first.window.first_step < step:
         when = f"between steps {first.window.first_step} and {step}"

@@ -1,6 +1,5 @@
 """non_finite: NaN or infinity in the loss, or in the root model's inputs or output."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -12,14 +11,24 @@ from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.tensors.order import by_label
 from distlog.analysis.tensors.summaries import TensorSummary, tensors
-from distlog.analysis.training.metrics import Series, all_series, losses
+from distlog.analysis.training.metrics import METRICS, losses, skipped_steps
 from distlog.analysis.wording import listing
-from distlog.events.metrics import SKIPPED_STEPS, Window
+from distlog.events.metrics import LOSS
 from distlog.events.ranks import name_ranks
 from distlog.events.tensors import Finiteness
 from distlog.merge.rows import Typed
 
 _Event = Typed[Finiteness]
+# For each rank whose loss went bad: the step and value at which it first did, and at which it did
+# for good.
+_FIRST_BAD_LOSSES = f"""
+    WITH losses AS (FROM metrics WHERE source = '{LOSS}' AND attempt = {{attempt}})
+    SELECT rank, arg_min((first_step, value), place),
+        arg_min((first_step, value), place) FILTER (place > coalesce(last_finite, -1))
+    FROM losses LEFT JOIN (
+        SELECT name, rank, max(place) AS last_finite FROM losses WHERE isfinite(value) GROUP BY ALL
+    ) USING (name, rank)
+    WHERE NOT isfinite(value) GROUP BY name, rank ORDER BY min(place)"""
 
 
 def _is_bad(event: _Event) -> bool:
@@ -61,21 +70,21 @@ def _in_inputs(events: list[_Event]) -> Finding:
 
 def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Finding | None:
     """The loss is known in every step, and so where it began, before the gradients spread it."""
-    series = losses(record, attempt)
-    lasting = [one for one in series if not math.isfinite(one.windows[-1].mean)]
+    rows = list(record.select(METRICS, _FIRST_BAD_LOSSES.format(attempt=attempt)))
     # An overflow that a loss scaler got over is not where this began.
-    starts = [(one, bad) for one in lasting or series if (bad := _first_bad(one, bool(lasting)))]
+    lasting = [(rank, *start) for rank, _, start in rows if start]
+    starts = lasting or [(rank, *start) for rank, start, _ in rows]
     if not starts:
         return None
-    step = min(bad.first_step for _, bad in starts)
-    firsts = [(one, bad) for one, bad in starts if bad.first_step == step]
-    ranks, value = sorted({one.rank for one, _ in firsts}), firsts[0][1].mean
+    step = min(at for _, at, _ in starts)
+    ranks = sorted({rank for rank, at, _ in starts if at == step})
+    value = next(value for _, at, value in starts if at == step)
     seen = [event for event in events if event.step == step and set(event.ranks) & set(ranks)]
     finding = Finding(code="non_finite", severity=ERROR, ranks=ranks, step=step, summary="")
     finding.summary = f"the loss became {value} on {name_ranks(ranks)} at step {step}."
     if sources := [event for event in seen if event.data.inputs]:
         _blame(finding, [replace(e, data=replace(e.data, loss=value)) for e in sources], step)
-    elif len(ranks) == len({one.rank for one in series}) > 1:
+    elif len(ranks) == len({r for loss in losses(record, attempt) for r in loss.ranks}) > 1:
         finding.ranks = []
         finding.summary = f"the loss became {value} on all ranks at once, at step {step}."
         finding.evidence = ["Each rank's loss was finite in the step before."] if step else []
@@ -91,25 +100,16 @@ def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Fin
     else:
         finding.advice = "Look at that rank's batch and targets, and any log, division or root."
     _add_module(finding, record, attempt, step)
-    if later := [(one.rank, bad.first_step) for one, bad in starts if bad.first_step > step]:
+    if later := [(rank, at) for rank, at, _ in starts if at > step]:
         following = min(at for _, at in later)
         spread = name_ranks(rank for rank, at in later if at == following)
         finding.evidence.append(f"By step {following} it was on {spread}.")
     if not lasting:
-        is_caught = any(
-            one.name == SKIPPED_STEPS and one.windows[-1].max and one.attempt == attempt
-            for one in record.derived(all_series)
-        )
+        is_caught = skipped_steps(record, attempt) > 0
         finding.severity = NOTE if is_caught else WARNING
         skipped = " A GradScaler skips such a step." if is_caught else ""
         finding.evidence.append(f"The loss was finite again afterwards.{skipped}")
     return finding
-
-
-def _first_bad(series: Series, of_last_run: bool) -> Window | None:
-    runs = itertools.groupby(series.windows, lambda window: math.isfinite(window.mean))
-    starts = [next(run) for is_finite, run in runs if not is_finite]
-    return starts[-1 if of_last_run else 0] if starts else None
 
 
 def _add_module(finding: Finding, record: Record, attempt: int, step: int) -> None:

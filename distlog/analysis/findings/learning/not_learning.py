@@ -3,16 +3,17 @@
 import collections
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.training.metrics import Series, all_series, losses
-from distlog.analysis.training.weights import WeightCheck, weight_checks
+from distlog.analysis.training.metrics import METRICS, Metric, losses, skipped_steps
+from distlog.analysis.training.weights import WeightHistory, histories
 from distlog.analysis.wording import listing
 from distlog.events.learning import FusedRate, Optimizer
-from distlog.events.metrics import FUSED_RATE, LOSS, RATE, SCALER, SKIPPED_STEPS
+from distlog.events.metrics import FUSED_RATE, RATE
 from distlog.events.ranks import name_ranks
 
 _LEAST_STEPS, _LONG_STEPS = 10, 50
@@ -20,45 +21,64 @@ _MOST_ACCUMULATED = 256  # backward passes before a first optimizer step
 _LEAST_UPDATES = 16  # before weights that an optimizer holds count as standing still
 
 
+class _Rate(NamedTuple):
+    """The course of one learning rate on one rank."""
+
+    name: str
+    source: str
+    rank: int
+    last_step: int
+    was_positive: bool
+    ends_at_zero: bool
+    is_stuck_at_zero: bool
+    is_rising: bool
+
+
 def find(record: Record) -> Iterator[Finding]:
     attempts = record.manifest.attempts
     attempt = attempts[-1].number if attempts else 0
-    series = [one for one in record.derived(all_series) if one.attempt == attempt]
+    rates, skipped = _rates(record, attempt), skipped_steps(record, attempt)
     steps = trained_steps(record, attempt)
-    found = list(_zero_rates(record, attempt, series)) if steps >= _LEAST_STEPS else []
-    found += _stopped(series, steps)
-    models = [own for (at, _), own in record.derived(weight_checks).items() if at == attempt]
+    found = list(_zero_rates(record, attempt, rates)) if steps >= _LEAST_STEPS else []
+    found += _stopped(rates, losses(record, attempt))
+    if skipped > max(steps / 2, _LONG_STEPS):
+        found.append(_mostly_skipped(skipped, steps))
+    models = [model for (at, _), model in record.derived(histories).items() if at == attempt]
     first_update = min((e.step or 0 for e in record.typed(Optimizer, attempt)), default=math.inf)
-    for checks in models:
-        last = checks[min(checks)][-1]
+    for model in models:
+        last_step = model[0].last.step
         # A model that no optimizer ran beside is a benchmark's, or still accumulates gradients.
-        if len(checks[min(checks)]) >= _LEAST_STEPS and first_update < last.step:
-            found += _outside_optimizers(checks)
-        if not found and not _holds_back(series, last.step):
-            found += _standing_still(checks)
+        if model[0].checks >= _LEAST_STEPS and first_update < last_step:
+            found += _outside_optimizers(model)
+        if not found and not _holds_back(rates, skipped, last_step):
+            found += _standing_still(model)
     for finding in found:
         yield finding.of_attempt(attempt, len(attempts))
 
 
 def trained_steps(record: Record, attempt: int) -> int:
-    return max((sum(w.values for w in s.windows) for s in losses(record, attempt)), default=0)
+    return max((loss.values for loss in losses(record, attempt)), default=0)
 
 
-def _zero_rates(record: Record, attempt: int, series: list[Series]) -> Iterator[Finding]:
+def _rates(record: Record, attempt: int) -> list[_Rate]:
+    # A kernel has its default rate until the optimizer's first step gives it the script's.
+    query = f"""
+        SELECT name, source, rank, arg_max(step, place), bool_or(max != 0), arg_max(min, place) = 0,
+            arg_max(max, place) = 0 AND bool_and(max = 0 OR (source = '{FUSED_RATE}' AND step = 0)),
+            arg_max(value, place) > arg_max(value, place, 2)[2]
+        FROM metrics WHERE attempt = {attempt} AND source IN {FUSED_RATE, RATE}
+        GROUP BY name, source, rank"""
+    return [_Rate(*row) for row in record.select(METRICS, query)]
+
+
+def _zero_rates(record: Record, attempt: int, rates: list[_Rate]) -> Iterator[Finding]:
     tables = {
         (rank, event.data.series): event.data.tables
         for event in record.typed(FusedRate, attempt)
         for rank in event.ranks
     }
     for source in (FUSED_RATE, RATE):
-        # A kernel has its default rate until the optimizer's first step gives it the script's.
-        stuck = [
-            one
-            for one in series
-            if one.source == source
-            and one.windows[-1].max == 0
-            and all(w.max == 0 or (source == FUSED_RATE and w.last_step == 0) for w in one.windows)
-        ]
+        stuck = [one for one in rates if one.source == source and one.is_stuck_at_zero]
         if not stuck:
             continue
         ranks = sorted({one.rank for one in stuck})
@@ -78,20 +98,13 @@ def _zero_rates(record: Record, attempt: int, series: list[Series]) -> Iterator[
         )
 
 
-def _skipped(series: list[Series]) -> float:
-    counts = (one for one in series if (one.source, one.name) == (SCALER, SKIPPED_STEPS))
-    return max((one.windows[-1].max for one in counts), default=0)
-
-
-def _stopped(series: list[Series], steps: int) -> Iterator[Finding]:
-    """In most of a run that is not short."""
-    rates = [one for one in series if one.source == RATE]
-    last = max((one.windows[-1].last_step for one in series if one.source == LOSS), default=0)
-    first = min((one.windows[0].first_step for one in series if one.source == LOSS), default=0)
-    since = max((one.windows[-1].last_step for one in rates), default=last)
-    have_fallen = all(one.windows[-1].min == 0 for one in rates) and any(
-        window.max for one in rates for window in one.windows
-    )
+def _stopped(all_rates: list[_Rate], of_loss: list[Metric]) -> Iterator[Finding]:
+    """Finds rates that were 0 for most of a run that is not short."""
+    rates = [one for one in all_rates if one.source == RATE]
+    last = max((loss.last_step for loss in of_loss), default=0)
+    first = min((loss.first_step for loss in of_loss), default=0)
+    since = max((one.last_step for one in rates), default=last)
+    have_fallen = all(one.ends_at_zero for one in rates) and any(one.was_positive for one in rates)
     if have_fallen and last - since > max(since - first, _LONG_STEPS):
         yield Finding(
             code="not_learning",
@@ -101,45 +114,32 @@ def _stopped(series: list[Series], steps: int) -> Iterator[Finding]:
             f" step {last}.",
             advice="Give the scheduler the run's real number of steps, and step it that often.",
         )
-    if _skipped(series) > max(steps / 2, _LONG_STEPS):
-        yield Finding(
-            code="not_learning",
-            severity=WARNING,
-            summary=f"the GradScaler skipped {_skipped(series):,.0f} of {steps:,} steps.",
-            advice="The gradients overflow at any scale. Look for a log, division or root.",
-        )
 
 
-def _holds_back(series: list[Series], step: int) -> bool:
+def _mostly_skipped(skipped: float, steps: int) -> Finding:
+    return Finding(
+        code="not_learning",
+        severity=WARNING,
+        summary=f"the GradScaler skipped {skipped:,.0f} of {steps:,} steps.",
+        advice="The gradients overflow at any scale. Look for a log, division or root.",
+    )
+
+
+def _holds_back(rates: list[_Rate], skipped: float, step: int) -> bool:
     """A rate that still rises may be too small to show, and a scaler may have skipped the steps."""
-    ends = [one.windows[-2:] for one in series if one.source == RATE and len(one.windows) > 1]
-    is_rising = any(a.mean < b.mean and b.last_step > step - _LEAST_UPDATES for a, b in ends)
-    return is_rising or _skipped(series) > step / 4
+    rising = [one for one in rates if one.source == RATE and one.is_rising]
+    return any(one.last_step > step - _LEAST_UPDATES for one in rising) or skipped > step / 4
 
 
-def _unmoved(own: list[WeightCheck]) -> tuple[list[WeightCheck], set[int]]:
-    """The checks that have the last one's weights, and the places of those that never changed."""
-    alike = [check for check in own if check.of is own[-1].of]
-    last = alike[-1].sums
-    places = {
-        place
-        for place, weight in enumerate(alike[-1].of.weights)
-        if weight.values
-        and all(c.sums.sums[place] == last.sums[place] for c in alike)
-        and all(c.sums.norms[place] == last.norms[place] for c in alike)
-    }
-    return alike, places - {place for check in alike for place in check.sums.frozen}
-
-
-def _outside_optimizers(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
+def _outside_optimizers(model: list[WeightHistory]) -> Iterator[Finding]:
     """Weights that a script updates by hand, or through copies, do move."""
     names: dict[str, list[int]] = collections.defaultdict(list)
-    for rank, own in sorted(checks.items()):
-        alike, unmoved = _unmoved(own)
-        last = alike[-1].sums
-        if len(alike) > 2:
-            for place in sorted(unmoved & set(last.in_no_optimizer) - set(last.without_gradient)):
-                names[alike[-1].of.weights[place].name].append(rank)
+    for history in model:
+        _, described, last = history.last
+        left_out = set(last.in_no_optimizer) - set(last.without_gradient)
+        if history.compared > 2:
+            for place in sorted(history.unmoved & left_out):
+                names[described.weights[place].name] += history.ranks
     if names:
         yield Finding(
             code="not_learning",
@@ -153,23 +153,20 @@ def _outside_optimizers(checks: dict[int, list[WeightCheck]]) -> Iterator[Findin
         )
 
 
-def _standing_still(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
-    """Only most of a model: a bias before a norm, or a head that is not used, rightly does."""
-    stuck: dict[int, tuple[WeightCheck, list[int]]] = {}
-    for rank, own in sorted(checks.items()):
-        alike, unmoved = _unmoved(own)
-        last = alike[-1]
-        trained = [w for place, w in enumerate(last.of.weights) if place not in last.sums.frozen]
-        is_most = 2 * sum(last.of.weights[p].values for p in unmoved) > sum(
-            w.values for w in trained
-        )
-        is_never_stepped = last.sums.passes > _MOST_ACCUMULATED and not last.sums.in_no_optimizer
-        has_had_time = last.sums.updates - alike[0].sums.updates >= _LEAST_UPDATES
-        if is_most and (has_had_time or is_never_stepped):
-            stuck[rank] = last, sorted(unmoved)
-    if not stuck:
+def _stands_still(history: WeightHistory) -> bool:
+    """It takes most of a model: a bias before a norm, or an unused head, rightly stands still."""
+    _, described, last = history.last
+    sizes = [weight.values for weight in described.weights]
+    trained = sum(size for place, size in enumerate(sizes) if place not in last.frozen)
+    is_most = 2 * sum(sizes[place] for place in history.unmoved) > trained
+    is_never_stepped = last.passes > _MOST_ACCUMULATED and not last.in_no_optimizer
+    return is_most and (history.updates >= _LEAST_UPDATES or is_never_stepped)
+
+
+def _standing_still(model: list[WeightHistory]) -> Iterator[Finding]:
+    if not (stuck := list(filter(_stands_still, model))):
         return
-    last, places = stuck[min(stuck)]
+    last, places = stuck[0].last, sorted(stuck[0].unmoved)
     why = (
         "They get gradients, which may be zero, or cleared before the step, or too small to count."
     )
@@ -183,7 +180,7 @@ def _standing_still(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
     yield Finding(
         code="not_learning",
         severity=WARNING,
-        ranks=sorted(stuck),
+        ranks=sorted(rank for history in stuck for rank in history.ranks),
         summary=f"{listing(last.of.weights[p].name for p in places)}, most of the model, did not"
         f" change in {last.sums.updates:,} optimizer steps.",
         evidence=[why],
@@ -193,7 +190,7 @@ def _standing_still(checks: dict[int, list[WeightCheck]]) -> Iterator[Finding]:
 
 def _trained_weights(record: Record) -> facts.Lack | None:
     attempt = record.manifest.attempts[-1].number
-    has_model = any(number == attempt for number, _ in record.derived(weight_checks))
+    has_model = any(number == attempt for number, _ in record.derived(histories))
     needed = ("torch.weights", "torch.backward", "torch.optimizers", "metrics.loss")
     return facts.attached(record, *needed) or facts.require(
         has_model and trained_steps(record, attempt) >= _LEAST_STEPS,

@@ -4,94 +4,114 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
+from distlog.analysis.tables import Table
 from distlog.events.learning import Batch, Epoch
 from distlog.events.ranks import name_ranks, parse_ranks
-from distlog.merge.rows import Typed
 
 _LEAST_STEPS, _LEAST_SAME_BATCH = 3, 8
 _NEARLY_ALL = 0.8
-_Prints = dict[int, dict[int, int]]  # by rank and step
+BATCHES = Table(
+    "batches",
+    (Batch,),
+    """SELECT attempt, unnest(ranks) AS rank, coalesce(step, 0) AS step, e.fingerprint, e.epoch,
+        coalesce(e.replicas, '') AS replicas
+    FROM (SELECT *, from_json(data,
+        '{"fingerprint": "BIGINT", "replicas": "VARCHAR", "epoch": "BIGINT"}') AS e FROM events)
+    ORDER BY attempt, rank, row""",
+)
+_LAST = "attempt = (SELECT max(attempt) FROM batches)"
+# This has the first batch of each step.
+_STEPS = f"""(SELECT rank, step, arg_min(fingerprint, place) AS fingerprint,
+    arg_max(replicas, place) AS replicas FROM batches WHERE {_LAST} GROUP BY rank, step)"""
+
+
+class _Sampled(NamedTuple):
+    """One rank's sampled batches, in the last attempt that has any."""
+
+    attempt: int
+    replicas: str
+    steps: int
+    distinct: int
+
+
+def _by_rank(record: Record) -> dict[int, _Sampled]:
+    query = f"""SELECT rank, (SELECT max(attempt) FROM batches), arg_max(replicas, step), count(*),
+        count(DISTINCT fingerprint) FROM {_STEPS} GROUP BY rank"""
+    return {rank: _Sampled(*row) for rank, *row in record.select(BATCHES, query)}
 
 
 def find(record: Record) -> Iterator[Finding]:
-    if not (events := record.typed(Batch)):
+    if not (sampled := record.derived(_by_rank)):
         return
-    attempt, attempts = events[-1].attempt, record.manifest.attempts
-    events = record.typed(Batch, attempt)
-    prints: _Prints = collections.defaultdict(dict)
-    groups: dict[int, str] = {}
-    for event in events:
-        for rank in event.ranks:
-            prints[rank].setdefault(event.step or 0, event.data.fingerprint)
-            groups[rank] = event.data.replicas
-    varied = {rank: own for rank, own in prints.items() if len(set(own.values())) > 1}
-    in_order = _same_order(record.typed(Epoch, attempt), events)
-    is_meant = any(not epoch.data.shuffles for epoch in record.typed(Epoch, attempt))
+    attempt, attempts = sampled[min(sampled)].attempt, record.manifest.attempts
     found = [
-        _same_on_ranks(varied, groups),
-        in_order or _cycle(varied, is_meant),
-        _one_batch({rank: own for rank, own in prints.items() if rank not in varied}),
+        _same_on_ranks(record, sampled),
+        _same_order(record, attempt) or _cycle(record, attempt, sampled),
+        _one_batch(sampled),
     ]
     for finding in filter(None, found):
         yield finding.of_attempt(attempt, len(attempts))
 
 
-def _same_on_ranks(prints: _Prints, groups: dict[int, str]) -> Finding | None:
-    twins: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
-    holders = collections.defaultdict(list)
-    for rank, own in sorted(prints.items()):
-        for step, fingerprint in own.items():
-            holders[groups[rank], step, fingerprint].append(rank)
-    for (group, step, _), ranks in holders.items():
-        if len(ranks) > 1 and len(parse_ranks(group) if group else []) > 1:
-            twins[tuple(ranks)].append(step)
-    lasting = {
-        ranks: steps
-        for ranks, steps in twins.items()
-        if len(steps) >= max(_LEAST_STEPS, _NEARLY_ALL * min(len(prints[r]) for r in ranks))
-    }
+def _same_on_ranks(record: Record, sampled: dict[int, _Sampled]) -> Finding | None:
+    if not (varied := [rank for rank, one in sampled.items() if one.distinct > 1]):
+        return None
+    query = f"""SELECT ranks, replicas, count(*), min(step) FROM (
+            SELECT replicas, step, list_sort(list(rank)) AS ranks
+            FROM {_STEPS} SEMI JOIN (SELECT unnest({varied}) AS rank) USING (rank)
+            WHERE replicas != '' GROUP BY replicas, step, fingerprint HAVING count(*) > 1
+        ) GROUP BY ranks, replicas HAVING count(*) >= {_LEAST_STEPS} ORDER BY ranks"""
+    lasting = [
+        (ranks, steps, first_step)
+        for ranks, replicas, steps, first_step in record.select(BATCHES, query)
+        if len(parse_ranks(replicas)) > 1
+        and steps >= _NEARLY_ALL * min(sampled[rank].steps for rank in ranks)
+    ]
     if not lasting:
         return None
-    first, steps = next(iter(lasting.items()))
+    first, steps, first_step = lasting[0]
     more = f", and so do {len(lasting) - 1} more sets of ranks" if len(lasting) > 1 else ""
     return Finding(
         code="repeated_data",
         severity=WARNING,
-        ranks=sorted({rank for ranks in lasting for rank in ranks}),
-        step=min(steps),
+        ranks=sorted({rank for ranks, *_ in lasting for rank in ranks}),
+        step=first_step,
         summary=f"{name_ranks(first)} train on the same batches{more}.",
         evidence=[
-            f"The model's inputs were equal there in {len(steps)} of the {len(prints[first[0]])}"
+            f"The model's inputs were equal there in {steps} of the {sampled[first[0]].steps}"
             " steps that were compared, so all but one of those ranks add nothing."
         ],
         advice="Give each rank its own part of the data, as DistributedSampler does.",
     )
 
 
-def _same_order(epochs: list[Typed[Epoch]], events: list[Typed[Batch]]) -> Finding | None:
-    firsts = collections.defaultdict(list)
-    for event in events:
-        for rank in event.ranks if event.data.epoch is not None else ():
-            firsts[rank, event.data.epoch].append(event.data.fingerprint)
+def _same_order(record: Record, attempt: int) -> Finding | None:
+    if not (epochs := [epoch for epoch in record.typed(Epoch, attempt) if epoch.data.shuffles]):
+        return None
+    query = f"""SELECT rank, epoch, arg_min(fingerprint, place, {_LEAST_STEPS}) FROM batches
+        WHERE {_LAST} AND epoch IS NOT NULL
+        GROUP BY rank, epoch HAVING count(*) >= {_LEAST_STEPS}"""
+    firsts = {(rank, epoch): prints for rank, epoch, prints in record.select(BATCHES, query)}
     passes = collections.defaultdict(list)
     for epoch in epochs:
         for rank in epoch.ranks:
             # A look at the first batch or two is no epoch.
-            if epoch.data.shuffles and len(firsts[rank, epoch.data.number]) >= _LEAST_STEPS:
+            if (rank, epoch.data.number) in firsts:
                 passes[rank, epoch.data.site].append(epoch)
     repeats = {}
-    for (rank, _), own in passes.items():
-        for before, after in itertools.pairwise(own[-2:]):
+    for (rank, _), at_site in passes.items():
+        for before, after in itertools.pairwise(at_site[-2:]):
             same_seed = (
                 before.data.loader == after.data.loader
                 and before.data.order == after.data.order != []
             )
-            prints = [firsts[rank, epoch.data.number][:_LEAST_STEPS] for epoch in (before, after)]
+            prints = [firsts[rank, epoch.data.number] for epoch in (before, after)]
             if same_seed or (prints[0] == prints[1] and len(set(prints[0])) > 1):
                 repeats[rank] = before, after
     if not repeats:
@@ -114,10 +134,15 @@ def _same_order(epochs: list[Typed[Epoch]], events: list[Typed[Batch]]) -> Findi
     )
 
 
-def _cycle(prints: _Prints, is_meant: bool) -> Finding | None:
+def _cycle(record: Record, attempt: int, sampled: dict[int, _Sampled]) -> Finding | None:
     """Only a DataLoader's epochs say whether the data was meant to be shuffled."""
-    periods = {rank: period for rank, own in prints.items() if (period := _period(own))}
-    if is_meant or not periods:
+    repeating = [rank for rank, one in sampled.items() if 1 < one.distinct < one.steps]
+    if not repeating or any(not epoch.data.shuffles for epoch in record.typed(Epoch, attempt)):
+        return None
+    query = f"""SELECT rank, map(list(step), list(fingerprint))
+        FROM {_STEPS} SEMI JOIN (SELECT unnest({repeating}) AS rank) USING (rank) GROUP BY rank"""
+    rows = record.select(BATCHES, query)
+    if not (periods := {rank: period for rank, prints in rows if (period := _period(prints))}):
         return None
     return Finding(
         code="repeated_data",
@@ -129,19 +154,22 @@ def _cycle(prints: _Prints, is_meant: bool) -> Finding | None:
     )
 
 
-def _period(own: dict[int, int]) -> int | None:
+def _period(prints: dict[int, int]) -> int | None:
     first_seen: dict[int, int] = {}
-    gaps = [step - first_seen.setdefault(own[step], step) for step in sorted(own)]
+    gaps = [step - first_seen.setdefault(prints[step], step) for step in sorted(prints)]
     period = math.gcd(*gaps)
     if period < 2 or sum(map(bool, gaps)) < _LEAST_STEPS:
         return None
     by_place: dict[int, int] = {}
-    is_regular = all(by_place.setdefault(step % period, own[step]) == own[step] for step in own)
+    is_regular = all(
+        by_place.setdefault(step % period, prints[step]) == prints[step] for step in prints
+    )
     return period if is_regular else None
 
 
-def _one_batch(prints: _Prints) -> Finding | None:
-    if not (ranks := sorted(r for r, own in prints.items() if len(own) >= _LEAST_SAME_BATCH)):
+def _one_batch(sampled: dict[int, _Sampled]) -> Finding | None:
+    constant = {rank: one.steps for rank, one in sampled.items() if one.distinct == 1}
+    if not (ranks := sorted(r for r, steps in constant.items() if steps >= _LEAST_SAME_BATCH)):
         return None
     return Finding(
         code="repeated_data",
@@ -154,10 +182,9 @@ def _one_batch(prints: _Prints) -> Finding | None:
 
 
 def _data_parallel_groups(record: Record) -> facts.Lack | None:
-    events = record.typed(Batch, record.typed(Batch)[-1].attempt)
-    groups = {rank: event.data.replicas for event in events for rank in event.ranks}
+    groups = [one.replicas for one in record.derived(_by_rank).values()]
     return facts.require(
-        len(groups) < 2 or any(groups.values()),
+        len(groups) < 2 or any(groups),
         "it is not known which ranks should get different data",
     )
 

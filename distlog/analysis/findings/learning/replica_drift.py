@@ -9,9 +9,10 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.training.weights import Checks, WeightCheck, weight_checks
+from distlog.analysis.training.weights import WeightCheck, by_updates, histories
 from distlog.analysis.wording import count
 from distlog.events.collectives import CallSite
+from distlog.events.learning import CheckedWeights
 from distlog.events.ranks import name_ranks
 
 # Of a weight's norm. Other hardware may round an update otherwise, which is far less than this.
@@ -26,22 +27,23 @@ class _Difference(NamedTuple):
 
 
 class _Comparison(NamedTuple):
-    checks: dict[int, WeightCheck]  # by rank, after the same number of updates
-    differences: list[_Difference]
+    """The ranks' weights after the same number of updates."""
 
-    @property
-    def step(self) -> int:
-        return min(check.step for check in self.checks.values())
+    step: int
+    weights: CheckedWeights  # of the lowest rank
+    is_wrapper_called: bool
+    differing: int  # weights
+    first: _Difference | None
 
 
 def find(record: Record) -> Iterator[Finding]:
     attempts, doubt = len(record.manifest.attempts), ""
     for attempt, compared in record.derived(_compared_models):
-        if not (compared and compared[-1].differences):
+        if not (compared and compared[-1].differing):
             continue
         sites = record.typed(CallSite, attempt)
         has_joined = any(site.data.joined for site in sites)
-        first = compared[0].checks[min(compared[0].checks)]
+        first = compared[0].weights
         in_training = [site.data for site in sites if site.step is not None or has_joined]
         if by_hand := next((site for site in in_training if _averages(site, first)), None):
             doubt = f"the replicas differ, but {by_hand.site} may be averaging them on purpose"
@@ -55,34 +57,41 @@ def find(record: Record) -> Iterator[Finding]:
 def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:
     """Returns each model's attempt and comparisons, the latest attempt first."""
     models = []
-    for (attempt, _), checks in sorted(record.derived(weight_checks).items(), reverse=True):
+    for attempt, model in sorted(record.derived(histories), reverse=True):
         sites = record.typed(CallSite, attempt)
         # After `join()`, ranks have had different numbers of updates.
         end = min((site.step or 0 for site in sites if site.data.joined), default=math.inf)
-        models.append((attempt, [one for one in _comparisons(checks) if one.step < end]))
+        compared = filter(None, map(_compare, by_updates(record, attempt, model)))
+        models.append((attempt, [one for one in compared if one.step < end]))
     return models
 
 
-def _comparisons(checks: Checks) -> Iterator[_Comparison]:
-    by_updates: dict[int, dict[int, WeightCheck]] = collections.defaultdict(dict)
-    for rank, own in checks.items():
-        for check in own:
-            by_updates[check.sums.updates].setdefault(rank, check)
-    for _, at_once in sorted(by_updates.items()):
-        # Ranks with the very same checksums are many, and are compared as one.
-        alike = collections.defaultdict(list)
-        for rank, check in at_once.items():
-            if check.of.groups:
-                alike[id(check.of), id(check.sums)].append(rank)
-        held = collections.defaultdict(list)
-        for ranks in alike.values():
-            _, of, sums = at_once[ranks[0]]
-            for weight, total, norm in zip(of.weights, sums.sums, sums.norms, strict=True):
-                if weight.group >= 0:
-                    held[weight.name, of.groups[weight.group]].append((total, norm, ranks))
-        if any(sum(len(ranks) for *_, ranks in own) > 1 for own in held.values()):
-            found = (_Difference(name, _sides(own)) for (name, _), own in held.items())
-            yield _Comparison(at_once, [one for one in found if len(one.sides) > 1])
+def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
+    """Returns None where no two of these ranks hold replicas."""
+    # Ranks with the very same checksums are many, and are compared as one.
+    alike = collections.defaultdict(list)
+    for rank, check in checks.items():
+        if check.of.groups:
+            alike[id(check.of), id(check.sums)].append(rank)
+    held = collections.defaultdict(list)
+    for ranks in alike.values():
+        _, of, sums = checks[ranks[0]]
+        for weight, total, norm in zip(of.weights, sums.sums, sums.norms, strict=True):
+            if weight.group >= 0:
+                held[weight.name, of.groups[weight.group]].append((total, norm, ranks))
+    if not any(sum(len(ranks) for *_, ranks in figures) > 1 for figures in held.values()):
+        return None
+    found = (
+        _Difference(name, _sides(figures)) for (name, _), figures in held.items() if figures[1:]
+    )
+    differences = [one for one in found if len(one.sides) > 1]
+    return _Comparison(
+        step=min(check.step for check in checks.values()),
+        weights=checks[min(checks)].of,
+        is_wrapper_called=any(check.sums.is_wrapper_called for check in checks.values()),
+        differing=len(differences),
+        first=differences[0] if differences else None,
+    )
 
 
 def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
@@ -96,7 +105,7 @@ def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
     return sorted(map(sorted, sides), key=len, reverse=True)
 
 
-def _averages(site: CallSite, check: WeightCheck) -> bool:
+def _averages(site: CallSite, described: CheckedWeights) -> bool:
     """A call of the script's own, on as many values as one of the weights or all of them have."""
     callers = " ".join([site.via or "", *site.stack])
     if "post_localSGD" in callers or "model_averaging" in callers:
@@ -104,15 +113,16 @@ def _averages(site: CallSite, check: WeightCheck) -> bool:
     is_on_gradients = site.issuer or (site.via or "").endswith(".backward")
     if is_on_gradients or site.op not in _MOVES_WEIGHTS or "float" not in (site.dtype or ""):
         return False
-    sizes, values = [weight.values for weight in check.of.weights], site.first_values or 0
+    sizes, values = [weight.values for weight in described.weights], site.first_values or 0
     fits_a_weight = values == sizes[0] or (values in sizes and values > _MOST_METRICS)
     return values > 1 and (fits_a_weight or values >= max(sizes))
 
 
 def _finding(compared: list[_Comparison]) -> Finding:
-    equal = [place for place, one in enumerate(compared) if not one.differences]
+    equal = [place for place, one in enumerate(compared) if not one.differing]
     began = compared[equal[-1] + 1 if equal else 0]
-    name, (most, *others) = began.differences[0]
+    assert began.first
+    name, (most, *others) = began.first
     has_majority = len(most) > len(others[0])
     ranks = sorted(r for side in (others if has_majority else [most, *others]) for r in side)
     when = f"by step {began.step}, before any update"
@@ -125,9 +135,9 @@ def _finding(compared: list[_Comparison]) -> Finding:
     )
     evidence = [
         f"At step {compared[-1].step}, the last that was compared,"
-        f" {count(len(compared[-1].differences), 'weight')} still differed."
+        f" {count(compared[-1].differing, 'weight')} still differed."
     ]
-    if not any(check.sums.is_wrapper_called for check in began.checks.values()):
+    if not began.is_wrapper_called:
         evidence.append("The wrapper was never called, so it never reduced a gradient.")
         advice = "Call the wrapped model in training, not its `.module`."
     return Finding(
@@ -144,8 +154,8 @@ def _finding(compared: list[_Comparison]) -> Finding:
 def _updated_replicas(record: Record) -> facts.Lack | None:
     if lack := facts.attached(record, "torch.weights", "torch.backward", "torch.optimizers"):
         return lack
-    for checks in record.derived(weight_checks).values():
-        last = checks[min(checks)][-1].sums
+    for model in record.derived(histories).values():
+        last = model[0].last.sums
         if last.updates and last.passes > 1:
             return facts.Lack(f"no optimizer step was seen after the first {last.updates:,}")
     return facts.require(

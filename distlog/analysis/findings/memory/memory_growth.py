@@ -28,19 +28,18 @@ def find(record: Record) -> Iterator[Finding]:
         rises = [rise for rise in memory.rises(record, attempt) if rise.seconds_left < DAY_SECONDS]
         for kind in dict.fromkeys(r.growth.kind for r in rises if r.growth.kind not in told):
             told.add(kind)
-            own = [rise for rise in rises if rise.growth.kind == kind]
-            yield _finding(record, attempt, own).of_attempt(attempt, len(attempts))
+            alike = [rise for rise in rises if rise.growth.kind == kind]
+            yield _finding(alike).of_attempt(attempt, len(attempts))
 
 
-def _finding(record: Record, attempt: int, rises: list[Rise]) -> Finding:
-    (rank, growth, seconds_left), ranks = rises[0], sorted(rise.rank for rise in rises)
-    series = next(one for one in memory.of_attempt(record, attempt) if one.rank == rank)
+def _finding(rises: list[Rise]) -> Finding:
+    (rank, growth, seconds_left, peaks), ranks = rises[0], sorted(rise.rank for rise in rises)
     steps = max((growth.last.step or 0) - (growth.first.step or 0), 1)
     a_step = growth.bytes_a_second * growth.seconds / steps
     if growth.kind == CUDA:
-        limit = f"the GPU's {size(series.cuda_limit_bytes)}"
+        limit = f"the GPU's {size(peaks.cuda_limit_bytes)}"
     else:
-        limit = f"the {series.limited_by}'s {size(series.limit_bytes)}"
+        limit = f"the {peaks.limited_by}'s {size(peaks.limit_bytes)}"
     last_step = (growth.last.step or 0) + round(seconds_left / growth.seconds * steps)
     return Finding(
         code="memory_growth",
@@ -53,7 +52,7 @@ def _finding(record: Record, attempt: int, rises: list[Rise]) -> Finding:
         evidence=[
             f"Rank {rank} went from {size(growth.first_bytes)} at step {growth.first.step} to"
             f" {size(growth.last_bytes)} at step {growth.last.step}.",
-            f"Then {size(growth.left_bytes(series.cuda_limit_bytes))} of {limit} were left.",
+            f"Then {size(growth.left_bytes(peaks.cuda_limit_bytes))} of {limit} were left.",
         ],
         advice=_ADVICE[growth.kind],
     )
