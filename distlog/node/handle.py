@@ -36,7 +36,7 @@ class Assignment(Request, kw_only=True):
 class NodeHandle:
     def __init__(self) -> None:
         self.assignment: Assignment | None = None
-        self._supervisor: Supervisor | None = None
+        self._supervisor = Supervisor("distlog.node.process")
         self._listener: socket.socket | None = None
         self._stdout: int | None = None
 
@@ -53,9 +53,7 @@ class NodeHandle:
                     " record; `distlog merge DIR...` joins them.",
                 )
                 return None
-            if self._supervisor:  # the process of an earlier attempt lacks the socket
-                self._supervisor.kill()
-                self._supervisor = None
+            self._supervisor.kill()  # the process of an earlier attempt lacks the socket
         return host, self._listener.getsockname()[1]
 
     @property
@@ -69,32 +67,26 @@ class NodeHandle:
             self._stdout = os.dup(1)
         listen_fd = self._listener.fileno() if self._listener else None
         self.assignment = replace(assignment, listen_fd=listen_fd, stdout_fd=self._stdout)
-        if not self._supervisor:
-            shared_fds = [fd for fd in (listen_fd, self._stdout) if fd is not None]
-            self._supervisor = Supervisor("distlog.node.process", shared_fds=shared_fds)
+        self._supervisor.shared_fds = [fd for fd in (listen_fd, self._stdout) if fd is not None]
         self._supervisor.send(self.assignment)
 
     def keep_alive(self) -> None:
-        if self._supervisor:
-            self._supervisor.keep_alive()
+        self._supervisor.keep_alive()
 
     def begin_to_finish(self, failed: bool, deadline: Deadline) -> str:
         """Returns the verdict if that comes ahead of a long merge. `finish` has to follow."""
-        if not self.assignment:
-            return ""
-        self.send(replace(self.assignment, failed=failed, deadline=deadline))
-        assert self._supervisor
+        if self.assignment:
+            self.send(replace(self.assignment, failed=failed, deadline=deadline))
         return self._supervisor.early_answer(deadline.for_last_words)
 
     def finish(self, deadline: Deadline) -> str:
         """Waits for the node process, and returns the lines that end the job's console."""
-        if not (self.assignment and self._supervisor):
+        if not self.assignment:
             return ""
         try:
             last_words = self._supervisor.result(deadline.for_last_words)
             return unmerged_notice(self.assignment.place.home) if last_words is None else last_words
         finally:
-            self._supervisor.kill()
             if self._listener:
                 self._listener.close()
             if self._stdout is not None:

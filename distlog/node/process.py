@@ -21,7 +21,7 @@ from distlog.recording import guard, notices
 from distlog.recording.guard import guarded
 from distlog.recording.recorder import warn_unwritable
 from distlog.shutdown import wrap_up
-from distlog.shutdown.child_process import Parent, leave_signals_to_parent
+from distlog.shutdown.child_process import Parent, serve_until_end
 from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
 from distlog.shutdown.ending import Ending
@@ -150,10 +150,8 @@ def prepare_for_many_nodes() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def main() -> None:
-    leave_signals_to_parent()
+def _run(agent: Parent[Assignment]) -> str | None:
     prepare_for_many_nodes()
-    agent = Parent(Assignment)
     node = _Node(agent.request)
     node.tick()
     while agent.is_connected and not agent.request.deadline:
@@ -161,8 +159,10 @@ def main() -> None:
             node.take_on(assignment)
         node.tick()
     last_words = guarded(node.finish)(agent.answer if agent.is_connected else notices.say)
-    if last_words is None:
-        os._exit(1)  # the transport's threads never return
-    if not agent.is_connected:
+    if last_words and not agent.is_connected:
         notices.say(last_words)
-    agent.exit_with(last_words)
+    return last_words
+
+
+def main() -> None:
+    serve_until_end(_run, Assignment)

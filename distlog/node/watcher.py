@@ -102,7 +102,4 @@ class _Watcher:
 
 
 def main() -> None:
-    child_process.leave_signals_to_parent()
-    parent = Parent(Request)
-    guarded(_Watcher(parent).run)()
-    parent.exit_with("")
+    child_process.serve_until_end(lambda rank: guarded(_Watcher(rank).run)(), Request)

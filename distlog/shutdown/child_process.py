@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -78,22 +78,24 @@ class Parent(Generic[R]):
         with ignoring(OSError), open(self._answers, "wb", closefd=False) as pipe:
             pipe.write(msgspec.json.encode(answer) + b"\n")
 
-    def exit_with(self, result: str) -> NoReturn:
-        self.answer(result, is_result=True)
-        os._exit(0)  # a library's threads may never return
-
 
 def serve(work: Callable[[Request], str]) -> None:
     """Runs a helper that has only one request to answer."""
     parent = Parent(Request)
-    parent.exit_with(work(parent.request))
+    parent.answer(work(parent.request), is_result=True)
+    os._exit(0)  # a library's threads may never return
 
 
-def leave_signals_to_parent() -> None:
-    """A scheduler signals every process of a job, and a helper still has work to do then."""
+def serve_until_end(work: Callable[[Parent[R]], str | None], kind: type[R]) -> None:
+    """Runs a helper that lasts as long as the job. None from `work` means that it has failed."""
+    # A scheduler signals every process of a job, and this one still has work to do then.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started it may block them all
+    parent = Parent(kind)
+    if (result := work(parent)) is not None:
+        parent.answer(result, is_result=True)
+    os._exit(result is None)
 
 
 def is_alive(pid: int) -> bool:

@@ -47,6 +47,4 @@ def _copy(parent: Parent[Request]) -> str:
 
 
 def main() -> None:
-    child_process.leave_signals_to_parent()
-    parent = Parent(Request)
-    parent.exit_with(_copy(parent))
+    child_process.serve_until_end(_copy, Request)

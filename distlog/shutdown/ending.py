@@ -58,15 +58,10 @@ class Ending:
         self, place: Place, lead: bool, deadline: Deadline, conclude: Callable[[], str]
     ) -> str:
         """Returns the console's last lines. `conclude` merges and exports, and returns its own."""
-        self._hurry_upload()
+        if self._uploader.request:  # a round now sends the ranks' last bytes during the merge
+            guarded(self._uploader.send)(self._uploader.request)
         lines = add_lines(conclude(), self._finish_upload(place, lead, deadline) or []).splitlines()
         return "\n".join(lines + (self._finish_copy(place, deadline) or []))
-
-    @guarded
-    def _hurry_upload(self) -> None:
-        """Any request starts a round, so the ranks' last bytes go up while the run is merged."""
-        if self._uploader.request:
-            self._uploader.send(self._uploader.request)
 
     @guarded
     def _finish_upload(self, place: Place, lead: bool, deadline: Deadline) -> list[str]:

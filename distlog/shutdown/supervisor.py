@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 
 import msgspec
 
@@ -22,22 +21,17 @@ from distlog.store.descriptors import Descriptor
 
 _MAX_STARTS = 10  # a helper that dies this often will not do better the next time
 _REAP_SECONDS = 0.05  # one that waits for a frozen disk cannot even be killed
+_WRITE_SECONDS = 0.01  # between tries to send the rest of a long request
 _VARIABLES = {"DISTLOG": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Supervisor:
     """Runs the `main` of one module in a helper process, from the first `send` on."""
 
-    def __init__(
-        self,
-        module: str,
-        has_console: bool = True,
-        as_orphan: bool = False,
-        shared_fds: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, module: str, has_console: bool = True, as_orphan: bool = False) -> None:
         self.request: Request | None = None  # the latest, which a new process begins with
-        self._module, self._shared_fds = module, shared_fds
-        self._has_console, self._as_orphan = has_console, as_orphan
+        self.shared_fds: list[int] = []  # which a new process inherits
+        self._module, self._has_console, self._as_orphan = module, has_console, as_orphan
         self._owner, self._starts = os.getpid(), 0
         self._lock = threading.Lock()  # a rank's background thread also calls `keep_alive`
         self._process: subprocess.Popen[bytes] | None = None
@@ -61,7 +55,7 @@ class Supervisor:
         if not (self.request and self.is_ours and self._lock.acquire(blocking=False)):
             return
         try:
-            if not self._is_listening() and self._starts < _MAX_STARTS:
+            if self._has_answered_or_gone() and self._starts < _MAX_STARTS:
                 self._start(self.request)
             self._write()
         finally:
@@ -80,9 +74,8 @@ class Supervisor:
 
     def result(self, until: float, may_go_on: bool = False) -> str | None:
         """Returns None if no result comes in time, and then kills a helper that may not go on."""
-        answer = self._next_answer(until)
-        while answer and not answer.is_result:
-            answer = self._next_answer(until)
+        while (answer := self._next_answer(until)) and not answer.is_result:
+            pass
         if not (answer or may_go_on):
             self.kill()
         self._disconnect()
@@ -111,7 +104,7 @@ class Supervisor:
                 stdin=its_requests.fd,
                 stdout=subprocess.DEVNULL,
                 stderr=notices.console_fd if has_console else subprocess.DEVNULL,
-                pass_fds=[its_answers.fd, *self._shared_fds],
+                pass_fds=[its_answers.fd, *self.shared_fds],
                 start_new_session=True,  # Ctrl-C is for the job
             )
         finally:
@@ -128,18 +121,18 @@ class Supervisor:
                 self._process.wait(_REAP_SECONDS)
         self._process, self._pipes, self._unsent, self._received = None, (), b"", b""
 
-    def _has_pipes(self) -> bool:
-        """A script may have closed all its descriptors."""
-        return bool(self._pipes) and all(pipe.is_ours() for pipe in self._pipes)
-
-    def _is_listening(self) -> bool:
-        """A helper has stopped listening once it has answered or died."""
-        return self._has_pipes() and not _poll({self._pipes[1].fd: select.POLLIN}, 0)
+    def _has_answered_or_gone(self, seconds: float = 0) -> bool:
+        if not (self._pipes and all(pipe.is_ours() for pipe in self._pipes)):
+            self._pipes = ()  # a script may close all descriptors
+            return True
+        poll = select.poll()
+        poll.register(self._pipes[1].fd, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
 
     def _write(self) -> None:
         """Writes what fits, and never to a dead helper: a script may not be ignoring SIGPIPE."""
         with ignoring(OSError):
-            while (self._unsent or self._waiting) and self._is_listening():
+            while (self._unsent or self._waiting) and not self._has_answered_or_gone():
                 if not self._unsent:
                     self._unsent, self._waiting = msgspec.json.encode(self._waiting) + b"\n", None
                 self._unsent = self._unsent[os.write(self._pipes[0].fd, self._unsent) :]
@@ -147,36 +140,18 @@ class Supervisor:
     def _next_answer(self, until: float) -> Answer | None:
         """A result stays in `_received`, so that it can be asked for again."""
         while b"\n" not in self._received:
-            if not self._exchange(until):
+            self._write()
+            if self._has_answered_or_gone(min(seconds_until(until), _WRITE_SECONDS)):
+                if not (self._pipes and (received := os.read(self._pipes[1].fd, 1 << 16))):
+                    return None
+                self._received += received
+            elif not seconds_until(until):
                 return None
         line, _, rest = self._received.partition(b"\n")
         answer = msgspec.json.decode(line, type=Answer)
         if not answer.is_result:
             self._received = rest
         return answer
-
-    def _exchange(self, until: float) -> bool:
-        """Reads or writes once. Returns False if the helper is dead or the time is up."""
-        if not self._has_pipes():
-            return False
-        requests, answers = (pipe.fd for pipe in self._pipes)
-        wanted = {answers: select.POLLIN}
-        if self._unsent or self._waiting:
-            wanted[requests] = select.POLLOUT
-        ready = _poll(wanted, seconds_until(until))
-        if answers in ready:
-            received = os.read(answers, 1 << 16)
-            self._received += received
-            return bool(received)
-        self._write()
-        return ready.get(requests) == select.POLLOUT
-
-
-def _poll(wanted: dict[int, int], seconds: float) -> dict[int, int]:
-    poll = select.poll()
-    for fd, events in wanted.items():
-        poll.register(fd, events)
-    return dict(poll.poll(seconds * 1000))
 
 
 def _command(module: str, as_orphan: bool) -> list[str]:

@@ -134,6 +134,4 @@ def _upload(parent: Parent[Request]) -> str:
 
 
 def main() -> None:
-    child_process.leave_signals_to_parent()
-    parent = Parent(Request)
-    parent.exit_with(_upload(parent))
+    child_process.serve_until_end(_upload, Request)

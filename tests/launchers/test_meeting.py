@@ -123,7 +123,7 @@ def test_the_keys_of_thousands_of_nodes_reach_a_node_process_that_reads_late(mon
         agent = Parent(Assignment)
         while not agent.request.deadline:
             agent.receive(1)
-        agent.exit_with(str(len(agent.request.members)))
+        agent.answer(str(len(agent.request.members)), is_result=True)
     """
     monkeypatch.setattr(supervisor, "_command", lambda *_: [sys.executable, "-c", reader, ""])
     node, assignment = (

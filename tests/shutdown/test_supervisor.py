@@ -39,7 +39,7 @@ def main():
     parent.answer("early\\n\\0")
     if parent.request.subject == "hang":
         time.sleep(600)
-    parent.exit_with("x" * 200_000)
+    parent.answer("x" * 200_000, is_result=True)
 """
 
 
