@@ -1,4 +1,4 @@
-"""TorchX components. They only set variables, and wrap `dist.ddp` and the `distlog` command."""
+"""These TorchX components only set variables, and wrap `dist.ddp` and the `distlog` command."""
 
 import shlex
 from typing import Dict, List, Optional
@@ -45,7 +45,7 @@ def ddp(
     constraints: Optional[str] = None,
     ids: Optional[str] = None,
 ) -> specs.AppDef:
-    """dist.ddp with distlog on. The image must have torch-distlog installed.
+    """Runs dist.ddp with distlog on. The image must have torch-distlog installed.
 
     Args:
         script_args: arguments for the script or module

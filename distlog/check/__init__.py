@@ -1,1 +1,1 @@
-"""`distlog check`: real jobs on the user's own machine, and whether distlog got them right."""
+"""`distlog check` runs real jobs on the user's machine, and tests what distlog says of them."""

@@ -34,14 +34,14 @@ class Job:
         script.write_bytes((resources.files("distlog.check") / "job.py.txt").read_bytes())
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         loopback = socket.if_indextoname(1)
-        own = {"DISTLOG": "1", "DISTLOG_DIR": str(folder / "runs"), "OMP_NUM_THREADS": "1"}
-        own |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **variables}
-        self.directory = own["DISTLOG_DIR"]
+        chosen = {"DISTLOG": "1", "DISTLOG_DIR": str(folder / "runs"), "OMP_NUM_THREADS": "1"}
+        chosen |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **variables}
+        self.directory = chosen["DISTLOG_DIR"]
         launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
         with self._console.open("ab") as console:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "torch.distributed.run", *launch, script, case, backend],
-                env=inherited | own,
+                env=inherited | chosen,
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=console,

@@ -1,4 +1,4 @@
-"""The checks. Each returns what it saw, or raises CheckFailed."""
+"""Each check returns what it saw, or raises CheckFailed."""
 
 import functools
 import os
@@ -58,9 +58,9 @@ def run_all() -> Iterator[Result]:
 
 
 def _count_gpus() -> int:
-    """In a process of its own, so that this one holds none."""
-    command, without = [sys.executable, "-c", _COUNT_GPUS], os.environ | {"DISTLOG": "0"}
-    said = subprocess.run(command, env=without, capture_output=True, text=True).stdout.split()
+    """Asks another process, so that this one holds no GPU."""
+    command, variables = [sys.executable, "-c", _COUNT_GPUS], os.environ | {"DISTLOG": "0"}
+    said = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
     return int(said[-1]) if said and said[-1].isdigit() else 0
 
 

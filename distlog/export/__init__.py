@@ -1,4 +1,4 @@
-"""Exporters. Each is a function `(run, target) -> where it went`, found by its name."""
+"""An exporter is a function `(run, target) -> where it went`, found by its name."""
 
 from collections.abc import Callable
 from importlib import metadata
@@ -23,7 +23,7 @@ def exporters() -> dict[str, metadata.EntryPoint]:
 
 
 def check_for_many(name: str, target: str | None) -> None:
-    """Raises if several runs cannot be exported so."""
+    """Raises if the exporter is unknown, or if several runs would overwrite each other's files."""
     _find(name)
     if name in _SAME_NAMES_FOR_EACH_RUN and target and "{run}" not in target:
         raise RunError(f"each run would overwrite the last one's {name} files: put {{run}} in -o.")

@@ -1,4 +1,4 @@
-"""Many runs as one Parquet table for each SQL view, partitioned by day as Hive does it."""
+"""Exports many runs as one Parquet table for each SQL view, partitioned by day as Hive does it."""
 
 import re
 import time

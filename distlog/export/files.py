@@ -1,4 +1,4 @@
-"""Where the exporters that write files put them."""
+"""Puts an exporter's files into a folder or under a URL."""
 
 import contextlib
 import tempfile
@@ -11,7 +11,7 @@ from distlog.store.files import replacing
 
 @contextlib.contextmanager
 def writing(folder: str, name: str) -> Iterator[Path]:
-    """A file to write. It appears as `name` in `folder`, a path or a URL, only once it is whole."""
+    """Yields a file to write, which appears as `name` in `folder` only once it is whole."""
     if is_url(folder):
         from distlog.store.remote import Remote
 

@@ -1,4 +1,4 @@
-"""Log lines and metrics to an OpenTelemetry receiver, as protobuf over HTTP."""
+"""Sends log lines and metrics to an OpenTelemetry receiver, as protobuf over HTTP."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ import msgspec
 
 from distlog.analysis.run import Run
 from distlog.analysis.wording import count
-from distlog.export.own_events import Row, own_rows, streamed
+from distlog.export.unfolding import Row, rows_by_rank, streamed
 from distlog.store.layout import RunError
 
 try:
@@ -120,7 +120,7 @@ def _log_requests(run: Run, resource: list[KeyValue]) -> Iterator[_Request]:
 
 
 def _metric_requests(run: Run, resource: list[KeyValue]) -> Iterator[_Request]:
-    """Each is a gauge. Its step is an exemplar's, since as an attribute each would be a series."""
+    """A metric is a gauge. An exemplar holds the step: an attribute would split the series."""
     query = "SELECT name, attempt, rank, step, epoch_us(time) AS us, value FROM metrics"
     rows = streamed(run, query)
     while batch := list(itertools.islice(rows, _BATCH_POINTS)):
@@ -129,9 +129,9 @@ def _metric_requests(run: Run, resource: list[KeyValue]) -> Iterator[_Request]:
         metrics.resource.attributes.extend(resource)
         scope = metrics.scope_metrics.add()
         scope.scope.name = "distlog"
-        for name, own in itertools.groupby(batch, lambda row: row["name"]):
+        for name, metric_rows in itertools.groupby(batch, lambda row: row["name"]):
             gauge = scope.metrics.add(name=name).gauge
-            for row in own:
+            for row in metric_rows:
                 value = {"time_unix_nano": row["us"] * 1000, "as_double": float(row["value"])}
                 whose = _attributes({_FIELDS[field]: row[field] for field in ("rank", "attempt")})
                 step = _attributes({_FIELDS["step"]: row["step"]})
@@ -142,7 +142,7 @@ def _metric_requests(run: Run, resource: list[KeyValue]) -> Iterator[_Request]:
 
 def _batches(run: Run) -> Iterator[list[LogRecord]]:
     batch, size = [], 0
-    for row in own_rows(run, "logs"):
+    for row in rows_by_rank(run, "logs"):
         batch.append(_log_record(row))
         size += batch[-1].ByteSize()
         if size >= _BATCH_BYTES:

@@ -1,4 +1,4 @@
-"""The SQL views as Parquet files."""
+"""Exports the SQL views as Parquet files."""
 
 import contextlib
 from collections.abc import Mapping

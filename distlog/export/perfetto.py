@@ -1,4 +1,4 @@
-"""A trace in Chrome's JSON format, which Perfetto opens: one group of tracks for each rank."""
+"""Exports a trace in Chrome's JSON format for Perfetto, with a group of tracks for each rank."""
 
 import collections
 import os
@@ -13,7 +13,7 @@ from distlog.events.job import Exit, Failure, Finish, Process, Span, Stall, Step
 from distlog.events.sharding import PlannerCall, Sharding
 from distlog.events.training import Eviction
 from distlog.export.files import writing
-from distlog.export.own_events import own_rows
+from distlog.export.unfolding import rows_by_rank
 from distlog.store import layout
 
 _FILE = "trace.json"
@@ -52,18 +52,18 @@ def export(run: Run, target: str | None) -> str:
 
 def _trace(run: Run) -> Iterator[dict[str, Any]]:
     events: dict[int, dict[int, list[_Event]]] = collections.defaultdict(dict)
-    for row in own_rows(run, "events", f"kind IN {tuple(kind.kind for kind in _KINDS)}"):
+    for row in rows_by_rank(run, "events", f"kind IN {tuple(kind.kind for kind in _KINDS)}"):
         if row["rank"] is not None:
             us = row["us"] + row["clock_offset_us"]
             event = _Event(us, row["attempt"], row["step"], row["kind"], row["data"] or {})
             events[row["rank"]].setdefault(event.attempt, []).append(event)
     for rank, attempts in sorted(events.items()):
-        ordered = (sorted(own, key=lambda event: event.us) for own in attempts.values())
-        yield from _tracks(rank, [piece for own in ordered for piece in _slices(own)])
+        ordered = (sorted(attempt, key=lambda event: event.us) for attempt in attempts.values())
+        yield from _tracks(rank, [piece for attempt in ordered for piece in _slices(attempt)])
 
 
 def _slices(events: list[_Event]) -> Iterator[_Slice]:
-    """Of one rank in one attempt."""
+    """Turns the events of one rank in one attempt into slices."""
     steps = list(_steps([event for event in events if event.kind == Steps.kind]))
     begin, end = events[0].us, steps[0].start_us if steps else events[-1].us
     yield _Slice("set-up", "set-up", begin, max(end - begin, 0), {"attempt": events[0].attempt})

@@ -1,4 +1,4 @@
-"""Metrics as TensorBoard's event files, which W&B can import too."""
+"""Exports metrics as TensorBoard's event files, which W&B can import too."""
 
 import itertools
 import socket
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from distlog.analysis.run import Run
 from distlog.export.files import writing
-from distlog.export.own_events import Row, streamed
+from distlog.export.unfolding import Row, streamed
 from distlog.store import layout
 from distlog.store.layout import RunError
 
@@ -25,7 +25,7 @@ _QUERY = """
 
 
 def export(run: Run, target: str | None) -> str:
-    """A folder for each rank, and one for their mean. TensorBoard shows each as a run."""
+    """Writes a folder for each rank, and one for their mean. TensorBoard shows each as a run."""
     folder = target or str(run.path / layout.EXPORTS / "tensorboard")
     [about] = run.sql("SELECT attempts, (SELECT count(*) FROM metrics) AS values FROM runs")
     if not about["values"]:

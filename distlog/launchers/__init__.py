@@ -1,4 +1,4 @@
-"""One module for each way to start ranks, with a `LAUNCHER` that states its abilities."""
+"""Each way to start ranks has a module here, with a `LAUNCHER` that states its abilities."""
 
 import functools
 

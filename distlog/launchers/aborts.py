@@ -1,4 +1,4 @@
-"""Why native code aborted a rank. It says so only on stderr, which the launcher shares."""
+"""Finds why native code aborted a rank. It says so only on stderr, which the launcher shares."""
 
 import os
 import re
@@ -14,14 +14,14 @@ _attempt_began_at = 0
 
 
 def begin_attempt() -> None:
-    """What the console holds so far is about other ranks."""
+    """Notes where the console ends, since what it holds so far is about earlier ranks."""
     global _attempt_began_at
     with ignoring(OSError):
         _attempt_began_at = os.fstat(2).st_size
 
 
 def message_on_console(rank: int) -> str | None:
-    """Where stderr is a file, as under a scheduler. A terminal or a pipe cannot be read back."""
+    """Reads stderr back if it is a file, as under a scheduler, and not a terminal or a pipe."""
     with ignoring(OSError):
         status = os.fstat(2)
         if stat.S_ISREG(status.st_mode):
@@ -32,7 +32,7 @@ def message_on_console(rank: int) -> str | None:
 
 
 def reason_in(console: str, rank: int) -> str | None:
-    """The last one that names this rank, or else the last of all."""
+    """Returns the last reason that names this rank, or else the last of all."""
     reasons = _REASON.findall(console)
-    own = [reason for reason in reasons if str(rank) in _RANK.findall(reason)]
-    return (own or reasons)[-1][:2000] if reasons else None
+    of_rank = [reason for reason in reasons if str(rank) in _RANK.findall(reason)]
+    return (of_rank or reasons)[-1][:2000] if reasons else None

@@ -1,4 +1,4 @@
-"""What agents agree on through torchrun's store. No call here waits for another agent.
+"""Lets agents agree through torchrun's store. No call here waits for another agent.
 
 Whoever reaches that store can read it, so nothing secret goes in.
 """
@@ -32,13 +32,16 @@ class AgentStore:
         return f"distlog/{self._job}/{name}"
 
     def run(self, proposed: Identity, first_attempt: int) -> tuple[Identity, int]:
-        """Both come from one agent: another may already see the new attempt in a shared folder."""
+        """Agrees on the run and its first attempt.
+
+        Both come from one agent, since another may already see the new attempt in a shared folder.
+        """
         self._store.compare_set(self._key(f"first/{proposed.id}"), "", str(first_attempt))
         agreed = agree(self._store, f"{self._job}/run", proposed)
         return agreed, int(self._store.compare_set(self._key(f"first/{agreed.id}"), "", "0"))
 
     def attempt(self, previous: int) -> int:
-        """TORCHELASTIC_RESTART_COUNT will not do: it differs between the nodes of one attempt."""
+        """Agrees on the attempt, since TORCHELASTIC_RESTART_COUNT differs between its nodes."""
         latest = int(self._store.compare_set(self._key("latest"), "", "-1"))
         # Static rendezvous has no rounds. There, a node that restarts joins any newer attempt.
         start = f"after/{previous}" if self._round is None else f"round/{self._round}"
@@ -46,10 +49,8 @@ class AgentStore:
         self._attempt = max(agreed, latest)
         self._store.compare_set(self._key("latest"), str(latest), str(self._attempt))
         network = _network()
-        if (
-            self._store.compare_set(self._key(f"network/{self._attempt}"), "", network)
-            != network.encode()
-        ):
+        first_network = self._store.compare_set(self._key(f"network/{self._attempt}"), "", network)
+        if first_network != network.encode():
             self._store.set(self._key(f"several hosts/{self._attempt}"), "yes")
         return self._attempt
 
@@ -85,13 +86,13 @@ class AgentStore:
         return msgspec.json.decode(self._store.get(key), type=Contact)
 
     def collector_out_of_reach(self) -> str | None:
-        """The master address, if it has put the collector of several hosts on loopback."""
+        """Returns the master address if it has put the collector of several hosts on loopback."""
         keys = [self._key(f"{name}/{self._attempt}") for name in ("loopback", "several hosts")]
         return self._store.get(keys[0]).decode() if self._store.check(keys) else None
 
 
 def _network() -> str:
-    """The same for agents that share a loopback interface. Containers repeat host names."""
+    """Names this agent's loopback interface. A host name may not do: containers repeat them."""
     with ignoring(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
             "/proc/self/ns/net"

@@ -1,4 +1,4 @@
-"""Lightning and Fabric, whose first rank on a node runs the script again for each other one."""
+"""Under Lightning and Fabric, a node's first rank runs the script again for each other one."""
 
 import os
 from typing import Any
@@ -17,8 +17,8 @@ from distlog.recording.recorder import active
 
 _MODULE = "strategies.launchers.subprocess_script"
 _FABRIC = (f"lightning.fabric.{_MODULE}", f"lightning_fabric.{_MODULE}")
-_started: dict[int, Any] = {}  # the processes by rank, until their exits are recorded
-_owner = 0
+# The ranks' processes until their exits are recorded, by their parent's pid and then by rank.
+_started: dict[int, dict[int, Any]] = {}
 
 
 def _find_rank() -> int | None:
@@ -80,24 +80,25 @@ def _become_first_rank(launcher: Any) -> bool:
 
 @guarded
 def _remember(launcher: Any) -> None:
-    global _owner
-    here, _owner = active().where(), os.getpid()
+    here = active().where()
     here.publish()  # what this rank starts from now on is its child
-    _started.update(enumerate(launcher.procs, start=(here.rank or 0) + 1))
+    children = _started.setdefault(os.getpid(), {})
+    children.update(enumerate(launcher.procs, start=(here.rank or 0) + 1))
 
 
 @guarded
 def _record_exits() -> None:
-    for rank, process in list(_started.items()) if _owner == os.getpid() else ():
+    children = _started.get(os.getpid(), {})  # a forked child has none
+    for rank, process in list(children.items()):
         if process.poll():
-            active().emit(Exit(rank=rank, code=_started.pop(rank).returncode))
+            active().emit(Exit(rank=rank, code=children.pop(rank).returncode))
 
 
 def _before_killing_all(*args: Any, **kwargs: Any) -> None:
     """A child has failed, and Lightning is about to send SIGKILL to the others and to itself."""
     _record_exits()
-    if _owner == os.getpid():
-        alive = [rank for rank, process in _started.items() if process.returncode is None]
+    if (children := _started.get(os.getpid())) is not None:
+        alive = [rank for rank, process in children.items() if process.returncode is None]
         for rank in [active().where().rank or 0, *alive]:
             active().emit(Exit(rank=rank, stopped_by_launcher=True))
 

@@ -1,4 +1,4 @@
-"""How a job's agents find the collector and learn each other's public keys. None of them waits."""
+"""A job's agents find the collector and learn each other's public keys. None of them waits."""
 
 import math
 import time
@@ -17,7 +17,7 @@ _LATE_LOOK_SECONDS = 5  # between node 0's later looks, which must cost torchrun
 
 
 class Meeting:
-    """One agent's side, over all its attempts. It passes what it learns to the node process."""
+    """Takes one agent's part in all attempts, and passes what it learns to the node process."""
 
     def __init__(self, node: NodeHandle) -> None:
         self._node = node

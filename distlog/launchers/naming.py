@@ -13,7 +13,7 @@ from distlog.store.layout import Identity
 
 
 def script_name(command: list[str]) -> str:
-    """'train' for `python train.py` and for `python -m pkg.train`."""
+    """Returns 'train' for `python train.py` and for `python -m pkg.train`."""
     words = [word for word in command if word not in ("-u", "-m")]
     if len(words) > 1 and Path(words[0]).name.startswith("python"):
         words = words[1:]
@@ -27,14 +27,14 @@ def new_identity(settings: Settings, command: list[str]) -> Identity:
 
 
 def of_job(settings: Settings, command: list[str]) -> tuple[Identity, int]:
-    """The run and its next attempt, for a launcher. A requeued job goes on with its earlier run."""
+    """Returns a launcher's run and next attempt. A requeued job goes on with its earlier run."""
     identity, is_earlier = _in_slurm_job(settings, command)
     last = requeueing.last_attempt(Path(settings.dir, identity.id)) if is_earlier else None
     return identity, 0 if last is None else last + 1
 
 
 def of_task(settings: Settings, command: list[str], launch: str = "") -> tuple[Identity, int]:
-    """As `of_job`, for one of several ranks. Those of one `launch` get one run with no exchange."""
+    """Returns one rank's run and attempt. The ranks of one `launch` all derive one run."""
     (identity, is_earlier), job = _in_slurm_job(settings, command), slurm.job()
     if job and launch and not is_earlier:
         stamp = "%Y%m%d-%H%M%S" if job.started else "%Y%m%d-000000"
@@ -44,7 +44,7 @@ def of_task(settings: Settings, command: list[str], launch: str = "") -> tuple[I
 
 
 def _in_slurm_job(settings: Settings, command: list[str]) -> tuple[Identity, bool]:
-    """The run, and whether it is an earlier one."""
+    """Returns the run, and whether it is an earlier one."""
     identity = new_identity(settings, command)
     if job := slurm.job():
         label = requeueing.label(identity.name, job.id, command)
@@ -54,8 +54,8 @@ def _in_slurm_job(settings: Settings, command: list[str]) -> tuple[Identity, boo
     return identity, False
 
 
-def agree(store: Any, key: str, mine: Identity) -> Identity:
+def agree(store: Any, key: str, proposed: Identity) -> Identity:
     """The first to ask names the run, so nobody waits for a peer that has distlog off."""
-    first = store.compare_set(f"distlog/{key}", "", msgspec.json.encode(mine).decode())
+    first = store.compare_set(f"distlog/{key}", "", msgspec.json.encode(proposed).decode())
     agreed = msgspec.json.decode(first, type=Identity)
-    return agreed if layout.RUN_ID.fullmatch(agreed.id) else mine
+    return agreed if layout.RUN_ID.fullmatch(agreed.id) else proposed

@@ -1,4 +1,4 @@
-"""Plain `python`, and any launcher that only sets a variable for each rank."""
+"""Covers plain `python`, and any launcher that only sets a variable for each rank."""
 
 from distlog.events.job import NO_LAUNCHER, Abilities
 from distlog.launchers.launcher import Launcher, number_from

@@ -1,4 +1,4 @@
-"""The end of a rank's own code, which under Ray is not the end of its process."""
+"""Ends a rank's record when its code ends, which under Ray is before its process does."""
 
 from distlog.events.job import End, Finish
 from distlog.launchers import watcher

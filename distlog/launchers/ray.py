@@ -1,4 +1,4 @@
-"""Ray Train. Each `fit()` is a run, which passes through three kinds of process.
+"""Under Ray Train each `fit()` is a run, which passes through three kinds of process.
 
 The driver names the run and gives the verdict. The controller starts each attempt and stops its
 workers. A worker trains in a thread, catches what that raises, and lives on until it is killed.
@@ -41,7 +41,7 @@ def _place_of_fit() -> Place | None:
 
 
 def _attach_variables(module: Any) -> None:
-    """These go from the driver to the controller, and on to the workers, on whatever node."""
+    """Has Ray pass our variables from the driver to the controller, and on to every worker."""
     module.ENV_VARS_TO_PROPAGATE.update(("DISTLOG", place.VARIABLE))
 
 
@@ -101,8 +101,8 @@ class _Fit:
 
     def _withdraw(self) -> None:
         place.withdraw()
-        if own := active().place:
-            own.publish()
+        if driver_place := active().place:
+            driver_place.publish()
 
     @guarded
     def fail(self, error: BaseException) -> None:
@@ -157,7 +157,9 @@ def _begin_attempt(arguments: dict[str, Any]) -> None:
 def _before_shutdown(group: Any, *args: Any, **kwargs: Any) -> None:
     """What the workers that are still running raise from now on is Ray's doing."""
     status = group.get_latest_poll_status() if group.has_started() else None
-    workers = status.worker_statuses.items() if status else ()
+    if not status:
+        return
+    workers = status.worker_statuses.items()
     running = [rank for rank, worker in workers if worker.running and not worker.error]
     _record([Exit(rank=rank, stopped_by_launcher=True) for rank in running])
 

@@ -1,4 +1,4 @@
-"""What any launcher records about its ranks: torchrun's agent, `mp.spawn` or `run_ranks`."""
+"""Makes the events that any launcher records: torchrun's agent, `mp.spawn` or `run_ranks`."""
 
 import os
 import signal
@@ -38,7 +38,7 @@ def start_event(place: Place) -> Start:
 
 
 def tell_launcher(place: Place) -> None:
-    """For a rank whose process group gave it another rank or run than its launcher did."""
+    """Leaves the launcher this rank's place, since its process group may have changed it."""
     if place.scratch:
         with ignoring(OSError):
             Path(place.scratch, str(os.getpid())).write_bytes(msgspec.json.encode(place))

@@ -23,7 +23,7 @@ def digest(text: str) -> str:
 
 
 def label(name: str, job: str, command: list[str]) -> str:
-    """What stands in a run's id for its name. One job may run a script with several arguments."""
+    """Returns the name in a run's id. It covers the arguments, since a job may vary them."""
     return f"{name[:30]}-{job}.{digest(' '.join(command))}"
 
 
@@ -40,7 +40,7 @@ def last_attempt(run: Path) -> int | None:
 
 
 def _find(directory: Path, wanted: str) -> Identity | None:
-    """The newest with the same arguments, or the only one: a restart may add `--resume`."""
+    """Finds the job's newest run with these arguments, or its only one: `--resume` may be new."""
     stem, _, arguments = layout.new_run_id(wanted)[16:-5].rpartition(".")
     pattern = re.compile(rf"\d{{8}}-\d{{6}}-{re.escape(stem)}\.(\w{{4}})-\w{{4}}")
     of_job = [match for name in layout.names_in(directory) if (match := pattern.fullmatch(name))]

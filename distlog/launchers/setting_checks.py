@@ -1,4 +1,4 @@
-"""The settings as a job starts with them, checked also for the names that they hold."""
+"""Reads the settings as a job starts, and checks the integrations and exporters that they name."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +10,7 @@ from distlog.settings import Settings, suggestion
 
 
 def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[str]]:
-    """The settings, and one sentence for each thing in them that will have no effect."""
+    """Returns the settings, and one sentence for each thing in them that will have no effect."""
     chosen, problems = settings.read(overrides)
     return chosen, [*problems, *_unknown_integrations(chosen), *_unknown_exporters(chosen)]
 

@@ -1,4 +1,4 @@
-"""Slurm: the ranks that `srun` starts, and the job that any launcher runs in."""
+"""Recognises the ranks that `srun` starts, and the Slurm job that any launcher runs in."""
 
 import os
 

@@ -47,7 +47,7 @@ def _become_launcher(ranks: int) -> None:
     before = active().where()
     may_launch = before.is_own_launcher or _is_ours(before)
     if not may_launch or sys.modules["torch"].distributed.is_initialized():
-        return  # a rank's helpers are its children, not ranks
+        return  # what a rank spawns are its children, not ranks
     if scratch := new_scratch():
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     here = replace(
@@ -83,7 +83,7 @@ def _wrap_child(original: Any) -> Any:
 
 
 class _Observed:
-    """The user's function, which torch calls with the process's index first."""
+    """Wraps the user's function, which torch calls with the process's index first."""
 
     def __init__(self, function: Any) -> None:
         self.function = function

@@ -11,6 +11,7 @@ import socket
 import sys
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from distlog.events.codec import Payload
@@ -40,8 +41,15 @@ from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Identity
 from distlog.store.spool import Spool
 
-_job: "_Job | None" = None
-runs_opened = 0
+
+class _Agents(msgspec.Struct):
+    """Counts this process's runs, since a script may start one agent after another."""
+
+    job: "_Job | None" = None  # of the agent that is running
+    runs_opened: int = 0
+
+
+agents = _Agents()
 
 
 def _find_rank() -> int | None:
@@ -74,13 +82,12 @@ def _attach(module: Any) -> None:
 
 def _wrap_run(original: Any) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
-        global _job
-        _job, result = guarded(_Job)(), None
+        agents.job, result = guarded(_Job)(), None
         try:
             result = original(*args, **kwargs)
             return result
         finally:
-            job, _job = _job, None
+            job, agents.job = agents.job, None
             if job:
                 job.finish(result)
 
@@ -89,34 +96,34 @@ def _wrap_run(original: Any) -> Any:
 
 def _wrap_start(original: Any) -> Any:
     def start_workers(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _job:
-            _job.prepare(self)
+        if agents.job:
+            agents.job.prepare(self)
         try:
             pids = original(self, *args, **kwargs)
         except Exception as error:
-            if _job:
-                _job.could_not_start(self, error)
+            if agents.job:
+                agents.job.could_not_start(self, error)
             raise
-        if _job:
-            _job.started(self, pids)
+        if agents.job:
+            agents.job.started(self, pids)
         return pids
 
     return start_workers
 
 
 def _tick(*args: Any, **kwargs: Any) -> None:
-    if _job:
-        _job.tick()
+    if agents.job:
+        agents.job.tick()
 
 
 def _wrap_close(original: Any) -> Any:
     def close(self: Any, *args: Any, **kwargs: Any) -> Any:
-        alive = _job.before_close(self, sys.exc_info()[1]) if _job else None
+        alive = agents.job.before_close(self, sys.exc_info()[1]) if agents.job else None
         try:
             return original(self, *args, **kwargs)
         finally:
-            if _job and alive is not None:
-                _job.record_exits(self, alive)
+            if agents.job and alive is not None:
+                agents.job.record_exits(self, alive)
 
     return close
 
@@ -130,7 +137,7 @@ def _exit_codes(context: Any) -> dict[int, int | None]:
 
 
 class _Job:
-    """One agent's part in a run, over all its attempts."""
+    """Takes one agent's part in a run, over all its attempts."""
 
     _spool: Spool
 
@@ -176,8 +183,7 @@ class _Job:
         self._meeting.join(store, group.group_rank, group.master_addr, self._settings.port)
 
     def _first_place(self, identity: Identity) -> Place:
-        global runs_opened
-        runs_opened += 1
+        agents.runs_opened += 1
         here = Place(
             settings=self._settings,
             identity=identity,
@@ -215,7 +221,7 @@ class _Job:
 
     @guarded
     def could_not_start(self, agent: Any, error: Exception) -> None:
-        """As when the program of --no-python is missing."""
+        """Records that no worker came up, as when the program of --no-python is missing."""
         if self._place:
             group = agent._worker_group
             failure = reports.launch_failure(error, group.group_world_size, len(group.workers))
@@ -290,7 +296,7 @@ class _Job:
 
 
 def _redirect(logs: Any, merged: bool) -> bool:
-    """Whether the workers' output goes to files. For one merged console, it has to."""
+    """Returns whether the workers' output goes to files, which a merged console turns on."""
     from torch.distributed.elastic.multiprocessing.api import Std
 
     if merged:

@@ -38,12 +38,13 @@ def _note_arrivals(result: object, holder: Any, *args: Any, **kwargs: Any) -> No
 
 def _wrap_launch(original: Any) -> Any:
     def launch_agent(*args: Any, **kwargs: Any) -> Any:
-        runs_before = torchrun.runs_opened
+        runs_before = torchrun.agents.runs_opened
         _arrived.clear()
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            if torchrun.runs_opened == runs_before and not torchrun.INTEGRATION.is_disabled:
+            has_no_run = torchrun.agents.runs_opened == runs_before
+            if has_no_run and not torchrun.INTEGRATION.is_disabled:
                 _record_of_agent(error, arguments_of(original, args, kwargs))
             raise
 
@@ -63,7 +64,7 @@ def _wrap_config(original: Any) -> Any:
 
 @guarded
 def _record_of_options(error: Exception, options: Any) -> None:
-    """As with --nproc-per-node=gpu on a host whose GPUs have failed."""
+    """Records options that torchrun refused, such as --nproc-per-node=gpu with no working GPU."""
     command = [options.training_script, *options.training_script_args]
     _record(reports.launch_failure(error, nodes=1, ranks_per_node=1), command)
 

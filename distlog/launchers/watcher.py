@@ -1,4 +1,4 @@
-"""A rank's handle on its watcher process, which stands in for the node process of an agent."""
+"""Starts and stops a rank's watcher process, which stands in for the node process of an agent."""
 
 import time
 

@@ -1,1 +1,1 @@
-"""The node process: watching from outside, shipping, the live console and native output."""
+"""The node process and the watcher observe ranks from outside, and speak while the job runs."""

@@ -1,4 +1,4 @@
-"""The agent's handle on its node process. Nothing here blocks for longer than the exit deadline."""
+"""The agent talks to its node process through this, and never waits past the exit deadline."""
 
 import ipaddress
 import os

@@ -24,7 +24,7 @@ class MemoryWatch:
         self._oom_kills = collections.deque([self._limit.count_oom_kills()], _KEPT)
 
     def __contains__(self, rank: int) -> bool:
-        """Whether the rank was alive at the last sample."""
+        """Returns whether the rank was alive at the last sample."""
         return rank in self._processes
 
     def sample(self, ending: bool = False) -> list[Memory]:
@@ -51,7 +51,7 @@ class MemoryWatch:
         return ended
 
     def latest(self) -> list[Memory]:
-        """Of the ranks that are still alive."""
+        """Returns the last samples of each rank that is still alive."""
         return [self._last_samples(rank, self._oom_kills[-1]) for rank in self._processes]
 
     def _last_samples(self, rank: int, oom_kills: int) -> Memory:

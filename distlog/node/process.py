@@ -1,4 +1,4 @@
-"""The node process: watches the workers from outside, ships or collects, and merges at the end.
+"""The node process watches the workers from outside, ships or collects, and merges at the end.
 
 It is a process of its own because a thread inside a TCPStore call aborts its process at exit, and
 can block while it holds the GIL.
@@ -31,7 +31,7 @@ from distlog.transport.sealing import CollectorSeal, KeyPair
 from distlog.transport.shipper import Shipper
 
 _TICK_SECONDS = 0.25
-_MAX_SHIPPERS = 200
+_MAX_SHIPPER_STARTS = 200
 
 
 class _Node:
@@ -42,7 +42,7 @@ class _Node:
         self._collector: Collector | None = None
         self._seal: CollectorSeal | None = None
         self._shipper: Shipper | None = None
-        self._shippers = 0
+        self._shipper_starts = 0
         guard.sink = lambda error: self._attempt.spool.emit(error)
         self._ending = Ending()
         self._ending.start_uploader(assignment.place, lead=assignment.node == 0)
@@ -79,8 +79,8 @@ class _Node:
             self._start_collector(assignment.listen_fd, keys)
         if self._shipper and (self._shipper.stuck or self._shipper.collector != collector):
             self._shipper.abandoned, self._shipper = True, None
-        if keys and collector and not self._shipper and self._shippers < _MAX_SHIPPERS:
-            self._shippers += 1
+        if keys and collector and not self._shipper and self._shipper_starts < _MAX_SHIPPER_STARTS:
+            self._shipper_starts += 1
             self._shipper = Shipper(
                 place.run.name, place.spools, collector, keys, self._on_clock, assignment.nodes
             )
@@ -112,18 +112,18 @@ class _Node:
 
         return self._ending.finish(place, lead, deadline, conclude)
 
-    def _collect(self, patience: float, tell_early: Callable[[str], object]) -> str:
+    def _collect(self, until: float, tell_early: Callable[[str], object]) -> str:
         assignment = self._assignment
         self._attempt.watch(ending=True)
         self._connect()
         if shipper := self._shipper:
             shipper.finish()
-            while time.monotonic() < patience and not (shipper.delivered or shipper.refused):
+            while time.monotonic() < until and not (shipper.delivered or shipper.refused):
                 time.sleep(0.01)
             if shipper.delivered:
                 return self._own_verdict()
         finished = self._collector.finished if self._collector else set()
-        while self._collector and len(finished) < assignment.peers and time.monotonic() < patience:
+        while self._collector and len(finished) < assignment.peers and time.monotonic() < until:
             time.sleep(0.01)
         if assignment.node == 0 or not assignment.collector:
             self._console.show_lines(ending=True)
@@ -137,7 +137,7 @@ class _Node:
         return wrap_up.last_words(assignment.place, tell_early)
 
     def _own_verdict(self) -> str:
-        """Rank 0's node may wait in a collective for a long time yet."""
+        """Gives this node's verdict, since rank 0's node may wait in a collective for long yet."""
         if not self._assignment.failed:
             return ""
         return wrap_up.own_verdict(self._assignment.place, self._attempt.ranks)

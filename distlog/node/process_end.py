@@ -1,4 +1,4 @@
-"""When and how a process ends that is no child of ours."""
+"""Finds out when and how a process ends that is no child of ours."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""The watcher process: does for one rank that has no agent what the node process does for a node.
+"""The watcher process does for one rank that has no agent what the node process does for a node.
 
 It samples the rank's memory, notices its stalls and records its death. Rank 0's also speaks of
 hangs, and gives the verdict if rank 0 does not live to do so.

@@ -1,11 +1,11 @@
-"""Turning distlog on, the launcher's side of a job, and `gather()`."""
+"""Turns distlog on in a process, works out its run and rank, and provides `gather()`."""
 
 import os
 import sys
 
 
 def start_from_environment() -> None:
-    """Called by distlog.pth as Python starts."""
+    """distlog.pth calls this as Python starts."""
     try:
         from distlog.runtime.activation import activate_at_start
 

@@ -81,5 +81,6 @@ def init(**settings: Any) -> None:
                 f"init({key}=...) is ignored: this job already records to {where.home}."
             )
     opened = recorder.active().place
-    for problem in problems if settings and opened and not opened.rank else ():
-        say_once(problem, problem)
+    if settings and opened and not opened.rank:
+        for problem in problems:
+            say_once(problem, problem)

@@ -1,4 +1,4 @@
-"""`distlog.gather()`."""
+"""Implements `distlog.gather()`, which brings the ranks' records together while the job runs."""
 
 import sys
 from typing import Any

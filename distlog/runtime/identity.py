@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from distlog.launchers import all_launchers, naming, plain, reports, watcher
@@ -18,8 +19,13 @@ from distlog.settings import Settings
 from distlog.store import layout
 from distlog.store.layout import Identity
 
-_forked = False
-_agreed = False
+
+class _Process(msgspec.Struct):
+    is_forked: bool = False
+    has_joined_group: bool = False
+
+
+_process = _Process()
 
 
 def install() -> None:
@@ -28,13 +34,12 @@ def install() -> None:
 
 
 def _after_fork() -> None:
-    global _forked, _agreed
-    _forked, _agreed = True, False
+    _process.is_forked, _process.has_joined_group = True, False
     active().reset()
 
 
 def rank_given_by(parent: Place | None) -> int | None:
-    """This process's rank, if the process that published `parent` launched it as one."""
+    """Returns this process's rank, if the process that published `parent` launched it as one."""
     if parent and parent.role == LAUNCHER:
         return all_launchers()[parent.launcher].find_rank()
     return None
@@ -45,7 +50,7 @@ def belongs_to_job() -> bool:
     if parent and parent.role == LAUNCHER:
         return rank_given_by(parent) is not None
     # DataLoader workers do. A tool that a rank runs does not, until it records something itself.
-    is_multiprocessing_child = _forked or "--multiprocessing-fork" in sys.orig_argv
+    is_multiprocessing_child = _process.is_forked or "--multiprocessing-fork" in sys.orig_argv
     return bool(parent) and is_multiprocessing_child
 
 
@@ -85,7 +90,7 @@ def _since_process_start(identity: Identity) -> Identity:
 
 
 def _launcher_outside_distlog() -> Launcher:
-    """Such a one leaves no place to inherit, and is known by its variables."""
+    """Recognises a launcher by its variables, since one without distlog publishes no place."""
     for launcher in all_launchers().values():
         is_candidate = not launcher.abilities.sees_exit_codes and launcher is not plain.LAUNCHER
         if is_candidate and launcher.find_rank() is not None:
@@ -96,11 +101,10 @@ def _launcher_outside_distlog() -> Launcher:
 @guarded
 def _join(c10d: Any) -> None:
     """The first process group tells a process its true rank, and its peers."""
-    global _agreed
     here, group = active().where(), c10d._get_default_group()
-    if _agreed or c10d.get_backend(group) == "fake":
+    if _process.has_joined_group or c10d.get_backend(group) == "fake":
         return
-    _agreed = True
+    _process.has_joined_group = True
     if not (here.abilities.names_the_run and here.role == RANK):
         here = _as_in_group(here, group, c10d._get_default_store())
         active().move(here)

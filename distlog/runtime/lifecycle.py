@@ -6,6 +6,8 @@ import socket
 import sys
 import threading
 
+import msgspec
+
 from distlog.events.job import Process
 from distlog.launchers import rank_end, reports, watcher
 from distlog.recording.guard import guarded
@@ -13,7 +15,13 @@ from distlog.recording.place import CHILD, LAUNCHER, inherited
 from distlog.recording.recorder import active
 from distlog.shutdown import without_node
 
-_forked = _forked_outside_a_job = False
+
+class _Origin(msgspec.Struct):
+    is_forked: bool = False
+    is_forked_outside_a_job: bool = False
+
+
+_origin = _Origin()
 
 
 def install() -> None:
@@ -28,8 +36,7 @@ def install() -> None:
 
 
 def _after_fork() -> None:
-    global _forked, _forked_outside_a_job
-    _forked, _forked_outside_a_job = True, inherited() is None
+    _origin.is_forked, _origin.is_forked_outside_a_job = True, inherited() is None
 
 
 @guarded
@@ -49,8 +56,8 @@ def _start() -> None:
 def _finish() -> None:
     place = active().place if rank_end.finish() else None
     # Ranks that a script forks by hand skip atexit, and no parent ends their job.
-    if place and _forked_outside_a_job and place.world_size > 1:
+    if place and _origin.is_forked_outside_a_job and place.world_size > 1:
         atexit.unregister(rank_end.close)
         rank_end.close()
-    elif _forked:
+    elif _origin.is_forked:
         watcher.stop()

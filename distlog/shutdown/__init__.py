@@ -1,1 +1,1 @@
-"""The end of a job: the verdict, the merge, exports and the upload."""
+"""Supervises the helper processes, and ends a job: verdict, merge, exports, upload and copy."""

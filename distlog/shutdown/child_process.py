@@ -1,4 +1,4 @@
-"""A helper process's side of the pipes to the process that started it. See `supervisor.py`.
+"""A helper process talks to the process that started it through this. See `supervisor.py`.
 
 Each message is a line of JSON. A request goes through a pipe because anyone on the host can read
 a command line.

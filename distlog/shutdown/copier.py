@@ -1,4 +1,4 @@
-"""The copier process: takes what a launcher's processes wrote locally to DISTLOG_DIR.
+"""The copier process takes what a launcher's processes wrote locally to DISTLOG_DIR.
 
 It alone waits when that disk is frozen. It outlives the job if it must, and has no console, since
 whoever reads the job's output would wait for that to be closed.

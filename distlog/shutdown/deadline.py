@@ -1,4 +1,4 @@
-"""How DISTLOG_EXIT_SECONDS is shared out among the things that end a job."""
+"""Shares DISTLOG_EXIT_SECONDS out among the things that end a job."""
 
 import time
 
@@ -24,12 +24,12 @@ class Deadline(msgspec.Struct, frozen=True):
 
     @property
     def seconds_for_scheduler(self) -> float:
-        """To answer why it ends the job."""
+        """The scheduler gets this long to answer why it ends the job."""
         return min(self.seconds / 8, 2.0)
 
     @property
     def for_other_nodes(self) -> float:
-        """To send the rest of their records. The merge needs the time after that."""
+        """The other nodes may send their records until then. The merge needs the rest."""
         return self.began + self.seconds * 0.6
 
     def for_exports(self, upload_follows: bool) -> float:
@@ -39,7 +39,7 @@ class Deadline(msgspec.Struct, frozen=True):
 
     @property
     def for_delivery(self) -> float:
-        """Of the exports and the upload."""
+        """The exports, and a node process's upload, must be done by then."""
         return self.for_last_words - _HAND_OVER_SECONDS
 
     @property
@@ -49,7 +49,7 @@ class Deadline(msgspec.Struct, frozen=True):
 
     @property
     def for_copies(self) -> float:
-        """Of what the merge has made, which may have had all the time until then."""
+        """The merged run may be copied until then, even if the merge has used all its time."""
         return self.began + self.seconds * 0.92
 
     @property

@@ -1,4 +1,4 @@
-"""DISTLOG_EXPORT: runs the exporters at the end of a job, each in a process of its own."""
+"""Runs the exporters of DISTLOG_EXPORT at the end of a job, each in a process of its own."""
 
 from distlog.recording.guard import guarded
 from distlog.recording.place import Place

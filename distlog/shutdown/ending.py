@@ -1,4 +1,4 @@
-"""The one sequence that ends a job: conclude its run, finish the upload, then finish the copy.
+"""Every job ends in one sequence: conclude its run, finish the upload, then finish the copy.
 
 Under torchrun the node process has the uploader, so that a run goes up merged even if the agent
 is killed, and the agent has the copier. With no node process, one process has both.

@@ -1,4 +1,4 @@
-"""The uploader process: copies a run to DISTLOG_UPLOAD while it grows, and tells TorchX's trackers.
+"""The uploader process copies a run to DISTLOG_UPLOAD while it grows, and tells TorchX's trackers.
 
 It is a process of its own so that a store that hangs holds up nothing else, and so that the last
 bytes still go up after the process that started it was killed.

@@ -1,4 +1,4 @@
-"""Multiprocess gloo tests, and CPU stand-ins for ITEP's CUDA-only operators."""
+"""Provides gloo ranks for tests, and CPU stand-ins for ITEP's CUDA-only operators."""
 
 from distlog.testing.itep_cpu import install_itep_cpu_ops
 from distlog.testing.ranks import run_ranks

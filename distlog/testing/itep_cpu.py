@@ -1,4 +1,4 @@
-"""CPU stand-ins for the FBGEMM operators that TorchRec's ITEP calls.
+"""Provides CPU stand-ins for the FBGEMM operators that TorchRec's ITEP calls.
 
 fbgemm-gpu-cpu ships none of the three pruning operators. This module defines any that are
 missing and gives a CPU kernel to any that lack one; existing kernels are left alone.
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 _DECAY = 0.98
-_library: Any = None
+_libraries: list[Any] = []  # registrations last only as long as their library object
 
 
 def _spans(buffer_offsets: Any) -> list[tuple[int, int]]:
@@ -146,19 +146,17 @@ def _keep_empty_ranks_on_cpu() -> None:
 
 def install_itep_cpu_ops() -> None:
     """Lets ITEP train on CPU, for tests and demos. Call it before the model is sharded."""
-    global _library
-    if _library is not None:
+    if _libraries:
         return
     import fbgemm_gpu  # noqa: F401  (its own definitions must come first)
 
-    _library = torch.library.Library(
-        "fbgemm", "FRAGMENT"
-    )  # registrations last as long as this object
+    library = torch.library.Library("fbgemm", "FRAGMENT")
+    _libraries.append(library)
     for kernel, signature in _OPS.items():
         name = kernel.__name__
         if not hasattr(torch.ops.fbgemm, name):
-            _library.define(name + signature)
+            library.define(name + signature)
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"fbgemm::{name}", "CPU"):
-            _library.impl(name, kernel, "CPU")
+            library.impl(name, kernel, "CPU")
     _reset_rows_on_cpu()
     _keep_empty_ranks_on_cpu()

@@ -1,4 +1,4 @@
-"""`run_ranks`: real gloo ranks, forked so that they share the test's imports."""
+"""`run_ranks` starts real gloo ranks, forked so that they share the test's imports."""
 
 import contextlib
 import datetime
@@ -76,7 +76,7 @@ def run_ranks(
 
 
 def _first_traceback(run: Run) -> list[str]:
-    """Later ones are mostly those of peers that lost their connection."""
+    """Later tracebacks are left out, since most come from peers that lost their connection."""
     raised = [event for event in run.events("job.exception") if event.data["origin"] == "uncaught"]
     return [event.data["traceback"].rstrip() for event in raised or run.events("job.error")][:1]
 

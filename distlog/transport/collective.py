@@ -24,13 +24,13 @@ class NoMemory(Exception):
 
 def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collector | None) -> None:
     """Every rank of `group` takes part, with or without anything to send or a place to put it."""
-    size, first = dist.get_world_size(group), dist.get_rank(group) == 0
+    size, is_first = dist.get_world_size(group), dist.get_rank(group) == 0
     device, collecting = _device(group), dist.get_global_rank(group, 0)
     room = max(min(wire.MAX_BATCH_BYTES, _ROUND_BYTES // size), _MIN_BATCH_BYTES)
     # A rank that left early over its own disk would pair its peers' collectives with the job's.
     waiting = []  # fixed now, so that this ends
     with ignoring(OSError):
-        waiting = outbox.waiting() if outbox and not first else []
+        waiting = outbox.waiting() if outbox and not is_first else []
     shared = torch.zeros(1, dtype=torch.int64, device=device)
 
     def largest(value: int) -> int:
@@ -44,12 +44,12 @@ def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collecto
         message = wire.encode(wire.Batch("", folder, "", chunks)) if chunks else b""
         if not (width := largest(len(message))):
             return
-        buffers = _allocate(message, width, device, size if first else 0)
+        buffers = _allocate(message, width, device, size if is_first else 0)
         if largest(buffers is None) or buffers is None:  # all go on, or none
             raise NoMemory("a rank had no memory left for it")
-        mine, *everyones = buffers
-        dist.gather(mine, everyones or None, dst=collecting, group=group)
-        if largest(first and not _store(everyones, collector)):
+        sent, *received = buffers
+        dist.gather(sent, received or None, dst=collecting, group=group)
+        if largest(is_first and not _store(received, collector)):
             if outbox:
                 outbox.confirm({segment.name: 0 for segment in waiting})
             return
@@ -63,11 +63,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _allocate(message: bytes, width: int, device: Any, others: int) -> list[Any] | None:
-    """The message as a tensor, and room for `others` more. None where memory has run out."""
+    """Returns the message as a tensor and `others` empty ones, or None if memory has run out."""
     try:
         framed = bytearray(len(message).to_bytes(8, "little") + message.ljust(width, b"\0"))
-        mine = torch.frombuffer(framed, dtype=torch.uint8).to(device)
-        return [mine, *(torch.empty_like(mine) for _ in range(others))]
+        sent = torch.frombuffer(framed, dtype=torch.uint8).to(device)
+        return [sent, *(torch.empty_like(sent) for _ in range(others))]
     except (RuntimeError, MemoryError) as error:
         pass_on(error)
         if not is_out_of_memory(error):
@@ -83,12 +83,14 @@ def _device(group: Any) -> Any:
 
 
 def _store(tensors: list[Any], collector: Collector | None) -> bool:
-    stored = collector is not None
-    for tensor in tensors if collector else ():
+    if not collector:
+        return False
+    stored = True
+    for tensor in tensors:
         framed = bytearray(tensor.numel())
         torch.frombuffer(framed, dtype=torch.uint8).copy_(tensor)
         length = int.from_bytes(framed[:8], "little")
-        if collector and (batch := wire.decode_batch(bytes(framed[8 : 8 + length]))):
+        if batch := wire.decode_batch(bytes(framed[8 : 8 + length])):
             sizes = collector.accept(batch) or {}
             stored &= all(sizes.get(c.name, 0) >= c.offset + len(c.data) for c in batch.chunks)
     return stored

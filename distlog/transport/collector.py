@@ -25,9 +25,9 @@ class Collector:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[set[str]]:
-        """For a reader in this process, beside which each system call would wait for the GIL.
+        """Holds batches back while this process reads, as each write would wait for the GIL.
 
-        It is given the folders that have sent nothing essential since the last pause.
+        It yields the folders that have sent nothing essential since the last pause.
         """
         with self._working:
             quiet, self._with_news = self._senders - self._with_news, set()
@@ -39,7 +39,7 @@ class Collector:
             return self.accept(batch) if batch.run == self._run.name else None
 
     def accept(self, batch: wire.Batch) -> dict[str, int] | None:
-        """The size of each segment afterwards, or None for a batch that is refused."""
+        """Writes the batch and returns each segment's size, or None if it refuses the batch."""
         names_are_ours = all(layout.holds_events(chunk.name) for chunk in batch.chunks)
         if not (names_are_ours and layout.FOLDER.fullmatch(batch.folder)):
             return None
@@ -90,7 +90,7 @@ class Collector:
         return size + written
 
     def _has_room(self, size: int, limit_bytes: int) -> bool:
-        """Trimming keeps honest senders within the budget. This stops any other."""
+        """Trimming keeps honest senders within the budget, and this limit stops any other."""
         if self._used_bytes is None or self._used_bytes + size > limit_bytes:
             self._used_bytes = sum(segment.size for segment in layout.run_segments(self._run))
             self._used_bytes += sum(file.size for file in shared.of_run(self._run))

@@ -1,4 +1,4 @@
-"""The collector's end of the network: a TCPStore from which it takes batches and answers them."""
+"""Hosts the TCPStore from which the collector takes batches, and answers each batch."""
 
 import datetime
 import time

@@ -15,7 +15,7 @@ class Outbox:
         self._delivered: dict[str, int] = {}
 
     def waiting(self) -> list[File]:
-        """Those with new bytes. Shared files come before the lines that name them."""
+        """Returns the files with new bytes. Shared files come before the lines that name them."""
         segments = layout.essential_first(layout.segments(self._folder, self._containing))
         found: list[File] = [*shared.files(self._folder), *segments]
         return [file for file in found if file.size > self._delivered.get(file.name, 0)]

@@ -39,7 +39,7 @@ class KeyPair(msgspec.Struct, frozen=True):
 
 
 class _Channel:
-    """One end of the channel between two key pairs. An unusable public key raises ValueError."""
+    """Seals and opens messages for one peer. An unusable public key raises ValueError."""
 
     def __init__(self, keys: KeyPair, peer: bytes) -> None:
         from cryptography.exceptions import InvalidTag

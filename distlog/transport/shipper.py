@@ -19,7 +19,7 @@ from distlog.transport.sealing import KeyPair, NodeSeal
 
 _SHORTEST_SECONDS = 0.5
 _BATCHES_A_SECOND = 500  # that the collector gets from all nodes together
-_PATIENCE = 20  # intervals. To send again too soon would only add to a busy collector's work.
+_TIMEOUT_INTERVALS = 20  # to send again too soon would only add to a busy collector's work.
 
 
 class Shipper(threading.Thread):
@@ -46,18 +46,20 @@ class Shipper(threading.Thread):
         self._outbox = Outbox(folder)
         self._seal = NodeSeal(keys, collector.key)
         self._calling_since: float | None = None
-        self._quickest = 1 << 62
+        self._quickest_round_trip_us = 1 << 62
 
     @property
     def stuck(self) -> bool:
         since = self._calling_since
-        return since is not None and time.monotonic() - since > 2 * _PATIENCE * self._interval
+        return (
+            since is not None and time.monotonic() - since > 2 * _TIMEOUT_INTERVALS * self._interval
+        )
 
     def measure_clock_again(self) -> None:
-        self._quickest = 1 << 62
+        self._quickest_round_trip_us = 1 << 62
 
     def hurry(self) -> None:
-        """For what a verdict waits for."""
+        """Sends the pending events now, because a verdict is waiting for them."""
         self._hurried.set()
 
     def finish(self) -> None:
@@ -68,7 +70,7 @@ class Shipper(threading.Thread):
     def run(self) -> None:
         from torch.distributed import TCPStore
 
-        timeout = datetime.timedelta(seconds=_PATIENCE * self._interval)
+        timeout = datetime.timedelta(seconds=_TIMEOUT_INTERVALS * self._interval)
         while not (self.abandoned or self.delivered):
             try:
                 # TCPStore would go on retrying where nobody listens.
@@ -113,6 +115,6 @@ class Shipper(threading.Thread):
 
     def _note_clock(self, sent: int, there: int, received: int) -> None:
         """The quickest round trip gives the best estimate, as in NTP."""
-        if received - sent < self._quickest / 2:
-            self._quickest = received - sent
+        if received - sent < self._quickest_round_trip_us / 2:
+            self._quickest_round_trip_us = received - sent
             self._on_clock(there - (sent + received) // 2)

@@ -1,4 +1,4 @@
-"""What travels between nodes: MessagePack, never pickle.
+"""Messages travel between nodes as MessagePack, never as pickles.
 
 A batch is deflated as a whole, so that what a node's ranks have recorded alike travels once.
 """
@@ -18,7 +18,7 @@ _Name = Annotated[str, msgspec.Meta(max_length=100)]
 
 
 class Contact(msgspec.Struct, frozen=True):
-    """Where the collector listens, and the public key for which batches are sealed."""
+    """Tells a node where the collector listens, and the public key for which batches are sealed."""
 
     address: tuple[str, int]
     key: bytes
@@ -39,7 +39,7 @@ class Batch(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Ack(msgspec.Struct):
-    """How many bytes of each segment the collector now has, and its clock."""
+    """Tells a node how many bytes of each segment the collector now has, and its time."""
 
     sizes: dict[str, _Count] | None  # None if the batch was refused
     us: _Count

@@ -64,7 +64,7 @@ def queues(request, monkeypatch):
     for module in (inbox, shipper):
         monkeypatch.setattr(module, "queues_of", make)
     monkeypatch.setattr(inbox, "_SILENCE", datetime.timedelta(seconds=1))
-    monkeypatch.setattr(shipper, "_PATIENCE", 2)
+    monkeypatch.setattr(shipper, "_TIMEOUT_INTERVALS", 2)
     return make
 
 
@@ -123,7 +123,9 @@ def test_a_replay_does_not_bring_back_a_trimmed_segment():
 
 
 def test_a_node_whose_batch_comes_before_its_key_is_asked_to_try_again(monkeypatch):
-    monkeypatch.setattr(shipper, "_PATIENCE", 10_000)  # so that no timeout can be the reason
+    monkeypatch.setattr(
+        shipper, "_TIMEOUT_INTERVALS", 10_000
+    )  # so that no timeout can be the reason
 
     def scenario():
         collector, seal = start_collector(Path("far/run"))

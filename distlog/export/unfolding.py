@@ -1,4 +1,4 @@
-"""Folded rows, unfolded again: once for each rank, at that rank's own time."""
+"""Unfolds the merged rows again: once for each rank, at that rank's own time."""
 
 import json
 import tempfile
@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def streamed(run: Run, query: str) -> Iterator[Row]:
-    """Through a file, since a long log does not fit in a list."""
+    """Yields the query's rows through a file, since a long log does not fit in a list."""
     with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
         path = Path(scratch, "rows.jsonl")
         run.sql(f"COPY ({query}) TO {literal(path)} (FORMAT json)")
@@ -21,8 +21,8 @@ def streamed(run: Run, query: str) -> Iterator[Row]:
             yield from map(json.loads, lines)  # it takes the NaN that DuckDB writes
 
 
-def own_rows(run: Run, view: str, where: str = "true") -> Iterator[Row]:
-    """Rows of `events` or `logs`, each with its `us`, `rank`, `host` and `clock_offset_us`.
+def rows_by_rank(run: Run, view: str, where: str = "true") -> Iterator[Row]:
+    """Yields rows of `events` or `logs`, each with its `us`, `rank`, `host` and `clock_offset_us`.
 
     A launcher's row has no rank, or else that of the rank which it is about.
     """
