@@ -86,6 +86,9 @@ class LoaderEnd(Payload, kw_only=True):
     """A DataLoader had no more batches, at the end of a pass in which steps were made."""
 
     kind: ClassVar[str] = "torch.loader_end"
+
+
+class FrequentLoaderEnd(LoaderEnd, kw_only=True):
     essential: ClassVar[bool] = False
 
 

@@ -1,11 +1,12 @@
 """Times the wait for a DataLoader's batches, notes when they end, and knows its workers."""
 
+import itertools
 import os
 import sys
 import weakref
 from typing import Any
 
-from distlog.events.collectives import LoaderEnd
+from distlog.events.collectives import FrequentLoaderEnd, LoaderEnd
 from distlog.events.timing import DATA, Loader
 from distlog.integrations.process import stacks
 from distlog.recording.guard import guarded
@@ -15,6 +16,8 @@ from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
 _MAX_DESCRIBED = 16
+_ESSENTIAL_ENDS = 200  # a job of very short passes must not fill the essential lane with them
+_ends = itertools.count()
 _described: set[tuple[str, int, str | None]] = set()
 _with_workers: list["weakref.ref[Any]"] = []
 # By iterator: how many steps the rank had made when the iterator's pass began.
@@ -65,7 +68,7 @@ def _note_end(iterator: Any) -> None:
     """A pass with no step in it, or with gradients off, was no pass over the training data."""
     steps = active().steps.count
     if _steps_before.pop(iterator, steps) < steps and sys.modules["torch"].is_grad_enabled():
-        active().observe(LoaderEnd())
+        active().observe(LoaderEnd() if next(_ends) < _ESSENTIAL_ENDS else FrequentLoaderEnd())
 
 
 def _note_pass(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
