@@ -2,7 +2,8 @@
 
 import collections
 
-from distlog.analysis.collectives.ledgers import Ledgers, RankFacts
+from distlog.analysis.collectives.ledgers import Ledgers
+from distlog.analysis.collectives.rank_calls import RankFacts
 from distlog.events.collectives import CallSite, Group, Patterns
 from distlog.events.job import Ledger, LedgerEntry, RankState
 from distlog.events.ranks import encode_ranks

@@ -156,9 +156,11 @@ class Ledger(Part, kw_only=True):
     """A rank's latest collectives, sends and receives, oldest first."""
 
     entries: list[LedgerEntry] = []
+    older: list[LedgerEntry] = []  # a few calls from before `entries`, with gaps between them
     inside: LedgerEntry | None = None  # the C++ code that it is in, which may issue more
     is_whole: bool = True  # no entry has been overwritten
     pattern_events: int = 0
+    digest: str | None = None  # with no entries, it stands for the ledger that has this digest
 
 
 class RankState(Part, kw_only=True):

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from distlog.analysis.collectives.ledgers import Call, GroupCalls, Ledgers
+from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
+from distlog.analysis.collectives.rank_calls import Call
 from distlog.events.collectives import UNKNOWN_OP
 
 # How gloo's Flight Recorder may name a call that Python knows by the first name.
@@ -20,11 +21,11 @@ class Clash(NamedTuple):
     group: GroupCalls
     position: int
     sides: list[Side]  # the largest first
-    is_certain: bool  # whatever the job went on to do
+    is_certain: bool  # it is a mismatch even if the job went on to succeed
 
     @property
     def time(self) -> float:
-        """From when there were two sides."""
+        """Returns the time from which there were two sides."""
         calls = self.group.at(self.position)
         firsts = sorted(min(calls[rank].time for rank in side.ranks) for side in self.sides)
         return firsts[min(1, len(firsts) - 1)]
@@ -45,20 +46,20 @@ def first_clash(group: GroupCalls, only_certain: bool) -> Clash | None:
 def _doubtful_positions(group: GroupCalls) -> list[int]:
     """Rules out most positions in one pass, since there may be thousands of ranks."""
     kinds, surplus = set(), collections.defaultdict[int, int](int)
-    for own in group.calls.values():
-        for position, _, made, _, _, shape, values, received, seen in own.values():
+    for calls, sharers in group.distinct():
+        for position, _, made, _, _, shape, values, received, seen in calls.values():
             size = values if received < 0 else None
             what = made.op, made.dtype, made.root, made.issuer, made.joined, seen and seen.op
             kinds.add((position, what, size, shape is None))
             if received >= 0:
-                surplus[position] += values - received
+                surplus[position] += (values - received) * sharers
     counts = collections.Counter(position for position, *_ in kinds)
     return sorted(position for position, count in counts.items() if count > 1 or surplus[position])
 
 
 def _is_counted_well(group: GroupCalls) -> bool:
     """Threads that share a group, and sends from C++, can put a call at a wrong position."""
-    in_threads = (call.made.in_thread for own in group.calls.values() for call in own.values())
+    in_threads = (call.made.in_thread for calls, _ in group.distinct() for call in calls.values())
     return len(set(group.issued.values())) == 1 and not any(in_threads)
 
 
@@ -78,7 +79,7 @@ def _clash(group: GroupCalls, position: int, calls: dict[int, Call]) -> Clash | 
 
 
 def _signer(calls: list[Call]) -> Callable[[Call], object]:
-    """Gives what is equal for calls that fit each other, as far as that is known of all."""
+    """Returns a function whose result is equal for calls that fit, as far as is known of all."""
     if any(call.made.issuer for call in calls):
         # DDP's sizes are not known, but no call of the user's is meant to meet one of DDP's.
         return lambda call: (call.op, bool(call.is_inferred or call.made.joined))
@@ -112,7 +113,7 @@ def _of_pair(group: GroupCalls, position: int, calls: dict[int, Call]) -> Clash 
 
 
 def at_fault(clash: Clash) -> tuple[list[int], str]:
-    """The ranks, and why they and not the others. With no reason, they are those of all sides."""
+    """Returns the ranks to name and the reason. With no reason, it names those of all sides."""
     most, *others = clash.sides
     if others and len(most.ranks) > len(others[0].ranks):
         return sorted(rank for side in others for rank in side.ranks), "minority"
@@ -124,19 +125,19 @@ def at_fault(clash: Clash) -> tuple[list[int], str]:
 
 
 def _has_made_before(group: GroupCalls, side: Side) -> bool:
-    """Whether this call has followed the one before it in the rank's own past."""
-    own, position = group.calls[side.ranks[0]], side.call.position
+    """Says whether the side's first rank has made this call after the same line before."""
+    calls, position = group.calls[side.ranks[0]], side.call.position
 
     def shape(at: int) -> object:
-        call = own.get(at)
+        call = calls.get(at)
         return call and (call.made.number, call.values, call.received)
 
     def line(at: int) -> object:
-        return at in own and own[at].made.number
+        return at in calls and calls[at].made.number
 
     before = line(position - 1)
     return any(
-        at < position and shape(at) == shape(position) and line(at - 1) == before for at in own
+        at < position and shape(at) == shape(position) and line(at - 1) == before for at in calls
     )
 
 

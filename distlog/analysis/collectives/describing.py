@@ -1,13 +1,13 @@
-"""A call in words."""
+"""Puts a call into words."""
 
-from distlog.analysis.collectives.ledgers import Call
+from distlog.analysis.collectives.rank_calls import Call
 from distlog.events.collectives import UNKNOWN_OP
 
 _C10D = "torch.distributed.distributed_c10d"
 
 
 def what(call: Call) -> str:
-    """Such as 'all_gather of float32 [7]'."""
+    """Returns, for instance, 'all_gather of float32 [7]'."""
     text = "a collective from C++" if call.op == UNKNOWN_OP else call.op
     if call.sizes and call.dtypes:
         text += f" of {call.dtypes[0]} {call.sizes[0] or 'scalar'}"
@@ -17,7 +17,7 @@ def what(call: Call) -> str:
 
 
 def through(call: Call) -> str:
-    """What made the call for the user, unless the user's line makes it by its own name."""
+    """Names what made the call for the user, or nothing if the user's line made it directly."""
     module, _, function = (call.made.via or "").rpartition(".")
     if call.made.issuer or not function:
         return call.made.issuer or ""
@@ -29,6 +29,6 @@ def through(call: Call) -> str:
 
 
 def whole(call: Call) -> str:
-    """Such as 'all_gather of int64 [1] (gather_object, train.py:12 in main)'."""
+    """Returns, for instance, 'all_gather of int64 [1] (gather_object, train.py:12 in main)'."""
     where = ", ".join(filter(None, (through(call), call.made.site)))
     return f"{what(call)} ({where})" if where else what(call)

@@ -1,11 +1,12 @@
-"""Each group's latest calls, with the ranks that made the same one folded together."""
+"""Lists each group's latest calls, and folds the ranks that made the same one together."""
 
 import collections
 
 import msgspec
 
 from distlog.analysis.collectives import describing
-from distlog.analysis.collectives.ledgers import Call, GroupCalls, Ledgers
+from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
+from distlog.analysis.collectives.rank_calls import Call
 from distlog.analysis.collectives.reading import Difference
 
 _AFTER = 3  # positions shown after a difference
@@ -35,7 +36,7 @@ class FoldedGroup(msgspec.Struct, kw_only=True):
 
 
 def fold(ledgers: Ledgers, difference: Difference | None, most: int | None) -> list[FoldedGroup]:
-    """`most` positions of each group, up to just after its first difference. Those come first."""
+    """Lists `most` positions of each group near its difference. Groups that differ come first."""
     clash = difference.clash if difference else None
     folded = []
     for group in ledgers.groups:
@@ -51,7 +52,7 @@ def fold(ledgers: Ledgers, difference: Difference | None, most: int | None) -> l
 
 
 def _fold(group: GroupCalls, differs_at: int | None, most: int | None) -> FoldedGroup:
-    positions = sorted(set().union(*group.calls.values()))
+    positions = sorted(set().union(*(calls for calls, _ in group.distinct())))
     if most:
         near = [at for at in positions if differs_at is None or at <= differs_at + _AFTER]
         positions = near[-most:] or positions[:most]
@@ -92,7 +93,7 @@ def _folded(ranks: list[int], call: Call) -> FoldedCall:
 
 
 def columns(group: FoldedGroup, most: int) -> list[list[int]]:
-    """The ranks whose calls are alike at the first difference, the smallest set first."""
+    """Returns the sets of ranks that made one call at the first difference, smallest first."""
     at = group.differs_at
     sets = [call.ranks for call in group.calls if call.position == at]
     rest = sorted(set(group.ranks).difference(*sets))
@@ -100,7 +101,7 @@ def columns(group: FoldedGroup, most: int) -> list[list[int]]:
 
 
 def side_by_side(group: FoldedGroup, sets: list[list[int]]) -> list[tuple[int, list[str]]]:
-    """For each position, what the first rank of each set did there."""
+    """Returns each position with what the first rank of each set did there."""
     rows: dict[int, list[str]] = {}
     for call in group.calls:
         cells = rows.setdefault(call.position, [""] * len(sets))

@@ -16,7 +16,7 @@ class Departure(NamedTuple):
 
 
 def departure(ledgers: Ledgers, rank: int) -> Departure | None:
-    """The first in its last two steps, whatever the groups of the calls."""
+    """Returns the rank's first departure in its last two steps, across all of its groups."""
     sites = ledgers.facts[rank].sites if rank in ledgers.facts else {}
     entries = ledgers.stored[rank].entries if rank in ledgers.stored else []
     followers: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)

@@ -4,6 +4,7 @@ Calls of one kind fit each other whatever their step, so such ranks go on until 
 """
 
 import collections
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -19,24 +20,32 @@ class Slip(NamedTuple):
     group: GroupCalls
     step: int
     ranks: list[int]  # at fault
-    others: list[int]  # none, if it cannot be told which side is
-    more: list[CallSite]  # that the first of `ranks` made in that step, and its peer did not
-    fewer: list[CallSite]
-    peer: int
+    others: list[int]  # empty, if it cannot be told which side is at fault
+    more: list[CallSite]  # the calls of that step that only the first of `ranks` made
+    fewer: list[CallSite]  # the calls of that step that only `peer` made
+    peer: int  # a rank of another side
     offsets: dict[int, int]  # by rank: how many calls it had made by the last step that all ended
+
+
+class _Divergence(NamedTuple):
+    step: int
+    calls: dict[int, Counts | None]  # each rank's calls in that step
+    usual: int | None  # how many calls each rank made in the last step in which all agreed
+    totals: dict[int, int]  # each rank's calls in all the steps that were compared
 
 
 def find(group: GroupCalls, ledgers: Ledgers) -> Slip | None:
     if group.event.holds != COLLECTIVES or len(group.numbers) < 2:
         return None
-    histories = {rank: _history(rank, number, ledgers) for rank, number in group.numbers.items()}
+    history_of = functools.cache(lambda rank, number: _history(rank, number, ledgers))
+    histories = {r: history_of(ledgers.read_as[r], number) for r, number in group.numbers.items()}
     if not all(histories.values()) or _has_joined(group, ledgers):
         return None
     alike = collections.defaultdict(list)
     for rank, history in histories.items():
         alike[tuple((step, _total(counts)) for step, counts in history.items())].append(rank)
     classes = {ranks[0]: ranks for ranks in alike.values()}
-    found = _last_parting({rank: histories[rank] for rank in classes})
+    found = _last_divergence({rank: histories[rank] for rank in classes})
     if not found:
         return None
     step, made, before, totals = found
@@ -56,15 +65,13 @@ def find(group: GroupCalls, ledgers: Ledgers) -> Slip | None:
     return Slip(group, step, blamed, sorted(others), more, fewer, peer, offsets)
 
 
-def _last_parting(
-    histories: dict[int, History],
-) -> tuple[int, dict[int, Counts | None], int | None, dict[int, int]] | None:
-    """The step, the calls in it, how many all had made in a step before, and the final totals."""
+def _last_divergence(histories: dict[int, History]) -> _Divergence | None:
+    """Finds the last step at which the ranks' totals began to differ, if that was rare."""
     steps = sorted({step for history in histories.values() for step in history})
     now: dict[int, Counts | None] = dict.fromkeys(histories)
     totals = dict.fromkeys(histories, 0)
     before: int | None = None
-    parting, compared, differing = None, 0, 0
+    began, compared, differing = None, 0, 0
     for step, following in itertools.pairwise(steps):
         now |= {rank: history[step] for rank, history in histories.items() if step in history}
         if None in now.values():
@@ -74,18 +81,18 @@ def _last_parting(
         if len(set(counts.values())) > 1:
             differing += following - step
             if len(set(totals.values())) == 1:
-                parting = step, dict(now), before
+                began = step, dict(now), before
         else:
             before = next(iter(counts.values()))
         for rank, count in counts.items():
             totals[rank] += count * (following - step)
     is_rare = differing <= max(_FEW_STEPS, compared * _FEW_SHARE) and differing < compared
     has_lasted = len(set(totals.values())) > 1
-    return (*parting, totals) if parting and is_rare and has_lasted else None
+    return _Divergence(*began, totals) if began and is_rare and has_lasted else None
 
 
 def share_of_steps(group: GroupCalls, ledgers: Ledgers) -> float | None:
-    """Of one rank's steps, those that make a call in this group."""
+    """Returns the share of one rank's steps that make a call in this group."""
     known = [rank for rank in group.numbers if rank in ledgers.stored]
     history = _history(known[0], group.numbers[known[0]], ledgers) if known else {}
     spans = [(end - step, history[step]) for step, end in itertools.pairwise(sorted(history))]
@@ -94,11 +101,11 @@ def share_of_steps(group: GroupCalls, ledgers: Ledgers) -> float | None:
 
 
 def _history(rank: int, number: int, ledgers: Ledgers) -> History:
-    """From the rank's patterns, and for the latest steps from its ring. It ends with a None."""
+    """Reads the rank's patterns, and its ledger for the latest steps. The last step is None."""
     facts, ledger = ledgers.facts[rank], ledgers.stored[rank]
-    own = {site for site, made in facts.sites.items() if made.group == number}
+    in_group = {site for site, made in facts.sites.items() if made.group == number}
     patterns = {
-        int(pattern): tuple(pair for pair in calls if pair[0] in own)
+        int(pattern): tuple(pair for pair in calls if pair[0] in in_group)
         for event in facts.patterns.values()
         for pattern, calls in event.new.items()
     }
@@ -116,7 +123,7 @@ def _history(rank: int, number: int, ledgers: Ledgers) -> History:
     first, last = recent[0] + (not ledger.is_whole), ledgers.steps[rank]
     by_step: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for entry in entries:
-        if entry.site in own:
+        if entry.site in in_group:
             by_step[entry.step][entry.site] += entry.calls
     history = {step: counts for step, counts in changes if step < min(first, last)}
     for step in sorted({first, *by_step, *(step + 1 for step in by_step)}):
@@ -126,7 +133,8 @@ def _history(rank: int, number: int, ledgers: Ledgers) -> History:
 
 
 def _has_joined(group: GroupCalls, ledgers: Ledgers) -> bool:
-    return any(made.joined for r in group.numbers for made in ledgers.facts[r].sites.values())
+    ranks = {ledgers.read_as[rank] for rank in group.numbers}
+    return any(made.joined for rank in ranks for made in ledgers.facts[rank].sites.values())
 
 
 def _total(counts: Counts | None) -> int | None:
@@ -138,11 +146,11 @@ def _sites(counts: Counts | None, rank: int, ledgers: Ledgers) -> list[CallSite]
     return [sites[site] for site, count in counts or () for _ in range(count)]
 
 
-def _lacking(these: list[CallSite], those: list[CallSite]) -> list[CallSite]:
-    """Of `those`, the ones that `these` do not have."""
-    left = collections.Counter((made.op, made.issuer, made.site) for made in these)
+def _lacking(present: list[CallSite], wanted: list[CallSite]) -> list[CallSite]:
+    """Returns the calls in `wanted` that `present` does not have."""
+    left = collections.Counter((made.op, made.issuer, made.site) for made in present)
     lacking = []
-    for made in those:
+    for made in wanted:
         left[made.op, made.issuer, made.site] -= 1
         if left[made.op, made.issuer, made.site] < 0:
             lacking.append(made)

@@ -1,99 +1,23 @@
-"""Turns each rank's numbers into calls, and sorts those by group and position."""
+"""Lays the ranks' calls side by side, by group and position."""
 
 import collections
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from distlog.events.codec import Payload
-from distlog.events.collectives import (
-    ANY_SENDER,
-    COLLECTIVES,
-    CREATION,
-    PAIR,
-    UNKNOWN_OP,
-    CallSite,
-    DataEnd,
-    FlightEntries,
-    FlightEntry,
-    Group,
-    LoaderEnd,
-    Patterns,
-    only_enqueues,
-)
-from distlog.events.job import Ledger, LedgerEntry, RankState
+from distlog.analysis.collectives.rank_calls import Call, RankCalls, RankFacts
+from distlog.events.collectives import ANY_SENDER, CREATION, PAIR, Group, only_enqueues
+from distlog.events.job import Ledger, RankState
 from distlog.events.ranks import name_ranks, parse_ranks
-from distlog.store.ring import CALLING, RETURNED
+from distlog.store import ledger_copies
 
-KINDS = (Group, CallSite, Patterns, LoaderEnd, DataEnd, FlightEntries)
-_MOST_OF_A_RUN = 256  # calls that C++ issued in a row
-_READ_AHEAD_STEPS = 3  # a TorchRec pipeline finds its iterator empty so long before its last step
 _parsed_ranks = functools.lru_cache(4096)(parse_ranks)
-
-
-class Call(NamedTuple):
-    position: int
-    step: int | None
-    made: CallSite
-    state: int
-    time: float  # on the clock of rank 0's node
-    shape: list[int] | None = None  # None where C++ issued it
-    values: int = -1
-    received: int = -1
-    seen: FlightEntry | None = None
-
-    @property
-    def op(self) -> str:
-        return self.seen.op if self.seen else self.made.op
-
-    @property
-    def is_inferred(self) -> bool:
-        return self.shape is None
-
-    @property
-    def has_returned(self) -> bool:
-        return self.state == RETURNED
-
-    @property
-    def sizes(self) -> list[list[int]] | None:
-        if self.shape is None:
-            return self.seen.sizes if self.seen else None
-        return [self.shape] if self.made.dtype else []
-
-    @property
-    def dtypes(self) -> list[str] | None:
-        if self.shape is None:
-            return self.seen.dtypes if self.seen else None
-        return [self.made.dtype] if self.made.dtype else []
-
-
-@dataclass
-class RankFacts:
-    """What one rank has said about its numbers."""
-
-    groups: dict[int, Group] = field(default_factory=dict)
-    sites: dict[int, CallSite] = field(default_factory=dict)
-    patterns: dict[int, Patterns] = field(default_factory=dict)
-    steps_without_data: range = range(0)  # the steps at which its latest iterator had ended
-    seen: dict[tuple[int, int], FlightEntry] = field(default_factory=dict)
-
-    def add(self, event: Payload, step: int | None) -> None:
-        if isinstance(event, Group):
-            self.groups[event.number] = event
-        elif isinstance(event, CallSite):
-            self.sites[event.number] = event
-        elif isinstance(event, Patterns):
-            self.patterns[event.serial] = event
-        elif isinstance(event, LoaderEnd) and step is not None:
-            self.steps_without_data = range(step, step + 1)
-        elif isinstance(event, DataEnd) and step is not None:
-            self.steps_without_data = range(step - _READ_AHEAD_STEPS, step + _READ_AHEAD_STEPS + 1)
-        elif isinstance(event, FlightEntries):
-            self.seen |= {(event.group, entry.position): entry for entry in event.entries}
 
 
 @dataclass
 class GroupCalls:
+    """The calls of one group's ranks. Ranks that have the same calls share one dict of them."""
+
     event: Group  # as one of its ranks recorded it
     ranks: list[int]
     numbers: dict[int, int] = field(default_factory=dict)  # by each rank that has made the group
@@ -126,9 +50,15 @@ class GroupCalls:
     def at(self, position: int) -> dict[int, Call]:
         return {rank: calls[position] for rank, calls in self.calls.items() if position in calls}
 
+    def distinct(self) -> list[tuple[dict[int, Call], int]]:
+        """Returns each dict of calls once, with the number of ranks that share it."""
+        sharers = collections.Counter(map(id, self.calls.values()))
+        by_id = {id(calls): calls for calls in self.calls.values()}
+        return [(calls, sharers[key]) for key, calls in by_id.items()]
+
 
 class Ledgers:
-    """Of one attempt. `states` has each rank's last progress record that is known."""
+    """The ledgers of one attempt's ranks. Ranks whose records are alike are read once."""
 
     def __init__(
         self,
@@ -136,15 +66,24 @@ class Ledgers:
         states: dict[int, RankState],
         clock_offsets: dict[int, float] | None = None,
         aborted: frozenset[int] = frozenset(),
+        earlier: Iterable[RankState | None] = (),
     ) -> None:
+        """`states` are each rank's last. Their ledgers may be stored in one of the `earlier`."""
         self.facts = facts
-        self.stored = {rank: state.ledger for rank, state in states.items() if state.ledger}
+        in_full = ledger_copies.by_digest([*earlier, *states.values()])
+        self.stored = {
+            rank: in_full.get(state.ledger.digest, state.ledger)
+            for rank, state in states.items()
+            if state.ledger
+        }
         self.steps = {rank: state.step or 0 for rank, state in states.items()}  # the last begun
+        self.read_as: dict[int, int] = {}  # for each rank, the first one whose record is alike
         self._by_key: dict[object, GroupCalls] = {}
+        self._read: dict[str | None, list[tuple[object, int, RankCalls]]] = {}  # by digest
         for rank, ledger in sorted(self.stored.items()):
             if rank in facts:
                 offset = (clock_offsets or {}).get(rank, 0.0)
-                self._add(rank, states[rank], ledger, offset, rank in aborted)
+                self._add(rank, self._calls(rank, states[rank], ledger, offset, rank in aborted))
         self.groups = self._without_pairs_into_any_sender()
         for group in self.groups:
             self._add_ranks_that_lack_it(group)
@@ -153,51 +92,32 @@ class Ledgers:
     def enqueues(self) -> bool:
         return any(group.enqueues and group.calls for group in self.groups)
 
-    def _add(
+    def _calls(
         self, rank: int, state: RankState, ledger: Ledger, offset: float, is_aborted: bool
-    ) -> None:
+    ) -> RankCalls:
         facts = self.facts[rank]
-        groups = {number: self._group(event) for number, event in facts.groups.items()}
+        holds = {number: group.holds for number, group in facts.groups.items()}
         positions = state.snapshot.positions if state.snapshot else {}
-        for number, group in groups.items():
+        meaning = facts.sites, facts.seen, facts.patterns, holds
+        record = meaning, positions, state.step, offset, is_aborted
+        with_this_ledger = self._read.setdefault(ledger.digest, [])
+        for other_record, other_rank, calls in with_this_ledger:
+            if other_record == record:
+                self.read_as[rank] = other_rank
+                return calls
+        calls, self.read_as[rank] = RankCalls(facts, state, ledger, offset, is_aborted), rank
+        if ledger.digest:
+            with_this_ledger.append((record, rank, calls))
+        return calls
+
+    def _add(self, rank: int, calls: RankCalls) -> None:
+        for number, event in self.facts[rank].groups.items():
+            group = self._group(event)
             group.numbers[rank] = number
-            if group.is_creation:
-                group.issued[rank] = 1
-            elif str(number) in positions or ledger.is_whole:
-                group.issued[rank] = positions.get(str(number), 0)
-
-        def enter(entry: LedgerEntry, made: CallSite) -> None:
-            _, first, calls, step, us, state, values, received, sizes = entry
-            group, last, time = groups[made.group], first + calls - 1, us / 1e6 + offset
-            own, when = group.calls.setdefault(rank, {}), None if step < 0 else step
-            is_native = made.issuer or made.op == UNKNOWN_OP
-            shape = None if is_native else sizes
-            for at in range(max(first, last - _MOST_OF_A_RUN + 1), last + 1):
-                seen = facts.seen.get((made.group, at)) if is_native else None
-                own[at] = Call(at, when, made, state, time, shape, values, received, seen)
-            if last >= group.issued.get(rank, 0):
-                group.issued[rank] = last
-
-        known = {n: made for n, made in facts.sites.items() if made.group in groups}
-        for entry in ledger.entries:
-            if entry.site in known:
-                enter(entry, known[entry.site])
-        # What C++ has issued since Python last looked.
-        inside = ledger.inside if ledger.inside and ledger.inside.site in known else None
-        step = -1 if state.step is None else state.step
-        us = state.snapshot.us if state.snapshot else 0
-        for number, group in groups.items():
-            last, issued = max(group.calls.get(rank, ()), default=0), group.issued.get(rank, 0)
-            if inside and known[inside.site].group == number:
-                # A backward pass may hang before it reduces, but gloo aborts only one that does.
-                issued = max(issued, inside.position - 1 + max(inside.calls, is_aborted))
-                first = max(last + 1, inside.position)
-                if issued >= first:
-                    entry = inside._replace(position=first, calls=issued - first + 1)
-                    enter(entry, known[inside.site])
-            elif group.event.holds == COLLECTIVES and issued > last and (last or ledger.is_whole):
-                entry = LedgerEntry(0, last + 1, issued - last, step, us, CALLING, -1, -1, [])
-                enter(entry, CallSite(number=-1, group=number, op=UNKNOWN_OP))
+            if number in calls.issued:
+                group.issued[rank] = calls.issued[number]
+            if number in calls.calls:
+                group.calls[rank] = calls.calls[number]
 
     def _group(self, event: Group) -> GroupCalls:
         key = event.name, event.ranks, event.backend, event.holds, event.sender, event.generation
@@ -217,14 +137,10 @@ class Ledgers:
         return [group for group in groups if not is_blurred(group)]
 
     def _add_ranks_that_lack_it(self, group: GroupCalls) -> None:
-        """Only those whose record shows that they would have said so."""
+        """Counts no calls for a member that has not made the group, if its record is whole."""
         for rank in group.ranks:
             if rank in self.stored and rank not in group.numbers:
                 numbers = self.facts[rank].groups if rank in self.facts else {}
                 is_all_there = len(numbers) == max(numbers, default=-1) + 1
                 if is_all_there and (numbers or not self.stored[rank].entries):
                     group.issued[rank] = 0
-
-
-def new_facts() -> dict[int, RankFacts]:
-    return collections.defaultdict(RankFacts)

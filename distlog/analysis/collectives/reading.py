@@ -1,18 +1,20 @@
-"""A run's ledgers, and the first difference in them that made a difference."""
+"""Reads a run's ledgers, and finds the first difference in them that did harm."""
 
+import collections
 import signal
 from typing import NamedTuple
 
 from distlog.analysis.collectives import comparing, history
 from distlog.analysis.collectives.comparing import Clash
 from distlog.analysis.collectives.history import Slip
-from distlog.analysis.collectives.ledgers import KINDS, Ledgers, new_facts
+from distlog.analysis.collectives.ledgers import Ledgers
+from distlog.analysis.collectives.rank_calls import KINDS, RankFacts
 from distlog.analysis.failures import endings
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.record import Record
 from distlog.events.collectives import Group
-from distlog.events.job import RankState
+from distlog.events.job import Exit, Pause, RankState, Stall
 
 _SLACK_SECONDS = 0.05
 
@@ -22,7 +24,7 @@ class Difference(NamedTuple):
 
     clash: Clash | None
     slip: Slip | None
-    ran_out: list[int]  # if these have no data left, which is a hang and no mismatch
+    ran_out: list[int]  # the ranks with no data left, which makes it a hang and no mismatch
 
     @property
     def ranks(self) -> list[int]:
@@ -33,10 +35,10 @@ class Difference(NamedTuple):
 
 
 def ledgers_of(record: Record) -> dict[int, Ledgers]:
-    """By attempt."""
+    """Returns the ledgers of each attempt, by its number."""
     found = {}
     for outcome in record.derived(endings.by_attempt):
-        number, facts = outcome.attempt.number, new_facts()
+        number, facts = outcome.attempt.number, collections.defaultdict[int, RankFacts](RankFacts)
         for kind in KINDS:
             for event in record.typed(kind, number):
                 for rank in event.ranks:
@@ -46,7 +48,9 @@ def ledgers_of(record: Record) -> dict[int, Ledgers]:
         states = {ending.rank: state for ending in ranks if (state := _last_state(ending))}
         offsets = {ending.rank: ending.clock_offset for ending in ranks}
         aborted = frozenset(ending.rank for ending in ranks if _was_aborted_by_gloo(ending))
-        found[number] = Ledgers(facts, states, offsets, aborted)
+        exits = [event.data.state for event in record.typed(Exit, number)]
+        stalls = [e.data.state for kind in (Stall, Pause) for e in record.typed(kind, number)]
+        found[number] = Ledgers(facts, states, offsets, aborted, [*exits, *stalls])
     return found
 
 
@@ -61,7 +65,7 @@ def _was_aborted_by_gloo(ending: Ending) -> bool:
 
 
 def differences(record: Record) -> dict[int, Difference]:
-    """By attempt, for those that have one."""
+    """Returns the first difference of each attempt that has one, by its number."""
     found = {}
     for outcome in record.derived(endings.by_attempt):
         ledgers = record.derived(ledgers_of)[outcome.attempt.number]
@@ -79,7 +83,7 @@ def _has_left(ending: Ending) -> bool:
 
 
 def first_difference(ledgers: Ledgers, in_trouble: bool, finished: set[int]) -> Difference | None:
-    """What is only inferred counts only in a job that failed or stands still."""
+    """A difference that is merely inferred counts only in a job that failed or stands still."""
     clashes = [comparing.first_clash(group, not in_trouble) for group in ledgers.groups]
     clash = min(filter(None, clashes), key=lambda found: found.time, default=None)
     if clash:
@@ -87,7 +91,9 @@ def first_difference(ledgers: Ledgers, in_trouble: bool, finished: set[int]) -> 
         if slip and _explains(slip, clash):
             return Difference(clash, slip, [])
         return Difference(clash, None, comparing.ran_out(clash, ledgers))
-    for group in ledgers.groups if in_trouble and finished else ():
+    if not (in_trouble and finished):
+        return None
+    for group in ledgers.groups:
         slip = history.find(group, ledgers) if len(set(group.issued.values())) > 1 else None
         if slip and _explains_the_end(slip, ledgers, finished):
             return Difference(None, slip, [])
@@ -95,7 +101,7 @@ def first_difference(ledgers: Ledgers, in_trouble: bool, finished: set[int]) -> 
 
 
 def _explains(slip: Slip, clash: Clash) -> bool:
-    """Whether the ranks that have slipped by as much are the ones that make the same call."""
+    """Says whether the sides of the clash are ranks that have slipped by different amounts."""
     lines = {(side.call.made.site, side.call.op) for side in clash.sides}
     by_side = [{slip.offsets.get(rank) for rank in side.ranks} for side in clash.sides]
     are_apart = sum(map(len, by_side)) == len(set().union(*by_side))
@@ -103,7 +109,7 @@ def _explains(slip: Slip, clash: Clash) -> bool:
 
 
 def _explains_the_end(slip: Slip, ledgers: Ledgers, finished: set[int]) -> bool:
-    """The ranks with the fewest calls are done, though they made no fewer steps."""
+    """Says whether the ranks with the fewest calls are done, though they made no fewer steps."""
     fewest = min(slip.offsets.values())
     short = {rank for rank, offset in slip.offsets.items() if offset == fewest}
     furthest = max(ledgers.steps[rank] for rank in slip.offsets)

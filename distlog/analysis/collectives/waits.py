@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from distlog.analysis.collectives.ledgers import Call, GroupCalls, Ledgers
+from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
+from distlog.analysis.collectives.rank_calls import Call
 from distlog.store.ring import CALLING, WAITING
 
 

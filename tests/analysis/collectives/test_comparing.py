@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distlog.analysis.collectives import comparing
-from distlog.analysis.collectives.ledgers import Call, GroupCalls
+from distlog.analysis.collectives.ledgers import GroupCalls
+from distlog.analysis.collectives.rank_calls import Call
 from distlog.events.collectives import CallSite, Group
 
 SITES = st.builds(

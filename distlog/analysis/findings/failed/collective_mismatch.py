@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distlog.analysis.collectives import comparing, describing, reading
 from distlog.analysis.collectives.comparing import Clash
 from distlog.analysis.collectives.history import Slip
-from distlog.analysis.collectives.ledgers import Call
+from distlog.analysis.collectives.rank_calls import Call
 from distlog.analysis.collectives.reading import Difference
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
@@ -90,7 +90,10 @@ def _remedy(clash: Clash, odd: Call, usual: Call) -> str:
     if clash.group.is_pair:
         return "Receive into a tensor of the size and type that is sent."
     if odd.op != usual.op or odd.made.site != usual.made.site:
-        return "Every rank of the group must make this call, or none."
+        advice = "Every rank of the group must make this call, or none."
+        if (odd.step or 0) < (usual.step or 0):  # the end of a list or a generator is not seen
+            advice += " If it follows the loop, give every rank the same number of batches."
+        return advice
     if odd.made.root != usual.made.root:
         return "Give the same root on every rank."
     if odd.made.dtype != usual.made.dtype:

@@ -30,7 +30,7 @@ def verdicts(record: Record) -> list[Finding]:
 
 
 def _found_by_comparing(record: Record, attempt: int) -> list[int] | None:
-    """The ranks of a finding that stands before the failure, and is its cause."""
+    """Returns the ranks of a finding that stands before the failure and is its cause."""
     for by_attempt in (model_mismatch.by_attempt, feature_types.by_attempt):
         if finding := record.derived(by_attempt).get(attempt):
             return finding.ranks
