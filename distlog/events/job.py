@@ -44,19 +44,6 @@ class Abilities(Part, kw_only=True):
     outlives_ranks: bool = False  # and gives the verdict, though it is not their parent
 
 
-# The first release recorded a launcher's name alone.
-_ABILITIES_BY_NAME = {
-    "torchrun": Abilities(
-        sees_exit_codes=True, names_the_run=True, runs_node_process=True, restarts_ranks=True
-    ),
-    "spawn": Abilities(sees_exit_codes=True),
-}
-
-
-def abilities_of(launcher: str, recorded: Abilities | None) -> Abilities:
-    return recorded or _ABILITIES_BY_NAME.get(launcher, Abilities())
-
-
 class SlurmJob(Part, kw_only=True):
     id: str
     nodes: str  # as Slurm writes them: gpu[01-04]

@@ -15,6 +15,7 @@ from distlog.events.job import (
     ProcessGroup,
     Start,
 )
+from distlog.merge import upgrade
 from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
 
@@ -51,7 +52,8 @@ def _attempt(
             case Start(launcher=launcher, abilities=abilities, world_size=size):
                 attempt.world_size = max(attempt.world_size, size)
                 if not attempt.launcher_abilities.sees_exit_codes:  # spawn's caller began as a rank
-                    attempt.launcher, attempt.abilities = launcher, abilities
+                    attempt.launcher = launcher
+                    attempt.abilities = upgrade.abilities(launcher, abilities)
             case ProcessGroup(world_size=size, backend=backend) if backend != "fake":
                 attempt.world_size = max(attempt.world_size, size)
             case Node(host=host, ranks=ranks):

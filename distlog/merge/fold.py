@@ -10,7 +10,6 @@ import psutil
 from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
 from distlog.merge import levels, outlines, small_segments
 from distlog.merge.database import Connection, connect, file_literal, literal
-from distlog.merge.large_events import LargeEvents
 from distlog.merge.manifest import WriterRecord
 from distlog.store.layout import RunError, Segment, Writer
 from distlog.store.reader import is_intact, parse_line, read_lines
@@ -23,11 +22,12 @@ OnProgress = Callable[[float], None]
 
 def fold(
     segments: list[Segment],
-    large: LargeEvents,
+    large: Path | None,
     target: Path,
     scratch: Path,
     on_progress: OnProgress,
 ) -> list[WriterRecord]:
+    """`large` is the file that says what each stub stands for."""
     size = sum(segment.size for segment in segments)
     writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
     packed = scratch / "small.jsonl"
@@ -77,7 +77,7 @@ def _clean_copy(segment: Segment, scratch: Path) -> Segment:
 
 
 def _fold(
-    db: Connection, writers: list[Writer], large: LargeEvents, target: Path, report: OnProgress
+    db: Connection, writers: list[Writer], large: Path | None, target: Path, report: OnProgress
 ) -> list[WriterRecord]:
     records = [WriterRecord(name=w.name, attempt=w.attempt, rank=w.rank) for w in writers]
     counts = "SELECT writer, count(key), max(seq) FILTER (key IS NOT NULL), count(*) FROM lines"
@@ -149,7 +149,7 @@ def _group_shared(db: Connection, on_progress: OnProgress) -> None:
     db.execute("DROP TABLE repeats")
 
 
-def _write(db: Connection, large: LargeEvents, target: Path) -> None:
+def _write(db: Connection, large: Path | None, target: Path) -> None:
     rows = """SELECT us, attempt, step, kind, data, writer, rank, seq, NULL AS members
         FROM lines ANTI JOIN shared USING (key) WHERE key IS NOT NULL
         UNION ALL
@@ -158,7 +158,7 @@ def _write(db: Connection, large: LargeEvents, target: Path) -> None:
     if large:
         rows = f"""SELECT events.* REPLACE (coalesce(large.data::VARCHAR, events.data) AS data)
             FROM ({rows}) events
-            LEFT JOIN {_read([large.file], "stub: 'VARCHAR'")} large ON events.data = stub"""
+            LEFT JOIN {_read([large], "stub: 'VARCHAR'")} large ON events.data = stub"""
     db.execute(
         f"""COPY (
             SELECT us, attempt, step, kind, data,

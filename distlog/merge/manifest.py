@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import msgspec
 
 from distlog.events.codec import MAX_NUMBER
-from distlog.events.job import NO_LAUNCHER, Abilities, abilities_of
+from distlog.events.job import NO_LAUNCHER, Abilities
 from distlog.events.ranks import MAX_RANK
+from distlog.merge import upgrade
 from distlog.store import layout
 from distlog.store.files import read_bounded
 from distlog.store.layout import Identity, RunError
@@ -48,7 +49,7 @@ class Attempt(msgspec.Struct, kw_only=True):
 
     @property
     def launcher_abilities(self) -> Abilities:
-        return abilities_of(self.launcher, self.abilities)
+        return self.abilities or Abilities()
 
 
 class Manifest(Identity, kw_only=True):
@@ -101,7 +102,10 @@ def read_manifest(run: Path) -> Manifest:
                 f"{run} is in format {header.format}, and this distlog reads up to"
                 f" {layout.FORMAT}: upgrade torch-distlog."
             )
-        return msgspec.json.decode(content, type=Manifest)
+        manifest = msgspec.json.decode(content, type=Manifest)
+        for attempt in manifest.attempts:
+            attempt.abilities = upgrade.abilities(attempt.launcher, attempt.abilities)
+        return manifest
     except DAMAGE as error:
         return _made_anew(run, header, f"could not be decoded ({error})")
     except OSError as error:

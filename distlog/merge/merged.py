@@ -11,10 +11,10 @@ import msgspec
 
 from distlog.events.job import Exit
 from distlog.events.ranks import MAX_RANK
-from distlog.merge import attempts, excerpt, job_log
+from distlog.merge import attempts, excerpt, job_log, upgrade
 from distlog.merge.database import connect
 from distlog.merge.fold import OnProgress, fold
-from distlog.merge.large_events import LargeEvents
+from distlog.merge.large_events import write_stubs
 from distlog.merge.manifest import Manifest, read_manifest
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
@@ -46,9 +46,9 @@ class _Spools:
         self, segments: list[Segment], manifest: Manifest, scratch: Path, on_progress: OnProgress
     ) -> Path:
         """Makes the Parquet file in `scratch`, and gives the manifest its writers."""
-        events, large = scratch / layout.EVENTS, LargeEvents(scratch, self.shared)
-        if manifest.format == 1:
-            segments = [large.take_from(segment) for segment in segments]
+        events, folder = scratch / layout.EVENTS, scratch / layout.SPOOLS / layout.new_folder()
+        segments = upgrade.segments(manifest.format, segments, folder)
+        large = write_stubs(self.shared + shared.files(folder), scratch / "large.jsonl")
         segments = segments + self._unfinished_lines(scratch)
         manifest.writers = fold(segments, large, events, scratch, on_progress)
         return events
@@ -171,8 +171,7 @@ def _explain_drops(manifest: Manifest, run: Path, rows: Rows, spools: _Spools) -
     for event in rows.typed(Exit, where="contains(data, 'dropped_to_seq')"):
         if event.data.state and event.data.writer:
             states[event.data.writer] = event.data.state
-    # Up to format 2, series shared a lane with the lines, and the budget removed both.
-    gaps = layout.lanes_with_gaps(spools.segments) if manifest.format > 2 else {}
+    gaps = upgrade.trimmed_lanes(manifest.format, spools.segments)
     for writer in manifest.writers:
         state, lanes = states.get(writer.name), gaps.get(writer.name, [])
         if state and state.dropped_to_seq:

@@ -6,7 +6,6 @@ The file is named by the data's digest, and each rank's line holds only that.
 import gzip
 import hashlib
 import io
-import re
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,7 +19,6 @@ from distlog.store import layout
 from distlog.store.files import read_bounded, replace_file
 
 LEAST_BYTES = 16 << 10  # a shorter line is not worth a file of its own
-_STUB = re.compile(rb'\{"<shared>":"([0-9a-f]{32})"\}')
 
 
 class File(NamedTuple):
@@ -53,27 +51,15 @@ def stub(digest: str) -> bytes:
     return encode({"<shared>": digest})
 
 
-def digest_in(data: bytes) -> str | None:
-    """Returns the digest in a stub, or None for data that is no stub."""
-    match = _STUB.fullmatch(data)
-    return match[1].decode() if match else None
-
-
 def _digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def split(line: bytes) -> tuple[bytes, str, bytes]:
-    """Returns the line with a stub in place of its data, the digest, and the data."""
-    fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    data = bytes(fields["data"])
-    digest = _digest_of(data)
-    return msgspec.json.encode(fields | {"data": msgspec.Raw(stub(digest))}) + b"\n", digest, data
-
-
 def keep(folder: Path, line: bytes) -> tuple[bytes, str]:
     """Returns the line with a stub, and the name of the file, which is whole by then."""
-    stubbed, digest, data = split(line)
+    fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    digest = _digest_of(data := bytes(fields["data"]))
+    stubbed = msgspec.json.encode(fields | {"data": msgspec.Raw(stub(digest))}) + b"\n"
     path = folder / (digest + layout.SHARED_SUFFIX)
     if not path.exists():
         layout.make_folder(folder)

@@ -51,12 +51,15 @@ def _passes_an_update(record: Record, attempt: int) -> int:
 
 
 def _may_have_a_spike(loss: Metric, parts: int) -> str:
-    """Picks the ranks in SQL. Any spike is positive, and over twice the value before it."""
+    """Picks the ranks in SQL. Any spike is positive, and over twice the recent values."""
     where = f"name = {literal(loss.name)} AND attempt = {loss.attempt}"
     return f"""{where} AND rank IN (
-        SELECT rank FROM metrics WHERE {where} AND isfinite(value)
-        QUALIFY max / {parts} > greatest(2 * lag(max) OVER (PARTITION BY rank ORDER BY place), 0)
-            AND row_number() OVER (PARTITION BY rank ORDER BY place) > 1)"""
+        SELECT rank FROM (
+            SELECT rank, max, sum(count) OVER (PARTITION BY rank ORDER BY place) - count AS before
+            FROM metrics WHERE {where} AND isfinite(value)
+        ) QUALIFY before >= {_LEAST_VALUES} AND max / {parts} > greatest(0, 2 * max(max) OVER (
+            PARTITION BY rank ORDER BY before::BIGINT
+            RANGE BETWEEN {_RECENT_VALUES} PRECEDING AND 1 PRECEDING)))"""
 
 
 def _first_spike(series: MetricSeries, parts: int) -> _Spike | None:
