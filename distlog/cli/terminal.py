@@ -1,4 +1,4 @@
-"""What the commands share: opening a run, options, and printing."""
+"""Holds what the commands share: opening a run, options, and printing."""
 
 import contextlib
 import io
@@ -46,7 +46,7 @@ def _steps(context: object, parameter: object, text: str | None) -> tuple[int, i
 
 
 def parsed_by(parse: Callable[[str], Any]) -> Callable[[object, object, str | None], Any]:
-    """An option's callback. As its `type`, click 8.2 would drop the reason for an error."""
+    """Makes an option's callback. With `parse` as its type, click 8.2 would drop the reason."""
 
     def callback(context: object, parameter: object, text: str | None) -> Any:
         try:
@@ -67,7 +67,7 @@ attempt_option = click.option("--attempt", type=int, help="Only this attempt, co
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Appears at the first report of partial progress, so quick work shows none."""
+    """Shows a bar from the first report of partial progress on, so quick work shows none."""
     with contextlib.ExitStack() as stack:
         bars: list[Any] = []
 

@@ -1,4 +1,4 @@
-"""Events that give meaning to the numbers in a rank's ledger of collectives."""
+"""These events give meaning to the numbers in a rank's ledger of collectives."""
 
 from typing import ClassVar
 
@@ -12,12 +12,12 @@ _BLOCKING_BACKENDS = ("gloo", "mpi")
 
 
 def only_enqueues(backend: str) -> bool:
-    """As NCCL does: a call returns at once, and the host blocks at some later line."""
+    """Tells whether a call returns at once, as with NCCL, so that the host blocks later."""
     return backend not in _BLOCKING_BACKENDS
 
 
 class Group(Payload, kw_only=True):
-    """One series of calls that its ranks must all make, in one order.
+    """A group is one series of calls that its ranks must all make, in one order.
 
     A process group has one for each of its backends, one for its creation, and one for each
     direction in which two of its ranks send.
@@ -35,7 +35,7 @@ class Group(Payload, kw_only=True):
 
 
 class CallSite(Payload, kw_only=True):
-    """What stays the same each time that one line makes one kind of call."""
+    """A call site holds what stays the same each time that one line makes one kind of call."""
 
     kind: ClassVar[str] = "torch.call_site"
     number: int
@@ -54,7 +54,7 @@ class CallSite(Payload, kw_only=True):
 
 
 class Patterns(Payload, kw_only=True):
-    """The steps at which a rank began to make other calls than in the step before."""
+    """Lists the steps at which a rank began to make other calls than in the step before."""
 
     kind: ClassVar[str] = "torch.collective_patterns"
     serial: int
@@ -100,7 +100,7 @@ class FlightEntry(Part, kw_only=True):
 
 
 class FlightEntries(Payload, kw_only=True):
-    """What the Flight Recorder knows of a group's latest calls, if C++ issued them."""
+    """Holds what the Flight Recorder knows of a group's latest calls, if C++ issued them."""
 
     kind: ClassVar[str] = "torch.flight_entries"
     essential: ClassVar[bool] = False
@@ -109,7 +109,7 @@ class FlightEntries(Payload, kw_only=True):
 
 
 class WaitTimes(Payload, kw_only=True):
-    """How long the rank waited in collectives, in some of its steps."""
+    """Says how long the rank waited in collectives, in some of its steps."""
 
     kind: ClassVar[str] = "torch.wait_times"
     essential: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Events that any job has: log lines, lifecycle, steps and failures."""
+"""Any job has these events: log lines, its start and end, steps and failures."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -35,7 +35,7 @@ class Span(Payload, kw_only=True):
 
 
 class Abilities(Part, kw_only=True):
-    """What a launcher does for its ranks. Other code asks for these, never for its name."""
+    """Says what a launcher does for its ranks. Other code asks this, and never for its name."""
 
     sees_exit_codes: bool = False  # distlog runs in the ranks' parent, and records how each ends
     names_the_run: bool = False  # before its ranks start, so they need not agree on one
@@ -94,7 +94,7 @@ class Model(Payload, kw_only=True):
 
 
 class Steps(Payload, kw_only=True):
-    """Host times of the `count` steps that end with the event's step."""
+    """Holds the host times of the `count` steps that end with the event's step."""
 
     kind: ClassVar[str] = "job.steps"
     essential: ClassVar[bool] = False
@@ -105,7 +105,7 @@ class Steps(Payload, kw_only=True):
 
 
 class Collectives(Part, kw_only=True):
-    """The counts of a rank's collectives, summed over its process groups."""
+    """Counts a rank's collectives, summed over its process groups."""
 
     enqueued: int
     completed: int
@@ -114,7 +114,7 @@ class Collectives(Part, kw_only=True):
 
 
 class Snapshot(Part, kw_only=True):
-    """What a rank's watchdog thread last saw."""
+    """A snapshot holds what a rank's watchdog thread last saw."""
 
     us: int = 0
     paused_seconds: float = 0.0
@@ -140,7 +140,7 @@ class LedgerEntry(NamedTuple):
 
 
 class Ledger(Part, kw_only=True):
-    """A rank's latest collectives, sends and receives, oldest first."""
+    """A ledger lists a rank's latest collectives, sends and receives, oldest first."""
 
     entries: list[LedgerEntry] = []
     older: list[LedgerEntry] = []  # a few calls from before `entries`, with gaps between them
@@ -151,7 +151,7 @@ class Ledger(Part, kw_only=True):
 
 
 class RankState(Part, kw_only=True):
-    """A rank's progress record."""
+    """Holds what was read from a rank's progress record."""
 
     step: int | None = None
     phase: str = "setup"
@@ -164,7 +164,7 @@ class RankState(Part, kw_only=True):
 
     @property
     def current_step(self) -> int | None:
-        """The step being worked on: once a step is complete, that is the next one."""
+        """Returns the step being worked on. Once a step is complete, that is the next one."""
         return self.step + 1 if self.step is not None and self.phase == "between" else self.step
 
 
@@ -190,7 +190,7 @@ class Stall(Payload, kw_only=True):
 
 
 class Pause(Stall, kw_only=True):
-    """Where a rank of another node stands still, in case its peers time out before it stalls."""
+    """A rank on another node stands still. Its peers may time out before that counts as a stall."""
 
     kind: ClassVar[str] = "job.pause"
     essential: ClassVar[bool] = False
@@ -211,7 +211,7 @@ class ExitCall(Payload, kw_only=True):
 
 
 class Waits(Payload, kw_only=True):
-    """How often the rank was found waiting in a collective, and where it was otherwise."""
+    """Counts how often the rank was found waiting in a collective, and where it was otherwise."""
 
     kind: ClassVar[str] = "job.waits"
     essential: ClassVar[bool] = False
@@ -244,7 +244,7 @@ class Finish(Payload, kw_only=True):
 
 
 class Exit(Payload, kw_only=True):
-    """How a rank's process ended, as its launcher or its watcher saw it."""
+    """Says how a rank's process ended, as its launcher or its watcher saw it."""
 
     kind: ClassVar[str] = "job.exit"
     rank: int
@@ -297,7 +297,7 @@ class Gather(Payload, kw_only=True):
 
 
 class Clock(Payload, kw_only=True):
-    """What to add to these ranks' times to get the time on rank 0's node."""
+    """Adding `offset_us` to these ranks' times gives the time on rank 0's node."""
 
     kind: ClassVar[str] = "job.clock"
     ranks: list[int]
@@ -305,7 +305,7 @@ class Clock(Payload, kw_only=True):
 
 
 class Integrations(Payload, kw_only=True):
-    """All of them when a rank starts to record, and then each one that attaches."""
+    """A rank lists all integrations when it starts to record, and later each one that attaches."""
 
     kind: ClassVar[str] = "job.integrations"
     attached: list[str] = []
