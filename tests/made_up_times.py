@@ -1,11 +1,13 @@
 """Made-up jobs whose steps take given times: a real Timeline, on a clock that the test moves."""
 
+import threading
 from unittest import mock
 
 from made_up import MadeUp
 
-from distlog.events.timing import PARTS, MemoryPoint, MemorySeries
+from distlog.events.timing import PARTS, MemoryPoint, MemorySeries, Sampled
 from distlog.recording import timeline
+from distlog.recording.hot import core as cores
 from distlog.recording.steps import BY_MODEL, StepCounter
 from distlog.store.progress import FORWARD
 
@@ -26,27 +28,31 @@ def _run(made, rank, began, spend, steps, batch, startup_ms):
 
     def emit(event, step):
         made.spool(rank).emit(event, step, round(now * 1e6))
+        if event.steps and event.phases_ms:
+            made.spool(rank).emit(event.as_steps(), step, round(now * 1e6))
 
     def clock():
         return now
 
     with (
-        mock.patch.multiple(timeline, perf_counter=clock, process_age=lambda: 0),
+        mock.patch.object(cores, "perf_counter", clock),
+        mock.patch.object(timeline, "perf_counter", clock),
         mock.patch.object(timeline, "time", mock.Mock(time=clock)),
     ):
-        counter = StepCounter(lambda *event: None)
-        line = timeline.Timeline(counter, emit)
+        core = cores.Core(threading.get_ident(), 0)
+        line = timeline.Timeline(core, emit)
+        counter = StepCounter(core, line)
         now += startup_ms / 1000
         for step in range(steps):
             counter.begin(BY_MODEL, FORWARD)
             line.samples += batch(step)
             for name, ms in spend(step, rank).items():
                 part = PARTS.index(name)
-                outer = line.enter(part)
+                outer = core.enter_wait(0, False) if name == "communication" else core.enter(part)
                 now += ms / 1000
-                line.add_look((part, part, f"train.py:1 in {name}", ms / 1000))
+                line.add_look(Sampled(part, part, f"train.py:1 in {name}", 1, ms))
                 line.leave(outer)
-        line.flush()
+        counter.flush()
     return now
 
 

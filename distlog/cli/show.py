@@ -10,8 +10,8 @@ from distlog.analysis.integrations import ATTACHED, DISABLED, UNAVAILABLE
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
+from distlog.analysis.timing import split
 from distlog.analysis.training.evictions import evictions
-from distlog.analysis.training.steps import typical_step_ms
 from distlog.cli import terminal
 from distlog.cli.doctor import headline
 from distlog.cli.plan_text import partitioner_text
@@ -49,7 +49,7 @@ def command(run: str | None, as_json: bool) -> None:
 
 def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
     hosts = [f"{host} ({format_ranks(ranks)})" for host, ranks in summary.hosts.items()]
-    step_ms = typical_step_ms(record)
+    step_ms = split.of_last_attempt(record).median_step_ms
     pace = f", {wording.number(step_ms)} ms each" if step_ms else ""
     state = "complete" if summary.complete else "incomplete"
     in_slurm = summary.slurm_job_id is not None

@@ -3,14 +3,15 @@
 import collections
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from distlog.events.codec import Payload
 from distlog.events.job import Steps
 from distlog.events.metrics import MetricValues, SeriesPart, Window
-from distlog.events.timing import Sampled, TimeWindow
+from distlog.events.timing import MOST_LENGTHS, DeviceStep, StepWaits, TimeWindow, folded
 
-_MOST_LENGTHS, _MOST_LINES = 20, 12
+_MOST_TIMED_STEPS, _TIMED_PERIOD = 16, 512
+Timed = TypeVar("Timed", StepWaits, DeviceStep)
 
 
 class Outline(Payload, kw_only=True):
@@ -28,15 +29,11 @@ class Outline(Payload, kw_only=True):
 
 
 def _join_steps(earlier: Steps, later: Steps) -> Steps:
-    phases = earlier.phases_ms | later.phases_ms
     return Steps(
         count=earlier.count + later.count,
         total_ms=round(earlier.total_ms + later.total_ms, 3),
         max_ms=max(earlier.max_ms, later.max_ms),
-        phases_ms={
-            name: round(earlier.phases_ms.get(name, 0) + later.phases_ms.get(name, 0), 3)
-            for name in phases
-        },
+        phases_ms=_added(earlier.phases_ms, later.phases_ms),
     )
 
 
@@ -45,23 +42,34 @@ def _join_times(earlier: TimeWindow, later: TimeWindow) -> TimeWindow:
         number=earlier.number,
         end_us=later.end_us,
         steps=earlier.steps + later.steps,
-        spent_ms=_added(earlier.spent_ms, later.spent_ms),
+        spent_ms=[round(a + b, 3) for a, b in zip(earlier.spent_ms, later.spent_ms, strict=True)],
         lengths_ms=_joint_quantiles(earlier, later),
+        longest_ms=max(earlier.longest_ms, later.longest_ms),
+        phases_ms=_added(earlier.phases_ms, later.phases_ms),
+        pipeline_ms=_added(earlier.pipeline_ms, later.pipeline_ms),
+        pipeline_steps=earlier.pipeline_steps + later.pipeline_steps,
         samples=earlier.samples + later.samples,
-        sampled=_joint_samples([*earlier.sampled, *later.sampled]),
-        device_ms=_added(earlier.device_ms, later.device_ms),
+        sampled=folded([*earlier.sampled, *later.sampled]),
+        looks=earlier.looks + later.looks,
+        waiting_looks=earlier.waiting_looks + later.waiting_looks,
+        waits=_thinned(earlier.waits + later.waits),
+        device_steps=_thinned(earlier.device_steps + later.device_steps),
     )
 
 
-def _added(earlier: list[float], later: list[float]) -> list[float]:
-    if not (earlier and later):
-        return earlier or later
-    return [round(a + b, 3) for a, b in zip(earlier, later, strict=True)]
+def _added(earlier: dict[str, float], later: dict[str, float]) -> dict[str, float]:
+    return {name: round(earlier.get(name, 0) + later.get(name, 0), 3) for name in earlier | later}
+
+
+def _thinned(steps: list[Timed]) -> list[Timed]:
+    """Keeps steps by their numbers alone, so that the ranks keep the same ones to compare."""
+    kept = sorted(steps, key=lambda one: (one.step % _TIMED_PERIOD, -one.step))[:_MOST_TIMED_STEPS]
+    return sorted(kept, key=lambda one: one.step)
 
 
 def _joint_quantiles(*windows: TimeWindow) -> list[float]:
     weighed = sorted((ms, w.steps / len(w.lengths_ms)) for w in windows for ms in w.lengths_ms)
-    count, steps = min(len(weighed), _MOST_LENGTHS), sum(weight for _, weight in weighed)
+    count, steps = min(len(weighed), MOST_LENGTHS), sum(weight for _, weight in weighed)
     quantiles: list[float] = []
     passed = 0.0
     for length, weight in weighed:
@@ -69,20 +77,6 @@ def _joint_quantiles(*windows: TimeWindow) -> list[float]:
         while len(quantiles) < count and (len(quantiles) + 0.5) * steps / count <= passed:
             quantiles.append(length)
     return quantiles
-
-
-def _joint_samples(samples: list[Sampled]) -> list[Sampled]:
-    """The rarer lines lose their name, and keep their part."""
-    ms_by_line: dict[str, float] = collections.defaultdict(float)
-    for sample in samples:
-        ms_by_line[sample.line] += sample.ms
-    named = sorted(ms_by_line, key=ms_by_line.__getitem__, reverse=True)[:_MOST_LINES]
-    totals: dict[tuple[int, int, str], tuple[int, float]] = {}
-    for sample in samples:
-        key = sample.measured, sample.told, sample.line if sample.line in named else ""
-        looks, ms = totals.get(key, (0, 0.0))
-        totals[key] = looks + sample.looks, round(ms + sample.ms, 1)
-    return [Sampled(*key, *total) for key, total in totals.items()]
 
 
 def _join_metrics(earlier: MetricValues, later: MetricValues) -> MetricValues:

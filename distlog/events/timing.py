@@ -1,23 +1,58 @@
 """Events about where a rank's time and memory go."""
 
+import collections
 from typing import ClassVar, NamedTuple
 
 from distlog.events.codec import Payload
+from distlog.events.job import Steps
 
 # What a rank can be doing. A call that is made in one of the last four belongs to it.
 PARTS = ("other", "compute", "data", "communication", "evaluation", "checkpoint")
 OTHER, COMPUTE, DATA, COMMUNICATION, EVALUATION, CHECKPOINT = range(len(PARTS))
+IN_A_STEP = (DATA, COMMUNICATION, COMPUTE, OTHER)
+HOST, DEVICE = "host", "device"  # whose clock it is
 SAVE, LOAD = "save", "load"
+MOST_LENGTHS, _MOST_LINES = 20, 12  # in one window
 
 
 class Sampled(NamedTuple):
     """Looks at the stack that found the same. Parts are given by their place in PARTS."""
 
     measured: int
-    told: int  # by the stack, where the measured part is `other`
+    told: int  # by the stack
     line: str  # of the user's own code
     looks: int
     ms: float  # the time that they stand for
+
+
+def folded(samples: list[Sampled]) -> list[Sampled]:
+    """Adds up equal looks. The rarer lines lose their name, and keep their part."""
+    ms_by_line: dict[str, float] = collections.defaultdict(float)
+    for sample in samples:
+        ms_by_line[sample.line] += sample.ms
+    named = sorted(ms_by_line, key=ms_by_line.__getitem__, reverse=True)[:_MOST_LINES]
+    totals: dict[tuple[int, int, str], tuple[int, float]] = {}
+    for sample in samples:
+        key = sample.measured, sample.told, sample.line if sample.line in named else ""
+        looks, ms = totals.get(key, (0, 0.0))
+        totals[key] = looks + sample.looks, ms + sample.ms
+    return [Sampled(*key, looks, round(ms, 1)) for key, (looks, ms) in totals.items()]
+
+
+class StepWaits(NamedTuple):
+    """How long the rank waited for collectives in one timed step."""
+
+    step: int
+    clock: str
+    step_ms: float
+    groups_ms: dict[str, float]  # by the number of the `torch.group`
+
+
+class DeviceStep(NamedTuple):
+    """One timed step, as a GPU's compute stream spent it."""
+
+    step: int
+    spent_ms: list[float]  # in the order of PARTS
 
 
 class TimeWindow(Payload, kw_only=True):
@@ -34,9 +69,23 @@ class TimeWindow(Payload, kw_only=True):
     spent_ms: list[float]  # by the host's clock, in the order of PARTS
     # The steps less their own evaluation and checkpoints. Of many, evenly spaced quantiles.
     lengths_ms: list[float] = []
+    longest_ms: float = 0  # the longest step, with its evaluation and checkpoints
+    phases_ms: dict[str, float] = {}  # such as forward, without evaluation and checkpoints
+    pipeline_ms: dict[str, float] = {}  # the phases that TorchRec names, in `pipeline_steps` steps
+    pipeline_steps: int = 0
     samples: int = 0  # that it trained on
     sampled: list[Sampled] = []
-    device_ms: list[float] = []  # like `spent_ms`, by the GPU's clock, for a few steps
+    looks: int = 0  # at the stack, and no more than a few for each step
+    waiting_looks: int = 0  # those of the `looks` that found it waiting in a collective
+    # A GPU's steps are read late, so these two may be of an earlier window's steps.
+    waits: list[StepWaits] = []
+    device_steps: list[DeviceStep] = []
+    device_ms: list[float] = []  # only format 2 has it: `device_steps`, added up
+
+    def as_steps(self) -> Steps:
+        total_ms = round(sum(self.phases_ms.values()), 3)
+        max_ms = max(self.lengths_ms, default=total_ms)
+        return Steps(count=self.steps, total_ms=total_ms, max_ms=max_ms, phases_ms=self.phases_ms)
 
 
 class Loader(Payload, kw_only=True):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from distlog.interruptions import ignoring, pass_on
 from distlog.recording import dynamo, signatures
 from distlog.recording.guard import guarded
+from distlog.recording.hot.core import Core
 from distlog.recording.integration import unavailable
 from distlog.recording.recorder import active
 from distlog.recording.timeline import Timeline
@@ -160,7 +161,7 @@ def timed_as(part: int) -> Wrapper:
 
 def between_graphs(wrapper: F) -> F:
     """For a wrapper that uses the timeline. Dynamo may compile what it wraps, and no more."""
-    for hook in (active, Timeline.enter, Timeline.leave, Timeline.note_evaluation):
+    for hook in (active, Core.enter, Core.leave, Timeline.note_evaluation):
         never_compile(hook)
     return never_compile(transparent(wrapper), nor_callees=False)
 

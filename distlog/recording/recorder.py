@@ -14,11 +14,16 @@ from msgspec.structs import replace
 from distlog.events.codec import Payload
 from distlog.events.job import RankState, Snapshot
 from distlog.events.secrets import Secrets
+from distlog.events.timing import TimeWindow
 from distlog.interruptions import ignoring, pass_on
+from distlog.keeping import never_free
 from distlog.recording import place as places
+from distlog.recording import threads
+from distlog.recording.hot.core import Core
 from distlog.recording.metrics import Metrics
 from distlog.recording.notices import say, say_once
 from distlog.recording.place import RANK, Place
+from distlog.recording.process_start import process_age
 from distlog.recording.steps import StepCounter
 from distlog.recording.timeline import Timeline
 from distlog.settings import Settings
@@ -51,29 +56,32 @@ class Recorder:
         self._locate, self._belongs_to_job = locate, belongs_to_job
         self.spool: Spool | None = None
         self.reset()
-        self.on_finish.append(self._flush_timeline)
 
     def reset(self) -> None:
         """Starts afresh, as a forked child must."""
         if self.spool:
             self.spool.close()
+        never_free(vars(self).get("timeline"))  # freeing its CUDA events would abort the child
         self.spool, self.pid = None, os.getpid()
         self.place: Place | None = None
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None
         self.ring = Ring()
         self.metrics = Metrics(self.ring, self.observe)
-        self.steps = StepCounter(self.observe, self.settings.watch_every)
-        self.timeline = Timeline(self.steps, self.observe)
+        self.core = Core(threads.training().ident, process_age())
+        self.timeline = Timeline(self.core, self._observe_time)
+        self.steps = StepCounter(self.core, self.timeline, self.settings.watch_every)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
         )
         self._overflow = 0
         self._opening = threading.RLock()
 
-    def _flush_timeline(self) -> None:
-        if self.progress:  # a rank's, and not its children's
-            self.timeline.flush()
+    def _observe_time(self, window: TimeWindow, step: int | None) -> None:
+        if not self.place or self.place.role == RANK:  # a child's time is not its rank's
+            self.observe(window, step)
+            if window.steps and window.phases_ms:
+                self.observe(window.as_steps(), step)
 
     def where(self) -> Place:
         """Where this process records, or else where it would."""
@@ -82,13 +90,13 @@ class Recorder:
     def emit(self, payload: Payload) -> None:
         """Records an event, opening the run if need be."""
         if not self.silenced:
-            (self.spool or self.open()).emit(payload, self.steps.number)
+            (self.spool or self.open()).emit(payload, self.core.step)
 
     def observe(self, payload: Payload, step: int | None = None) -> None:
         """Records an event that is not by itself a reason to open a run."""
         spool = self.spool or (self.open() if self._belongs_to_job() else None)
         if spool:
-            spool.emit(payload, self.steps.number if step is None else step)
+            spool.emit(payload, self.core.step if step is None else step)
         else:
             self._overflow += len(self._pending) == _MAX_PENDING
             self._pending.append((payload, time.time_ns() // 1000))
@@ -181,7 +189,7 @@ class Recorder:
                 budget.room_bytes(self.place.run)  # it raises on a disk that is nearly full
                 path = self.spool.folder / (self.spool.writer.name + progress.SUFFIX)
                 self.progress = progress.ProgressFile(path)
-                self.steps.publish = self.progress.set_position
+                self.core.publish = self.progress.set_position
                 self.steps.beat()
                 self.ring.move_to(self.progress.ring_buffer)
                 self.metrics.let_wait(self.progress.set_open_windows)

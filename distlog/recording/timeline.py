@@ -1,222 +1,164 @@
-"""Charges each moment of the thread that makes the steps to one part, such as data or compute.
+"""A rank's one timeline. It gathers the hot core's laps into windows, and records each window.
 
-`enter`, `leave`, `compute` and `_end_step` run in every step.
+Each moment of the thread that makes the steps belongs to one part, such as data or compute.
 """
 
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from operator import add, sub
 from threading import get_ident
 from time import perf_counter
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 from distlog.events.timing import (
     CHECKPOINT,
     COMPUTE,
     EVALUATION,
+    HOST,
     OTHER,
-    PARTS,
     Sampled,
     TimeWindow,
 )
-from distlog.recording import threads
-from distlog.recording.process_start import process_age
-from distlog.recording.steps import BY_EVALUATION, StepCounter
+from distlog.recording import schedule
+from distlog.recording.hot.core import Core, Lap
+from distlog.recording.time_tally import Tally
+from distlog.store.progress import BETWEEN, PHASES
 
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 30
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 30  # of a window
 _WINDOWS_A_LIFE = 40  # a window is this part of the time that the steps have taken so far
+_SINGLE_STEPS = 11  # the first step and ten more have a window each, to compare later ones with
 # A step that differs this much from those before it starts a window, so a change has its own step.
 _CHANGE, _LEAST_CHANGE_SECONDS = 1.6, 0.005
-_SPARE_WINDOWS = 20
-_QUANTILES, _MOST_LINES, _MOST_LOOKS = 20, 12, 5000
-Look = tuple[int, int, str, float]  # as in Sampled, with its seconds
+_SPARE_WINDOWS = 20  # so many may be started by changes in a row
+_MOST_LOOKS = 5000  # a job may never make another step
 
 
-@dataclass(slots=True)
-class _Mark:
-    """The open window as it was at some moment."""
+class Device(Protocol):
+    """A GPU's compute stream, which divides the timed steps in place of the host."""
 
-    spent: list[float]
-    looks: int
-    samples: int
-    time: float
+    def end_step(self, step: int | None, is_next_timed: bool) -> None:
+        """`step` is None if what ends now is not to be kept."""
 
 
 class Timeline:
-    def __init__(self, steps: StepCounter, emit: Callable[[TimeWindow, int | None], None]) -> None:
-        self.part = OTHER
-        self.thread = threads.training().ident
-        self.looks: list[Look] = []  # the watchdog thread adds to it
-        self.step_calls: dict[CodeType, int] = {}  # where each caller of a step makes its call
+    def __init__(self, core: Core, emit: Callable[[TimeWindow, int | None], None]) -> None:
+        self.enter, self.leave, self.move = core.enter, core.leave, core.move
+        self.is_timed = False  # as in `schedule`, for this step
+        self.device: Device | None = None
+        self.looks: list[Sampled] = []  # of this step; the watchdog thread adds to it
+        self.step_callers: set[CodeType] = set()  # the functions from which steps are made
         self.model: Callable[[], Any] = lambda: None  # a weak reference to the one that trains
         self.samples = self.batch_size = 0
-        self.device_seconds = [0.0] * len(PARTS)
-        self.on_switch: Callable[[int], object] | None = None  # is given the part that ends
-        self._steps, self._emit = steps, emit
-        self._spent = [0.0] * len(PARTS)
-        self._since = perf_counter() - process_age()
-        self._step_began = self._mark()
-        self._evaluated: _Mark | None = None
-        self._window_began = self._window_ends = self._first_began = self._since
-        self._lengths: list[float] = []
-        self._lengths_sum = 0.0
-        self._windows, self._spare = 0, _SPARE_WINDOWS
-        self._counted = self._ended = 0
-        self._last_step: int | None = None
-        steps.before_step.append(self._end_step)
+        self.tally = Tally()  # of the open window
+        self._core, self._emit = core, emit
+        self._evaluated: tuple[list[float], int] | None = None  # the parts and looks by then
+        self._window_ends = self._first_began = core.since
+        self._windows, self._steps, self._spare = 0, 0, _SPARE_WINDOWS
 
-    def enter(self, part: int) -> int | None:
-        """Returns what `leave` needs."""
-        outer = self.part
-        if outer > COMPUTE or get_ident() != self.thread:
-            return None
-        self.leave(part)
-        return outer
+    @property
+    def part(self) -> int:
+        return self._core.part
 
-    def leave(self, outer: int | None) -> None:
-        if outer is not None:
-            now = perf_counter()
-            self._spent[self.part] += now - self._since
-            if self.on_switch:
-                self.on_switch(self.part)
-            self.part, self._since = outer, now
+    @property
+    def thread(self) -> int | None:
+        return self._core.thread
 
     def compute(self, is_on: bool) -> None:
-        """For hooks that are not told when their call raises. A pipeline's step is all compute."""
-        if self.part <= COMPUTE and self._steps.pipeline is None and get_ident() == self.thread:
-            self.leave(COMPUTE if is_on else OTHER)
+        """Switches to compute or back, for hooks that are not told when their call raises."""
+        core = self._core
+        if core.part <= COMPUTE and get_ident() == core.thread:
+            core.leave(COMPUTE if is_on else OTHER)
             self._evaluated = None
-
-    def move(self, seconds: float, source: int, target: int) -> None:
-        """For time that turns out to have been something else."""
-        self._spent[source] -= seconds
-        self._spent[target] += seconds
 
     def note_evaluation(self) -> None:
         """All between two signs of evaluation is evaluation, unless the job trained meanwhile."""
-        if self.part > COMPUTE or get_ident() != self.thread:
+        core = self._core
+        if core.part > COMPUTE or get_ident() != core.thread:
             return
-        self.leave(self.part)
-        if earlier := self._evaluated:
+        core.leave(core.part)
+        if self._evaluated:
+            parts, looks = self._evaluated
             for part in range(EVALUATION):
-                self.move(self._spent[part] - earlier.spent[part], part, EVALUATION)
-            del self.looks[earlier.looks :]
-        self._evaluated = self._mark()
+                core.move(core.lap.parts[part] - parts[part], part, EVALUATION)
+            del self.looks[looks:]
+        self._evaluated = core.lap.parts.copy(), len(self.looks)
 
-    def flush(self) -> None:
-        """At the end. The last step's length is unknown, since no other follows it."""
-        self.on_switch = None
-        self.leave(self.part)
-        is_step = self._is_new_step()
-        self._close(self._step_began)
-        self._last_step = self._steps.number
-        self._close(self._mark(), untimed_steps=int(is_step))
-
-    def _mark(self) -> _Mark:
-        return _Mark(self._spent.copy(), len(self.looks), self.samples, self._since)
-
-    def _is_new_step(self) -> bool:
-        """A pipeline that finds no data takes its step back."""
-        steps, before = self._steps, self._counted
-        self._counted = 0 if steps.source == BY_EVALUATION else steps.count
-        return self._counted not in (0, before)
-
-    def _end_step(self) -> None:
-        self.thread, self._evaluated = get_ident(), None
-        # A signal handler that raises may have kept a wrapper from leaving its part.
-        self.leave(self.part if self.part <= COMPUTE else OTHER)
-        if self._steps.sampled:
-            self._note_callers()
-        is_step = self._is_new_step()
-        if is_step:
-            self._add_step()
-        self._last_step = self._steps.number if self._ended else None
-        self._step_began = self._mark()
-        if self._ended < 2:  # the first step also sets things up
-            self._first_began = self._since
-            if is_step or not self._windows:
-                self._close(self._step_began)
-        elif self._since > self._window_ends:
-            self._spare = min(self._spare + 2, _SPARE_WINDOWS)
-            self._close(self._step_began)
-
-    def _add_step(self) -> None:
-        began, spent = self._step_began, self._spent
-        paused = spent[EVALUATION] - began.spent[EVALUATION]
-        paused += spent[CHECKPOINT] - began.spent[CHECKPOINT]
-        length = self._since - began.time - paused
-        if self._lengths and self._spare:
-            usual = self._lengths_sum / len(self._lengths)
-            shorter, longer = (
-                (usual, length + paused) if length + paused > usual else (length, usual)
-            )
-            if longer > shorter * _CHANGE + _LEAST_CHANGE_SECONDS:
-                self._spare -= 1
-                self._close(began)
-        self._lengths.append(length)
-        self._lengths_sum += length
-        self._ended += 1
-
-    def _note_callers(self) -> None:
+    def note_callers(self) -> None:
         frame: Any = sys._getframe()
         while frame := frame.f_back:
-            self.step_calls[frame.f_code] = frame.f_lasti
+            self.step_callers.add(frame.f_code)
 
-    def _close(self, end: _Mark, untimed_steps: int = 0) -> None:
-        """Records the window up to `end`, and leaves what came after it in the next."""
-        if end.time <= self._window_began:
-            return
-        event = TimeWindow(
-            number=self._windows,
-            end_us=round((time.time() - (perf_counter() - end.time)) * 1e6),
-            steps=len(self._lengths) + untimed_steps,
-            spent_ms=_in_ms(end.spent),
-            lengths_ms=_in_ms(_quantiles(self._lengths)),
-            samples=end.samples,
-            sampled=_folded(self.looks[: end.looks]),
-            device_ms=_in_ms(self.device_seconds) if any(self.device_seconds) else [],
-        )
-        self._spent = list(map(sub, self._spent, end.spent))
-        del self.looks[: end.looks]
-        self.samples -= end.samples
-        self.device_seconds = [0.0] * len(PARTS)
-        self._lengths, self._lengths_sum, self._evaluated = [], 0.0, None
-        self._step_began = _Mark([0.0] * len(PARTS), 0, 0, end.time)
-        self._window_began, self._windows = end.time, self._windows + 1
-        self._window_ends = end.time + _window_seconds(end.time - self._first_began)
-        self._emit(event, self._last_step)
-
-    def add_look(self, look: Look) -> None:
-        if len(self.looks) < _MOST_LOOKS:  # a job may never make another step
+    def add_look(self, look: Sampled) -> None:
+        if len(self.looks) + len(self.tally.looks) < _MOST_LOOKS:
             self.looks.append(look)
 
-    def add_device_time(self, seconds: list[float]) -> None:
-        self.device_seconds = list(map(add, self.device_seconds, seconds))
+    def end_step(self, is_step: bool) -> None:
+        """Runs as each step begins. `is_step` is false if no training step came before it."""
+        core = self._core
+        lap = core.end_lap()
+        paused = lap.parts[EVALUATION] + lap.parts[CHECKPOINT]
+        length = sum(lap.parts) - paused
+        if is_step and (not self._steps or self._is_change(length, paused)):
+            self._close()
+        if paused and (is_step or self._steps):  # the longest phase is the one that had the pause
+            lap.phases[lap.phases.index(max(lap.phases))] -= paused
+        self._add(lap, is_step)
+        if is_step:
+            self.tally.add_length(length, paused)
+        is_kept = self.is_timed and is_step
+        if is_kept and not self.device:
+            self.tally.add_waits(core.step or 0, HOST, length, lap.waits)
+        if self._steps <= 1:  # the first step also sets things up
+            self._first_began = core.since
+        if not self._windows or (is_step and self._steps <= _SINGLE_STEPS):
+            self._close()
+        elif self._steps and core.since > self._window_ends:
+            self._spare = min(self._spare + 2, _SPARE_WINDOWS)
+            self._close()
+        self.is_timed = schedule.is_timed(self._steps, self.tally.steps, length)
+        if self.device:
+            self.device.end_step(core.step if is_kept and not paused else None, self.is_timed)
 
+    def flush(self, is_step: bool) -> None:
+        """Runs at the end. The last step's length is unknown, since no other follows it."""
+        core = self._core
+        core.on_switch, self.is_timed = None, False
+        self._close()
+        phases = core.lap.phases.copy() if core.phase == BETWEEN else [0.0] * len(PHASES)
+        lap = core.end_lap()
+        lap.phases = phases  # without the time since the last step was complete
+        self._add(lap, is_step)
+        self._close()
 
-def _window_seconds(age: float) -> float:
-    return min(max(age / _WINDOWS_A_LIFE, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+    def _is_change(self, length: float, paused: float) -> bool:
+        lengths = self.tally.lengths
+        if not (lengths and self._spare):
+            return False
+        usual = self.tally.lengths_sum / len(lengths)
+        shorter, longer = (usual, length + paused) if length + paused > usual else (length, usual)
+        if is_change := longer > shorter * _CHANGE + _LEAST_CHANGE_SECONDS:
+            self._spare -= 1
+        return is_change
 
+    def _add(self, lap: Lap, is_step: bool) -> None:
+        tally = self.tally
+        tally.add_lap(lap, self._core.since)
+        self._steps += is_step
+        tally.steps += is_step
+        tally.last_step = self._core.step if self._steps else None
+        tally.samples += self.samples
+        self.samples, self._evaluated = 0, None
+        if self.looks:
+            looks, self.looks = self.looks, []
+            tally.looks += looks
 
-def _in_ms(seconds: list[float]) -> list[float]:
-    return [round(value * 1000, 3) for value in seconds]
-
-
-def _quantiles(values: list[float]) -> list[float]:
-    ordered, count = sorted(values), min(len(values), _QUANTILES)
-    return [ordered[int((place + 0.5) * len(values) / count)] for place in range(count)]
-
-
-def _folded(looks: list[Look]) -> list[Sampled]:
-    """The rarer lines lose their name, and keep their part."""
-    seconds: dict[str, float] = {}
-    for _, _, line, stood_for in looks:
-        seconds[line] = seconds.get(line, 0) + stood_for
-    named = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_LINES]
-    groups: dict[tuple[int, int, str], list[float]] = {}
-    for measured, told, line, stood_for in looks:
-        groups.setdefault((measured, told, line if line in named else ""), []).append(stood_for)
-    return [Sampled(*key, len(own), round(sum(own) * 1000, 1)) for key, own in groups.items()]
+    def _close(self) -> None:
+        tally = self.tally
+        if tally.end is None:
+            return
+        age = (tally.end - self._first_began) / _WINDOWS_A_LIFE
+        self._window_ends = tally.end + min(max(age, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+        self.tally, self._windows = Tally(), self._windows + 1
+        end_us = round((time.time() - (perf_counter() - tally.end)) * 1e6)
+        self._emit(tally.event(self._windows - 1, end_us, self._steps > 1), tally.last_step)

@@ -11,7 +11,7 @@ from distlog.analysis.findings.finding import ERROR, NOTE, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary
-from distlog.analysis.training.steps import typical_step_ms
+from distlog.analysis.timing import split
 from distlog.events.ranks import format_ranks
 from distlog.report.blocks import Block, Section, cut, facts, fit
 
@@ -79,7 +79,7 @@ def _verdict(summary: Summary, findings: list[Finding]) -> tuple[str, str]:
 
 def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
     """A figure that the run lacks is empty."""
-    pace, sourced = typical_step_ms(record), current_plan(record)
+    pace, sourced = split.of_last_attempt(record).median_step_ms, current_plan(record)
     unfinished = "growing" if summary.status == "running" else "incomplete"
     return {
         "Ranks": f"{summary.world_size:,}",

@@ -8,7 +8,7 @@ from distlog.analysis.timing.goodput import goodput
 from distlog.analysis.timing.memory import RankMemory
 from distlog.analysis.timing.split import SHOWN_PARTS, RankTime, Split
 from distlog.analysis.timing.wording import span
-from distlog.analysis.training.steps import StepTimes, phases_text, step_times
+from distlog.analysis.training.steps import phases_text
 from distlog.analysis.wording import byte_unit, number, size
 from distlog.events.ranks import format_ranks
 from distlog.report import charts
@@ -38,7 +38,7 @@ def section(record: Record) -> Section:
         made.blocks.append(known)
     stepped = [one for one in found.ranks if one.steps]
     views = _split_views(record, found) if is_divided and stepped else []
-    if views := views + _phases(step_times(record)):
+    if views := views + _phases(split.phases_by_rank(record, found.attempt)):
         made.blocks.append(Chart("The split of time", "", views))
     made.blocks += filter(None, [_memory(record, found.attempt)])
     lines = (
@@ -82,19 +82,19 @@ def _split_views(record: Record, found: Split) -> list[View]:
     return views
 
 
-def _phases(times: list[StepTimes]) -> list[View]:
+def _phases(by_rank: dict[int, split.Spent]) -> list[View]:
     """Forward, backward and a pipeline's own phases, which the split does not tell apart."""
     spent = collections.defaultdict[str, float](float)
-    for own in times:
-        for name, ms in own.phases_ms.items():
+    for of_rank in by_rank.values():
+        for name, ms in of_rank.items():
             spent[name] += ms
     names = sorted(spent.keys() - {"other"}, key=lambda name: (-spent[name], name))[:_MOST_PHASES]
     if not names:
         return []
-    phases = {name: [own.phases_ms.get(name, 0) for own in times] for name in names}
-    rest = [sum(ms for n, ms in own.phases_ms.items() if n not in names) for own in times]
+    phases = {name: [of_rank.get(name, 0) for of_rank in by_rank.values()] for name in names}
+    rest = [sum(ms for n, ms in by_rank[rank].items() if n not in names) for rank in by_rank]
     phases |= {"other": rest} if any(rest) else {}
-    view = charts.by_rank("By phase", [t.rank for t in times], phases, "ms a step", stacked=True)
+    view = charts.by_rank("By phase", list(by_rank), phases, "ms a step", stacked=True)
     view.caption = (
         "Host times, waits included. A pipeline's phases are of sampled steps, and need not add up"
         f" to the mean. {phases_text(names)}"

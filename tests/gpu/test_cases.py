@@ -1,7 +1,7 @@
 """The jobs of gpu_cases.py get the verdicts that their docstrings give."""
 
 import pytest
-from launching import told
+from launching import cli_json, told
 from on_gpus import gpu_case, torchrun_case
 
 
@@ -21,3 +21,31 @@ def test_a_healthy_job_under_torchrun_gets_no_warning():
 def test_the_rank_at_fault_is_named_after_the_watchdogs_abort(case, code, site):
     first = gpu_case(case, check=False).alarms[0]
     assert (first.code, first.ranks, first.step) == (code, [1], 7) and site in told(first)
+
+
+@pytest.mark.parametrize(
+    ("case", "compute_ms", "communication_ms"),
+    [
+        ("healthy_ddp", 100, 0),
+        ("healthy_gpu_bound_pipeline", 300, 0),
+        ("healthy_overlapped_fsdp", 480, 20),
+        ("healthy_plain_all_reduce", 150, 150),
+    ],
+)
+def test_a_step_is_divided_as_its_compute_stream_spent_it(case, compute_ms, communication_ms):
+    outcome = gpu_case(case, 2)
+    assert outcome.alarms == []
+    for rank in cli_json("perf", outcome.run.path)["ranks"]:
+        assert rank["clock"] == "device"
+        assert rank["step_ms"]["compute"] == pytest.approx(compute_ms, rel=0.1)
+        if communication_ms:
+            assert rank["step_ms"]["communication"] == pytest.approx(communication_ms, rel=0.1)
+        assert rank["step_ms"]["data"] < 0.1 * compute_ms
+
+
+def test_a_slow_gpu_computes_for_as_long_as_the_others_compute_and_wait():
+    outcome = gpu_case("slow_gpu")
+    assert [(f.code, f.ranks) for f in outcome.alarms] == [("straggler", [2])]
+    fast, _, slow = (rank["step_ms"] for rank in cli_json("perf", outcome.run.path)["ranks"])
+    found = [fast["compute"], fast["communication"], slow["compute"]]
+    assert found == pytest.approx([100, 100, 200], rel=0.1)

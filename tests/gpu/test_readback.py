@@ -169,3 +169,20 @@ def test_a_fault_that_surfaces_in_a_read_back_is_the_jobs(capfd):
     outcome = on_gpus(job, 1, check=False)
     assert outcome.results == [None] and outcome.alarms[0].code == "crash"
     assert "not affected" not in capfd.readouterr().err
+
+
+def test_a_loss_is_read_on_the_stream_that_computes_it():
+    def job(rank):
+        weight, side, streams = nn.Parameter(torch.empty((), device=rank)), torch.cuda.Stream(), []
+        on_host = readback.on_host
+        readback.on_host = lambda tensor, use: (
+            streams.append(torch.cuda.current_stream(rank) == side) or on_host(tensor, use)
+        )
+        for step in range(20):
+            distlog.step(step)
+            with torch.cuda.stream(side):
+                loss = weight * 1
+            loss.backward()  # autograd needs no wait for that stream
+        return streams[:1] + streams[8:]  # a new kind of pass has its loss read once it is over
+
+    assert on_gpus(job, 1).results == [[True] * 13]

@@ -6,7 +6,8 @@ from typing import TypeVar
 from distlog.analysis.plans import traffic
 from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table, rank_totals
 from distlog.analysis.record import Record
-from distlog.analysis.training.steps import last_step, step_times
+from distlog.analysis.timing import split
+from distlog.analysis.training.steps import last_step
 from distlog.events.measured import Allocation, Inputs, LearningRates, Served
 from distlog.events.ranks import parse_ranks
 from distlog.events.sharding import Sharding
@@ -39,11 +40,12 @@ def add(record: Record, sourced: SourcedPlan) -> None:
         traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt), senders)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
     plan.ranks = rank_totals(plan, sourced.call)
-    times = {timed.rank: timed for timed in step_times(record, plan.attempt)}
+    times = {timed.rank: timed for timed in record.derived(split.by_attempt)[plan.attempt].ranks}
+    phases = split.phases_by_rank(record, plan.attempt)
     for rank in plan.ranks:
         rank.device_memory_bytes = memory.get(rank.rank)
         if rank.rank in times:
-            rank.step_ms, rank.phases_ms = times[rank.rank].mean_ms, times[rank.rank].phases_ms
+            rank.step_ms, rank.phases_ms = times[rank.rank].median_step_ms, phases[rank.rank]
 
 
 def _of(events: list[Typed[M]], part: Sharding) -> list[Typed[M]]:

@@ -10,9 +10,17 @@ import msgspec
 from distlog.analysis.failures import endings
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
-from distlog.analysis.timing.stretches import DEVICE, HOST, IN_A_STEP, Stretch
-from distlog.analysis.training.steps import pipeline_phases
-from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+from distlog.analysis.timing.stretches import Stretch
+from distlog.events.timing import (
+    COMMUNICATION,
+    COMPUTE,
+    DATA,
+    DEVICE,
+    HOST,
+    IN_A_STEP,
+    OTHER,
+    PARTS,
+)
 
 STARTUP = "startup"
 SHOWN_PARTS = (STARTUP, "data", "communication", "compute", "evaluation", "checkpoint", "other")
@@ -68,7 +76,7 @@ class Split(msgspec.Struct, kw_only=True):
 
     @property
     def samples_per_second(self) -> float | None:
-        """Of all ranks together."""
+        """All ranks train on so many together."""
         return sum(rank.samples_per_second or 0 for rank in self.ranks) * self.scale or None
 
     @property
@@ -120,16 +128,17 @@ def sample_rate(steady: list[Stretch]) -> float | None:
 
 def named(stretch: Stretch) -> Spent:
     spent = {STARTUP: 0.0} | dict(zip(PARTS, stretch.spent_ms, strict=True))
-    for part in (OTHER, COMPUTE, COMMUNICATION) if stretch.is_startup else ():
-        spent[STARTUP] += spent[PARTS[part]]
-        spent[PARTS[part]] = 0
+    if stretch.is_startup:
+        for part in (OTHER, COMPUTE, COMMUNICATION):
+            spent[STARTUP] += spent[PARTS[part]]
+            spent[PARTS[part]] = 0
     return {name: spent[name] for name in SHOWN_PARTS}
 
 
 def periods(record: Record, attempt: int, most: int) -> list[Period]:
     """Equal spans of steps, without the first step."""
     ranks = record.derived(stretches.by_attempt)[attempt].values()
-    timed = [one for own in ranks for one in own if one.lengths_ms and not one.is_startup]
+    timed = [one for of_rank in ranks for one in of_rank if one.lengths_ms and not one.is_startup]
     if not timed:
         return []
     first = min(one.first_step for one in timed)
@@ -154,41 +163,55 @@ def periods(record: Record, attempt: int, most: int) -> list[Period]:
     ]
 
 
+def phases_by_rank(record: Record, attempt: int) -> dict[int, Spent]:
+    """Returns the mean step's phases: a pipeline's own, or else forward, backward and the like."""
+    found = {}
+    for rank, timed in record.derived(stretches.by_attempt)[attempt].items():
+        steady = [one.window for one in [s for s in timed if s.is_steady] or timed]
+        plain = _divided([w.phases_ms for w in steady], sum(w.steps for w in steady))
+        found[rank] = _pipeline_phases(timed) or plain
+    return found
+
+
+def _pipeline_phases(timed: list[Stretch]) -> Spent:
+    sampled = [one for one in timed if one.window.pipeline_steps > 0]
+    windows = [one.window for one in [s for s in sampled if not s.is_startup] or sampled]
+    return _divided([w.pipeline_ms for w in windows], sum(w.pipeline_steps for w in windows))
+
+
+def _divided(sums: list[Spent], steps: int) -> Spent:
+    return {name: ms * len(sums) / steps for name, ms in mean_of(sums).items()} if steps else {}
+
+
 def _middle(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.median(known) if known else None
 
 
 def _split(record: Record, attempt: int) -> Split:
-    by_rank, phases = (
-        record.derived(stretches.by_attempt)[attempt],
-        pipeline_phases(record, attempt),
-    )
+    by_rank = record.derived(stretches.by_attempt)[attempt]
     outcomes = record.derived(endings.by_attempt)
     ended = next(one for one in outcomes if one.attempt.number == attempt).ranks
-    ranks = [
-        _of_rank(rank, own, _last_seen(ended.get(rank)), phases.get(rank, {}))
-        for rank, own in by_rank.items()
-    ]
+    ranks = [_of_rank(rank, timed, _last_seen(ended.get(rank))) for rank, timed in by_rank.items()]
     return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank), scale=record.scale(attempt))
 
 
 def _last_seen(ending: endings.Ending | None) -> float:
-    """For a rank that had no chance to record its last window."""
+    """Returns when a rank was last seen, if it had no chance to record its last window."""
     seen = ending and not ending.finished and ending.state and ending.state.snapshot
     return seen.us / 1e6 if seen else 0
 
 
-def _of_rank(rank: int, own: list[Stretch], last_seen: float, phases: dict[str, float]) -> RankTime:
+def _of_rank(rank: int, timed: list[Stretch], last_seen: float) -> RankTime:
     spent = dict.fromkeys(SHOWN_PARTS, 0.0)
-    for one in own:
+    for one in timed:
         for name, ms in named(one).items():
             spent[name] += ms
-    steps, recorded_ms = sum(one.steps for one in own), sum(spent.values())
-    lived_ms = (max(own[-1].end, last_seen) - own[0].end) * 1000 + own[0].total_ms
+    steps, recorded_ms = sum(one.steps for one in timed), sum(spent.values())
+    lived_ms = (max(timed[-1].end, last_seen) - timed[0].end) * 1000 + timed[0].total_ms
     unrecorded_ms = max(lived_ms - recorded_ms, 0)
     spent[PARTS[OTHER]] += unrecorded_ms + (0 if steps else spent.pop(STARTUP))
-    steady = [one for one in own if one.is_steady]
+    steady = [one for one in timed if one.is_steady]
     spent = {name: round(spent.get(name, 0), 3) for name in SHOWN_PARTS}
     return RankTime(
         rank=rank,
@@ -196,21 +219,21 @@ def _of_rank(rank: int, own: list[Stretch], last_seen: float, phases: dict[str, 
         wall_ms=round(sum(spent.values()), 3),
         spent_ms=spent,
         unrecorded_ms=round(unrecorded_ms),
-        clock=DEVICE if any(one.clock == DEVICE for one in own) else HOST,
+        clock=DEVICE if any(one.clock == DEVICE for one in timed) else HOST,
         median_step_ms=stretches.step_quantile(steady, 0.5),
         p95_step_ms=stretches.step_quantile(steady, _TAIL),
         max_step_ms=stretches.step_quantile(steady, 1),
         samples_per_second=sample_rate(steady),
         step_ms=mean_step(steady),
-        phases_ms=phases,
+        phases_ms=_pipeline_phases(timed),
     )
 
 
 def _lines(by_rank: dict[int, list[Stretch]]) -> list[CodeLine]:
-    """Outside the model, the costliest first."""
+    """Returns the lines outside the model, the costliest first."""
     found = collections.defaultdict[stretches.Line, dict[int, float]](dict)
-    for rank, own in by_rank.items():
-        for line, ms in stretches.lines_ms(s for s in own if not s.is_startup).items():
+    for rank, timed in by_rank.items():
+        for line, ms in stretches.lines_ms(s for s in timed if not s.is_startup).items():
             if line[0] in (DATA, OTHER):
                 found[line][rank] = ms
     lines = [

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from distlog.events.metrics import LOSS
 from distlog.integrations.metrics import values
-from distlog.integrations.torch import backward, module_calls, optimizers, root_model, weights
+from distlog.integrations.torch import (
+    backward,
+    device_time,
+    module_calls,
+    optimizers,
+    root_model,
+    weights,
+)
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.integration import Integration
 from distlog.recording.metrics import Series
@@ -18,7 +25,7 @@ from distlog.recording.recorder import active
 
 _MAX_KINDS, _MAX_LOSSES = 64, 16
 _MAX_PLACE = 8  # later passes before one update are of one kind
-_TORCHS_FRAME = 6
+_TORCHS_FRAME = 6  # Tensor.backward's
 _SAME_WEIGHTS = 0.75  # a model's branches may differ from step to step
 
 
@@ -53,7 +60,7 @@ class _Watched(NamedTuple):
 
 
 def _calling_places() -> tuple[int, int]:
-    """Above our frames and torch's two. Which is the script's depends on our other wrapper."""
+    """Returns where the two functions above torch's own have made their calls."""
     frame: Any = sys._getframe(_TORCHS_FRAME)
     caller = frame.f_back or frame
     return caller.f_lasti, (caller.f_back or caller).f_lasti
@@ -135,12 +142,19 @@ class _Losses:
         def add(value: float) -> None:
             recorder.metrics.add(series, step, value * parts)
 
-        if not scaled:
-            values.read(loss, add)
-        elif id(loss) == scaled.result:
-            values.read(scaled.given, add)
-        elif not module_calls.is_tracing():
-            values.read_ratio(loss, scaled.scale, add)
+        def read() -> None:
+            if not scaled:
+                values.read(loss, add)
+            elif id(loss) == scaled.result:
+                values.read(scaled.given, add)
+            elif not module_calls.is_tracing():
+                values.read_ratio(loss, scaled.scale, add)
+
+        with leaves.unseen():
+            is_written = not loss.is_cuda or device_time.is_compute_stream_current(loss.device)
+        # A job may call `backward` with no wait for the stream that is still computing the loss.
+        if is_written or not backward.at_start(read):
+            read()
 
 
 def _series(number: int) -> tuple[int, Series | None]:

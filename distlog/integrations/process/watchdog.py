@@ -10,7 +10,6 @@ import time
 
 from distlog.events.job import Collectives, Snapshot, Stall
 from distlog.integrations.process import activity, memory, stacks
-from distlog.integrations.process.waits import WaitSampler
 from distlog.integrations.torch import collectives
 from distlog.integrations.torch.gpu_memory import GpuMemory
 from distlog.interruptions import ignoring
@@ -59,7 +58,6 @@ def flush() -> None:
     """This waits for a look that is under way, whose event the process's end would cut off."""
     if _running and _running.looking.acquire(timeout=_LOOK_SECONDS):
         try:
-            _running.waits.flush()
             _running.memory.flush()
         finally:
             _running.looking.release()
@@ -75,7 +73,6 @@ class _Watchdog:
         self.stopping, self.stopped = threading.Event(), threading.Event()
         self.looking = threading.RLock()
         self._gpu_memory = GpuMemory()
-        self.waits = WaitSampler()
         self.memory = memory.MemorySampler(self._gpu_memory)
         self._looked = time.monotonic()
         self._looks_at_steps = 0
@@ -108,8 +105,6 @@ class _Watchdog:
     @guarded
     def _look(self) -> None:
         recorder, now = active(), time.monotonic()
-        activity.look(recorder.timeline, now - self._looked)
-        self._looked = now
         self._looks_at_steps += recorder.steps.count > 1 and now - self._moved < 1
         counts = self._collectives.count()
         position = (recorder.steps.beats, counts and (counts.enqueued, counts.completed))
@@ -120,8 +115,11 @@ class _Watchdog:
             self._last_name, self._named = None, False
         frame = stacks.main_frame()
         waiting = self._collectives.is_waiting(frame)
-        if counts:
-            self.waits.sample(waiting, frame)
+        # A host that only enqueues blocks at any line, so its waits say nothing of its time.
+        activity.look(
+            recorder.timeline, now - self._looked, waiting and not recorder.timeline.device
+        )
+        self._looked = now
         paused = now - self._moved
         is_due = now - self._written > (0.4 if paused else 0.7)
         stack = stacks.of_frame(frame) if is_due else None

@@ -1,11 +1,13 @@
 """Tells other integrations of each backward pass that the job runs to train."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from distlog.events.timing import COMPUTE
-from distlog.recording.guard import survive
+from distlog.integrations.torch import module_calls
+from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, wrap
 from distlog.recording.recorder import active
@@ -13,6 +15,41 @@ from distlog.recording.torch_versions import never_compile
 
 before: list[Callable[[Any], None]] = []  # given the tensors that it starts from
 after: list[Callable[[Any], None]] = []
+
+
+class _Pass(threading.local):
+    """The pass that this thread is about to run."""
+
+    tensors: Any = None  # only while `before` is told
+    endings: list[Callable[[bool], object]]
+
+
+_pass = _Pass()
+
+
+def at_end(callback: Callable[[bool], object]) -> None:
+    """An observer in `before` asks to be told whether this pass returned, as soon as it ends."""
+    _pass.endings.append(callback)
+
+
+def at_start(callback: Callable[[], object]) -> bool:
+    """An observer in `before` asks to be called inside this pass, on the stream of its loss.
+
+    Returns False where that cannot be done.
+    """
+    compiling = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_compiled = getattr(compiling, "compiled_autograd_enabled", False)  # it would trace a hook
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        node = getattr(_pass.tensors[0], "grad_fn", None) if _pass.tensors else None
+    if node is None or is_compiled or module_calls.is_tracing():
+        return False
+
+    def hook(gradients: Any) -> None:
+        callback()  # what a hook returns would replace the gradients
+
+    handle = node.register_prehook(guarded(hook))
+    at_end(lambda has_returned: handle.remove())
+    return True
 
 
 def _attach(autograd: Any) -> None:
@@ -26,26 +63,32 @@ def _wrapper(original: Any) -> Any:
     torch = sys.modules["torch"]
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        # Not autograd.grad, nor the inner pass of a checkpointed block.
+        # Neither autograd.grad nor the inner pass of a checkpointed block trains by itself.
         if not (args and kwargs.get("accumulate_grad")) or torch._C._current_graph_task_id() != -1:
             return original(*args, **kwargs)
-        _tell(before, args[0])
-        timeline = active().timeline
-        outer = timeline.enter(COMPUTE)
+        core, has_returned = active().core, False
+        endings = _pass.endings = []
+        outer = core.enter(COMPUTE)
         try:
+            _pass.tensors = args[0]
+            _tell(before, args[0])
+            _pass.tensors = None
             result = original(*args, **kwargs)
+            has_returned = True
         finally:
-            timeline.leave(outer)
+            _pass.tensors, _pass.endings = None, []
+            _tell(endings, has_returned)
+            core.leave(outer)
         _tell(after, args[0])
         return result
 
     return between_graphs(run_backward)
 
 
-def _tell(observers: list[Callable[[Any], None]], tensors: Any) -> None:
+def _tell(observers: list[Any], argument: Any) -> None:
     for observe in observers:
         try:
-            observe(tensors)
+            observe(argument)
         except Exception as error:
             survive(error, f"observing a backward pass in {observe.__module__}")
 

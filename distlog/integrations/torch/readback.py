@@ -1,4 +1,4 @@
-"""Reads small tensors with no device sync: from a GPU, once their copy has arrived.
+"""The one queue of CUDA events. It reads small tensors and times from a GPU with no sync.
 
 The copy of a dense tensor launches no kernel and takes no memory on the GPU. It is made in the
 stream's order, so it holds the values as they are now, even if the job goes on to change them.
@@ -23,13 +23,12 @@ Use = Callable[[Any], None]
 _EXIT_SECONDS = 0.5  # for the job's last steps to end; a hung GPU must not hold up the exit
 
 
-class _Copy(NamedTuple):
-    tensor: Any  # on the host
+class _Pending(NamedTuple):
     arrived: Any  # a CUDA event
-    use: Use
+    use: Callable[[], None]  # it holds what must live until then
 
 
-_pending: collections.deque[_Copy] = collections.deque()
+_pending: collections.deque[_Pending] = collections.deque()
 _streams: set[Any] = set()  # those that copies were made on
 _draining = threading.Lock()
 _has_given_up = False
@@ -37,7 +36,7 @@ _has_given_up = False
 
 @functools.cache
 def _prepare() -> None:
-    """Once, when the first copy from a GPU begins."""
+    """Runs once, when the first event is queued."""
     active().on_finish.append(_flush)
     os.register_at_fork(after_in_child=_abandon)
 
@@ -76,18 +75,23 @@ def on_host(tensor: Any, use: Use) -> None:
     if tensor.is_cpu:
         use(tensor)
     elif tensor.is_cuda:
-        _prepare()
         cuda = sys.modules["torch"].cuda
         copy, stream = tensor.to("cpu", non_blocking=True), cuda.current_stream(tensor.device)
         arrived = cuda.Event()
         arrived.record(stream)
         _streams.add(stream)
-        _pending.append(_Copy(copy, arrived, use))
+        after(arrived, functools.partial(use, copy))
         drain()
 
 
+def after(event: Any, use: Callable[[], None]) -> None:
+    """Calls `use` at a `drain` that finds that the event has happened."""
+    _prepare()
+    _pending.append(_Pending(event, use))
+
+
 def drain() -> None:
-    """Uses the copies that have arrived, in their order."""
+    """Uses what has arrived, in order."""
     # Not blocking: another thread is at it, or this one is, and was called back by a `use`.
     if not _pending or not _draining.acquire(blocking=False):
         return
@@ -98,9 +102,9 @@ def drain() -> None:
         _draining.release()
 
 
-def _use(copy: _Copy) -> None:
+def _use(pending: _Pending) -> None:
     with leaves.unseen():
-        copy.use(copy.tensor)
+        pending.use()
 
 
 def is_idle_at_exit() -> bool:
@@ -127,9 +131,9 @@ def _flush() -> None:
     never_free(left)
     _pending.clear()
     with ignoring(RuntimeError):
-        for copy in left:
-            if copy.arrived.query():
-                _use(copy)
+        for pending in left:
+            if pending.arrived.query():
+                _use(pending)
 
 
 def to_device(values: list[int], like: Any) -> Any:

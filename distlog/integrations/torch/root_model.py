@@ -117,7 +117,8 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
             timeline.model = _roots[root]
         if _counted == id(root) and steps.pipeline is None:
             timeline.samples += timeline.batch_size
-        timeline.compute(True)
+        if steps.pipeline is None:  # a pipeline's step is all compute
+            timeline.compute(True)
         finish = functools.partial(_after_call, check=check) if check else _after_call
     else:
         steps.beat()
@@ -135,8 +136,9 @@ def _after_evaluation(output: Any) -> None:
 def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
     _calling.root = 0
     recorder = active()
-    recorder.timeline.compute(False)
     steps = recorder.steps
+    if steps.pipeline is None:
+        recorder.timeline.compute(False)
     if output is not module_calls.FAILED and steps.phase == FORWARD:
         steps.enter(BACKWARD)
     if check and output is not module_calls.FAILED:

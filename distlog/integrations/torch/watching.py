@@ -12,7 +12,8 @@ from distlog.integrations.torch.tensors import outputs
 from distlog.recording import recorder
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
-from distlog.recording.steps import BY_OPTIMIZER, is_sampled
+from distlog.recording.schedule import is_sampled
+from distlog.recording.steps import BY_OPTIMIZER
 from distlog.settings import parse_list
 
 ROOT_NAME = "(model)"

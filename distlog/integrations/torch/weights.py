@@ -14,7 +14,8 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_MODEL, is_compared
+from distlog.recording.schedule import is_compared
+from distlog.recording.steps import BY_MODEL
 from distlog.recording.torch_versions import data_parallel_ranks
 
 _MAX_WEIGHTS, _MAX_MODELS = 256, 8

@@ -15,7 +15,8 @@ from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import wrap_family
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_EVALUATION, is_sampled
+from distlog.recording.schedule import is_sampled
+from distlog.recording.steps import BY_EVALUATION
 from distlog.recording.torch_versions import never_compile
 
 _WATCHED_BATCHES = 1024  # each of the first so many is searched for features that had no id yet

@@ -13,10 +13,10 @@ def outcomes(run, code):
 
 
 def test_a_check_that_raises_costs_only_itself(monkeypatch):
-    def fail(record):
+    def fail(record, attempt):
         raise KeyError("raised on purpose")
 
-    monkeypatch.setattr(straggler, "typical_step_ms", fail)
+    monkeypatch.setattr(straggler, "_comparable_groups", fail)
     run = MadeUp().raises(1, "bad shard").load()
     cause, gap = run.findings
     assert (cause.code, cause.ranks) == ("crash", [1])

@@ -64,18 +64,25 @@ def test_a_stall_that_ended_is_a_note():
     assert [(finding.code, finding.severity) for finding in findings] == [("hang", "note")]
 
 
+def looked_at(steps, step_ms, waiting):
+    """Makes a run as format 1 had it. `waiting` is in how many of 100 looks each rank waited."""
+    made = MadeUp()
+    for count, last in ((1, 0), (steps - 1, steps - 1)):
+        window = job.Steps(count=count, total_ms=count * step_ms, max_ms=step_ms, phases_ms={})
+        made.add(window, last)
+    for rank, count in enumerate(waiting):
+        made.add(job.Waits(steps=steps, samples=100, waiting=count, busy_at={}), steps - 1, [rank])
+    return made
+
+
 @pytest.mark.parametrize(("waiting", "expected"), [(5, [("straggler", [1])]), (70, [])])
 def test_a_straggler_waits_much_less_than_its_peers(waiting, expected):
-    made = MadeUp().add(job.Steps(count=50, total_ms=5000, max_ms=110, phases_ms={}), 49)
-    for rank, count in enumerate((80, waiting)):
-        made.add(job.Waits(steps=50, samples=100, waiting=count, busy_at={}), ranks=[rank])
+    made = looked_at(steps=50, step_ms=100, waiting=(80, waiting))
     assert made.alarms() == expected
 
 
 def test_a_rank_that_cost_a_short_job_under_a_second_is_no_straggler():
-    made = MadeUp().add(job.Steps(count=20, total_ms=800, max_ms=50, phases_ms={}), 19)
-    for rank, count in enumerate((80, 5)):
-        made.add(job.Waits(steps=20, samples=100, waiting=count, busy_at={}), ranks=[rank])
+    made = looked_at(steps=20, step_ms=40, waiting=(80, 5))
     assert made.alarms() == []
 
 

@@ -49,7 +49,8 @@ def test_a_rank_that_turns_slow_is_named_and_not_those_that_wait_for_it():
     def spend(step, rank):
         return {"compute": 30, "other" if rank == 2 else "communication": 70 * (step >= 120)}
 
-    [finding] = timed(spend, ranks=4).load().findings
+    late, finding = timed(spend, ranks=4).load().findings
+    assert (late.code, late.ranks) == ("straggler", [2])
     assert (finding.code, finding.ranks, finding.step) == ("slowdown", [2], 120)
     assert "from 30 ms to 100 ms" in told(finding)
 
@@ -97,7 +98,7 @@ def test_one_rank_with_a_slow_loader_is_not_input_bound():
     def spend(step, rank):
         return {"compute": 20, "data" if rank == 1 else "communication": 100}
 
-    assert timed(spend).alarms() == []  # the ledger's times make it a straggler
+    assert timed(spend).alarms() == [("straggler", [1])]
 
 
 def test_larger_batches_may_take_longer():

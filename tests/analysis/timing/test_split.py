@@ -17,7 +17,7 @@ from made_up_times import timed, with_memory
 import distlog
 from distlog.events import job
 from distlog.events.collectives import WaitTimes
-from distlog.events.timing import PARTS, Checkpoint, Sampled, TimeWindow
+from distlog.events.timing import PARTS, Checkpoint, DeviceStep, Sampled, TimeWindow
 from distlog.merge import excerpt
 from distlog.store import budget
 
@@ -66,7 +66,50 @@ def window(number, other_ms, **fields):
     return TimeWindow(number=number, end_us=end_us, steps=10, spent_ms=spent, **fields)
 
 
-def test_on_a_gpu_the_parts_are_the_devices_and_say_so():
+def on_a_gpu(host, device_ms, timed_steps):
+    """`host` has, for each step after the first, the host's ms by part."""
+    made, end_us = MadeUp(1).add(window(0, 900), 0), 1_760_000_100_000_000
+    for step, parts in enumerate(host, start=1):
+        spent, length = [parts.get(name, 0) for name in PARTS], sum(parts.values())
+        end_us += length * 1000
+        timed = [DeviceStep(step, device_ms)] if step in timed_steps else []
+        fields = {"lengths_ms": [length], "longest_ms": length, "device_steps": timed}
+        made.add(TimeWindow(number=step, end_us=end_us, steps=1, spent_ms=spent, **fields), step)
+    return cli_json("perf", made.load().path)["ranks"][0]
+
+
+@pytest.mark.parametrize(
+    ("host_part", "part"), [("data", "data"), ("other", "other"), ("compute", "other")]
+)
+def test_on_a_gpu_a_stall_is_no_compute(host_part, part):
+    host = [{"other": 100}] * 5 + [{host_part: 5100}] + [{"other": 100}] * 4
+    spent = on_a_gpu(host, [0, 100, 0, 0, 0, 0], timed_steps=range(5))["spent_ms"]
+    assert (spent["compute"], spent[part]) == (1000, 5000)
+
+
+def test_a_host_that_runs_ahead_of_its_gpu_does_not_shorten_the_steps():
+    host = [{"compute": 10}] * 9 + [{"other": 910}]
+    rank = on_a_gpu(host, [0, 80, 0, 20, 0, 0], timed_steps=range(10))
+    assert rank["step_ms"] == {"data": 0, "communication": 20, "compute": 80, "other": 0}
+    assert (rank["median_step_ms"], rank["wall_ms"]) == (100, 2000)
+
+
+def test_every_command_gives_one_figure_for_a_step():
+    def spend(step, rank):
+        saves = {"checkpoint": 400 * (rank == 0 and step % 10 == 9)}
+        return {"compute": 20, "communication": 400 * (rank == 1 and step % 10 == 0 < step)} | saves
+
+    run = timed(spend, steps=100).load()
+    assert "20 ms each" in cli("show", run.path) and "20 ms median" in cli("perf", run.path)
+    assert "20 ms a step" in cli("top", run.path)
+    assert cli_json("diff", run.path, run.path)["times"][0]["before"] == 20
+    assert run.sql("SELECT DISTINCT mean_ms, max_ms FROM steps WHERE rank = 0") == [
+        {"mean_ms": 20, "max_ms": 20}
+    ]
+    assert "<dd>20 ms</dd>" in Path(cli("report", run.path).strip()).read_text()
+
+
+def test_on_a_gpu_of_format_2_the_parts_are_the_devices_and_say_so():
     # The host enqueues for 100 ms, and then waits in `.item()` or in its generator.
     looks = [
         Sampled(0, 0, "train.py:9 in log", 30, 800),
@@ -105,8 +148,8 @@ def test_across_a_restart_only_the_steps_up_to_the_loaded_checkpoint_were_kept()
 
 def test_a_run_of_the_first_release_has_its_step_and_says_what_it_lacks():
     path = shutil.copytree(STORED, "old")
-    [mean] = distlog.load(path).sql("SELECT avg(mean_ms) AS ms FROM steps WHERE step > 0")
-    assert cli_json("perf", path)["ranks"][0]["median_step_ms"] == pytest.approx(mean["ms"], rel=1)
+    # Of rank 0's 79 steps after the first, 39 are in windows with a lower mean than step 7's.
+    assert cli_json("perf", path)["ranks"][0]["median_step_ms"] == 51.525
     assert "An earlier release" in cli("perf", path)
     assert cli_json("diff", path, timed(steady(10)).load().path)["step_ms"][0]["before"] is None
 

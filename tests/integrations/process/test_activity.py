@@ -1,12 +1,14 @@
 """What a look at the stack says of loops as people write them. The job itself takes the looks."""
 
-import queue
+import contextlib
+import threading
 
 import pytest
 import torch
 
 from distlog.events.timing import PARTS
 from distlog.integrations.process import activity
+from distlog.recording.hot.core import Core
 from distlog.recording.steps import BY_MODEL, StepCounter
 from distlog.recording.timeline import Timeline
 from distlog.store.progress import FORWARD
@@ -17,33 +19,54 @@ def a_generator(model, look):
         model(x)
 
 
-def next_of_an_iterator(model, look):
-    batches = iter(look, "end")
-    while not (x := next(batches)) and model(x) < 2:
-        pass
+def a_generator_that_a_function_reads(model, look):
+    def rows():
+        while True:
+            yield look()
 
+    def get_batch(source):
+        return next(source)
 
-def a_function_whose_result_is_trained_on(model, look):
+    source = rows()
     for _ in range(3):
-        batch = (look(), 1)
-        x, y = batch
-        model(
-            labels=y,
-            inputs=x,
-        )
+        model(get_batch(source))
 
 
-def a_queue_in_the_callers_caller(model, look):
-    class Waiting(queue.Queue):
-        def get(self):
+def an_iterator_of_the_callers_caller(model, look):
+    class Rows:
+        def __next__(self):
             return look()
 
     def train_step(batch):
         return model(batch)
 
     for _ in range(3):
-        batch = Waiting().get()
-        train_step(batch)
+        train_step(next(Rows()))
+
+
+def a_plain_function(model, look):
+    for _ in range(3):
+        model(look())
+
+
+def a_context_manager(model, look):
+    @contextlib.contextmanager
+    def profiled():
+        yield
+        look()
+
+    for x in range(3):
+        with profiled():
+            model(x)
+
+
+def a_generator_that_makes_the_steps(model, look):
+    def losses():
+        for x in range(3):
+            yield model(x)
+            look()
+
+    list(losses())
 
 
 def logging_after_the_step(model, look):
@@ -51,19 +74,6 @@ def logging_after_the_step(model, look):
         loss = model(x)
         history = [loss, look()]
         del history
-
-
-def a_generator_in_a_sum(model, look):
-    for x in range(3):
-        model(x)
-        sum(bool(look()) for _ in range(2))
-
-
-def an_inner_loop(model, look):
-    for x in range(3):
-        model(x)
-        for _ in (look() for _ in range(2)):
-            pass
 
 
 def a_teacher_whose_output_is_trained_on(model, look):
@@ -76,29 +86,24 @@ def a_teacher_whose_output_is_trained_on(model, look):
         model(target)
 
 
-def a_loss_in_the_steps_own_line(model, look):
-    for x in range(3):
-        max(model(x), bool(look()))
-
-
 @pytest.mark.every_torch
 @pytest.mark.parametrize(
     ("job", "part"),
     [
         (a_generator, "data"),
-        (next_of_an_iterator, "data"),
-        (a_function_whose_result_is_trained_on, "data"),
-        (a_queue_in_the_callers_caller, "data"),
+        (a_generator_that_a_function_reads, "data"),
+        (an_iterator_of_the_callers_caller, "data"),
+        (a_plain_function, "other"),
+        (a_context_manager, "other"),
+        (a_generator_that_makes_the_steps, "other"),
         (logging_after_the_step, "other"),
-        (a_generator_in_a_sum, "other"),
-        (an_inner_loop, "other"),
         (a_teacher_whose_output_is_trained_on, "compute"),
-        (a_loss_in_the_steps_own_line, "compute"),
     ],
 )
 def test_the_part_of_a_line(job, part):
-    steps, told = StepCounter(lambda *event: None), set()
-    timeline = Timeline(steps, lambda *event: None)
+    core, told = Core(threading.get_ident(), 0), set()
+    timeline = Timeline(core, lambda *event: None)
+    steps = StepCounter(core, timeline)
 
     def model(*args, **kwargs):
         steps.begin(BY_MODEL, FORWARD)
@@ -106,7 +111,7 @@ def test_the_part_of_a_line(job, part):
 
     def look():
         activity.look(timeline, 1)
-        told.update(PARTS[seen[1]] for seen in timeline.looks)
+        told.update(PARTS[seen.told] for seen in timeline.looks)
 
     job(model, look)
     assert told == {part}

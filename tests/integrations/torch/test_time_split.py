@@ -1,11 +1,11 @@
-"""Real jobs, whose own stopwatches say where their time went."""
+"""Real jobs, on a clock that moves only where they say so."""
 
-import collections
 import contextlib
 import os
 import pty
 import re
 import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -17,42 +17,59 @@ from launching import BIN, alarms, cli, cli_json, script, told, torchrun, until
 from torch.utils.data import DataLoader, Dataset
 
 import distlog
-from distlog.integrations.torch import device_time
+from distlog.integrations.process import activity, watchdog
+from distlog.integrations.torch import checkpoints
+from distlog.integrations.torch.ledger import native
+from distlog.recording import timeline
+from distlog.recording.hot import core
+from distlog.recording.recorder import active
 from distlog.testing import run_ranks
 
-spent = collections.Counter()
+
+class Clock:
+    def __init__(self):
+        self.now, self.epoch = time.perf_counter(), time.time() - time.perf_counter()
+
+    def time(self):
+        return self.epoch + self.now
+
+    def spend(self, seconds):
+        """Takes the look at the stack that the watchdog would, from the caller's line."""
+        if seconds:
+            with mock.patch.object(
+                activity.other_threads, "frame_of", return_value=sys._getframe(1)
+            ):
+                activity.look(active().timeline, seconds)
+            self.now += seconds
 
 
-@contextlib.contextmanager
-def stopwatch(part):
-    began = time.perf_counter()
-    yield
-    spent[part] += (time.perf_counter() - began) * 1000
+clock = Clock()
 
 
-def both_accounts(job, ranks=2):
-    """The run, and for each rank what `perf` says and what its stopwatches do."""
+def on_the_clock(job, ranks=2):
+    """Returns the run, and what `perf` says of each rank."""
 
-    def main(rank):
+    def main():
+        clock.__init__()
+        for module in (core, timeline, native, checkpoints):
+            module.perf_counter = lambda: clock.now
+        timeline.time, watchdog.activity = clock, mock.Mock()
         job()
-        distlog.event("spent", **spent)
 
     run = run_ranks(main, ranks)
-    own = {rank: event.data for event in run.events("spent") for rank in event.ranks}
-    return run, [(rank, own[rank["rank"]]) for rank in cli_json("perf", run.path)["ranks"]]
+    return run, cli_json("perf", run.path)["ranks"]
 
 
 class Rows(Dataset):
-    def __init__(self, steps, slow_from=0, seconds=0.06):
-        self.steps, self.slow_from, self.seconds = steps, slow_from, seconds
+    def __init__(self, steps, slow_from=0, seconds=0.06, spend=clock.spend):
+        self.steps, self.slow_from, self.seconds, self.spend = steps, slow_from, seconds, spend
 
     def __len__(self):
         return BATCH * self.steps
 
     def read_row(self, index):
-        with stopwatch("data"):
-            time.sleep(self.seconds * (index % BATCH == 0 and index >= BATCH * self.slow_from))
-            return samples(1, index * 100 + int(os.environ["RANK"]))
+        self.spend(self.seconds * (index % BATCH == 0 and index >= BATCH * self.slow_from))
+        return samples(1, index * 100 + int(os.environ["RANK"]))
 
     def __getitem__(self, index):
         x, y = self.read_row(index)
@@ -61,12 +78,11 @@ class Rows(Dataset):
 
 @pytest.mark.every_torch
 def test_a_slow_data_loader_is_measured_and_its_line_is_named():
-    run, ranks = both_accounts(lambda: train(data=DataLoader(Rows(45, 10), BATCH)))
+    run, ranks = on_the_clock(lambda: train(data=DataLoader(Rows(45, 10), BATCH)))
     finding = run.findings[0]
     assert (finding.code, finding.ranks) == ("input_bound", [0, 1])
     assert finding.summary.endswith("in read_row.") and "num_workers=0" in told(finding)
-    for rank, own in ranks:
-        assert rank["spent_ms"]["data"] == pytest.approx(own["data"], rel=0.2)
+    assert [rank["spent_ms"]["data"] for rank in ranks] == [35 * 60] * 2
     [trained] = run.sql(
         "SELECT sum(samples) AS samples FROM times WHERE rank = 0 AND step_count > 0"
     )
@@ -74,7 +90,20 @@ def test_a_slow_data_loader_is_measured_and_its_line_is_named():
 
 
 def test_workers_that_fall_behind_are_traced_to_the_dataset_and_their_memory_is_kept():
-    run = run_ranks(lambda: train(data=DataLoader(Rows(30), BATCH, num_workers=1)), 1)
+    def arrived(batch):
+        """The rank's own wait for a batch is all that its clock can see."""
+        clock.spend(0.06)
+        time.sleep(0.03)  # the watchdog samples memory five times a second
+        return batch
+
+    def job():
+        loader = DataLoader(Rows(30, seconds=0), BATCH, num_workers=1)
+        iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+        fetch = iterator._next_data
+        with mock.patch.object(iterator, "_next_data", lambda self: arrived(fetch(self))):
+            train(data=loader)
+
+    run, _ = on_the_clock(job, 1)
     assert run.findings[0].summary.endswith("in __getitem__.")
     assert cli_json("perf", run.path)["memory"][0]["workers_bytes"] > 0
 
@@ -83,17 +112,16 @@ def test_workers_that_fall_behind_are_traced_to_the_dataset_and_their_memory_is_
 def test_a_slow_generator_is_told_from_other_code_by_looks_at_the_stack(wrap):
     def slowly(source):
         for batch in source:
-            with stopwatch("data"):
-                time.sleep(0.05)
+            clock.spend(0.05)
             yield batch
 
     def log(step):
-        time.sleep(0.01)
+        clock.spend(0.01)
 
-    run, [(rank, own)] = both_accounts(
-        lambda: train(wrap(Net()), slowly(batches(50)), after_step=log), 1
+    run, [rank] = on_the_clock(lambda: train(wrap(Net()), slowly(batches(50)), after_step=log), 1)
+    assert rank["step_ms"] == pytest.approx(
+        {"data": 50, "other": 10, "compute": 0, "communication": 0}
     )
-    assert rank["spent_ms"]["data"] == pytest.approx(own["data"], rel=0.3)
     assert run.findings[0].code == "input_bound" and "in slowly" in run.findings[0].summary
 
 
@@ -102,28 +130,34 @@ def test_evaluation_checkpoints_and_waits_for_them_are_no_part_of_the_step():
         model = DDP(Net())
 
         def pause(step):
+            clock.spend(0.02)
             if step % 10 == 9:
-                with stopwatch("evaluation"), torch.no_grad():
+                with torch.no_grad():
                     for x, _ in DataLoader(Rows(8, seconds=0), BATCH):
+                        clock.spend(0.04)
                         model(x)
-                        time.sleep(0.04)
             if step % 10 == 4 and dist.get_rank() == 0:
-                with stopwatch("checkpoint"):
-                    torch.save({"model": model.state_dict(), "slow": Slow()}, "last.pt")
+                torch.save({"model": model.state_dict(), "slow": Slow()}, "last.pt")
 
+        def wait_for_the_save(gradient):
+            """DDP queues its wait in the same way, as the first gradient is ready."""
+            if active().steps.number % 10 == 5 and dist.get_rank() == 1:
+                torch.autograd.Variable._execution_engine.queue_callback(lambda: clock.spend(0.4))
+
+        model.module.head.bias.register_hook(wait_for_the_save)
         train(model, batches(40), after_step=pause)
 
-    run, [(first, own), (second, _)] = both_accounts(job)
+    run, (first, second) = on_the_clock(job)
     assert alarms(run) == []
-    assert first["spent_ms"]["evaluation"] == pytest.approx(own["evaluation"], rel=0.2)
-    assert first["spent_ms"]["checkpoint"] == pytest.approx(own["checkpoint"], rel=0.2)
-    assert second["spent_ms"]["communication"] > own["checkpoint"] * 0.8
-    assert max(first["max_step_ms"], second["max_step_ms"]) < own["checkpoint"] / 4
+    assert (first["spent_ms"]["evaluation"], first["spent_ms"]["checkpoint"]) == (4 * 320, 4 * 400)
+    assert second["spent_ms"]["communication"] == 4 * 400
+    assert first["max_step_ms"] == second["max_step_ms"] == 20
+    assert "20 ms each" in cli("show", run.path)
 
 
 class Slow:
     def __reduce__(self):
-        time.sleep(0.4)
+        clock.spend(0.4)
         return int, ()
 
 
@@ -139,8 +173,7 @@ def test_a_pipeline_shows_its_wait_and_its_phases():
 
     def read():
         for _ in range(30):
-            with stopwatch("data"):
-                time.sleep(0.08)
+            clock.spend(0.08)
             ids = torch.randint(1000, (len(KEYS) * BATCH,), generator=random)
             features = torchrec.KeyedJaggedTensor(KEYS, ids, lengths=torch.ones_like(ids))
             yield Batch(torch.ones(BATCH), features, torch.ones(BATCH))
@@ -155,43 +188,47 @@ def test_a_pipeline_shows_its_wait_and_its_phases():
                 pipeline.progress(source)
 
     random = torch.Generator()
-    run, ranks = both_accounts(job)
+    run, ranks = on_the_clock(job)
     assert run.findings[0].code == "input_bound" and "in read" in run.findings[0].summary
-    for rank, own in ranks:
-        assert rank["spent_ms"]["data"] == pytest.approx(own["data"], rel=0.2)
+    for rank in ranks:
+        assert (rank["spent_ms"]["data"], rank["phases_ms"]["next_batch"]) == (30 * 80, 80)
         assert rank["steps"] == 30 and {"next_batch", "forward"} <= rank["phases_ms"].keys()
     assert run.sql("SELECT sum(samples) AS n FROM times") == [{"n": 2 * 30 * BATCH}]
 
 
-def test_a_gpus_times_come_from_events_that_are_read_later_and_never_waited_for():
-    class Event:
-        """A GPU that is a step behind, and works 10 ms between any two events."""
+def test_waits_are_kept_for_each_group():
+    class Slow(dist.Work):
+        def wait(self, *timeout):
+            clock.spend(self.seconds)
+            return True
 
-        def __init__(self, enable_timing):
-            self.step = distlog.recording.recorder.active().steps.count
+    class Backend(dist.ProcessGroup):
+        def allreduce(self, tensors, options):
+            work = Slow()
+            work.seconds = self.seconds
+            return work
 
-        def record(self, stream):
-            pass
+        def getBackendName(self):
+            return "mpi"
 
-        def query(self):
-            return distlog.recording.recorder.active().steps.count > self.step
-
-        def elapsed_time(self, end):
-            assert self.query() and end.query()
-            return 10
+    def group(name, seconds):
+        made = type(name, (Backend,), {"group_name": name, "seconds": seconds})(0, 1)
+        dist.distributed_c10d._world.pg_group_ranks[made] = {0: 0}
+        return made
 
     def job():
-        with mock.patch.multiple(torch.cuda, Event=Event, current_stream=lambda device: None):
-            device_time.start("cuda:0")
-            train(Net(), batches(20), after_step=lambda step: time.sleep(0.01))
+        groups = [group("tensor", 0.01), group("data", 0.03)]
+        for step in range(4):
+            distlog.step(step)
+            for one in groups:
+                one.allreduce([torch.ones(1)], None).wait()
 
-    run = run_ranks(job, 1)
-    timed = [
-        event.data["device_ms"] for event in run.events("job.time") if "device_ms" in event.data
+    run, _ = on_the_clock(job, 1)
+    names = {str(event.data["number"]): event.data["name"] for event in run.events("torch.group")}
+    timed = [waits for event in run.events("job.time") for waits in event.data.get("waits", [])]
+    assert [(step, {names[n]: ms for n, ms in by.items()}) for step, _, _, by in timed] == [
+        (step, {"tensor": 10, "data": 30}) for step in (1, 2)
     ]
-    # In each step: the backward pass and the optimizer, and what lies before each and at its end.
-    assert timed and all(ms[1] % 20 == 0 and ms[0] > ms[1] > 0 for ms in timed)
-    assert cli_json("perf", run.path)["ranks"][0]["clock"] == "device"
 
 
 LEAK = """

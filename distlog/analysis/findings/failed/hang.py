@@ -15,7 +15,7 @@ from distlog.analysis.findings.failed import hang_blame
 from distlog.analysis.findings.failed.hang_blame import Blame
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.training.steps import step_times
+from distlog.analysis.timing import stretches
 from distlog.analysis.wording import at_step, duration
 from distlog.events.job import Failure, Resumed, Stall
 from distlog.events.ranks import name_ranks
@@ -58,7 +58,8 @@ def last_stacks(outcome: Outcome) -> list[str]:
 
 def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Position]) -> bool:
     """A pause like earlier ones, such as another checkpoint, is no hang."""
-    steps_ms = [rank.max_ms for rank in step_times(record, outcome.attempt.number)]
+    ranks = record.derived(stretches.by_attempt)[outcome.attempt.number].values()
+    steps_ms = [one.window.longest_ms for timed in ranks for one in timed if not one.is_startup]
     usual = max(_PAUSE_AT_STOP_SECONDS, 2 * max(steps_ms, default=0) / 1000)
     # Where calls only enqueue, a rank can reach its end while the others are stuck.
     left = {

@@ -1,23 +1,31 @@
 """input_bound: most ranks spend much of the step waiting for batches. One such is a straggler."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
-from distlog.analysis.timing.stretches import DEVICE, Stretch
+from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.wording import duration, number
 from distlog.events.ranks import name_ranks
-from distlog.events.timing import DATA, Loader
+from distlog.events.timing import DATA, DEVICE, Loader
 from distlog.events.training import Pipeline
 
 _LEAST_SHARE = 0.25  # of the steps in which it holds
 _LEAST_SHARE_OF_RUN = 0.15
 _LEAST_STEPS = 8
-# The wait in a step, and in all. A tiny model's short job loses nothing worth a warning.
-_WORTH_IT_MS = ((15, 1000), (1, 60_000))
+
+
+class _Wait(NamedTuple):
+    step_ms: float
+    total_ms: float
+
+
+# A wait of either size is worth a warning. A tiny model's short job loses too little for one.
+_WORTH_A_WARNING = (_Wait(step_ms=15, total_ms=1000), _Wait(step_ms=1, total_ms=60_000))
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -25,15 +33,15 @@ def find(record: Record) -> Iterator[Finding]:
     ranks = stretches.steady(record, attempt.number)
     if not stretches.is_divided(record):
         return
-    waiting = {rank: found for rank, own in ranks.items() if (found := _waiting(own))}
+    waiting = {rank: found for rank, steady in ranks.items() if (found := _waiting(steady))}
     if len(waiting) <= len(ranks) / 2:
         return
     firsts = sorted(waiting, key=lambda rank: waiting[rank][0].first_step)
     rank = firsts[len(firsts) // 2]
-    own, pooled = waiting[rank], [one for theirs in waiting.values() for one in theirs]
+    steady, pooled = waiting[rank], [one for theirs in waiting.values() for one in theirs]
     # A plain loop fetches a step's batch at the end of the step before.
-    is_from_start = own[0] is ranks[rank][0]
-    step = 0 if is_from_start else own[0].first_step + (not record.typed(Pipeline))
+    is_from_start = steady[0] is ranks[rank][0]
+    step = 0 if is_from_start else steady[0].first_step + (not record.typed(Pipeline))
     wait_ms, step_ms = stretches.ms_a_step(pooled, DATA), stretches.ms_a_step(pooled)
     lines = [
         (line, ms) for (part, line), ms in stretches.lines_ms(pooled).most_common() if part == DATA
@@ -45,8 +53,8 @@ def find(record: Record) -> Iterator[Finding]:
         places = [loader.reads_at]
     everyone = sum(map(record.has_series_of, range(attempt.world_size)))
     who = "every rank waits" if len(waiting) == everyone else f"{name_ranks(waiting)} wait"
-    until = "on" if own[-1] is ranks[rank][-1] else f"to step {own[-1].last_step}"
-    clock = "GPU's" if own[-1].clock == DEVICE else "host's"
+    until = "on" if steady[-1] is ranks[rank][-1] else f"to step {steady[-1].last_step}"
+    clock = "GPU's" if steady[-1].clock == DEVICE else "host's"
     yield Finding(
         code="input_bound",
         severity=WARNING,
@@ -68,16 +76,16 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-def _waiting(own: list[Stretch]) -> list[Stretch]:
+def _waiting(steady: list[Stretch]) -> list[Stretch]:
     """The consecutive stretches in which the wait exceeds its least share by most."""
     best, best_excess, begin, excess = (0, 0), 0.0, 0, 0.0
-    for place, one in enumerate(own):
+    for place, one in enumerate(steady):
         if excess <= 0:
             begin, excess = place, 0
         excess += one.spent_ms[DATA] - _LEAST_SHARE * one.stepping_ms
         if excess > best_excess:
             best, best_excess = (begin, place + 1), excess
-    found = own[best[0] : best[1]]
+    found = steady[best[0] : best[1]]
     # In a tiny step, any loader takes a large share. That is not yet the wait.
     slight_ms = stretches.ms_a_step(found, DATA) / 10
     while found and stretches.ms_a_step(found[:1], DATA) < slight_ms:
@@ -85,11 +93,12 @@ def _waiting(own: list[Stretch]) -> list[Stretch]:
     waits = [one.spent_ms[DATA] for one in found]
     total_ms, steps = sum(waits), sum(one.steps for one in found)
     is_one_pause = any(one.steps == 1 and one.spent_ms[DATA] > total_ms / 2 for one in found)
-    is_slight = total_ms < _LEAST_SHARE_OF_RUN * sum(one.stepping_ms for one in own)
+    is_slight = total_ms < _LEAST_SHARE_OF_RUN * sum(one.stepping_ms for one in steady)
     if steps < _LEAST_STEPS or is_one_pause or is_slight:
         return []
     is_worth_it = any(
-        total_ms / steps >= each and total_ms >= total for each, total in _WORTH_IT_MS
+        total_ms / steps >= least.step_ms and total_ms >= least.total_ms
+        for least in _WORTH_A_WARNING
     )
     return found if is_worth_it else []
 

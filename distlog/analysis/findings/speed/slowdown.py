@@ -10,16 +10,28 @@ from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
-from distlog.analysis.timing.stretches import IN_A_STEP, Stretch, ms_a_step
+from distlog.analysis.timing.stretches import Stretch, ms_a_step
 from distlog.analysis.wording import duration, number
 from distlog.events.ranks import name_ranks
-from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, IN_A_STEP, OTHER, PARTS
 
 _LEAST_STEPS = 10  # both before and after
-# How many times as long, by how many ms a step, and the ms lost. A busy host can do less than this.
-_WORTH_IT = ((2, 25, 2000), (1.5, 10, 20_000), (1.2, 1, 120_000))
-_MOSTLY = 0.8
+_MOSTLY = 0.8  # the share of the steps since a change that must be slow
 _OWN_PARTS = (DATA, COMPUTE, OTHER)
+
+
+class _Slowdown(NamedTuple):
+    ratio: float
+    extra_ms: float  # in each step
+    lost_ms: float  # in all
+
+
+# A busy host can do less than any of these.
+_WORTH_A_WARNING = (
+    _Slowdown(ratio=2, extra_ms=25, lost_ms=2_000),
+    _Slowdown(ratio=1.5, extra_ms=10, lost_ms=20_000),
+    _Slowdown(ratio=1.2, extra_ms=1, lost_ms=120_000),
+)
 
 
 class _Slower(NamedTuple):
@@ -34,13 +46,15 @@ def find(record: Record) -> Iterator[Finding]:
     ranks = stretches.steady(record, attempt)
     if not stretches.is_divided(record):
         return
-    slowed = {rank: found for rank, own in ranks.items() if (found := _slower(own))}
+    slowed = {rank: found for rank, steady in ranks.items() if (found := _slower(steady))}
     if len(slowed) <= len(ranks) / 2:
         return
     slower = sorted(slowed.values(), key=lambda one: one.step)[len(slowed) // 2]
-    early = {rank: _within(own, slower.early) for rank, own in ranks.items()}
-    late = {rank: _within(own, slower.late) for rank, own in ranks.items()}
-    before, after = (_median([s for own in side.values() for s in own]) for side in (early, late))
+    early = {rank: _within(steady, slower.early) for rank, steady in ranks.items()}
+    late = {rank: _within(steady, slower.late) for rank, steady in ranks.items()}
+    before, after = (
+        _median([s for steady in side.values() for s in steady]) for side in (early, late)
+    )
     # A rank that only waits for the others is as slow as they are.
     grown = {r: ms_a_step(late[r], *_OWN_PARTS) - ms_a_step(early[r], *_OWN_PARTS) for r in ranks}
     causes = [rank for rank, ms in grown.items() if ms > (after - before) / 2]
@@ -71,27 +85,30 @@ def _span(steps: range) -> str:
     return f"{steps[0]}-{steps[-1]}"
 
 
-def _median(own: list[Stretch]) -> float:
-    return stretches.step_quantile(own, 0.5) or 0
+def _median(steady: list[Stretch]) -> float:
+    return stretches.step_quantile(steady, 0.5) or 0
 
 
-def _within(own: list[Stretch], steps: range) -> list[Stretch]:
+def _within(steady: list[Stretch], steps: range) -> list[Stretch]:
     def overlap(one: Stretch) -> float:
         inside = range(
             max(one.first_step, steps.start), min(one.first_step + one.steps, steps.stop)
         )
         return len(inside) / one.steps
 
-    return [one for one in own if overlap(one) >= 0.5] or [max(own, key=overlap)]
+    return [one for one in steady if overlap(one) >= 0.5] or [max(steady, key=overlap)]
 
 
-def _steps_of(own: list[Stretch]) -> range:
-    return range(own[0].first_step, max(own[-1].first_step + own[-1].steps, own[0].first_step + 1))
+def _steps_of(steady: list[Stretch]) -> range:
+    return range(
+        steady[0].first_step,
+        max(steady[-1].first_step + steady[-1].steps, steady[0].first_step + 1),
+    )
 
 
-def _slower(own: list[Stretch]) -> _Slower | None:
-    late = _last_tenth(own)
-    blocks = _blocks(own[: -len(late)], sum(one.steps for one in own) // 20)
+def _slower(steady: list[Stretch]) -> _Slower | None:
+    late = _last_tenth(steady)
+    blocks = _blocks(steady[: -len(late)], sum(one.steps for one in steady) // 20)
     if not blocks:
         return None
     # The first steps may be slow too, so the fastest of the early blocks is the measure.
@@ -102,33 +119,36 @@ def _slower(own: list[Stretch]) -> _Slower | None:
         return None
     # Steps of two kinds in turn can tip a median, and one long step a mean.
     ratio = min(after / before, ms_a_step(late) / max(ms_a_step(early), 1e-9))
-    slow = _slow_end(own[own.index(early[0]) :], before + min(before / 2, (after - before) / 2))
+    slow = _slow_end(
+        steady[steady.index(early[0]) :], before + min(before / 2, (after - before) / 2)
+    )
     lost_ms = sum((min(_median([one]), after) - before) * one.steps for one in slow)
     is_worth_it = any(
-        ratio >= times and after - before >= ms and lost_ms >= lost for times, ms, lost in _WORTH_IT
+        ratio >= least.ratio and after - before >= least.extra_ms and lost_ms >= least.lost_ms
+        for least in _WORTH_A_WARNING
     )
     if not is_worth_it or len(slow) < len(late):
         return None
     return _Slower(slow[0].first_step, _steps_of(early), _steps_of(late), lost_ms)
 
 
-def _samples_a_step(own: list[Stretch]) -> float:
-    return statistics.median(one.samples / one.steps for one in own)
+def _samples_a_step(steady: list[Stretch]) -> float:
+    return statistics.median(one.samples / one.steps for one in steady)
 
 
-def _last_tenth(own: list[Stretch]) -> list[Stretch]:
-    """Of the time, and not too few steps."""
-    left_ms, left_steps = sum(one.stepping_ms for one in own) / 10, _LEAST_STEPS
-    for count, one in enumerate(reversed(own), start=1):
+def _last_tenth(steady: list[Stretch]) -> list[Stretch]:
+    """Returns the last tenth of the time, or more if that has too few steps."""
+    left_ms, left_steps = sum(one.stepping_ms for one in steady) / 10, _LEAST_STEPS
+    for count, one in enumerate(reversed(steady), start=1):
         left_ms, left_steps = left_ms - one.stepping_ms, left_steps - one.steps
         if left_ms <= 0 and left_steps <= 0:
-            return own[-count:]
-    return own
+            return steady[-count:]
+    return steady
 
 
-def _blocks(own: list[Stretch], steps: int) -> list[list[Stretch]]:
+def _blocks(steady: list[Stretch], steps: int) -> list[list[Stretch]]:
     blocks, block, count = [], [], 0
-    for one in own:
+    for one in steady:
         block.append(one)
         if (count := count + one.steps) >= max(steps, _LEAST_STEPS):
             blocks.append(block)
@@ -136,13 +156,13 @@ def _blocks(own: list[Stretch], steps: int) -> list[list[Stretch]]:
     return blocks
 
 
-def _slow_end(own: list[Stretch], limit_ms: float) -> list[Stretch]:
+def _slow_end(steady: list[Stretch], limit_ms: float) -> list[Stretch]:
     """The last stretches, from where the steps have mostly been over the limit."""
     votes = [
-        s.steps * (1 - _MOSTLY if _median([s]) > limit_ms else -_MOSTLY) for s in reversed(own)
+        s.steps * (1 - _MOSTLY if _median([s]) > limit_ms else -_MOSTLY) for s in reversed(steady)
     ]
     sums = list(itertools.accumulate(votes, initial=0))
-    return own[len(own) - sums.index(max(sums)) :]
+    return steady[len(steady) - sums.index(max(sums)) :]
 
 
 def _grown_line(was: list[Stretch], now: list[Stretch], grown_ms: float) -> str | None:

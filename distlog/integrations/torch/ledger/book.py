@@ -8,11 +8,10 @@ from typing import Any
 
 from distlog.events.codec import Payload
 from distlog.events.collectives import UNKNOWN_OP
+from distlog.integrations.torch import device_time, module_calls
 from distlog.integrations.torch.ledger.groups import Groups, Series
 from distlog.integrations.torch.ledger.patterns import PatternLog
 from distlog.integrations.torch.ledger.sites import Sites
-from distlog.integrations.torch.ledger.timing import ReductionWaits, WaitTimer
-from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
@@ -34,10 +33,9 @@ class Book:
     def __init__(self) -> None:
         recorder = active()
         self.ring, self._steps = recorder.ring, recorder.steps
-        self.timeline = recorder.timeline
-        self.reductions = ReductionWaits(recorder.timeline)
+        self.core, self.timeline = recorder.core, recorder.timeline
         self.groups, self.sites = Groups(_emit), Sites(_emit, recorder.timeline)
-        self.patterns, self.timer = PatternLog(self.ring, _emit), WaitTimer(_emit)
+        self.patterns = PatternLog(self.ring, _emit)
         # The calls that may yet be waited for, by their handle's id, with series and serial.
         self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
         self._serials = [0] * SLOTS  # which call each slot holds now
@@ -72,6 +70,13 @@ class Book:
         slot = serial % SLOTS
         if self._serials[slot] == serial:
             self.ring.buffer[slot * SLOT_BYTES + STATE_AT] = state
+
+    def enter_wait(self, series: Series) -> int | None:
+        """Charges the time from now on to a wait for the series. Returns what `leave` needs."""
+        number, may_be_beside = series.event.number, series.enqueues and self.timeline.is_timed
+        if may_be_beside and device_time.is_on_side_stream(series.device, number):
+            return None
+        return self.core.enter_wait(number, module_calls.in_backward())
 
     def remember(self, work: Any, series: Series, serial: int) -> None:
         """Keeps a call by its handle until the handle is freed, since another may get its id."""
@@ -128,13 +133,11 @@ class Book:
         for series in self.groups.all():
             self.catch_up(series)
         self.patterns.end_step(steps.number)
-        self.timer.end_step(steps.number, steps.count)
 
     def finish(self) -> None:
         for series in self.groups.all():
             self.catch_up(series)
         self.patterns.flush()
-        self.timer.flush()
 
 
 def _emit(payload: Payload) -> None:
@@ -166,7 +169,5 @@ def _finish() -> None:
 
 
 def _abandon() -> None:
-    """Freeing its CUDA events would abort a forked child."""
     global current
-    never_free(current)
     current = None

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from distlog.events.timing import COMMUNICATION
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import operations
 from distlog.integrations.torch.ledger.book import Book
@@ -84,12 +83,14 @@ def _recording(enter: Enter) -> Wrapper:
             if book is None or entered is None:
                 return original(self, *args, **kwargs)
             series, serial = entered
-            started = _start_timing(book, series) if book.timer.is_on else None
-            work = original(self, *args, **kwargs)
+            # NCCL runs a call with no handle on the current stream, which is then the wait.
+            outer = book.enter_wait(series) if book.timeline.is_timed else None
+            try:
+                work = original(self, *args, **kwargs)
+            finally:
+                book.core.leave(outer)
             if work is None:
                 book.mark(serial, RETURNED)
-                if started:
-                    _stop_timing(book, started)
                 return None
             book.mark(serial, ISSUED)
             try:
@@ -110,23 +111,16 @@ def _wrap_wait(original: Any) -> Any:
             return original(self, *args, **kwargs)
         series, serial, _ = call
         book.mark(serial, WAITING)
-        started = _start_timing(book, series) if book.timer.is_on else None
-        outer = book.timeline.enter(COMMUNICATION)
+        outer = book.enter_wait(series)
         try:
             result = original(self, *args, **kwargs)
         finally:
-            book.timeline.leave(outer)
+            book.core.leave(outer)
         book.handles.pop(id(self), None)  # only now, as a wait that timed out may be tried again
         book.mark(serial, RETURNED)
-        if started:
-            _stop_timing(book, started)
         return result
 
     return wait
-
-
-_start_timing = guarded(lambda book, series: book.timer.start(series))
-_stop_timing = guarded(lambda book, started: book.timer.stop(started))
 
 
 def _enter_collective(

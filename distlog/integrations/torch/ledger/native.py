@@ -6,23 +6,33 @@ DDP allows one communication hook, and that is the user's.
 import sys
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from distlog.events.collectives import UNKNOWN_OP
-from distlog.events.timing import COMMUNICATION
-from distlog.integrations.torch import module_calls
+from distlog.events.timing import COMMUNICATION, COMPUTE
+from distlog.integrations.torch import backward
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import operations
 from distlog.integrations.torch.ledger.book import Book
 from distlog.integrations.torch.ledger.groups import Series
-from distlog.integrations.torch.ledger.timing import Started
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Unbound, Wrapper, after, transparent, wrap
 from distlog.recording.torch_versions import never_compile
 
 Leave = Callable[[bool], None]  # is told whether the call returned
-_replicas: list[tuple["weakref.ref[Any]", Series]] = []
+
+
+class _Replica:
+    """A DDP model, and the series in which it reduces its gradients."""
+
+    def __init__(self, ddp: Any, series: Series) -> None:
+        self.ddp, self.series = weakref.ref(ddp), series
+        self.work_seconds: float | None = None  # of its timed backward passes, before their wait
+
+
+_replicas: list[_Replica] = []
 
 
 def _attach_distributed(dist: Any) -> None:
@@ -32,12 +42,6 @@ def _attach_distributed(dist: Any) -> None:
     checking = _issuing(UNKNOWN_OP, "DDP's check of the parameters")
     wrap(dist, "_verify_params_across_processes", _around(checking))
     wrap(dist, "_broadcast_coalesced", _around(_issuing("broadcast", "DDP's broadcast of weights")))
-
-
-def _attach_autograd(autograd: Any) -> None:
-    # torch itself swaps the two for a while, and then puts the first in the place of both.
-    wrap(autograd.graph, "_engine_run_backward", _around(_enter_backward))
-    autograd._engine_run_backward = autograd.graph._engine_run_backward
 
 
 def _attach_ddp(module: Any) -> None:
@@ -84,14 +88,11 @@ def _issuing(op: str, issuer: str) -> Callable[..., Leave | None]:
         if not (series := _series(book, group, operations.first(tensors))):
             return None
         book.enter_native_code(series, book.sites.number(series, op, None, None, issuer), 1)
-        started = book.timer.start(series) if book.timer.is_on else None
-        outer = book.timeline.enter(COMMUNICATION)
+        outer = book.enter_wait(series)
 
         def leave(has_returned: bool) -> None:
-            book.timeline.leave(outer)
+            book.core.leave(outer)
             book.leave_native_code(series, has_returned)
-            if started and has_returned:
-                book.timer.stop(started)
 
         return leave
 
@@ -101,68 +102,67 @@ def _issuing(op: str, issuer: str) -> Callable[..., Leave | None]:
 def _remember(result: object, ddp: Any, parameters: Any = None, *args: Any, **kwargs: Any) -> None:
     book = books.current
     if book and (series := _series(book, ddp.process_group, operations.first(parameters))):
-        _replicas[:] = [pair for pair in _replicas if pair[0]() is not None]
-        _replicas.append((weakref.ref(ddp), series))
+        _replicas[:] = [replica for replica in _replicas if replica.ddp() is not None]
+        _replicas.append(_Replica(ddp, series))
 
 
-def _enter_backward(book: Book, outputs: Any = (), *rest: Any) -> Leave | None:
+def _enter_backward(outputs: Any) -> None:
     # DDP sets this in a forward pass whose gradients it is going to reduce.
-    due = [
-        series
-        for held, series in _replicas
-        if series.issuer is None and getattr(held(), "require_forward_param_sync", False)
-    ]
-    if not due:
-        return None
-    reducing = list(dict.fromkeys(due))
-    for series in reducing:
+    due = {
+        replica.series: replica
+        for replica in _replicas
+        if replica.series.issuer is None
+        and getattr(replica.ddp(), "require_forward_param_sync", False)
+    }
+    if not (due and (book := books.current)):
+        return
+    for series in due:
         site = book.sites.number(series, "all_reduce", None, None, "DDP's reduction of gradients")
         book.enter_native_code(series, site, 0)
-    is_probed = not reducing[0].enqueues and book.reductions.begin_pass()
-    is_timed = book.timer.is_on or is_probed
-    stop_timing = _time_the_wait(book, reducing[0], outputs) if is_timed else None
-
-    def leave(has_returned: bool) -> None:
-        for series in reducing:
-            book.leave_native_code(series, has_returned)
-        if stop_timing:
-            stop_timing(has_returned)
-        if has_returned and not reducing[0].enqueues:
-            book.reductions.end_pass()
-
-    return leave
+    reduction = _Reduction(book, list(due.values()))
+    backward.at_end(reduction.end)
+    if book.timeline.is_timed:
+        backward.at_start(reduction.await_wait)
 
 
-def _time_the_wait(book: Book, series: Series, outputs: Any) -> Leave | None:
-    """DDP waits in a callback at the end of the pass. One that is queued first runs before it."""
-    node = getattr(operations.first(outputs), "grad_fn", None)
-    compiling = sys.modules.get("torch._dynamo.compiled_autograd")
-    is_compiled = getattr(compiling, "compiled_autograd_enabled", False)  # it would trace a hook
-    if node is None or is_compiled or module_calls.is_tracing():
-        return None
-    engine, started = sys.modules["torch"].autograd.Variable._execution_engine, list[Started]()
+class _Reduction:
+    """One backward pass that reduces gradients: its own work, and then its wait for the others.
+
+    Seeing where the wait begins takes two hooks, so only timed steps have them. Any other pass on
+    the host is taken to work as long as the last ones that were seen.
+    """
+
+    def __init__(self, book: Book, replicas: list[_Replica]) -> None:
+        self._book, self._replicas = book, replicas
+        self._began = perf_counter()
+        self._outer: int | None = None
+
+    def await_wait(self) -> None:
+        """DDP waits in a callback at the end of the pass. One that is queued now runs before it."""
+        sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(self._enter_wait)
 
     @guarded
-    def start() -> None:
-        book.reductions.begin_wait()
-        if book.timer.is_on:
-            started.extend(filter(None, [book.timer.start(series)]))
+    def _enter_wait(self) -> None:
+        first, worked = self._replicas[0], perf_counter() - self._began
+        first.work_seconds = (worked + (first.work_seconds or worked)) / 2
+        self._outer = self._book.core.enter_wait(first.series.event.number, True)
 
-    hook = node.register_prehook(guarded(lambda gradients: engine.queue_callback(start)))
-
-    def stop(has_returned: bool) -> None:
-        hook.remove()
-        if started and has_returned:
-            book.timer.stop(started[0])
-
-    return stop
+    def end(self, has_returned: bool) -> None:
+        core, first = self._book.core, self._replicas[0]
+        if self._outer is not None:
+            core.leave(self._outer)
+        elif first.work_seconds is not None and core.part == COMPUTE and not first.series.enqueues:
+            waited = max(perf_counter() - self._began - first.work_seconds, 0)
+            core.move(waited, COMPUTE, COMMUNICATION)
+        for replica in self._replicas:
+            self._book.leave_native_code(replica.series, has_returned)
 
 
 INTEGRATION = Integration(
     "torch.ledger.native",
     {
         "torch.distributed": _attach_distributed,
-        "torch.autograd": _attach_autograd,
+        "torch.autograd": lambda module: backward.before.append(_enter_backward),
         "torch.nn.parallel.distributed": _attach_ddp,
     },
 )

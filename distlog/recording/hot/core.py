@@ -1,0 +1,106 @@
+"""The hot core: a rank's position, and the clock that divides its time.
+
+It takes and keeps plain numbers, and knows nothing of torch, events or the recorder.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+
+from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+from distlog.store.progress import PHASES, SETUP
+
+
+class Lap:
+    """The seconds since the last step began, divided in several ways."""
+
+    __slots__ = ("parts", "phases", "sections", "waits")
+
+    def __init__(self) -> None:
+        self.parts = [0.0] * len(PARTS)
+        self.phases = [0.0] * len(PHASES)
+        self.waits: dict[int, float] = defaultdict(float)  # by the number of the group
+        self.sections: dict[str, float] = defaultdict(float)  # as a TorchRec pipeline names them
+
+
+class Core:
+    def __init__(self, thread: int | None, age_seconds: float) -> None:
+        self.step: int | None = None
+        self.phase, self.beats = SETUP, 0
+        self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
+        self.thread = thread  # the one that makes the steps
+        self.part = OTHER
+        self.lap = Lap()
+        # This is told of each part that ends, and of the group that was waited for in it.
+        self.on_switch: Callable[[int, int | None], object] | None = None
+        self.since = self._phase_since = perf_counter() - age_seconds
+        self._group: int | None = None
+        self._section: str | None = None
+
+    def end_lap(self) -> Lap:
+        # A signal handler that raises may have kept a wrapper from leaving its part.
+        self.leave(self.part if self.part <= COMPUTE else OTHER)
+        self._charge_phase(self.since)
+        lap, self.lap = self.lap, Lap()
+        return lap
+
+    def begin_step(self, step: int, phase: int) -> None:
+        self.step, self.phase, self.thread = step, phase, get_ident()
+        self.beats += 1
+        self.publish(step, phase, self.beats)
+
+    def enter_phase(self, phase: int) -> None:
+        self._charge_phase(perf_counter())
+        self.phase = phase
+        self.publish(self.step or 0, phase, self.beats)
+
+    def enter_section(self, section: str | None) -> str | None:
+        """Returns the section that this one interrupts."""
+        self._charge_phase(perf_counter())
+        outer, self._section = self._section, section
+        return outer
+
+    def beat(self) -> None:
+        """Shows that the rank is alive, in work that is no step."""
+        self.beats += 1
+        self.publish(self.step or 0, self.phase, self.beats)
+
+    def enter(self, part: int) -> int | None:
+        """Switches to a part of the timeline, and returns what `leave` needs."""
+        outer = self.part
+        if outer > COMPUTE or get_ident() != self.thread:
+            return None
+        self.leave(part)
+        return outer
+
+    def enter_wait(self, group: int, in_backward: bool) -> int | None:
+        """Begins a wait for a group. A GPU's backward pass makes it from a thread of its own."""
+        outer = self.part
+        is_trainer = get_ident() == self.thread or (in_backward and outer == COMPUTE)
+        if outer > DATA or self._group is not None or not is_trainer:
+            return None
+        self.leave(DATA if outer == DATA else COMMUNICATION)
+        self._group = group
+        return outer
+
+    def leave(self, outer: int | None) -> None:
+        if outer is not None:
+            now, group = perf_counter(), self._group
+            self.lap.parts[self.part] += now - self.since
+            if group is not None:
+                self.lap.waits[group] += now - self.since
+            ended, self.part, self.since, self._group = self.part, outer, now, None
+            if self.on_switch:
+                self.on_switch(ended, group)
+
+    def move(self, seconds: float, source: int, target: int) -> None:
+        """Corrects time that turns out to have been another part's."""
+        self.lap.parts[source] -= seconds
+        self.lap.parts[target] += seconds
+
+    def _charge_phase(self, now: float) -> None:
+        self.lap.phases[self.phase] += now - self._phase_since
+        if self._section:
+            self.lap.sections[self._section] += now - self._phase_since
+        self._phase_since = now

@@ -1,0 +1,34 @@
+"""Picks the steps at which costly observations are made. `count` steps came before this one."""
+
+_LONGEST_GAP_STEPS = 512
+_EARLY_STEPS = 32  # a short job has these and no others
+_OFTEN_CHECKED_STEPS = 256
+_BURST_STEPS = 8  # steps in a row, since gradients may be reduced in only some
+_STEPS_OF_A_WINDOW = 4
+_SLOW_STEP_SECONDS = 0.2  # timing each of these costs nothing to speak of
+
+
+def is_sampled(count: int) -> bool:
+    """The first ten steps are sampled, then the powers of two, then every 512th."""
+    return count < 10 or count % _LONGEST_GAP_STEPS == 0 or count & (count - 1) == 0
+
+
+def is_compared(count: int) -> bool:
+    """Ranks are compared at the early steps, then four times to a doubling, then every 512th."""
+    if count < _EARLY_STEPS:
+        return True
+    return count % min(1 << (count.bit_length() - 3), _LONGEST_GAP_STEPS) == 0
+
+
+def is_checked(count: int, number: int) -> bool:
+    """The loss is one number, so it is checked at every 4th step, and later at every 16th."""
+    return number % (4 if count < _OFTEN_CHECKED_STEPS else 16) == 0
+
+
+def is_timed(count: int, steps_in_window: int, last_step_seconds: float) -> bool:
+    """A timed step's waits are kept, and on a GPU it is divided by CUDA events."""
+    if not count:  # the first step also builds communicators, so its waits mean nothing
+        return False
+    on_every_rank = count <= _EARLY_STEPS or count % _LONGEST_GAP_STEPS < _BURST_STEPS
+    is_slow = last_step_seconds > _SLOW_STEP_SECONDS
+    return on_every_rank or is_slow or steps_in_window < _STEPS_OF_A_WINDOW

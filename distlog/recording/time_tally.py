@@ -1,0 +1,88 @@
+"""Adds up the laps of one window of the timeline, and makes its event."""
+
+from collections import Counter
+from operator import add
+
+from distlog.events.timing import (
+    COMMUNICATION,
+    MOST_LENGTHS,
+    PARTS,
+    DeviceStep,
+    Sampled,
+    StepWaits,
+    TimeWindow,
+    folded,
+)
+from distlog.recording.hot.core import Lap
+from distlog.store.progress import PHASES, SETUP
+
+_LOOKS_A_STEP = 6  # no more count for waiting, so that one long step weighs like any other
+
+
+class Tally:
+    """All its times are in seconds."""
+
+    def __init__(self) -> None:
+        self.end: float | None = None  # of its last lap
+        self.last_step: int | None = None
+        self.steps = self.samples = 0
+        self.lengths: list[float] = []
+        self.lengths_sum = 0.0
+        self.looks: list[Sampled] = []
+        self._parts, self._phases = [0.0] * len(PARTS), [0.0] * len(PHASES)
+        self._longest = 0.0
+        self._sections, self._sectioned_steps = Counter[str](), 0
+        self._waits: list[StepWaits] = []
+        self._device_steps: list[DeviceStep] = []
+
+    def add_lap(self, lap: Lap, end: float) -> None:
+        self.end = end
+        self._parts = list(map(add, self._parts, lap.parts))
+        self._phases = list(map(add, self._phases, lap.phases))
+        if lap.sections:
+            self._sections.update(lap.sections)
+            self._sectioned_steps += 1
+
+    def add_length(self, length: float, paused: float) -> None:
+        self.lengths.append(length)
+        self.lengths_sum += length
+        if length + paused > self._longest:
+            self._longest = length + paused
+
+    def add_waits(self, step: int, clock: str, length: float, waits: dict[int, float]) -> None:
+        by_group = {str(group): _ms(seconds) for group, seconds in waits.items()}
+        self._waits.append(StepWaits(step, clock, _ms(length), by_group))
+
+    def add_device_step(self, step: int, parts: list[float]) -> None:
+        self._device_steps.append(DeviceStep(step, list(map(_ms, parts))))
+
+    def event(self, number: int, end_us: int, is_past_startup: bool) -> TimeWindow:
+        looks = min(len(self.looks), _LOOKS_A_STEP * self.steps) if is_past_startup else 0
+        waiting = sum(look.told == COMMUNICATION for look in self.looks)
+        phases = list(zip(PHASES, self._phases, strict=True))[SETUP + 1 :]
+        return TimeWindow(
+            number=number,
+            end_us=end_us,
+            steps=self.steps,
+            spent_ms=list(map(_ms, self._parts)),
+            lengths_ms=list(map(_ms, _quantiles(self.lengths))),
+            longest_ms=_ms(self._longest),
+            phases_ms={name: _ms(seconds) for name, seconds in phases if seconds > 0},
+            pipeline_ms={name: _ms(seconds) for name, seconds in self._sections.items()},
+            pipeline_steps=self._sectioned_steps,
+            samples=self.samples,
+            sampled=folded(self.looks),
+            looks=looks,
+            waiting_looks=round(waiting * looks / max(len(self.looks), 1)),
+            waits=self._waits,
+            device_steps=self._device_steps,
+        )
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)
+
+
+def _quantiles(values: list[float]) -> list[float]:
+    ordered, count = sorted(values), min(len(values), MOST_LENGTHS)
+    return [ordered[int((place + 0.5) * len(values) / count)] for place in range(count)]
