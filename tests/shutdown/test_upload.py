@@ -146,6 +146,25 @@ def test_the_last_events_of_a_killed_process_still_go_up(bucket):
     assert until(lambda: lines_at(bucket)) == ["last"]
 
 
+def test_an_uploader_that_is_killed_is_replaced(bucket):
+    source = """
+        import os, time, distlog, psutil
+        distlog.init()
+        def uploaders():
+            found = psutil.process_iter(["cmdline", "cwd"])
+            here = [process for process in found if process.info["cwd"] == os.getcwd()]
+            return [p for p in here if "shutdown.uploader" in " ".join(p.info["cmdline"] or ())]
+        [first] = uploaders()
+        first.kill()
+        while first in uploaders():
+            time.sleep(0.05)
+        time.sleep(0.2)  # its pipes close a moment after its command line has gone
+        print("last")
+    """
+    job = python(script(source), DISTLOG_UPLOAD=bucket, **PATIENT).wait()
+    assert "uploaded to" in job.stderr and lines_at(bucket) == ["last"]
+
+
 def test_a_store_that_hangs_costs_only_the_upload():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"ftp://me:{PASSWORD}@127.0.0.1:{silent.getsockname()[1]}/runs"
