@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from distlog.analysis.clocks import clock_offsets
 from distlog.analysis.failures import exceptions, without_agent
-from distlog.analysis.failures.rank_ending import Ending as Ending
+from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.record import Record
 from distlog.analysis.wording import signal_name
 from distlog.events.collectives import Group, only_enqueues

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import msgspec
 
 from distlog.analysis.failures import endings
+from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
 from distlog.analysis.timing.stretches import Stretch
@@ -196,7 +197,7 @@ def _split(record: Record, attempt: int) -> Split:
     return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank), scale=record.scale(attempt))
 
 
-def _last_seen(ending: endings.Ending | None) -> float:
+def _last_seen(ending: Ending | None) -> float:
     """Returns when a rank was last seen, if it had no chance to record its last window."""
     seen = ending and not ending.finished and ending.state and ending.state.snapshot
     return seen.us / 1e6 if seen else 0

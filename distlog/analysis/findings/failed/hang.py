@@ -41,8 +41,8 @@ def while_stalled(
 
 
 def _raised_before(raised: dict[int, Failure]) -> list[str]:
-    own = {rank: failure for rank, failure in raised.items() if not peer_trouble(failure)}
-    return [f"Before that, rank {rank} raised {headline(own[rank])}" for rank in sorted(own)[:1]]
+    causes = {rank: failure for rank, failure in raised.items() if not peer_trouble(failure)}
+    return [f"Before that, rank {r} raised {headline(causes[r])}" for r in sorted(causes)[:1]]
 
 
 def last_stacks(outcome: Outcome) -> list[str]:
@@ -125,7 +125,7 @@ def _too_late(outcome: Outcome) -> dict[int, float]:
 
 
 def out_of_data(record: Record, outcome: Outcome) -> Finding | None:
-    """For a job that gloo aborted before it could hang."""
+    """Reports ranks that ran out of data, in a job that gloo aborted before it could hang."""
     difference = record.derived(reading.differences).get(outcome.attempt.number)
     if not (difference and difference.clash and difference.ran_out):
         return None
@@ -163,7 +163,8 @@ def _stacks(positions: dict[int, Position], blamed: list[int]) -> list[str]:
     groups = collections.defaultdict(list)
     for rank, position in sorted(positions.items()):
         groups[position._replace(paused=0)].append(rank)
-    ordered = sorted(groups.items(), key=lambda group: (group[1][0] not in blamed, len(group[1])))
+    at_fault = set(blamed)
+    ordered = sorted(groups.items(), key=lambda group: (group[1][0] not in at_fault, len(group[1])))
     evidence = [describe(ranks, position) for position, ranks in ordered[:_SHOWN_GROUPS]]
     if rest := [rank for _, ranks in ordered[_SHOWN_GROUPS:] for rank in ranks]:
         evidence.append(f"Other stacks: {name_ranks(rest)}; see `distlog events --kind 'job.*'`.")
