@@ -1,5 +1,6 @@
 """Makes the events that any launcher records: torchrun's agent, `mp.spawn` or `run_ranks`."""
 
+import functools
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from distlog.recording.patching import OUR_FILES
 from distlog.recording.place import Place
 from distlog.recording.recorder import warn_unwritable
 from distlog.store import layout
+from distlog.store.ledger_copies import StoredLedgers
 
 
 def start_event(place: Place) -> Start:
@@ -55,7 +57,13 @@ def exit_event(place: Place, rank: int, code: int | None, stopped_by_launcher: b
     event.stopped_by_launcher = stopped_by_launcher
     if code == -signal.SIGABRT:
         event.abort_message = aborts.message_on_console(rank)
-    return event
+    return _stored_ledgers(place.spools, place.attempt).fold(event)
+
+
+@functools.lru_cache(1)
+def _stored_ledgers(spools: Path, attempt: int) -> StoredLedgers:
+    """Starts anew for each run and attempt, since an exit may refer only to its attempt's."""
+    return StoredLedgers()
 
 
 def launch_failure(error: Exception, nodes: int, ranks_per_node: int) -> LaunchFailure:

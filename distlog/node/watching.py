@@ -11,6 +11,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.recorder import open_spool
 from distlog.recording.stalls import StallWatch
 from distlog.store import memory_samples, progress, ring
+from distlog.store.ledger_copies import StoredLedgers
 
 
 class AttemptWatch:
@@ -22,6 +23,7 @@ class AttemptWatch:
             self.place.settings.stall_seconds, report_pauses=assignment.node > 0
         )
         self._outputs = [NativeOutput(self.place, *item) for item in assignment.outputs.items()]
+        self._ledgers = StoredLedgers()
         self._sampled = 0.0
 
     @guarded
@@ -33,7 +35,8 @@ class AttemptWatch:
             return False
         self._sampled = time.monotonic()
         with contextlib.suppress(OSError):
-            self.spool.reopen_if_deleted()
+            if self.spool.reopen_if_deleted() is not None:
+                self._ledgers = StoredLedgers()  # no later stall may refer to one that is gone
         for last_samples in self._memory.sample(ending):
             self.spool.emit(last_samples)
         with contextlib.suppress(OSError):  # the spool reports a failing disk
@@ -49,5 +52,6 @@ class AttemptWatch:
                 event.state = progress.read_state(path, calls) or event.state
                 # Its exit or a later batch has its metrics.
                 event.state.metrics, event.state.open_windows = [], []
+                event = self._ledgers.fold(event)
             self.spool.emit(event)
         return any(type(event) is Stall for event in events)

@@ -1,11 +1,16 @@
 """A ledger that a node's ranks have in common is stored and compared once, and loses nothing."""
 
+from types import SimpleNamespace
+
+from made_up import MadeUp
 from made_up_ledgers import MadeUpCalls
 
 from distlog.analysis.collectives import folding, reading, waits
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.events.codec import encode
 from distlog.events.job import Exit, Pause
+from distlog.launchers import reports
+from distlog.node import remains
 from distlog.store.ledger_copies import StoredLedgers
 
 RANKS_PER_NODE = 8
@@ -72,3 +77,17 @@ def test_an_exit_never_refers_to_a_pause_which_may_be_dropped():
     state, node = trained(1).states()[0], StoredLedgers()
     node.fold(Pause(rank=0, idle_seconds=3, responsive=True, state=state))
     assert node.fold(Exit(rank=0, state=state)).state.ledger.entries == state.ledger.entries
+
+
+def test_a_launcher_stores_one_ledger_for_three_ranks_and_the_fourth_is_named(monkeypatch):
+    calls, run = trained(4, odd_rank=2), MadeUp(4)
+    exits = {rank: Exit(rank=rank, code=1, state=state) for rank, state in calls.states().items()}
+    monkeypatch.setattr(remains, "exit_event", lambda place, rank, code: exits[rank])
+    place = SimpleNamespace(spools=run.folder, attempt=0)
+    for rank, facts in calls.facts.items():
+        for event in (*facts.groups.values(), *facts.sites.values()):
+            run.add(event, ranks=[rank])
+        run.exits(rank, 1, reports.exit_event(place, rank, 1, False).state)
+    assert run.alarms()[0] == ("collective_mismatch", [2])
+    spools = b"".join(path.read_bytes() for path in run.folder.glob("*.jsonl"))
+    assert spools.count(b'"entries"') == 2
