@@ -28,8 +28,6 @@ def _run(made, rank, began, spend, steps, batch, startup_ms):
 
     def emit(event, step):
         made.spool(rank).emit(event, step, round(now * 1e6))
-        if event.steps and event.phases_ms:
-            made.spool(rank).emit(event.as_steps(), step, round(now * 1e6))
 
     def clock():
         return now
@@ -51,7 +49,7 @@ def _run(made, rank, began, spend, steps, batch, startup_ms):
                 outer = core.enter_wait(0, False) if name == "communication" else core.enter(part)
                 now += ms / 1000
                 line.add_look(Sampled(part, part, f"train.py:1 in {name}", 1, ms))
-                line.leave(outer)
+                core.leave(outer)
         counter.flush()
     return now
 

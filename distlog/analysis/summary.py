@@ -7,7 +7,8 @@ import msgspec
 from distlog.analysis.failures import endings
 from distlog.analysis.integrations import IntegrationState, integrations
 from distlog.analysis.record import Record
-from distlog.events.job import Model, Steps, Unavailable
+from distlog.analysis.training.steps import last_step
+from distlog.events.job import Model, Unavailable
 from distlog.events.training import Itep, Pipeline
 
 
@@ -43,7 +44,7 @@ def summarise(record: Record) -> Summary:
     manifest, ended = record.manifest, record.derived(endings.by_attempt)
     last = manifest.attempts[-1]
     reached = [ending.state.step for ending in ended[-1].ranks.values() if ending.state]
-    reached += [event.step for event in record.typed(Steps, last.number)]
+    reached.append(last_step(record, last.number))
     job = ended[-1].slurm
     # A rank that is killed may have recorded nothing for long, but its watchdog has written.
     seen = [e.state.snapshot for e in ended[-1].ranks.values() if e.state and not e.exit]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from distlog.events.codec import Payload
-from distlog.events.job import Steps
 from distlog.events.metrics import MetricValues, SeriesPart, Window
 from distlog.events.timing import MOST_LENGTHS, DeviceStep, StepWaits, TimeWindow, folded
 
@@ -26,15 +25,6 @@ class Outline(Payload, kw_only=True):
     last_seq: int
     events: int
     data: Any
-
-
-def _join_steps(earlier: Steps, later: Steps) -> Steps:
-    return Steps(
-        count=earlier.count + later.count,
-        total_ms=round(earlier.total_ms + later.total_ms, 3),
-        max_ms=max(earlier.max_ms, later.max_ms),
-        phases_ms=_added(earlier.phases_ms, later.phases_ms),
-    )
 
 
 def _join_times(earlier: TimeWindow, later: TimeWindow) -> TimeWindow:
@@ -101,6 +91,5 @@ def _join_parts(parts: list[SeriesPart]) -> SeriesPart:
 # The other kinds are samples, and a coarser series of those is simply fewer of them.
 JOINS: dict[str, Callable[[Any, Any], Payload]] = {
     MetricValues.kind: _join_metrics,
-    Steps.kind: _join_steps,
     TimeWindow.kind: _join_times,
 }

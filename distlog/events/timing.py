@@ -4,7 +4,6 @@ import collections
 from typing import ClassVar, NamedTuple
 
 from distlog.events.codec import Payload
-from distlog.events.job import Steps
 
 # What a rank can be doing. A call that is made in one of the last four belongs to it.
 PARTS = ("other", "compute", "data", "communication", "evaluation", "checkpoint")
@@ -81,11 +80,6 @@ class TimeWindow(Payload, kw_only=True):
     waits: list[StepWaits] = []
     device_steps: list[DeviceStep] = []
     device_ms: list[float] = []  # only format 2 has it: `device_steps`, added up
-
-    def as_steps(self) -> Steps:
-        total_ms = round(sum(self.phases_ms.values()), 3)
-        max_ms = max(self.lengths_ms, default=total_ms)
-        return Steps(count=self.steps, total_ms=total_ms, max_ms=max_ms, phases_ms=self.phases_ms)
 
 
 class Loader(Payload, kw_only=True):

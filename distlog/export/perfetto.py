@@ -11,6 +11,7 @@ import msgspec
 from distlog.analysis.run import Run
 from distlog.events.job import Exit, Failure, Finish, Process, Span, Stall, Steps
 from distlog.events.sharding import PlannerCall, Sharding
+from distlog.events.timing import TimeWindow
 from distlog.events.training import Eviction
 from distlog.export.files import writing
 from distlog.export.unfolding import rows_by_rank
@@ -18,7 +19,19 @@ from distlog.store import layout
 
 _FILE = "trace.json"
 _TRACKS = ("set-up", "steps", "spans", "pruning", "incidents")
-_KINDS = (Process, PlannerCall, Sharding, Steps, Span, Eviction, Failure, Stall, Exit, Finish)
+_KINDS = (
+    Process,
+    PlannerCall,
+    Sharding,
+    Steps,
+    Span,
+    Eviction,
+    Failure,
+    Stall,
+    Exit,
+    Finish,
+    TimeWindow,
+)
 
 
 class _Event(NamedTuple):
@@ -56,10 +69,23 @@ def _trace(run: Run) -> Iterator[dict[str, Any]]:
         if row["rank"] is not None:
             us = row["us"] + row["clock_offset_us"]
             event = _Event(us, row["attempt"], row["step"], row["kind"], row["data"] or {})
+            if event.kind == TimeWindow.kind and event.data.get("steps"):
+                event = _as_steps(event, row["clock_offset_us"])
             events[row["rank"]].setdefault(event.attempt, []).append(event)
     for rank, attempts in sorted(events.items()):
         ordered = (sorted(attempt, key=lambda event: event.us) for attempt in attempts.values())
         yield from _tracks(rank, [piece for attempt in ordered for piece in _slices(attempt)])
+
+
+def _as_steps(window: _Event, offset_us: int) -> _Event:
+    """Formats 1 and 2 had such an event, and no phases in a window of the timeline."""
+    data = window.data
+    if not (total_ms := round(sum(data.get("phases_ms", {}).values()), 3)):
+        return window
+    end_us = data["end_us"] + offset_us - round((sum(data["spent_ms"]) - total_ms) * 1000)
+    details = {"count": data["steps"], "total_ms": total_ms, "phases_ms": data["phases_ms"]}
+    details["max_ms"] = max(data.get("lengths_ms", ()), default=total_ms)
+    return window._replace(us=end_us, kind=Steps.kind, data=details)
 
 
 def _slices(events: list[_Event]) -> Iterator[_Slice]:

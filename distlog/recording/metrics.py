@@ -16,8 +16,9 @@ from distlog.events.metrics import (
     Point,
     SeriesPart,
 )
+from distlog.recording.hot.core import Core
 from distlog.recording.windows import Condenser
-from distlog.store.ring import MAX_SERIES, METRIC, METRIC_SLOTS, METRICS_AT, Ring
+from distlog.store.ring import MAX_SERIES, METRIC_SLOTS
 
 _MAX_NAME_CHARACTERS = 200
 _MAX_WAIT_US = 30_000_000  # other nodes see only events
@@ -33,10 +34,10 @@ class Series:
 
 
 class Metrics:
-    def __init__(self, ring: Ring, emit: Callable[[Payload], None]) -> None:
+    def __init__(self, core: Core, emit: Callable[[Payload], None]) -> None:
         self.is_safe_to_wait = False  # once the ring is in a progress record
         self.save_windows: Callable[[list[OpenWindow]], None] = lambda windows: None
-        self._ring, self._emit = ring, emit
+        self._core, self._emit = core, emit
         self._with_open_window: set[Series] = set()
         self._series: dict[tuple[str, str], Series] = {}
         self._waiting: collections.deque[tuple[Series, int, int, float]] = collections.deque()
@@ -46,7 +47,7 @@ class Metrics:
         self._is_full = False
 
     def series(self, name: str, source: str) -> Series | None:
-        """None once there are too many, as when a script puts the step into the name."""
+        """Returns None once there are too many, as when a script puts the step into the name."""
         key = (name[:_MAX_NAME_CHARACTERS], source)
         if key not in self._series and not self._is_full:
             self._is_full = len(self._series) == MAX_SERIES
@@ -59,7 +60,7 @@ class Metrics:
         return self._series.get(key)
 
     def source_of(self, name: str, sources: tuple[str, ...]) -> str | None:
-        """The one of these that has a series of this name."""
+        """Returns the one of these that has a series of this name."""
         for source in sources:
             if (name, source) in self._series:
                 return source
@@ -75,8 +76,7 @@ class Metrics:
             return
         us, slot = time_ns() // 1000, len(self._waiting)
         if slot < METRIC_SLOTS:
-            at = METRICS_AT + slot * METRIC.size
-            METRIC.pack_into(self._ring.buffer, at, series.number, series.values, step, us, value)
+            self._core.put_metric(slot, series.number, series.values, step, us, value)
         series.values += 1
         series.last = value
         self._waiting.append((series, step, us, value))
@@ -108,7 +108,7 @@ class Metrics:
             in_order = sorted(changed, key=lambda series: series.number)
             self._record([one.condenser.condense(points[one], closing) for one in in_order])
             self._save_open_windows(self._with_open_window.union(points))
-            self._ring.clear_metrics()
+            self._core.clear_metrics()
             if closing:
                 self._due_us = time_ns() // 1000 + _MAX_WAIT_US
         finally:

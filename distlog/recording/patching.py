@@ -138,29 +138,67 @@ def after_eager(observe: Callable[..., object]) -> Wrapper:
     return wrapper
 
 
-def timed_as(part: int) -> Wrapper:
-    """A wrapper that charges the call's time to a part of the rank's timeline."""
+class _Subscribers:
+    def __init__(self, part: int | None = None) -> None:
+        self.before: list[Callable[..., object]] = []
+        self.after: list[Callable[..., object]] = []
+        self.part = part
 
-    def wrapper(original: Any) -> Any:
+    def wrapper(self, original: Any) -> Any:
         torch = sys.modules["torch"]  # perhaps half imported
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
-            timeline = active().timeline
-            outer = timeline.enter(part)
+            for observe in self.before:
+                observe(*args, **kwargs)
+            core = active().core
+            outer = None if self.part is None else core.enter(self.part)
             try:
-                return original(*args, **kwargs)
+                result = original(*args, **kwargs)
             finally:
-                timeline.leave(outer)
+                core.leave(outer)
+            for observe in self.after:
+                observe(result, *args, **kwargs)
+            return result
 
         return between_graphs(call)
 
-    return wrapper
+
+_subscribers: dict[tuple[Any, str], _Subscribers] = {}
+
+
+def subscribe(
+    owner: type,
+    name: str,
+    before: Callable[..., object] | None = None,
+    after: Callable[..., object] | None = None,
+    part: int | None = None,
+    wrap_with: Callable[[type, str, Wrapper], None] | None = None,
+) -> None:
+    """Observes a method that is patched only once, however many integrations subscribe to it.
+
+    The observers are called as by `before_eager` and `after_eager`. The call's time is charged to
+    `part` of the timeline. `wrap_with` may be `wrap_family`.
+    """
+    found = _subscribers.get((owner, name))
+    if not found or not hasattr(owner, name):  # each subscriber is told of a missing one
+        found = _subscribers[owner, name] = _Subscribers()
+        (wrap_with or wrap)(owner, name, found.wrapper)
+    for observers, observe in ((found.before, before), (found.after, after)):
+        if observe:
+            observers.append(never_compile(guarded(observe)))
+    if part is not None:
+        found.part = part
+
+
+def timed_as(part: int) -> Wrapper:
+    """A wrapper that charges the call's time to a part of the rank's timeline."""
+    return _Subscribers(part).wrapper
 
 
 def between_graphs(wrapper: F) -> F:
-    """For a wrapper that uses the timeline. Dynamo may compile what it wraps, and no more."""
+    """Marks a wrapper that uses the timeline: Dynamo may compile what it wraps, and no more."""
     for hook in (active, Core.enter, Core.leave, Timeline.note_evaluation):
         never_compile(hook)
     return never_compile(transparent(wrapper), nor_callees=False)

@@ -30,7 +30,6 @@ from distlog.settings import Settings
 from distlog.store import budget, disks, layout, progress, staging
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Writer
-from distlog.store.ring import Ring
 from distlog.store.spool import Spool
 
 _MAX_PENDING = 10_000
@@ -53,22 +52,27 @@ class Recorder:
         self.on_group_made: list[Callable[[Any], None]] = []  # given torch's distributed_c10d
         self.on_group_destroyed: list[Callable[[], None]] = []
         self.on_failure: list[Callable[[BaseException], None]] = []
+        self.on_fork: list[Callable[[], None]] = []  # run in the child
         self._locate, self._belongs_to_job = locate, belongs_to_job
-        self.spool: Spool | None = None
-        self.reset()
+        self._start()
 
     def reset(self) -> None:
-        """Starts afresh, as a forked child must."""
+        """Starts afresh in a forked child. This is the one place in which a step's state does."""
         if self.spool:
             self.spool.close()
-        never_free(vars(self).get("timeline"))  # freeing its CUDA events would abort the child
-        self.spool, self.pid = None, os.getpid()
+        never_free(self.timeline)  # freeing its CUDA events would abort the child
+        self._start()
+        for callback in self.on_fork:
+            callback()
+
+    def _start(self) -> None:
+        self.spool: Spool | None = None
+        self.pid = os.getpid()
         self.place: Place | None = None
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None
-        self.ring = Ring()
-        self.metrics = Metrics(self.ring, self.observe)
         self.core = Core(threads.training().ident, process_age())
+        self.metrics = Metrics(self.core, self.observe)
         self.timeline = Timeline(self.core, self._observe_time)
         self.steps = StepCounter(self.core, self.timeline, self.settings.watch_every)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
@@ -80,11 +84,9 @@ class Recorder:
     def _observe_time(self, window: TimeWindow, step: int | None) -> None:
         if not self.place or self.place.role == RANK:  # a child's time is not its rank's
             self.observe(window, step)
-            if window.steps and window.phases_ms:
-                self.observe(window.as_steps(), step)
 
     def where(self) -> Place:
-        """Where this process records, or else where it would."""
+        """Returns where this process records, or else where it would."""
         return self.place or self._locate(self.settings)
 
     def emit(self, payload: Payload) -> None:
@@ -144,7 +146,7 @@ class Recorder:
                 callback()
 
     def leave_staging(self) -> None:
-        """For what is still recorded afterwards, as by an exit handler that runs after ours."""
+        """Sends later events to the run itself, such as those of the job's exit handlers."""
         if self.place and self.spool:
             self.place = replace(self.place, staging=None)
             self.spool.close()
@@ -189,9 +191,7 @@ class Recorder:
                 budget.room_bytes(self.place.run)  # it raises on a disk that is nearly full
                 path = self.spool.folder / (self.spool.writer.name + progress.SUFFIX)
                 self.progress = progress.ProgressFile(path)
-                self.core.publish = self.progress.set_position
-                self.steps.beat()
-                self.ring.move_to(self.progress.ring_buffer)
+                self.core.move_to(self.progress.ring_buffer, self.progress.set_position)
                 self.metrics.let_wait(self.progress.set_open_windows)
         except OSError as error:
             pass_on(error)
@@ -216,7 +216,7 @@ def warn_unwritable(place: Place, error: OSError) -> None:
 
 
 def claim_staging(place: Place) -> Descriptor | None:
-    """Before anything is written there."""
+    """Claims the staging folder, before anything is written there."""
     if place.staging:
         with ignoring(OSError):  # the spool reports a failing disk
             return staging.claim(place.staging, place.settings.dir, place.folder)
@@ -249,7 +249,7 @@ current: Recorder | None = None
 
 
 def active() -> Recorder:
-    """For hooks, which exist only once distlog is on."""
+    """Returns the recorder to a hook, which exists only once distlog is on."""
     assert current is not None
     return current
 

@@ -43,7 +43,6 @@ class Device(Protocol):
 
 class Timeline:
     def __init__(self, core: Core, emit: Callable[[TimeWindow, int | None], None]) -> None:
-        self.enter, self.leave, self.move = core.enter, core.leave, core.move
         self.is_timed = False  # as in `schedule`, for this step
         self.device: Device | None = None
         self.looks: list[Sampled] = []  # of this step; the watchdog thread adds to it

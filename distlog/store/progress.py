@@ -27,10 +27,13 @@ FAULT_SUFFIX = ".fault"
 PHASES = ("setup", "running", "forward", "backward", "optimizer", "between")
 SETUP, RUNNING, FORWARD, BACKWARD, OPTIMIZER, BETWEEN = range(len(PHASES))
 
+_HEADER, _MAGIC, _VERSION = struct.Struct("<8sq"), b"distlogP", 3
 _POSITION = struct.Struct("<qqq")  # step, phase, beats
 _DROPPED = _TIME = struct.Struct("<q")
 _CHECKED = struct.Struct("<II")  # length and CRC-32 of the bytes that follow
-_DROPPED_AT, _SNAPSHOT_AT, _LINES_AT = 24, 32, 16384
+_POSITION_AT = _HEADER.size
+_DROPPED_AT = _POSITION_AT + _POSITION.size
+_SNAPSHOT_AT, _LINES_AT = _DROPPED_AT + _DROPPED.size, 16384
 _LINE_ROOM = 8192  # for each of stdout and stderr
 _LINE_BYTES = _LINE_ROOM - _CHECKED.size - _TIME.size
 _RING_AT = _LINES_AT + 2 * _LINE_ROOM
@@ -45,7 +48,7 @@ class ProgressFile:
         with ignoring(OSError):  # not every file system has locks
             fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # Real blocks: a store into a sparse map on a full disk is a SIGBUS.
-        if os.write(self._file.fd, bytes(_SIZE)) < _SIZE:
+        if os.write(self._file.fd, _HEADER.pack(_MAGIC, _VERSION).ljust(_SIZE, b"\0")) < _SIZE:
             raise OSError(f"no room for {path.name}")
         self._map: mmap.mmap | None = None
         self.set_position: Callable[[int, int, int], None] = self._write_position
@@ -54,14 +57,14 @@ class ProgressFile:
             self._map = mmap.mmap(self._file.fd, _SIZE)
             # Freeing a map closes a descriptor of its own, whose number may be the job's by then.
             never_free(self._map)
-            self.set_position = functools.partial(_POSITION.pack_into, self._map, 0)
+            self.set_position = functools.partial(_POSITION.pack_into, self._map, _POSITION_AT)
             self.ring_buffer = memoryview(self._map)[_RING_AT:]
 
     def is_open(self) -> bool:
         return self._file.is_ours()
 
     def _write_position(self, step: int, phase: int, beats: int) -> None:
-        self._write(_POSITION.pack(step, phase, beats), 0)
+        self._write(_POSITION.pack(step, phase, beats), _POSITION_AT)
 
     def set_dropped(self, to_seq: int) -> None:
         self._write(_DROPPED.pack(to_seq), _DROPPED_AT)
@@ -79,7 +82,7 @@ class ProgressFile:
         self._write_to_file(ring.pack_windows(windows), _SIZE)
 
     def set_unfinished_line(self, fd: int, text: str) -> None:
-        """What has been printed to descriptor 1 or 2 since its last newline."""
+        """Keeps what has been printed to descriptor 1 or 2 since its last newline."""
         line = text.encode(errors="backslashreplace")
         if len(line) > _LINE_BYTES:
             line = _CUT + line[len(_CUT) - _LINE_BYTES :]
@@ -100,17 +103,26 @@ class ProgressFile:
 
 
 def _checked(content: bytes, offset: int) -> bytes:
-    """Empty where a kill or a reader came in the middle of the write."""
+    """Returns nothing where a kill or a reader came in the middle of the write."""
     length, crc = _CHECKED.unpack_from(content, offset)
     body = content[offset + _CHECKED.size :][:length]
     return body if zlib.crc32(body) == crc else b""
 
 
+def _version(content: bytes) -> int:
+    """Formats 1 and 2 had no header, and format 1 ended before the unfinished lines."""
+    magic, version = _HEADER.unpack_from(content)
+    if magic == _MAGIC:
+        return int(version)
+    return 2 if len(content) > _LINES_AT else 1
+
+
 def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
-    """By descriptor: when it was last added to, in microseconds, and its text."""
-    # The first release had no room for them.
+    """Returns each descriptor's text, with the time of its last part in microseconds."""
     with ignoring(OSError, struct.error), open_regular(path) as file:
         content = file.read(_RING_AT)
+        if _version(content) not in (2, _VERSION):
+            return {}
         bodies = {fd: _checked(content, _LINES_AT + (fd - 1) * _LINE_ROOM) for fd in (1, 2)}
         return {
             fd: (_TIME.unpack_from(body)[0], body[_TIME.size :].decode(errors="replace"))
@@ -121,7 +133,7 @@ def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
 
 
 def is_locked(path: Path) -> bool | None:
-    """Whether its rank is alive, or None with no locks. Only the rank's own host can rely on it."""
+    """Says whether its rank is alive, or None with no locks. It holds only on the rank's host."""
     try:
         with open_regular(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -136,24 +148,29 @@ def is_abandoned(path: Path) -> bool:
 
 
 def read_state(path: Path, calls: int = 0) -> RankState | None:
-    """With so many of the ledger's latest calls. With none, it leaves out the metrics too."""
+    """Reads so many of the ledger's latest calls. With none, it leaves out the metrics too."""
     try:
         with open_regular(path) as file:
             content = file.read(_SIZE + ring.WINDOWS_BYTES if calls else _LINES_AT)
-        step, phase, beats = _POSITION.unpack_from(content)
-        if phase not in range(len(PHASES)):
+        version = _version(content)
+        head = content if version == _VERSION else bytes(_HEADER.size) + content[:_LINES_AT]
+        step, phase, beats = _POSITION.unpack_from(head, _POSITION_AT)
+        if version > _VERSION or phase not in range(len(PHASES)):
             return None
-        body = _checked(content, _SNAPSHOT_AT)
-        return RankState(
+        body = _checked(head, _SNAPSHOT_AT)
+        state = RankState(
             step=None if phase == SETUP else step,
             phase=PHASES[phase],
             beats=beats,
-            dropped_to_seq=_DROPPED.unpack_from(content, _DROPPED_AT)[0],
+            dropped_to_seq=_DROPPED.unpack_from(head, _DROPPED_AT)[0],
             snapshot=msgspec.json.decode(body, type=Snapshot) if body else None,
-            ledger=ring.read(content[_RING_AT:], calls),
-            metrics=ring.read_metrics(content[_RING_AT:]),
-            open_windows=ring.read_windows(content[_RING_AT:]),
         )
+        if calls and version > 1:
+            with ignoring(struct.error):  # a file that was cut short still has its position
+                state.ledger = ring.read(content[_RING_AT:], calls)
+                state.metrics = ring.read_metrics(content[_RING_AT:])
+                state.open_windows = ring.read_windows(content[_RING_AT:])
+        return state
     except (OSError, struct.error, msgspec.DecodeError) as error:
         pass_on(error)
         return None

@@ -1,6 +1,7 @@
 """The part of a progress record that is written in every step.
 
-It holds the ledger, as a ring of fixed slots, and the metrics that wait for their batch.
+It holds the ledger, as a ring of fixed slots, and the metrics that wait for their batch. The hot
+core writes them. A change of their layout takes a new version in `progress.py`.
 """
 
 import itertools
@@ -21,53 +22,28 @@ PACKERS = [
     struct.Struct(f"<{n}q{8 * (MAX_DIMENSIONS - n)}x{_FIELDS}").pack_into
     for n in range(MAX_DIMENSIONS + 1)
 ]
-_SLOT, _COUNT = struct.Struct(f"<{MAX_DIMENSIONS}q{_FIELDS}"), struct.Struct("<q")
+_SLOT, COUNT = struct.Struct(f"<{MAX_DIMENSIONS}q{_FIELDS}"), struct.Struct("<q")
 SLOT_BYTES, STATE_AT = _SLOT.size, 8 * MAX_DIMENSIONS
 INSIDE_AT = SLOTS * SLOT_BYTES
-_PATTERN_EVENTS_AT = INSIDE_AT + SLOT_BYTES
+PATTERN_EVENTS_AT = INSIDE_AT + SLOT_BYTES
 METRIC = struct.Struct("<qqqqd")  # as in Waiting; a time of 0 marks a free slot
-METRICS_AT, METRIC_SLOTS = _PATTERN_EVENTS_AT + _COUNT.size, 256
+METRICS_AT, METRIC_SLOTS = PATTERN_EVENTS_AT + COUNT.size, 256
 SIZE = METRICS_AT + METRIC_SLOTS * METRIC.size
 # Open windows follow the ring, and a window of no values ends them.
 _WINDOW, MAX_SERIES = struct.Struct("<qqqqqqddd"), 2000
 WINDOWS_BYTES = (MAX_SERIES + 1) * _WINDOW.size
-_EMPTY_SLOT = bytes(SLOT_BYTES)
-
-
-class Ring:
-    """It is in plain memory until the rank has a progress record."""
-
-    def __init__(self) -> None:
-        self.buffer = memoryview(bytearray(SIZE))
-        self.next_serial = itertools.count(1).__next__  # no lock is needed between threads
-        self.written = 0
-
-    def move_to(self, buffer: memoryview) -> None:
-        buffer[:] = self.buffer
-        self.buffer = buffer
-
-    def leave_native_code(self) -> None:
-        self.buffer[INSIDE_AT:_PATTERN_EVENTS_AT] = _EMPTY_SLOT
-
-    def clear_metrics(self) -> None:
-        self.buffer[METRICS_AT:] = bytes(SIZE - METRICS_AT)
-
-    def set_pattern_events(self, count: int) -> None:
-        _COUNT.pack_into(self.buffer, _PATTERN_EVENTS_AT, count)
 
 
 def calls_to_read(world_size: int) -> int:
-    """Of each rank's ledger. A verdict compares those of all ranks, and has to be quick."""
+    """Returns how many calls of each rank a verdict compares, since it has to be quick."""
     return min(max(_CALLS_OF_ALL_RANKS // world_size, _FEWEST_CALLS), SLOTS)
 
 
-def read(content: bytes, calls: int = SLOTS) -> Ledger | None:
-    if len(content) < SIZE:  # the first release had none
-        return None
-    *slots, inside = _SLOT.iter_unpack(content[:_PATTERN_EVENTS_AT])
+def read(content: bytes, calls: int = SLOTS) -> Ledger:
+    [pattern_events] = COUNT.unpack_from(content, PATTERN_EVENTS_AT)
+    *slots, inside = _SLOT.iter_unpack(content[:PATTERN_EVENTS_AT])
     used = sorted((slot for slot in slots if slot[-1]), key=lambda slot: slot[-1])
     kept = used[-calls:]
-    [pattern_events] = _COUNT.unpack_from(content, _PATTERN_EVENTS_AT)
     # The calls that are left out may hold a change, which then counts as an event that is missing.
     may_lack_change = len(kept) < len(used) and pattern_events >= PROMPT_PATTERN_EVENTS
     return Ledger(
@@ -79,7 +55,7 @@ def read(content: bytes, calls: int = SLOTS) -> Ledger | None:
 
 
 def read_metrics(content: bytes) -> list[Waiting]:
-    slots = METRIC.iter_unpack(content[METRICS_AT:SIZE]) if len(content) >= SIZE else ()
+    slots = METRIC.iter_unpack(content[METRICS_AT:SIZE])
     return [value for value in map(Waiting._make, slots) if value.us]
 
 

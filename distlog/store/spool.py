@@ -22,7 +22,7 @@ from distlog.events.codec import (
     is_plain,
     size_limit,
 )
-from distlog.events.job import Interrupted, Log, Span, Steps
+from distlog.events.job import Interrupted, Log, Span
 from distlog.events.secrets import Secrets
 from distlog.events.timing import MemorySeries, TimeWindow
 from distlog.interruptions import ignoring, pass_on
@@ -37,7 +37,7 @@ _ESSENTIAL_FLOOR_BYTES = 1 << 20
 # A verdict reads the whole essential lane of all ranks, and has to be quick. So errors and times,
 # which it needs too, go there only until the lane holds these parts of a rank's share.
 _ERRORS_PART, _TIMES_PART, _FAVOURED_BYTES = 1 / 16, 1 / 128, 4 << 20
-_TIMES = (Steps, TimeWindow, MemorySeries)
+_TIMES = (TimeWindow, MemorySeries)
 _LINES = (Log, Span)
 
 

@@ -1,5 +1,6 @@
 """Integrations as values: their names, leaving them out, and what their wrappers pass on."""
 
+import collections
 import contextlib
 import importlib
 import json
@@ -69,10 +70,11 @@ def test_a_healthy_job_stays_quiet_with_any_one_left_out(name):
 
 def try_every_wrapper():
     """Gives each wrapper an original that takes anything, as a later version upstream might."""
-    wrapped, wrap = {}, patching.wrap
+    wrapped, wrap, targets = {}, patching.wrap, collections.Counter()
 
     def noting(owner, name, wrapper):
         wrapped[f"{owner.__name__}.{name}"] = wrapper
+        targets[owner, name] += 1
         wrap(owner, name, wrapper)
 
     for module in list(sys.modules.values()):
@@ -86,6 +88,8 @@ def try_every_wrapper():
             for name in [modules] if isinstance(modules, str) else modules:
                 with contextlib.suppress(ImportError):
                     importlib.import_module(name)
+    twice = [f"{owner.__name__}.{name}" for (owner, name), count in targets.items() if count > 1]
+    Path("twice.json").write_text(json.dumps(twice))
     # A copy, since a wrapper that adopts a model wraps that model's `__call__`.
     faults = {name: fault_of(wrapper) for name, wrapper in wrapped.copy().items()}
     Path("faults.json").write_text(json.dumps(faults))
@@ -114,10 +118,11 @@ def fault_of(wrapper):
 
 
 @pytest.mark.every_torch
-def test_every_wrapper_passes_new_arguments_on_and_returns_the_result():
+def test_every_target_has_one_wrapper_which_passes_new_arguments_on_and_returns_the_result():
     process = multiprocessing.get_context("fork").Process(target=try_every_wrapper)
     process.start()
     process.join()
+    assert json.loads(Path("twice.json").read_text()) == []
     faults = json.loads(Path("faults.json").read_text())
     assert {"torch.distributed.distributed_c10d._update_default_pg", "Logger._log"} <= faults.keys()
     assert {name: fault for name, fault in faults.items() if fault} == {}

@@ -17,7 +17,7 @@ import distlog
 from distlog.events import job
 from distlog.events.learning import Checksums
 from distlog.events.metrics import MetricValues, NotableValues, SeriesPart, Window
-from distlog.events.timing import TimeWindow
+from distlog.events.timing import StepWaits, TimeWindow
 from distlog.store import layout
 from distlog.testing import run_ranks
 
@@ -52,10 +52,12 @@ def add_times(made, period):
             steps=STEPS_A_PERIOD,
             spent_ms=spent,
             lengths_ms=[100] * 20,
+            longest_ms=100,
+            phases_ms={"running": 5000},
+            waits=[StepWaits(last, "host", 100, {"0": 1})],
         ),
         last,
     )
-    made.add(job.Steps(count=STEPS_A_PERIOD, total_ms=5000, max_ms=100, phases_ms={}), last)
 
 
 def add_lines(made, count):
@@ -109,7 +111,9 @@ def test_a_week_of_one_of_1024_ranks_keeps_every_series_under_the_default_budget
     for name in (names[0], names[-1]):
         assert_whole(windows := windows_of(run, name), steps)
         assert max(count for _, _, count, *_ in windows) < steps / 30
-    assert sum(event.data["count"] for event in run.events("job.steps")) == steps
+    assert run.sql("SELECT sum(step_count) AS steps, max(mean_ms) AS ms FROM steps") == [
+        {"steps": steps, "ms": 5000 / STEPS_A_PERIOD}
+    ]
     times = [event.data for event in run.events("job.time")]
     assert sum(window["spent_ms"][2] for window in times) == 1000 * periods
     assert {length for window in times for length in window["lengths_ms"]} == {100}

@@ -211,11 +211,23 @@ VIEWS = {
     "steps": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, total_ms DOUBLE, mean_ms DOUBLE,
         max_ms DOUBLE, phases_ms JSON""",
+        # Formats 1 and 2 have `job.steps`, and no phases in their `job.time`.
         """SELECT run, make_timestamp(us + unnest(delays_us)) AS time, attempt,
-            unnest(ranks) AS rank, step, TRY_CAST(data ->> 'count' AS BIGINT) AS step_count,
-            TRY_CAST(data ->> 'total_ms' AS DOUBLE) AS total_ms, total_ms / step_count AS mean_ms,
-            data ->> 'max_ms' AS max_ms, data -> 'phases_ms' AS phases_ms
-        FROM merged WHERE kind = 'job.steps'""",
+            unnest(ranks) AS rank, step, step_count, total_ms, total_ms / step_count AS mean_ms,
+            coalesce(max_ms, total_ms) AS max_ms, phases_ms
+        FROM (
+            SELECT *, data -> 'phases_ms' AS phases_ms,
+                TRY_CAST(coalesce(data ->> 'count', data ->> 'steps') AS BIGINT) AS step_count,
+                coalesce(
+                    TRY_CAST(data ->> 'total_ms' AS DOUBLE),
+                    round(list_sum(TRY_CAST(data ->> '$.phases_ms.*' AS DOUBLE[])), 3)
+                ) AS total_ms,
+                coalesce(
+                    TRY_CAST(data ->> 'max_ms' AS DOUBLE),
+                    list_max(TRY_CAST(data -> 'lengths_ms' AS DOUBLE[]))
+                ) AS max_ms
+            FROM merged WHERE kind IN ('job.time', 'job.steps')
+        ) WHERE step_count > 0 AND total_ms IS NOT NULL""",
     ),
     "metrics": View(
         f"""{_WHEN}, rank INTEGER, name VARCHAR, source VARCHAR, first_step BIGINT, step BIGINT,

@@ -1,13 +1,12 @@
 """Counts the updates of a loop under Accelerate as its steps, and records what it logs."""
 
-import os
 from typing import Any
 
 from distlog.events.metrics import ACCELERATE
 from distlog.integrations.frameworks import loops
 from distlog.integrations.metrics.loss import losses
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, after_eager, before, before_eager, wrap
+from distlog.recording.patching import after, before, before_eager, subscribe, wrap
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_FRAMEWORK, BY_PIPELINE
 from distlog.store.progress import BACKWARD, BETWEEN, OPTIMIZER, RUNNING
@@ -22,12 +21,11 @@ def _attach_accelerator(module: Any) -> None:
     wrap(module.Accelerator, "_do_sync", before(_before_batch))
     wrap(module.Accelerator, "backward", before_eager(_before_backward))
     wrap(module.Accelerator, "log", before(_record))
-    os.register_at_fork(after_in_child=_expected.clear)
+    active().on_fork.append(_expected.clear)
 
 
 def _attach_optimizer(module: Any) -> None:
-    wrap(module.AcceleratedOptimizer, "step", before_eager(_before_update))
-    wrap(module.AcceleratedOptimizer, "step", after_eager(_after_update))
+    subscribe(module.AcceleratedOptimizer, "step", before=_before_update, after=_after_update)
 
 
 def _is_counting() -> bool:

@@ -12,7 +12,6 @@ from distlog.recording.recorder import active
 
 _MAX_SERIES = 16
 _numbers: dict[tuple[int, int], int] = {}  # by the loss, and how many clips came since its pass
-_last_pass = _clips = 0
 
 
 def _attach(module: Any) -> None:
@@ -42,10 +41,8 @@ def _record_given(result: object, *args: Any, **kwargs: Any) -> None:
 
 
 def _record(norm: Any, *args: Any, **kwargs: Any) -> None:
-    global _last_pass, _clips
-    _clips = _clips + 1 if _last_pass == losses.passes else 0
-    _last_pass = losses.passes
-    number = _numbers.setdefault((losses.number, min(_clips, _MAX_SERIES)), len(_numbers))
+    number = _numbers.setdefault((losses.number, min(losses.clips, _MAX_SERIES)), len(_numbers))
+    losses.clips += 1
     if number < _MAX_SERIES:  # beyond that, a script clips each weight by itself
         values.record(values.numbered("grad_norm", number), NORM, norm, active().steps.in_training)
 

@@ -4,7 +4,6 @@ The gradients that a pass changes tell those weights. Walking the autograd graph
 node a Python object, and freeing a long chain of those overflows the stack.
 """
 
-import os
 import sys
 from typing import Any, NamedTuple
 
@@ -71,7 +70,7 @@ class _Losses:
         self.weights: list[set[int]] = []  # the ids of those that each loss reaches
         self.known: dict[_Kind, tuple[int, Series | None]] = {}
         self.number = self.step = 0  # of the latest
-        self.passes = 0
+        self.clips = 0  # of the gradients, since the latest pass
         self.parts = 1  # what a framework has divided the loss by, to accumulate gradients
         self.scaled: Scaled | None = None
         self._updates = self._since_update = 0
@@ -84,13 +83,18 @@ class _Losses:
         with torch._C.DisableTorchFunction():
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or loss.is_complex():
                 return
-        if self._updates != optimizers.updates:
-            self._updates, self._since_update = optimizers.updates, 0
+        if self._updates != optimizers.updates.count:
+            self._updates, self._since_update = optimizers.updates.count, 0
         self._since_update += 1
-        self.passes += 1
+        self.clips = 0
         place = min(self._since_update, _MAX_PLACE)
         # A plain tuple is quicker to make than the `_Kind` that it equals.
-        kind: Any = (place, optimizers.last_stepped, root_model.last_called, _calling_places())
+        kind: Any = (
+            place,
+            optimizers.updates.last_weight,
+            root_model.called.last,
+            _calling_places(),
+        )
         if known := self.known.get(kind):
             self._record(known, loss, scaled)
         elif len(self.known) >= _MAX_KINDS:  # a script that makes an optimizer for each step
@@ -177,7 +181,7 @@ losses = _Losses()
 def _attach(autograd: Any) -> None:
     backward.before.append(losses.see)
     backward.after.append(losses.see_result)
-    os.register_at_fork(after_in_child=losses.__init__)  # type: ignore[misc]
+    active().on_fork.append(losses.__init__)  # type: ignore[misc]
 
 
 INTEGRATION = Integration("metrics.loss", {"torch.autograd": _attach})

@@ -1,7 +1,6 @@
 """Records the learning rates of each optimizer when they change."""
 
 import functools
-import os
 from typing import Any
 
 from distlog.events.metrics import RATE
@@ -17,7 +16,7 @@ _numbers: dict[int, int] = {}
 
 def _attach(module: Any) -> None:
     optimizers.before_step.append(_see)
-    os.register_at_fork(after_in_child=_numbers.clear)
+    active().on_fork.append(_numbers.clear)
 
 
 def _see(optimizer: Any, known: optimizers.Known) -> None:

@@ -2,7 +2,6 @@
 
 import _thread
 import atexit
-import os
 import resource
 import signal
 import threading
@@ -26,46 +25,40 @@ _NAME_AFTER_SECONDS = 1.5
 _LOOK_SECONDS = 1  # the longest that the job waits for one, as it ends
 _GOLDEN = 0.6180339887  # spreads the samples over a step of any length, with no random draw
 
-_running: "_Watchdog | None" = None
+_running: list["_Watchdog"] = []  # one in a rank, and else none
 
 
 def _attach(module: object) -> None:
     active().on_open.append(start)
     active().on_finish.append(flush)
-    os.register_at_fork(after_in_child=_forget)
+    active().on_fork.append(_running.clear)
     # A daemon thread inside torch's C++ at interpreter exit aborts the process.
     atexit.register(stop)
 
 
 @guarded
 def start() -> None:
-    global _running
     place = active().place
     if not _running and place and place.role == RANK:
-        _running = _Watchdog()
-        # Unknown to `threading`, since scripts join every thread that it lists.
-        _thread.start_new_thread(_running.run, ())
+        _running.append(_Watchdog())
+        # `threading` must not know it, since scripts join every thread that it lists.
+        _thread.start_new_thread(_running[0].run, ())
 
 
 def stop() -> None:
-    if _running:
-        _running.stopping.set()
-        _running.stopped.wait(2)
+    for watchdog in _running:
+        watchdog.stopping.set()
+        watchdog.stopped.wait(2)
 
 
 @guarded
 def flush() -> None:
     """This waits for a look that is under way, whose event the process's end would cut off."""
-    if _running and _running.looking.acquire(timeout=_LOOK_SECONDS):
+    if _running and _running[0].looking.acquire(timeout=_LOOK_SECONDS):
         try:
-            _running.memory.flush()
+            _running[0].memory.flush()
         finally:
-            _running.looking.release()
-
-
-def _forget() -> None:
-    global _running
-    _running = None
+            _running[0].looking.release()
 
 
 class _Watchdog:

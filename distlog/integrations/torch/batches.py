@@ -14,7 +14,7 @@ from distlog.integrations.torch import readback
 from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, wrap
+from distlog.recording.patching import subscribe
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import data_parallel_ranks
 
@@ -74,7 +74,7 @@ _replicas: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # 
 
 
 def _attach(module: Any) -> None:
-    wrap(module.DataLoader, "__iter__", after(epochs.begin))
+    subscribe(module.DataLoader, "__iter__", after=epochs.begin)
 
 
 @guarded

@@ -225,7 +225,7 @@ def _end_load(call: _Call, arguments: object, result: Any, error: BaseException 
         and timeline.thread == threading.get_ident()
         and timeline.part <= COMPUTE
     ):
-        timeline.move((call.event.duration_ms or 0) / 1000, timeline.part, CHECKPOINT)
+        active().core.move((call.event.duration_ms or 0) / 1000, timeline.part, CHECKPOINT)
 
 
 def _folder_of(arguments: dict[str, Any]) -> str:

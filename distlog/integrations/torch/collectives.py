@@ -88,7 +88,8 @@ def look_up_entries() -> str | None:
 
     It takes about 70 ms. It leaves NCCL out, since listing NCCL's entries queries CUDA events.
     """
-    groups = [s for s in book.current.groups.all() if not s.enqueues] if book.current else []
+    opened = book.process.book
+    groups = [series for series in opened.groups.all() if not series.enqueues] if opened else []
     issued = [series.issued() for series in groups]
     entries = _dump("gloo", entries=True).get("entries", []) if "gloo" in _backends else []
     for series, position in zip(groups, issued, strict=True):
@@ -111,7 +112,7 @@ def _entry(position: int, entry: dict[str, Any]) -> FlightEntry:
 
 
 def positions() -> dict[str, int]:
-    return book.current.groups.positions() if book.current else {}
+    return book.process.book.groups.positions() if book.process.book else {}
 
 
 def _sequence_numbers() -> Collectives | None:

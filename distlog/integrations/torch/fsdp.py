@@ -1,38 +1,27 @@
 """Takes a FullyShardedDataParallel, or the outermost `fully_shard` module, for the root model."""
 
-import sys
+from collections.abc import Callable
 from typing import Any
 
 from distlog.integrations.torch import root_model
-from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import wrap
+from distlog.recording.patching import subscribe
 from distlog.recording.torch_versions import FSDP2_STATE
+
+# These are given the arguments, by name, of an outermost FullyShardedDataParallel that is built.
+before_init: list[Callable[[dict[str, Any]], None]] = []
 
 
 def _attach_wrapper(module: Any) -> None:
-    root_model.adopt_after_init(module.FullyShardedDataParallel)
+    root_model.adopt_after_init(module.FullyShardedDataParallel, before_init)
 
 
 def _attach_fully_shard(module: Any) -> None:
-    wrap(module.FSDPState, "_lazy_init", _wrap_lazy_init)
+    subscribe(module.FSDPState, "_lazy_init", after=_adopt)
 
 
-def _wrap_lazy_init(original: Any) -> Any:
+def _adopt(result: object, state: Any, *args: Any, **kwargs: Any) -> None:
     """fully_shard is applied layer by layer, and only the first call shows which is the root."""
-
-    def lazy_init(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_first = getattr(self, "_is_root", None) is None
-        result = original(self, *args, **kwargs)
-        if is_first and not sys.modules["torch"].compiler.is_compiling():
-            _adopt(self)
-        return result
-
-    return lazy_init
-
-
-@guarded
-def _adopt(state: Any) -> None:
     if state._is_root:
         root_model.adopt_in_its_call(state._modules[0], "fully_shard")
 

@@ -11,7 +11,7 @@ from distlog.events.timing import DATA, Loader
 from distlog.integrations.process import stacks
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after_eager, between_graphs, timed_as, wrap
+from distlog.recording.patching import between_graphs, subscribe, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
@@ -26,8 +26,7 @@ _steps_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 def _attach(module: Any) -> None:
     wrap(module._BaseDataLoaderIter, "__next__", _wrap_next)
-    wrap(module.DataLoader, "__iter__", timed_as(DATA))  # it starts the workers
-    wrap(module.DataLoader, "__iter__", after_eager(_note_pass))
+    subscribe(module.DataLoader, "__iter__", after=_note_pass, part=DATA)  # it starts the workers
 
 
 def _wrap_next(original: Any) -> Any:
@@ -36,15 +35,15 @@ def _wrap_next(original: Any) -> Any:
     def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
-        timeline = active().timeline
-        outer = timeline.enter(DATA)
+        core, timeline = active().core, active().timeline
+        outer = core.enter(DATA)
         try:
             batch = original(self, *args, **kwargs)
         except StopIteration:
             _note_end(self)
             raise
         finally:
-            timeline.leave(outer)
+            core.leave(outer)
         if outer is not None and not torch.is_grad_enabled():
             timeline.note_evaluation()
         elif not timeline.batch_size:  # there is no root model, whose inputs would say

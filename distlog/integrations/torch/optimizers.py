@@ -32,11 +32,17 @@ class Known:
         self.has_plain_rates = False
 
 
+class _Updates:
+    def __init__(self) -> None:
+        self.count = 0  # of the steps of optimizers that are no wrappers
+        self.last_weight = 0  # the id of the first weight of the last of those
+        self.counted = 0  # the id of the one optimizer whose steps are the job's steps
+
+
 before_step: list[Callable[[Any, Known], None]] = []  # of the optimizers that are no wrappers
-updates = last_stepped = 0  # the number of those steps, and the first weight of the last one
+updates = _Updates()
 _all: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _known: dict[int, Known] = {}
-_counted = 0  # the id of the one optimizer whose steps are counted
 
 
 def _attach(module: Any) -> None:
@@ -68,17 +74,16 @@ def weights_of(optimizer: Any) -> Iterator[Any]:
 
 
 def all_weights() -> Iterator[Any]:
-    """All that are in some optimizer, whether or not it has made a step."""
+    """Returns the weights that are in some optimizer, whether or not it has made a step."""
     return (weight for optimizer in list(_all) for weight in weights_of(optimizer))
 
 
 def _before_step(optimizer: Any) -> None:
-    global _counted, updates, last_stepped
     recorder = active()
     steps = recorder.steps
     if steps.pipeline is None:
-        if steps.source <= BY_OPTIMIZER and _counted in (0, id(optimizer)):
-            _counted = id(optimizer)
+        if steps.source <= BY_OPTIMIZER and updates.counted in (0, id(optimizer)):
+            updates.counted = id(optimizer)
             steps.begin(BY_OPTIMIZER, OPTIMIZER)
         else:
             steps.enter(OPTIMIZER)
@@ -87,7 +92,7 @@ def _before_step(optimizer: Any) -> None:
         known = _known[id(optimizer)] = Known(optimizer)
         weakref.finalize(optimizer, _known.pop, id(optimizer), None).atexit = False
     if not known.is_wrapper:
-        updates, last_stepped = updates + 1, known.first_weight
+        updates.count, updates.last_weight = updates.count + 1, known.first_weight
         for observe in before_step:
             observe(optimizer, known)
         known.steps += 1
@@ -105,8 +110,7 @@ def _after_step(optimizer: Any) -> None:
 
 def choose_again() -> None:
     """A new root model comes with a new optimizer."""
-    global _counted
-    _counted = 0
+    updates.counted = 0
 
 
 INTEGRATION = Integration("torch.optimizers", {"torch.optim.optimizer": _attach})

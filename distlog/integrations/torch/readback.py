@@ -6,7 +6,6 @@ stream's order, so it holds the values as they are now, even if the job goes on 
 
 import collections
 import functools
-import os
 import sys
 import threading
 import time
@@ -31,14 +30,14 @@ class _Pending(NamedTuple):
 _pending: collections.deque[_Pending] = collections.deque()
 _streams: set[Any] = set()  # those that copies were made on
 _draining = threading.Lock()
-_has_given_up = False
+_has_given_up = threading.Event()  # on waiting for the GPUs at the exit
 
 
 @functools.cache
 def _prepare() -> None:
     """Runs once, when the first event is queued."""
     active().on_finish.append(_flush)
-    os.register_at_fork(after_in_child=_abandon)
+    active().on_fork.append(_abandon)
 
 
 def _abandon() -> None:
@@ -108,15 +107,15 @@ def _use(pending: _Pending) -> None:
 
 
 def is_idle_at_exit() -> bool:
-    """Whether the GPUs have done all their work. Only then may the exit give them more."""
-    global _has_given_up
-    deadline = time.monotonic() + (0 if _has_given_up else _EXIT_SECONDS)
+    """Says whether the GPUs have done all their work. Only then may the exit give them more."""
+    deadline = time.monotonic() + (0 if _has_given_up.is_set() else _EXIT_SECONDS)
     with ignoring(RuntimeError):  # the job's own CUDA error
         while not (is_idle := all(stream.query() for stream in list(_streams))):
             if time.monotonic() >= deadline:
                 break
             time.sleep(0.001)
-        _has_given_up = not is_idle
+        if not is_idle:
+            _has_given_up.set()
         return is_idle
     return False
 

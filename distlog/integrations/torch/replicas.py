@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import os
 import re
 import sys
 import traceback
@@ -12,9 +11,10 @@ from typing import Any
 
 from distlog.events.ranks import format_ranks
 from distlog.events.setup import BUFFER, FROZEN, TRAINED, Replica, UnusedParameters, Weight
+from distlog.integrations.torch import fsdp
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Nesting, after, arguments_of, before, wrap
+from distlog.recording.patching import after, subscribe, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import FSDP2_STATE
 
@@ -22,22 +22,21 @@ _MAX_WEIGHTS = 4000
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+:([ \d]+)")
 _numbers = collections.Counter[str]()
 _reduced: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()  # names, by DDP
-_wrapping = Nesting()
 
 
 def _attach_ddp(module: Any) -> None:
     # DDP lists them just before it checks them against rank 0's.
     wrap(module.DistributedDataParallel, "_build_params_for_reducer", after(_see_ddp))
     active().on_failure.append(_name_unused)
-    os.register_at_fork(after_in_child=_numbers.clear)
+    active().on_fork.append(_numbers.clear)
 
 
 def _attach_fsdp(module: Any) -> None:
-    wrap(module.FullyShardedDataParallel, "__init__", _wrap_fsdp)
+    fsdp.before_init.append(_see_fsdp)
 
 
 def _attach_fully_shard(module: Any) -> None:
-    wrap(module.FSDPState, "_lazy_init", before(_see_fully_shard))
+    subscribe(module.FSDPState, "_lazy_init", before=_see_fully_shard)
 
 
 def _see_ddp(result: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
@@ -49,16 +48,6 @@ def _see_ddp(result: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
         tensors = [*ddp.module.named_parameters(), *buffers]
         shared = [pair for pair in tensors if pair[0] not in ddp.parameters_to_ignore]
         _record("DistributedDataParallel", _ranks_of(ddp.process_group), shared)
-
-
-def _wrap_fsdp(original: Any) -> Any:
-    def init(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _wrapping as outermost:
-            if outermost:
-                _see_fsdp(arguments_of(original, (self, *args), kwargs))
-            return original(self, *args, **kwargs)
-
-    return init
 
 
 @guarded
@@ -76,7 +65,7 @@ def _see_fsdp(arguments: dict[str, Any]) -> None:
 
 def _see_fully_shard(state: Any, *args: Any, **kwargs: Any) -> None:
     """fully_shard is applied layer by layer, and the first state to be called is the root's."""
-    if state._is_root is None and not sys.modules["torch"].compiler.is_compiling():
+    if state._is_root is None:
         named = state._modules[0].named_parameters()
         if sharded := [pair for pair in named if hasattr(pair[1], "device_mesh")]:
             mesh = sharded[0][1].device_mesh

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distlog.events.job import Model
@@ -19,7 +19,7 @@ from distlog.integrations.torch import (
 )
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Nesting, wrap
+from distlog.recording.patching import Nesting, arguments_of, wrap
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_FRAMEWORK, BY_MODEL
 from distlog.store.progress import BACKWARD, FORWARD
@@ -35,17 +35,23 @@ class _Calling(threading.local):
 
 _calling = _Calling()
 _roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to the user's model
-_counted = 0  # the id of the one root whose calls are steps
-last_called = 0  # the id of the root of the last training call
+
+
+class _Called:
+    def __init__(self) -> None:
+        self.counted = 0  # the id of the one root whose calls are steps
+        self.last = 0  # the id of the root of the last training call
+
+
+called = _Called()
 
 
 @guarded
 def adopt(root: Any, model: Any, wrapper: str) -> None:
     """`root` is what the script calls, and `model` is the user's module in it."""
-    global _counted
     if root not in _roots:
         _roots[root] = weakref.ref(model)
-        _counted = 0
+        called.counted = 0
         optimizers.choose_again()
         uncompiled = model._orig_mod if type(model).__name__ == "OptimizedModule" else model
         active().emit(Model(name=type(uncompiled).__name__, wrapper=wrapper))
@@ -60,12 +66,16 @@ def path_of(module: Any) -> str | None:
     return next((p for model in models for p, m in model.named_modules() if m is module), None)
 
 
-def adopt_after_init(cls: Any) -> None:
-    """For a wrapper class that keeps the user's model as `module`."""
+def adopt_after_init(cls: Any, observers: Sequence[Callable[[dict[str, Any]], None]] = ()) -> None:
+    """Adopts each instance of a wrapper class that keeps the user's model as `module`."""
+    of_this_class = Nesting()
 
     def wrapper(original: Any) -> Any:
         def init(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with wrapping as outermost:
+            with wrapping as outermost, of_this_class as is_observed:
+                if is_observed:
+                    for observe in observers:
+                        observe(arguments_of(original, (self, *args), kwargs))
                 result = original(self, *args, **kwargs)
             if outermost:
                 adopt_wrapper(self, cls.__name__)
@@ -82,7 +92,7 @@ def adopt_wrapper(root: Any, wrapper: str) -> None:
 
 
 def adopt_in_its_call(root: Any, wrapper: str) -> None:
-    """For a root that shows itself only in its first call, which is then counted too."""
+    """Adopts a root that shows itself only in its first call, and counts that call too."""
     if root not in _roots and not _calling.root:
         adopt(root, root, wrapper)
         if not INTEGRATION.is_disabled and (finish := _before_call(root, (), {})):
@@ -90,7 +100,6 @@ def adopt_in_its_call(root: Any, wrapper: str) -> None:
 
 
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-    global _counted, last_called
     recorder = active()
     steps, timeline, check = recorder.steps, recorder.timeline, None
     is_due = steps.checked or steps.compared or batches.epochs.is_wanted
@@ -101,21 +110,22 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
     readback.drain()
     finish: Callable[[Any], None]
     if root.training and sys.modules["torch"].is_grad_enabled():
-        last_called = id(root)
-        if not _counted or steps.source < BY_MODEL:
-            _counted = id(root)
+        called.last = id(root)
+        if not called.counted or steps.source < BY_MODEL:
+            called.counted = id(root)
+        is_counted = called.counted == id(root)
         if steps.begins_at_forward:
             has_begun = steps.begin(BY_FRAMEWORK, FORWARD)
         else:
-            has_begun = _counted == id(root) and steps.begin(BY_MODEL, FORWARD)
+            has_begun = is_counted and steps.begin(BY_MODEL, FORWARD)
         if not has_begun:
             steps.enter(FORWARD)
-        if _counted == id(root) and steps.checked and not finiteness.INTEGRATION.is_disabled:
+        if is_counted and steps.checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.Check(steps, args, kwargs)
-        if _counted == id(root) and (steps.compared or batches.epochs.is_wanted):
+        if is_counted and (steps.compared or batches.epochs.is_wanted):
             batches.see(root, args, kwargs)
             timeline.model = _roots[root]
-        if _counted == id(root) and steps.pipeline is None:
+        if is_counted and steps.pipeline is None:
             timeline.samples += timeline.batch_size
         if steps.pipeline is None:  # a pipeline's step is all compute
             timeline.compute(True)

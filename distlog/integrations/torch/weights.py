@@ -1,6 +1,6 @@
 """Takes checksums of the root models' weights now and then, and notes who updates them."""
 
-import os
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from distlog.integrations.torch import backward, checksums, module_calls, optimi
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, wrap
+from distlog.recording.patching import subscribe
 from distlog.recording.recorder import active
 from distlog.recording.schedule import is_compared
 from distlog.recording.steps import BY_MODEL
@@ -40,22 +40,22 @@ _models: list[_Followed] = []
 # A weak reference to a weight itself would make `swap_tensors` refuse it.
 _replicas: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, int]]] = weakref.WeakKeyDictionary()
 _described: set[tuple[str, int]] = set()
-_count = 0
+_numbers = itertools.count()
 
 
 def _attach(autograd: Any) -> None:
     backward.after.append(_after_backward)
     optimizers.before_step.append(_before_update)
-    os.register_at_fork(after_in_child=_models.clear)
+    active().on_fork.append(_models.clear)
 
 
 def _attach_ddp(module: Any) -> None:
-    """Also those that TorchRec makes, for the dense part and for data-parallel tables."""
-    wrap(module.DistributedDataParallel, "_ddp_init_helper", after(_remember))
+    """TorchRec makes these too, for the dense part and for data-parallel tables."""
+    subscribe(module.DistributedDataParallel, "_ddp_init_helper", after=_remember)
 
 
 def _remember(result: object, ddp: Any, *args: Any, **kwargs: Any) -> None:
-    """Now, since a script that bypasses the wrapper may not even keep it."""
+    """Lists the weights at once, since a script that bypasses the wrapper may not keep it."""
     named = ddp.module.named_parameters()
     ids = {name: id(weight) for name, weight in named if name not in ddp.parameters_to_ignore}
     _replicas[ddp.module] = format_ranks(data_parallel_ranks(ddp)), ids
@@ -73,12 +73,10 @@ def _ranks_by_weight() -> dict[int, str]:
 
 @guarded
 def follow(model: Any) -> None:
-    global _count
     _models[:] = [followed for followed in _models if followed.model() is not None]
     is_new = all(followed.model() is not model for followed in _models)
     if is_new and len(_models) < _MAX_MODELS and not INTEGRATION.is_disabled:
-        _models.append(_Followed(_count, model))
-        _count += 1
+        _models.append(_Followed(next(_numbers), model))
 
 
 def of_followed_models() -> Iterator[Any]:

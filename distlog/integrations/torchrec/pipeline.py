@@ -9,7 +9,7 @@ from distlog.events.training import Pipeline
 from distlog.integrations.torchrec import describe, phases, pipelining
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Nesting, after, arguments_of, timed_as, wrap_family
+from distlog.recording.patching import Nesting, arguments_of, subscribe, wrap_family
 from distlog.recording.recorder import active
 from distlog.recording.steps import BY_EVALUATION, BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
@@ -18,10 +18,10 @@ _building = Nesting()
 
 
 def _attach(module: Any) -> None:
-    wrap_family(module.TrainPipeline, "__init__", _wrap_init)
-    wrap_family(module.TrainPipeline, "progress", _wrap_progress)
-    wrap_family(module.TrainPipeline, "_next_batch", after(_note_end_of_data))
-    wrap_family(module.TrainPipeline, "_next_batch", timed_as(DATA))
+    base = module.TrainPipeline
+    wrap_family(base, "__init__", _wrap_init)
+    wrap_family(base, "progress", _wrap_progress)
+    subscribe(base, "_next_batch", after=_note_end_of_data, part=DATA, wrap_with=wrap_family)
 
 
 def _note_end_of_data(batch: object, *args: Any, **kwargs: Any) -> None:
@@ -50,13 +50,14 @@ def _wrap_progress(original: Any) -> Any:
     is_grad_enabled = sys.modules["torch"].is_grad_enabled
 
     def progress(self: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = active().steps
+        recorder = active()
+        steps, core, timeline = recorder.steps, recorder.core, recorder.timeline
         if steps.pipeline is not None:  # a subclass calls its base, or one feeds another
             return original(self, *args, **kwargs)
         training = getattr(self.__dict__.get("_model"), "training", True) and is_grad_enabled()
         counted = steps.begin(BY_PIPELINE if training else BY_EVALUATION, RUNNING)
-        steps.pipeline, timeline = self, active().timeline
-        outer = timeline.enter(COMPUTE if training else EVALUATION)
+        steps.pipeline = self
+        outer = core.enter(COMPUTE if training else EVALUATION)
         try:
             if steps.sampled and (counted or training):
                 with phases.timed(self):
@@ -70,7 +71,7 @@ def _wrap_progress(original: Any) -> Any:
             raise
         finally:
             steps.pipeline = None
-            timeline.leave(outer)
+            core.leave(outer)
         if training:
             timeline.samples += timeline.batch_size
         else:

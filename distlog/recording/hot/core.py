@@ -1,15 +1,19 @@
-"""The hot core: a rank's position, and the clock that divides its time.
+"""The hot core: a rank's position, the clock that divides its time, and its ring of calls.
 
-It takes and keeps plain numbers, and knows nothing of torch, events or the recorder.
+It takes plain numbers, writes the fixed records of `store/ring.py`, and has no state but its own.
+It knows nothing of torch or the recorder, so C can implement it beside Python.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import get_ident
-from time import perf_counter
+from time import perf_counter, time_ns
 
 from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+from distlog.store import ring
 from distlog.store.progress import PHASES, SETUP
+from distlog.store.ring import CALLING, METRIC, PACKERS, SLOT_BYTES, SLOTS, STATE_AT
 
 
 class Lap:
@@ -28,7 +32,7 @@ class Core:
     def __init__(self, thread: int | None, age_seconds: float) -> None:
         self.step: int | None = None
         self.phase, self.beats = SETUP, 0
-        self.publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
+        self._publish: Callable[[int, int, int], None] = lambda step, phase, beats: None
         self.thread = thread  # the one that makes the steps
         self.part = OTHER
         self.lap = Lap()
@@ -37,6 +41,16 @@ class Core:
         self.since = self._phase_since = perf_counter() - age_seconds
         self._group: int | None = None
         self._section: str | None = None
+        self.buffer = memoryview(bytearray(ring.SIZE))  # until the rank has a progress record
+        self.serial = 0  # of the latest call
+        self._next_serial = itertools.count(1).__next__  # no lock is needed between threads
+        self._serials = [0] * SLOTS  # which call each slot holds now
+
+    def move_to(self, buffer: memoryview, publish: Callable[[int, int, int], None]) -> None:
+        """Goes on in a progress record. `publish` writes the step, phase and beats there."""
+        buffer[:] = self.buffer
+        self.buffer, self._publish = buffer, publish
+        self.beat()
 
     def end_lap(self) -> Lap:
         # A signal handler that raises may have kept a wrapper from leaving its part.
@@ -48,12 +62,12 @@ class Core:
     def begin_step(self, step: int, phase: int) -> None:
         self.step, self.phase, self.thread = step, phase, get_ident()
         self.beats += 1
-        self.publish(step, phase, self.beats)
+        self._publish(step, phase, self.beats)
 
     def enter_phase(self, phase: int) -> None:
         self._charge_phase(perf_counter())
         self.phase = phase
-        self.publish(self.step or 0, phase, self.beats)
+        self._publish(self.step or 0, phase, self.beats)
 
     def enter_section(self, section: str | None) -> str | None:
         """Returns the section that this one interrupts."""
@@ -64,7 +78,7 @@ class Core:
     def beat(self) -> None:
         """Shows that the rank is alive, in work that is no step."""
         self.beats += 1
-        self.publish(self.step or 0, self.phase, self.beats)
+        self._publish(self.step or 0, self.phase, self.beats)
 
     def enter(self, part: int) -> int | None:
         """Switches to a part of the timeline, and returns what `leave` needs."""
@@ -98,6 +112,52 @@ class Core:
         """Corrects time that turns out to have been another part's."""
         self.lap.parts[source] -= seconds
         self.lap.parts[target] += seconds
+
+    def issue(
+        self,
+        site: int,
+        position: int,
+        shape: Sequence[int] = (),
+        values: int = -1,
+        received: int = -1,
+        calls: int = 1,
+        state: int = CALLING,
+    ) -> int:
+        """Writes a call into the ring, and returns its serial number."""
+        self.serial = serial = self._next_serial()
+        slot, size, step = serial % SLOTS, len(shape), -1 if self.step is None else self.step
+        self._serials[slot] = serial
+        PACKERS[size](
+            self.buffer, slot * SLOT_BYTES, *shape,
+            state, size, site, calls, position, step, time_ns() // 1000, values, received, serial,
+        )  # fmt: skip
+        return serial
+
+    def mark(self, serial: int, state: int) -> None:
+        """Says how far a call has got, unless a later call has taken its slot."""
+        slot = serial % SLOTS
+        if self._serials[slot] == serial:
+            self.buffer[slot * SLOT_BYTES + STATE_AT] = state
+
+    def enter_native_code(self, site: int, position: int, least_calls: int) -> None:
+        """Notes that C++ is about to issue calls. An abort may come before Python runs again."""
+        fields = (position, -1 if self.step is None else self.step, time_ns() // 1000, -1, -1, 1)
+        PACKERS[0](self.buffer, ring.INSIDE_AT, CALLING, 0, site, least_calls, *fields)
+
+    def leave_native_code(self) -> None:
+        self.buffer[ring.INSIDE_AT : ring.PATTERN_EVENTS_AT] = bytes(SLOT_BYTES)
+
+    def set_pattern_events(self, count: int) -> None:
+        ring.COUNT.pack_into(self.buffer, ring.PATTERN_EVENTS_AT, count)
+
+    def put_metric(
+        self, slot: int, series: int, serial: int, step: int, us: int, value: float
+    ) -> None:
+        at = ring.METRICS_AT + slot * METRIC.size
+        METRIC.pack_into(self.buffer, at, series, serial, step, us, value)
+
+    def clear_metrics(self) -> None:
+        self.buffer[ring.METRICS_AT :] = bytes(ring.SIZE - ring.METRICS_AT)
 
     def _charge_phase(self, now: float) -> None:
         self.lap.phases[self.phase] += now - self._phase_since

@@ -1,9 +1,7 @@
 """Writes a rank's calls into its ring. `enter` runs for every collective of the job."""
 
 import functools
-import os
 import weakref
-from time import time_ns
 from typing import Any
 
 from distlog.events.codec import Payload
@@ -15,31 +13,18 @@ from distlog.integrations.torch.ledger.sites import Sites
 from distlog.recording.guard import guarded
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
-from distlog.store.ring import (
-    CALLING,
-    INSIDE_AT,
-    MAX_DIMENSIONS,
-    PACKERS,
-    RETURNED,
-    SLOT_BYTES,
-    SLOTS,
-    STATE_AT,
-)
-
-_NO_SHAPE = ()
+from distlog.store.ring import CALLING, MAX_DIMENSIONS, RETURNED, SLOTS
 
 
 class Book:
     def __init__(self) -> None:
         recorder = active()
-        self.ring, self._steps = recorder.ring, recorder.steps
         self.core, self.timeline = recorder.core, recorder.timeline
         self.groups, self.sites = Groups(_emit), Sites(_emit, recorder.timeline)
-        self.patterns = PatternLog(self.ring, _emit)
+        self.patterns = PatternLog(self.core, _emit)
         # The calls that may yet be waited for, by their handle's id, with series and serial.
         self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
-        self._serials = [0] * SLOTS  # which call each slot holds now
-        self._steps.before_step.append(self._end_step)
+        recorder.steps.before_step.append(self._end_step)
 
     def series_of(self, group: Any) -> list[Series]:
         found = self.groups.by_id.get(id(group))
@@ -49,7 +34,7 @@ class Book:
         self,
         series: Series,
         site: int,
-        shape: Any = _NO_SHAPE,
+        shape: Any = (),
         values: int = -1,
         received: int = -1,
     ) -> int:
@@ -63,13 +48,10 @@ class Book:
         self.patterns.sites.append(site)
         if len(shape) > MAX_DIMENSIONS:
             shape = (shape.numel(),)
-        return self._write(site, 1, series.position, CALLING, shape, values, received)
-
-    def mark(self, serial: int, state: int) -> None:
-        """Sets a call's state, unless a later call has taken its slot."""
-        slot = serial % SLOTS
-        if self._serials[slot] == serial:
-            self.ring.buffer[slot * SLOT_BYTES + STATE_AT] = state
+        serial = self.core.issue(site, series.position, shape, values, received)
+        if serial % SLOTS == 0:  # once in each round of the ring
+            self.patterns.limit()
+        return serial
 
     def enter_wait(self, series: Series) -> int | None:
         """Charges the time from now on to a wait for the series. Returns what `leave` needs."""
@@ -94,14 +76,13 @@ class Book:
                     series.unknown_site = self.sites.with_no_line(series, UNKNOWN_OP)
                 site = series.unknown_site
             self.patterns.sites += [site] * min(calls, 1 << 15)
-            self._write(site, calls, first, state, _NO_SHAPE, -1, -1)
+            if self.core.issue(site, first, (), -1, -1, calls, state) % SLOTS == 0:
+                self.patterns.limit()
 
     def enter_native_code(self, series: Series, site: int, least_calls: int) -> None:
-        """An abort may come before Python runs again, so this is noted beforehand."""
         self.catch_up(series)
-        series.issuer, step = site, self._steps.number
-        fields = (series.position + 1, -1 if step is None else step, time_ns() // 1000, -1, -1, 1)
-        PACKERS[0](self.ring.buffer, INSIDE_AT, CALLING, 0, site, least_calls, *fields)
+        series.issuer = site
+        self.core.enter_native_code(site, series.position + 1, least_calls)
 
     def leave_native_code(self, series: Series, has_returned: bool) -> None:
         try:
@@ -109,30 +90,13 @@ class Book:
         finally:
             series.issuer = None
         if has_returned:
-            self.ring.leave_native_code()
-
-    def _write(
-        self, site: int, calls: int, position: int, state: int, shape: Any, values: int, got: int
-    ) -> int:
-        ring, step, size = self.ring, self._steps.number, len(shape)
-        ring.written = serial = ring.next_serial()
-        slot = serial % SLOTS
-        self._serials[slot] = serial
-        step = -1 if step is None else step
-        PACKERS[size](
-            ring.buffer, slot * SLOT_BYTES, *shape,
-            state, size, site, calls, position, step, time_ns() // 1000, values, got, serial,
-        )  # fmt: skip
-        if slot == 0:  # once in each round of the ring
-            self.patterns.limit()
-        return serial
+            self.core.leave_native_code()
 
     @guarded
     def _end_step(self) -> None:
-        steps = self._steps
         for series in self.groups.all():
             self.catch_up(series)
-        self.patterns.end_step(steps.number)
+        self.patterns.end_step(self.core.step)
 
     def finish(self) -> None:
         for series in self.groups.all():
@@ -147,27 +111,25 @@ def _emit(payload: Payload) -> None:
         recorder.observe(payload)
 
 
-current: Book | None = None
+class _Process:
+    def __init__(self) -> None:
+        self.book: Book | None = None  # from its first group on
+
+
+process = _Process()
 
 
 def opened() -> Book:
-    """From this process's first group on."""
-    global current
-    current = current or Book()
-    return current
+    process.book = process.book or Book()
+    return process.book
 
 
 def install() -> None:
     active().on_finish.append(_finish)
-    os.register_at_fork(after_in_child=_abandon)
+    active().on_fork.append(process.__init__)  # type: ignore[misc]
 
 
 @guarded
 def _finish() -> None:
-    if current:
-        current.finish()
-
-
-def _abandon() -> None:
-    global current
-    current = None
+    if process.book:
+        process.book.finish()

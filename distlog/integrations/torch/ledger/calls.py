@@ -59,7 +59,7 @@ def _attach(c10d: Any) -> None:
 
 
 def _wrap_virtual(cls: type, name: str, wrapper: Wrapper) -> None:
-    """Also where a backend that is written in Python overrides the method."""
+    """Wraps the method, and its overrides in backends that are written in Python."""
 
     def named(original: Any) -> Any:
         # pybind11 takes a wrapper for an override, and calls it again for ever, unless the calling
@@ -74,7 +74,7 @@ def _wrap_virtual(cls: type, name: str, wrapper: Wrapper) -> None:
 def _recording(enter: Enter) -> Wrapper:
     def wrapper(original: Any) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            book, entered = books.current, None
+            book, entered = books.process.book, None
             try:
                 if book is not None:
                     entered = enter(book, self, (*args, *kwargs.values()) if kwargs else args)
@@ -90,9 +90,9 @@ def _recording(enter: Enter) -> Wrapper:
             finally:
                 book.core.leave(outer)
             if work is None:
-                book.mark(serial, RETURNED)
+                book.core.mark(serial, RETURNED)
                 return None
-            book.mark(serial, ISSUED)
+            book.core.mark(serial, ISSUED)
             try:
                 book.remember(work, series, serial)
             except TypeError as error:  # a backend in Python may return what is no handle
@@ -106,18 +106,18 @@ def _recording(enter: Enter) -> Wrapper:
 
 def _wrap_wait(original: Any) -> Any:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        book = books.current
+        book = books.process.book
         if book is None or not (call := book.handles.get(id(self))):
             return original(self, *args, **kwargs)
         series, serial, _ = call
-        book.mark(serial, WAITING)
+        book.core.mark(serial, WAITING)
         outer = book.enter_wait(series)
         try:
             result = original(self, *args, **kwargs)
         finally:
             book.core.leave(outer)
         book.handles.pop(id(self), None)  # only now, as a wait that timed out may be tried again
-        book.mark(serial, RETURNED)
+        book.core.mark(serial, RETURNED)
         return result
 
     return wait
@@ -126,7 +126,7 @@ def _wrap_wait(original: Any) -> Any:
 def _enter_collective(
     operation: Operation, book: Book, group: Any, args: tuple[Any, ...]
 ) -> Entered | None:
-    if not (own := book.series_of(group)):
+    if not (of_group := book.series_of(group)):
         return None
     name, measure, root_at = operation
     try:
@@ -136,24 +136,24 @@ def _enter_collective(
     except (AttributeError, IndexError, RuntimeError) as error:  # torch will say what is wrong
         pass_on(error)
         tensor, values, received, root, shape = None, -1, -1, None, ()
-    series = own[0] if len(own) == 1 else _of_device(own, operation, tensor, args)
+    series = of_group[0] if len(of_group) == 1 else _of_device(of_group, operation, tensor, args)
     site = book.sites.number(series, name, tensor, root if type(root) is int else None)
     return series, book.enter(series, site, shape, values, received)
 
 
-def _of_device(own: list[Series], op: Operation | None, tensor: Any, args: Any) -> Series:
-    """In a group with one backend for the host and one for the device."""
+def _of_device(of_group: list[Series], op: Operation | None, tensor: Any, args: Any) -> Series:
+    """Chooses between a group's backend for the host and its backend for the device."""
     if op is not operations.BARRIER:
-        return own[0] if tensor is None or tensor.is_cpu else own[-1]
+        return of_group[0] if tensor is None or tensor.is_cpu else of_group[-1]
     device = getattr(args[0], "device", None) if args else None
-    return own[0] if device is not None and device.type == "cpu" else own[-1]
+    return of_group[0] if device is not None and device.type == "cpu" else of_group[-1]
 
 
 def _enter_transfer(name: str, book: Book, group: Any, args: tuple[Any, ...]) -> Entered | None:
-    own, tensor = book.series_of(group), operations.first(args[0]) if args else None
-    if not own or not isinstance(tensor, sys.modules["torch"].Tensor):
+    of_group, tensor = book.series_of(group), operations.first(args[0]) if args else None
+    if not of_group or not isinstance(tensor, sys.modules["torch"].Tensor):
         return None
-    series = _of_device(own, None, tensor, args)
+    series = _of_device(of_group, None, tensor, args)
     me, peer = series.ranks[group.rank()], None
     if name != "recv_anysource":
         if len(args) < 2 or args[1] not in range(len(series.ranks)):  # torch will say so
@@ -168,7 +168,7 @@ def _enter_transfer(name: str, book: Book, group: Any, args: tuple[Any, ...]) ->
 
 
 def _uncounted(recording: Wrapper) -> Wrapper:
-    """For calls that move a backend's sequence number by other amounts on other ranks."""
+    """Wraps a call that moves a backend's sequence number by other amounts on other ranks."""
 
     def wrapper(original: Any) -> Any:
         recorded = transparent(recording(original))
@@ -187,14 +187,14 @@ def _uncounted(recording: Wrapper) -> Wrapper:
 
 
 def _hold(group: Any, *args: Any, **kwargs: Any) -> None:
-    if book := books.current:
+    if book := books.process.book:
         for series in book.series_of(group):
             book.catch_up(series)
             series.hold()
 
 
 def _release_after(result: object, group: Any, *args: Any, **kwargs: Any) -> None:
-    if book := books.current:
+    if book := books.process.book:
         for series in book.series_of(group):
             series.release()
 
@@ -225,7 +225,7 @@ def _enter_creation(arguments: dict[str, Any]) -> Callable[[Any], None] | None:
     serial = book.enter(creation, book.sites.number(creation, op, None, None))
 
     def finish(result: Any) -> None:
-        book.mark(serial, RETURNED)
+        book.core.mark(serial, RETURNED)
         active().steps.beat()
         if id(result[0]) not in book.groups.by_id:
             book.groups.add(result[0], name, ranks, timeout and timeout.total_seconds())

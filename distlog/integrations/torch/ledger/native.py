@@ -18,7 +18,7 @@ from distlog.integrations.torch.ledger.book import Book
 from distlog.integrations.torch.ledger.groups import Series
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import Unbound, Wrapper, after, transparent, wrap
+from distlog.recording.patching import Unbound, Wrapper, subscribe, transparent, wrap
 from distlog.recording.torch_versions import never_compile
 
 Leave = Callable[[bool], None]  # is told whether the call returned
@@ -45,7 +45,7 @@ def _attach_distributed(dist: Any) -> None:
 
 
 def _attach_ddp(module: Any) -> None:
-    wrap(module.DistributedDataParallel, "_ddp_init_helper", after(_remember))
+    subscribe(module.DistributedDataParallel, "_ddp_init_helper", after=_remember)
 
 
 def _around(enter: Callable[..., Leave | None]) -> Wrapper:
@@ -53,7 +53,7 @@ def _around(enter: Callable[..., Leave | None]) -> Wrapper:
 
     def wrapper(original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not (books.current and (leave := safely(books.current, *args))):
+            if not (books.process.book and (leave := safely(books.process.book, *args))):
                 return original(*args, **kwargs)
             has_returned = False
             try:
@@ -74,11 +74,11 @@ def _leave(leave: Leave, has_returned: bool) -> None:
 
 
 def _series(book: Book, group: Any, tensor: Any) -> Series | None:
-    """None where the backend has no sequence number, or Python sees its calls anyway."""
-    own = book.series_of(group)
-    if not own or tensor is None:
+    """Returns None where the backend has no sequence number, or Python sees its calls anyway."""
+    of_group = book.series_of(group)
+    if not of_group or tensor is None:
         return None
-    series = own[0] if tensor.is_cpu else own[-1]
+    series = of_group[0] if tensor.is_cpu else of_group[-1]
     series.device = tensor.device
     return series if series.sequence else None
 
@@ -100,7 +100,7 @@ def _issuing(op: str, issuer: str) -> Callable[..., Leave | None]:
 
 
 def _remember(result: object, ddp: Any, parameters: Any = None, *args: Any, **kwargs: Any) -> None:
-    book = books.current
+    book = books.process.book
     if book and (series := _series(book, ddp.process_group, operations.first(parameters))):
         _replicas[:] = [replica for replica in _replicas if replica.ddp() is not None]
         _replicas.append(_Replica(ddp, series))
@@ -114,7 +114,7 @@ def _enter_backward(outputs: Any) -> None:
         if replica.series.issuer is None
         and getattr(replica.ddp(), "require_forward_param_sync", False)
     }
-    if not (due and (book := books.current)):
+    if not (due and (book := books.process.book)):
         return
     for series in due:
         site = book.sites.number(series, "all_reduce", None, None, "DDP's reduction of gradients")

@@ -7,6 +7,7 @@ import collections
 from collections.abc import Callable
 
 from distlog.events.collectives import UNKNOWN_PATTERN, FrequentPatterns, Patterns
+from distlog.recording.hot.core import Core
 from distlog.store import ring
 
 _ESSENTIAL_EVENTS = 200
@@ -14,9 +15,9 @@ _MAX_PATTERNS, _MAX_CALLS, _MAX_BATCH = 500, 20_000, 1000
 
 
 class PatternLog:
-    def __init__(self, rank_ring: ring.Ring, emit: Callable[[Patterns], None]) -> None:
+    def __init__(self, core: Core, emit: Callable[[Patterns], None]) -> None:
         self.sites: list[int] = []  # of this step's calls
-        self._ring, self._emit = rank_ring, emit
+        self._core, self._emit = core, emit
         self._previous: list[int] | None = None
         self._numbers: dict[tuple[tuple[int, int], ...], int] = {}
         self._changes: list[tuple[int, int]] = []
@@ -33,7 +34,7 @@ class PatternLog:
         sites, self.sites = self.sites, []
         if step is not None and (sites != self._previous or self._is_cut):
             if not self._changes:
-                self._due_at = self._ring.written + ring.SLOTS // 4
+                self._due_at = self._core.serial + ring.SLOTS // 4
             self._changes.append((step, UNKNOWN_PATTERN if self._is_cut else self._number(sites)))
             self._previous = None if self._is_cut else sites
         self._is_cut = False
@@ -41,7 +42,7 @@ class PatternLog:
             self.flush()
 
     def _is_due(self, calls_per_step: int) -> bool:
-        is_pressing = self._ring.written + calls_per_step >= self._due_at
+        is_pressing = self._core.serial + calls_per_step >= self._due_at
         is_cheap = self._events < ring.PROMPT_PATTERN_EVENTS
         return is_pressing or is_cheap or len(self._changes) >= _MAX_BATCH
 
@@ -51,7 +52,7 @@ class PatternLog:
             kind = Patterns if is_essential else FrequentPatterns
             event = kind(serial=self._events, changes=self._changes, new=self._new)
             self._changes, self._new, self._events = [], {}, self._events + 1
-            self._ring.set_pattern_events(self._events)
+            self._core.set_pattern_events(self._events)
             self._emit(event)
 
     def _number(self, sites: list[int]) -> int:
