@@ -1,4 +1,4 @@
-"""The top of the page: the verdict, the findings and the run in figures."""
+"""Makes the top of the page: the verdict, the findings and the run in figures."""
 
 import collections
 import shlex
