@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 from launching import alarms
+from msgspec.structs import replace
 
 import distlog
 from distlog.events import job, measured, sharding
@@ -18,9 +19,9 @@ _numbers = itertools.count()
 class MadeUp:
     """A torchrun job on one host. Each event comes a second after the one before."""
 
-    def __init__(self, ranks=2, launcher="torchrun"):
+    def __init__(self, ranks=2, launcher="torchrun", format=layout.FORMAT):
         self.path, self.attempt = Path(f"made-up-{next(_numbers)}"), -1
-        layout.create_run(self.path, layout.Identity.new("made-up"))
+        layout.create_run(self.path, replace(layout.Identity.new("made-up"), format=format))
         self.folder = self.path / layout.SPOOLS / layout.new_folder()
         self.us, self._launcher, self._spools = START_US, launcher, {}
         self.restart(ranks)

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 from distlog.events import job, measured, sharding
+from distlog.events.timing import TimeWindow
 from distlog.events.training import Eviction, ShardEviction
 from distlog.store import layout
 from distlog.store.spool import Spool
@@ -139,9 +140,16 @@ def write_run(path, *, ranks, tables, lines, row_wise=4, odd_line=None):
                     )
                     spool.emit(Eviction(method="itep", iteration=step, shards=[shard]), step, at)
             phases = {"forward": lines * draw.gauss(30, 1), "backward": lines * draw.gauss(60, 2)}
-            times = job.Steps(
-                count=lines, total_ms=sum(phases.values()), max_ms=140, phases_ms=phases
+            total_ms = sum(phases.values())
+            times = TimeWindow(
+                number=3,  # it is past the start-up
+                end_us=at,
+                steps=lines,
+                spent_ms=[0, total_ms, 0, 0, 0, 0],
+                lengths_ms=[total_ms / lines],
+                phases_ms=phases,
             )
             spool.emit(times, lines - 1, at)
+            spool.emit(times.as_steps(), lines - 1, at)
             spool.emit(job.Finish(phase="between"), lines - 1, at)
     return Path(path)

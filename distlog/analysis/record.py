@@ -1,6 +1,10 @@
-"""A merged run as it stood when it was opened. Nothing that happens to its files changes it."""
+"""A run, finished or not, as it stood when it was opened. Every reader goes through a `Record`.
+
+Rare events are read with `typed`, which keeps them. A series is read with `select` or `by_rank`.
+"""
 
 import contextlib
+import os
 import socket
 import tempfile
 import time
@@ -9,22 +13,24 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distlog.analysis import skimming
-from distlog.analysis.tables import Table, build
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
+from distlog.events.timing import TimeWindow
+from distlog.merge import upgrade
 from distlog.merge.database import Connection, connect, literal
 from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
 from distlog.merge.merged import ensure_merged, merge_excerpt
 from distlog.merge.rows import Event, Rows, Typed
+from distlog.merge.tables import Table, build
 from distlog.store import layout, memory_samples, progress, ring, staging
 from distlog.store.layout import Writer
 
 P = TypeVar("P", bound=Payload)
 T = TypeVar("T")
+_MEMORY_MB = 1000  # DuckDB's share
 _ALIVE_SECONDS = 10  # a rank's watchdog writes at least once a second
 _SHOWN_AS_STORED = (Log, Span)  # and there may be millions
 _SMALL_BYTES = 256 << 10  # in a merged file below this, a query costs more than all its rows
@@ -35,8 +41,13 @@ def _typed_kinds() -> list[type[Payload]]:
     return [kind for kind in built_in_kinds() if kind not in _SHOWN_AS_STORED]
 
 
+def _spill_folder() -> Path:
+    """DuckDB makes it only if a query outgrows its memory, and removes it at the end."""
+    return Path(tempfile.gettempdir(), f"distlog-{os.urandom(8).hex()}")
+
+
 def open_ranks(manifest: Manifest) -> set[int]:
-    """Of the last attempt, those that are not known to have ended."""
+    """Returns the last attempt's ranks that are not known to have ended."""
     last = manifest.attempts[-1:]
     return {rank for one in last for rank in one.partial_ranks if rank not in one.exit_codes}
 
@@ -48,21 +59,17 @@ class Record:
         extent: Extent = Extent.WHOLE,
         on_progress: OnProgress = lambda done: None,
         force: bool = False,
-        may_skim: bool = False,
         db: Connection | None = None,
     ) -> None:
-        """Many records may share a `db`, which takes longer to start than a small run to read.
-
-        One that `may_skim` gives the series of only some ranks, if the run is very large.
-        """
+        """Many records may share a `db`, which takes longer to start than a small run to read."""
         self.path = path
         with contextlib.ExitStack() as stack:
-            if is_excerpt := extent is not Extent.WHOLE:
+            if extent is not Extent.WHOLE:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="distlog-"))
                 self.manifest, self.parquet = merge_excerpt(path, extent, Path(scratch))
             else:
                 self.manifest, self.parquet = ensure_merged(path, on_progress, force)
-            self.rows = Rows(db or connect(), self.parquet)
+            self.rows = Rows(db or connect(_MEMORY_MB, _spill_folder()), self.parquet)
         self.files = {
             n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
         }
@@ -73,12 +80,9 @@ class Record:
         self.is_running = self._has_live_ranks()
         self._derived: dict[Any, Any] = {}
         self._is_small = self.rows.file.stat().st_size < _SMALL_BYTES
-        self.skim = (
-            skimming.choose(self.rows.file, self.manifest) if may_skim or is_excerpt else None
-        )
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
-        """`compute(self)`, worked out once."""
+        """Returns `compute(self)`, which is worked out once."""
         if compute not in self._derived:
             self._derived[compute] = compute(self)
         return self._derived[compute]
@@ -90,36 +94,36 @@ class Record:
 
     def _read(self, kind: type[Payload]) -> None:
         """The other built-in kinds come along where a query costs more than they do."""
-        wanted, skim = {kind.kind: kind}, self.skim
-        if (self._is_small or skim) and kind.kind in self.kinds:
+        wanted = {kind.kind: kind}
+        if self._is_small and kind.kind in self.kinds:
             unread = (k for k in _typed_kinds() if k not in self._derived)
             wanted = {k.kind: k for k in unread} | wanted
         found: dict[type, list[Typed[Payload]]] = {one: [] for one in wanted.values()}
         if present := [one for name, one in wanted.items() if name in self.kinds]:
-            for event in self.rows.typed(*present, where=skim.sql if skim else "true"):
-                if not skim or skim.keeps(event):
-                    found[type(event.data)].append(event)
+            for event in self.rows.typed(*present):
+                found[type(event.data)].append(event)
         self._derived |= found
-
-    def has_series_of(self, rank: int) -> bool:
-        return not self.skim or rank in self.skim.ranks
-
-    def scale(self, attempt: int) -> float:
-        """What turns a sum over the ranks whose series were read into one over all ranks."""
-        size = next(one.world_size for one in self.manifest.attempts if one.number == attempt)
-        return size / max(sum(map(self.has_series_of, range(size))), 1) if self.skim else 1
 
     def by_rank(self, kind: type[P]) -> Iterator[tuple[int, list[int], list[Typed[P]]]]:
         """Reads a series rank by rank and keeps none of it, so it suits a run of any size."""
-        return self.rows.by_rank(kind) if kind.kind in self.kinds else iter(())
+        rows = self._rows_with(kind)
+        return rows.by_rank(kind) if rows else iter(())
 
     def table(self, table: Table) -> Rows | None:
-        """Builds the table at its first use. It is None if the run has nothing of that kind."""
-        if not any(kind.kind in self.kinds for kind in table.kinds):
-            return None
+        """Builds the table at its first use. It is None if the run has nothing for it."""
         if table not in self._derived:
-            self._derived[table] = build(table, self.rows, table.unwritten(self))
+            rows = next(filter(None, map(self._rows_with, table.kinds)), None)
+            self._derived[table] = rows and build(table, rows, table.unwritten(self))
         return self._derived[table]
+
+    def _rows_with(self, kind: type[Payload]) -> Rows | None:
+        if kind is TimeWindow and self._times is not self.rows:
+            return self._times
+        return self.rows if kind.kind in self.kinds else None
+
+    @cached_property
+    def _times(self) -> Rows:
+        return upgrade.times(self.manifest.format, self.rows)
 
     def select(self, table: Table, query: str) -> Iterator[Any]:
         """Runs a query of one table, in which the column `place` numbers the rows."""
@@ -180,8 +184,8 @@ class Record:
         if len(wanted) != 1:
             return self.rows.events(condition)
         at = f"list_position(ranks, {wanted[0]})"
-        own = f"""(SELECT * REPLACE (us + delays_us[{at}] AS us), writers[{at}] AS writer,
+        of_rank = f"""(SELECT * REPLACE (us + delays_us[{at}] AS us), writers[{at}] AS writer,
             seqs[{at}] AS seq FROM {self.rows.source} WHERE {condition})"""
         # A clock can be set back, and a writer's order is its sequence numbers'.
         order = "ORDER BY attempt, max(us) OVER (PARTITION BY writer ORDER BY seq), writer, seq"
-        return self.rows.events(tail=order, source=own)
+        return self.rows.events(tail=order, source=of_rank)

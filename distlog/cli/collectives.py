@@ -20,7 +20,7 @@ def command(
     run: str | None, ranks: list[int], attempt: int | None, everything: bool, as_json: bool
 ) -> None:
     """Lay the ranks' latest collectives side by side, around the first difference."""
-    record = terminal.open_record(run, may_skim=True)
+    record = terminal.open_record(run)
     terminal.check_ranks(record, ranks)
     by_attempt = record.derived(reading.ledgers_of)
     number = max(by_attempt) if attempt is None else attempt

@@ -15,7 +15,7 @@ def command(run: str | None, as_json: bool) -> int:
     """Say what went wrong, the root cause first. Exits with 1 if a finding is an error."""
     path = find_run(run)
     if not (diagnosis := quick_diagnosis(path)):
-        record = terminal.open_record(path, may_skim=True)
+        record = terminal.open_record(path)
         diagnosis = examine(record)
         if not (diagnosis.findings or as_json):
             terminal.say(f"No findings in {record.manifest.id} ({endings.status(record)}).")

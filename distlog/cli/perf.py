@@ -24,7 +24,7 @@ _BAR_COLUMNS = 40
 @terminal.json_option
 def command(run: str | None, attempt: int | None, everything: bool, as_json: bool) -> None:
     """Show where each rank's time and memory go."""
-    record = terminal.open_record(run, may_skim=not (everything or as_json))
+    record = terminal.open_record(run)
     splits = record.derived(split.by_attempt)
     if attempt is not None and attempt not in splits:
         raise RunError(f"this run has no attempt {attempt}: its last is {max(splits, default=0)}.")
@@ -39,7 +39,6 @@ def command(run: str | None, attempt: int | None, everything: bool, as_json: boo
         _print_periods(record, found)
         _print_lines(found, everything)
         _print_transfers(record, found.attempt, everything)
-        terminal.tell_of(record.skim)
 
 
 def _as_json(record: Record, found: Split) -> dict[str, object]:
@@ -61,8 +60,7 @@ def _print_summary(record: Record, found: Split) -> None:
     spent, steps = found.spent_ms, max(rank.steps for rank in found.ranks)
     wall_ms, attempts = sum(spent.values()), len(record.manifest.attempts)
     which = f", attempt {found.attempt}" if attempts > 1 else ""
-    ranks = round(len(found.ranks) * found.scale)
-    what = f"{count(steps, 'step')} on {count(ranks, 'rank')} in {span(wall_ms)}"
+    what = f"{count(steps, 'step')} on {count(len(found.ranks), 'rank')} in {span(wall_ms)}"
     terminal.say(f"{record.manifest.name}{which}: {what}", bold=True)
     origin, kept = record.derived(checkpoints.origins).get(found.attempt), goodput(record)
     phases = sorted(found.phases_ms.items(), key=lambda phase: -phase[1])

@@ -23,8 +23,8 @@ _NAME = "report.html"
 @click.option("--against", metavar="RUN", help="Add what changed since this other run.")
 def command(run: str | None, output: Path | None, against: str | None) -> None:
     """Write a run as one HTML file that opens offline, and print its path."""
-    record = terminal.open_record(run, may_skim=True)
-    page = render(record, None if against is None else terminal.open_record(against, may_skim=True))
+    record = terminal.open_record(run)
+    page = render(record, None if against is None else terminal.open_record(against))
     # Nobody would look for a report in the cache, where the copy of a remote run lies.
     if not output and not record.path.resolve().is_relative_to(cache_dir("").parent.resolve()):
         with contextlib.suppress(OSError):  # read-only, or full

@@ -26,7 +26,7 @@ def command(directory: str | None, itep: bool, everything: bool, as_json: bool) 
             unread += 1
             continue
         try:
-            summary = summarise(Record(path, may_skim=True))
+            summary = summarise(Record(path))
             if not itep or _itep_text(summary):
                 summaries.append(summary)
         except (RunError, OSError) as error:

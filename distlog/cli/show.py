@@ -23,7 +23,7 @@ from distlog.events.ranks import format_ranks
 @terminal.json_option
 def command(run: str | None, as_json: bool) -> None:
     """Summarise a run."""
-    record = terminal.open_record(run, may_skim=True)
+    record = terminal.open_record(run)
     summary = summarise(record)
     if as_json:
         terminal.print_json(summary)

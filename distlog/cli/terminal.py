@@ -19,7 +19,6 @@ from rich.text import Text
 from distlog.analysis.findings.finding import wrap
 from distlog.analysis.locate import find_run
 from distlog.analysis.record import Record
-from distlog.analysis.skimming import Skim
 from distlog.events.ranks import parse_ranks
 from distlog.merge.lines import printable
 from distlog.store.layout import RunError
@@ -81,14 +80,9 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
         yield report
 
 
-def open_record(run: str | Path | None, force: bool = False, may_skim: bool = False) -> Record:
+def open_record(run: str | Path | None, force: bool = False) -> Record:
     with progress_bar("merging") as report:
-        return Record(find_run(run), on_progress=report, force=force, may_skim=may_skim)
-
-
-def tell_of(skim: Skim | None) -> None:
-    if skim:
-        say(f"This run is large, so {skim.text}", dim=True)
+        return Record(find_run(run), on_progress=report, force=force)
 
 
 def check_ranks(record: Record, ranks: list[int]) -> None:

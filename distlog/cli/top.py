@@ -74,7 +74,6 @@ def _print(seen: Now) -> None:
         terminal.say(f"also: {', '.join(dict.fromkeys(finding.code for finding in more))}")
     if not seen.findings:
         terminal.say("No findings so far.")
-    terminal.tell_of(seen.skim)
 
 
 def _steps(seen: Now) -> str:

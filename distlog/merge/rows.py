@@ -95,12 +95,12 @@ class Rows:
         query += f" ORDER BY {order}" if order else ""
         return self._decoded(kinds, query, is_whole=where == "true")
 
-    def by_rank(self, kind: type[P]) -> Iterator[tuple[int, list[int], list[Typed[P]]]]:
-        """Yields an attempt, ranks that have the very same events of a kind, and those events."""
+    def by_rank(self, *kinds: type[P]) -> Iterator[tuple[int, list[int], list[Typed[P]]]]:
+        """Yields an attempt, ranks whose events of these kinds are the same, and those events."""
         query = f"""
             WITH events AS NOT MATERIALIZED (
                 SELECT file_row_number AS row, unnest(ranks) AS rank, us, attempt, step, kind, data
-                FROM {self.source} WHERE {_is_of([kind])}
+                FROM {self.source} WHERE {_is_of(kinds)}
             ), alike AS (
                 SELECT attempt, min(rank) AS rank, list(rank) AS ranks FROM (
                     SELECT attempt, rank, sum(hash(row)) AS rows FROM events GROUP BY attempt, rank
@@ -108,7 +108,7 @@ class Rows:
             )
             SELECT row, us, attempt, list_sort(ranks), step, kind, data
             FROM events JOIN alike USING (attempt, rank) ORDER BY attempt, rank, row"""
-        events = self._decoded([kind], query, is_whole=False)
+        events = self._decoded(kinds, query, is_whole=False)
         for (attempt, ranks), of_ranks in itertools.groupby(events, lambda e: (e.attempt, e.ranks)):
             yield attempt, ranks, list(of_ranks)
 

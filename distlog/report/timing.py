@@ -5,7 +5,7 @@ import collections
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
 from distlog.analysis.timing.goodput import goodput
-from distlog.analysis.timing.memory import RankMemory
+from distlog.analysis.timing.memory import Peaks
 from distlog.analysis.timing.split import SHOWN_PARTS, RankTime, Split
 from distlog.analysis.timing.wording import span
 from distlog.analysis.training.steps import phases_text
@@ -103,26 +103,21 @@ def _phases(by_rank: dict[int, split.Spent]) -> list[View]:
 
 
 def _memory(record: Record, attempt: int) -> Chart | None:
-    series, peaks = memory.of_attempt(record, attempt), memory.peaks(record, attempt)
-    views = [_memory_view(name, series, peak) for name, (peak, _) in memory.highest(peaks).items()]
+    peaks = memory.peaks(record, attempt)
+    views = [_memory_view(record, attempt, name, peaks) for name in memory.highest(peaks)]
     views = [view for view in views if any(len(trace["x"]) > 1 for trace in view.data)]
     caption = f"Peaks: {wording.peak_memory(peaks)}."
-    if len(series) > _DRAWN_RANKS:
+    if len(peaks) > _DRAWN_RANKS:
         caption += f" The {_DRAWN_RANKS} highest ranks are drawn."
     return Chart("Memory over the steps", caption, views) if views else None
 
 
-def _memory_view(name: str, series: list[RankMemory], peak: int) -> View:
-    field, (unit, scale) = memory.SIZES[name], byte_unit(peak)
-    sizes = {
-        one.rank: [
-            (p.step, (getattr(p, field) or 0) / scale) for p in one.points if p.step is not None
-        ]
-        for one in series
-    }
-    highest = sorted(sizes, key=lambda rank: -max((value for _, value in sizes[rank]), default=0))
-    drawn: dict[str, charts.Points] = {
-        f"rank {rank}": list(charts.thinned(sizes[rank], _MOST_POINTS, lambda point: point[1]))
-        for rank in sorted(highest[:_DRAWN_RANKS])
-    }
+def _memory_view(record: Record, attempt: int, name: str, peaks: list[Peaks]) -> View:
+    field = memory.SIZES[name]
+    highest = sorted(peaks, key=lambda one: -(getattr(one, field) or 0))[:_DRAWN_RANKS]
+    unit, scale = byte_unit(getattr(highest[0], field))
+    drawn: dict[str, charts.Points] = {}
+    for rank, points in memory.points(record, attempt, ",".join(str(p.rank) for p in highest)):
+        sizes = [(p.step, (getattr(p, field) or 0) / scale) for p in points if p.step is not None]
+        drawn[f"rank {rank}"] = list(charts.thinned(sizes, _MOST_POINTS, lambda point: point[1]))
     return charts.over_steps(name[0].upper() + name[1:], drawn, unit)

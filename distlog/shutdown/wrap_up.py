@@ -51,7 +51,7 @@ def last_words(place: Place, tell_early: Callable[[str], object]) -> str:
             layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
         if early := quick_diagnosis(place.run):
             tell_early(verdict([f for f in early.findings if f.severity != NOTE]))
-        record = Record(place.run, may_skim=True)
+        record = Record(place.run)
     except (OSError, layout.RunError) as error:
         return f"could not merge {place.home}: {error}"
     findings = [finding for finding in diagnose(record) if finding.severity != NOTE]

@@ -107,7 +107,7 @@ def test_a_part_of_the_time_has_one_colour_in_all_charts():
 
 def test_a_run_whose_time_was_not_divided_still_has_its_phases():
     window = Steps(count=10, total_ms=90, max_ms=9, phases_ms={"forward": 30, "backward": 60})
-    [view] = block(timing.section(record(MadeUp().add(window, 9))), "The split").views
+    [view] = block(timing.section(record(MadeUp(format=1).add(window, 9))), "The split").views
     assert {name: t["y"] for name, t in traces(view).items()} == {
         "forward": [3, 3],
         "backward": [6, 6],

@@ -120,7 +120,7 @@ def batches(record: Record) -> Lack | None:
 def step_times(record: Record) -> Lack | None:
     """The last attempt has steady steps, and their time is divided into parts."""
     steady = stretches.steady(record, record.manifest.attempts[-1].number)
-    return require(steady and stretches.is_divided(record), "no steps were timed")
+    return require(any(steady) and stretches.is_divided(record), "no steps were timed")
 
 
 def data_waits(record: Record) -> Lack | None:

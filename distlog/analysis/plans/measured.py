@@ -1,6 +1,7 @@
 """Puts what the running job measured beside a plan's estimates."""
 
 import statistics
+from collections.abc import Mapping
 from typing import TypeVar
 
 from distlog.analysis.plans import traffic
@@ -32,7 +33,7 @@ def add(record: Record, sourced: SourcedPlan) -> None:
                 tables[name].learning_rate = changed.data.rates[name]
         inputs = _in_training(_of(record.typed(Inputs, plan.attempt), part))
         batch_sizes += [event.data.samples for event in inputs]
-        served = _in_training(_of(record.typed(Served, plan.attempt), part))
+        served = _served(record, plan.attempt, part)
         groups = {
             p.group for p in sourced.applied if (p.call, p.module) == (part.call, part.module)
         }
@@ -50,6 +51,16 @@ def add(record: Record, sourced: SourcedPlan) -> None:
 
 def _of(events: list[Typed[M]], part: Sharding) -> list[Typed[M]]:
     return [e for e in events if (e.data.call, e.data.module) == (part.call, part.module)]
+
+
+def _served(record: Record, attempt: int, part: Sharding) -> traffic.ByRank:
+    """Returns the mean ids that reached each rank's row-wise shards."""
+    found: dict[int, Mapping[str, float]] = {}
+    for number, _, events in record.by_rank(Served):
+        if number == attempt and (sampled := _in_training(_of(events, part))):
+            features = {feature for event in sampled for feature in event.data.ids}
+            found |= traffic.means(sampled, last_step(record, attempt), features)
+    return found
 
 
 def _in_training(events: list[Typed[B]]) -> list[Typed[B]]:

@@ -10,7 +10,7 @@ from distlog.events.measured import Inputs, Served
 from distlog.events.sharding import DATA_PARALLEL, ROW_WISE
 from distlog.merge.rows import Typed
 
-_ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
+ByRank = Mapping[int, Mapping[str, float]]  # ids a step, by rank and feature
 _Sampled = Sequence[Typed[Inputs]] | Sequence[Typed[Served]]
 _LONGEST_GAP = 512  # steps between two samples
 # Batches vary, so ids per sample have drifted only if they differ by this factor and this count.
@@ -21,7 +21,7 @@ _SETTLED_SAMPLES = 3  # the last ones must all agree, so that one odd batch is n
 def add(
     tables: Collection[Table],
     inputs: list[Typed[Inputs]],
-    served: list[Typed[Served]],
+    served: ByRank,
     last_step: int | None,
     ranks: int,
 ) -> None:
@@ -37,13 +37,12 @@ def add(
     batches = sum(len(event.ranks) * weight[event.step] for event in inputs)
     usual = {feature: count / batches for feature, count in ids.items()}
     replicated = [f for t in tables if t.sharding_type == DATA_PARALLEL for f in t.features]
-    sent = _means(inputs, last_step, set(replicated))
-    received = _means(served, last_step, set(ids))
+    sent = means(inputs, last_step, set(replicated))
     by_step = _ids_a_sample_by_step(inputs)
     for table in tables:
         table.ids_per_sample = {f: round(ids[f] / samples, 9) for f in table.features}
         table.drift = _drift({s: _of_table(table, by_feature) for s, by_feature in by_step.items()})
-        set_lookups(table, ranks, usual, sent, _as_served(table, received))
+        set_lookups(table, ranks, usual, sent, _as_served(table, served))
 
 
 def _steps_by_sample(events: _Sampled, last_step: int | None) -> dict[int | None, float]:
@@ -59,7 +58,7 @@ def _steps_by_sample(events: _Sampled, last_step: int | None) -> dict[int | None
     return weights
 
 
-def _means(events: _Sampled, last_step: int | None, features: set[str]) -> _ByRank:
+def means(events: _Sampled, last_step: int | None, features: set[str]) -> ByRank:
     weight = _steps_by_sample(events, last_step)
     sums: dict[int, dict[str, list[float]]] = collections.defaultdict(dict)
     for event in events:
@@ -107,7 +106,7 @@ def _of_table(table: Table, ids: Mapping[str, float]) -> float:
     return sum(ids.get(feature, 0) for feature in table.features)
 
 
-def _as_served(table: Table, served: _ByRank) -> Callable[[Shard, float], float]:
+def _as_served(table: Table, served: ByRank) -> Callable[[Shard, float], float]:
     def reaching(shard: Shard, everyones: float) -> float:
         if shard.rank in served:
             return _of_table(table, served[shard.rank])
@@ -120,7 +119,7 @@ def set_lookups(
     table: Table,
     ranks: int,
     usual: Mapping[str, float],
-    sent: _ByRank,
+    sent: ByRank,
     reaching: Callable[[Shard, float], float],
 ) -> None:
     """`usual` is the mean of all `ranks`. `reaching` gives the ids that reach a row-wise shard."""

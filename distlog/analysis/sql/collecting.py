@@ -11,11 +11,11 @@ from typing import NamedTuple
 from distlog.analysis.record import Record, open_ranks
 from distlog.analysis.sql.cache import Cache, Entries
 from distlog.analysis.sql.views import VIEWS
-from distlog.analysis.tables import Table
 from distlog.analysis.timing.checkpoints import origins
 from distlog.merge.database import Connection, connect
 from distlog.merge.merged import ensure_merged
 from distlog.merge.rows import source_of
+from distlog.merge.tables import Table
 
 # Told of each run that cannot be read. Without one, such a run is an error.
 OnDamaged = Callable[[Path, Exception], None]

@@ -8,9 +8,9 @@ from pathlib import Path
 from distlog.analysis.record import Record
 from distlog.analysis.sql.collecting import OnDamaged, collect
 from distlog.analysis.sql.views import VIEWS, View
-from distlog.analysis.tables import Table
 from distlog.events.codec import MAX_LINE_BYTES
 from distlog.merge.database import Connection, connect, file_literal, literal
+from distlog.merge.tables import Table
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from distlog.analysis.findings import diagnose
 from distlog.analysis.plans import SourcedPlan, all_plans, current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
-from distlog.analysis.tables import Table
 from distlog.analysis.tensors.summaries import tensors
 from distlog.analysis.timing import split, stretches
 from distlog.analysis.timing.checkpoints import transfers
@@ -21,6 +20,7 @@ from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import METRICS
 from distlog.merge import levels
 from distlog.merge.lines import LOG_KINDS
+from distlog.merge.tables import Table
 
 Row = dict[str, Any]
 

@@ -145,7 +145,7 @@ def _options(words: list[str]) -> dict[str, str]:
 
 
 def _speed(a: Record, b: Record) -> Speed | None:
-    paces = [_pace(list(stretches.steady(record, _last(record)).values())) for record in (a, b)]
+    paces = [_pace(record) for record in (a, b)]
     if not (paces[0] and paces[1]):
         return None
     (before, noise_a, batch_a), (after, noise_b, batch_b) = paces[0], paces[1]
@@ -163,29 +163,30 @@ def _speed(a: Record, b: Record) -> Speed | None:
     )
 
 
-def _pace(ranks: list[list[Stretch]]) -> tuple[float, float, float] | None:
-    """The step in ms, its noise as a share, and all ranks' samples in a step."""
-    own = ranks[0] if ranks else []
-    steps = sum(one.steps for one in own)
+def _pace(record: Record) -> tuple[float, float, float] | None:
+    """Returns the step in ms, its noise as a share, and all ranks' samples in a step."""
+    _, lowest = next(stretches.steady(record, _last(record)), (0, []))
+    steps = sum(one.steps for one in lowest)
     if steps < _LEAST_STEPS:
         return None
     # Means see a loader that stalls now and then. The middle ones leave out a single hiccup.
-    means = _block_means(own, steps)
+    means = _block_means(lowest, steps)
     middle = sorted(means)[len(means) // 4 : len(means) - len(means) // 4]
     if (step_ms := statistics.fmean(middle)) <= 0:
         return None
     # From one block to the next, so that a run which slows down is not taken for a noisy one.
     wander = statistics.median(abs(x - y) for x, y in itertools.pairwise(means))
-    low, high = (stretches.step_quantile(own, share) or 0 for share in (0.25, 0.75))
+    low, high = (stretches.step_quantile(lowest, share) or 0 for share in (0.25, 0.75))
     noise = max(wander, 2 * (high - low) / math.sqrt(steps)) / step_ms
-    batch = sum(sum(s.samples for s in rank) / sum(s.steps for s in rank) for rank in ranks)
+    ranks = (stretches.joined(steady) for _, steady in stretches.steady(record, _last(record)))
+    batch = sum(one.samples / one.steps for one in ranks)
     return step_ms, noise, batch
 
 
-def _block_means(own: list[Stretch], steps: int) -> list[float]:
+def _block_means(steady: list[Stretch], steps: int) -> list[float]:
     count = min(_BLOCKS, steps // 2)
     width, sums, begin = steps / count, [0.0] * count, 0
-    for one in own:
+    for one in steady:
         for block in range(count):
             inside = min(begin + one.steps, (block + 1) * width) - max(begin, block * width)
             sums[block] += max(inside, 0) * one.stepping_ms / one.steps

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from distlog.analysis.record import Record
-from distlog.analysis.tables import Table
 from distlog.events import growth
 from distlog.events.timing import MemoryPoint, MemorySeries
+from distlog.merge.tables import Table
 
 MEMORY = Table(
     "memory",
@@ -110,12 +110,3 @@ def rises(record: Record, attempt: int) -> list[Rise]:
         if (left := one.left_bytes(limits[rank].cuda_limit_bytes)) is not None:
             found.append(Rise(rank, one, left / rate, limits[rank]))
     return sorted(found, key=lambda rise: (rise.seconds_left, -rise.growth.bytes_a_second))
-
-
-class RankMemory(NamedTuple):
-    rank: int
-    points: list[MemoryPoint]
-
-
-def of_attempt(record: Record, attempt: int) -> list[RankMemory]:
-    return [RankMemory(*one) for one in points(record, attempt, "SELECT rank FROM memory")]

@@ -9,7 +9,6 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings import examine
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.skimming import Skim
 from distlog.analysis.timing import memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Spread, across_ranks, losses
@@ -42,34 +41,33 @@ class Now(msgspec.Struct, kw_only=True):
     loss: list[Spread]
     ranks: list[RankNow]
     findings: list[Finding]
-    skim: Skim | None
 
 
 def now(run: Path) -> Now:
     record = Record(run, Extent.ENDS)
     outcome, status = record.derived(endings.by_attempt)[-1], endings.status(record)
     attempt = outcome.attempt.number
-    recent = {rank: _recent(own) for rank, own in stretches.steady(record, attempt).items()}
-    points = memory.latest(record, attempt)
-    reached = {
-        r: own[-1].last_step for r, own in record.derived(stretches.by_attempt)[attempt].items()
-    }
+    recent = {rank: _recent(steady) for rank, steady in stretches.steady(record, attempt)}
+    timed, points = record.derived(stretches.by_attempt)[attempt], memory.latest(record, attempt)
     ranks = []
     for rank, ending in outcome.ranks.items():
-        seen, own = ending.state and ending.state.snapshot, recent.get(rank)
+        seen = ending.state and ending.state.snapshot
+        step = ending.state.step if ending.state else None
+        if not ending.state and rank in timed:
+            step = timed[rank][-1].last_step
         idle_seconds = ending.stall.idle_seconds if ending.stall else 0
         ranks.append(
             RankNow(
                 rank=rank,
                 host=ending.host,
-                step=ending.state.step if ending.state else reached.get(rank),
+                step=step,
                 idle_seconds=seen.paused_seconds if seen else idle_seconds,
-                step_ms=split.mean_step(own) if own else {},
+                step_ms=split.mean_step([recent[rank]]) if rank in recent else {},
                 memory=points.get(rank),
             )
         )
-    rate = sum(split.sample_rate(own) or 0 for own in recent.values())
-    newest = max((own[-1].end for own in recent.values()), default=None)
+    rate = sum(split.sample_rate([one]) or 0 for one in recent.values())
+    newest = max((one.end for one in recent.values()), default=None)
     end = time.time() if status == "running" else record.manifest.last_time or 0
     curves = across_ranks(record, _LOSS_POINTS, f"source = '{LOSS}'")
     loss = next((curves[metric.name, attempt] for metric in losses(record, attempt)), [])
@@ -84,14 +82,13 @@ def now(run: Path) -> Now:
         attempt=attempt,
         seconds=max(end - record.manifest.created, 0),
         age_seconds=newest and max(end - newest, 0),
-        median_step_ms=stretches.step_quantile((s for own in recent.values() for s in own), 0.5),
-        samples_per_second=rate * record.scale(attempt) or None,
+        median_step_ms=stretches.step_quantile(recent.values(), 0.5),
+        samples_per_second=rate or None,
         loss=loss,
         ranks=ranks,
         findings=findings,
-        skim=record.skim,
     )
 
 
-def _recent(own: list[Stretch]) -> list[Stretch]:
-    return [one for one in own if one.end > own[-1].end - _RECENT_SECONDS]
+def _recent(steady: list[Stretch]) -> Stretch:
+    return stretches.joined([s for s in steady if s.end > steady[-1].end - _RECENT_SECONDS])

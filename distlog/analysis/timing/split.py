@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -65,7 +65,6 @@ class Split(msgspec.Struct, kw_only=True):
     attempt: int
     ranks: list[RankTime]
     lines: list[CodeLine]
-    scale: float = 1  # above 1 where `ranks` are only some of the job's
 
     @property
     def median_step_ms(self) -> float | None:
@@ -78,7 +77,7 @@ class Split(msgspec.Struct, kw_only=True):
     @property
     def samples_per_second(self) -> float | None:
         """All ranks train on so many together."""
-        return sum(rank.samples_per_second or 0 for rank in self.ranks) * self.scale or None
+        return sum(rank.samples_per_second or 0 for rank in self.ranks) or None
 
     @property
     def spent_ms(self) -> Spent:
@@ -139,15 +138,18 @@ def named(stretch: Stretch) -> Spent:
 def periods(record: Record, attempt: int, most: int) -> list[Period]:
     """Equal spans of steps, without the first step."""
     ranks = record.derived(stretches.by_attempt)[attempt].values()
-    timed = [one for of_rank in ranks for one in of_rank if one.lengths_ms and not one.is_startup]
-    if not timed:
+
+    def timed() -> Iterator[Stretch]:
+        return (s for of_rank in ranks for s in of_rank if s.lengths_ms and not s.is_startup)
+
+    if not (spans := {(one.first_step, one.steps) for one in timed()}):
         return []
-    first = min(one.first_step for one in timed)
-    last = max(one.first_step + max(one.steps - 1, 0) for one in timed)
+    first = min(start for start, _ in spans)
+    last = max(start + max(count - 1, 0) for start, count in spans)
     width = math.ceil((last - first + 1) / most)
     spent = collections.defaultdict[int, list[float]](lambda: [0.0] * len(PARTS))
     steps = collections.Counter[int]()
-    for one in timed:
+    for one in timed():
         begin, end = one.first_step - first, one.first_step - first + one.steps
         for place in range(begin // width, (end - 1) // width + 1):
             inside = min(end, (place + 1) * width) - max(begin, place * width)
@@ -194,7 +196,7 @@ def _split(record: Record, attempt: int) -> Split:
     outcomes = record.derived(endings.by_attempt)
     ended = next(one for one in outcomes if one.attempt.number == attempt).ranks
     ranks = [_of_rank(rank, timed, _last_seen(ended.get(rank))) for rank, timed in by_rank.items()]
-    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank), scale=record.scale(attempt))
+    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank))
 
 
 def _last_seen(ending: Ending | None) -> float:
@@ -230,7 +232,7 @@ def _of_rank(rank: int, timed: list[Stretch], last_seen: float) -> RankTime:
     )
 
 
-def _lines(by_rank: dict[int, list[Stretch]]) -> list[CodeLine]:
+def _lines(by_rank: stretches.ByRank) -> list[CodeLine]:
     """Returns the lines outside the model, the costliest first."""
     found = collections.defaultdict[stretches.Line, dict[int, float]](dict)
     for rank, timed in by_rank.items():

@@ -6,13 +6,16 @@ the looks at the stack were.
 
 import collections
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+from msgspec.structs import replace
 
 from distlog.analysis.record import Record
-from distlog.analysis.timing import old_formats
 from distlog.analysis.timing.device_clock import DeviceClock
-from distlog.analysis.timing.old_formats import Windows
 from distlog.events.timing import (
     CHECKPOINT,
     COMMUNICATION,
@@ -34,11 +37,11 @@ _PAUSE_MS, _PAUSED_STEPS = (
     20,
     2,
 )  # the shortest pause, and the most steps that wait for one
+_IN_MEMORY_BYTES = 16 << 20
 Line = tuple[int, str]  # a part, and a line of the user's code
 
 
-@dataclass(slots=True)
-class Stretch:
+class Stretch(msgspec.Struct, array_like=True, gc=False):
     window: TimeWindow  # as it was recorded
     last_step: int | None
     steps: int
@@ -46,7 +49,7 @@ class Stretch:
     spent_ms: list[float]  # in the order of PARTS
     lengths_ms: list[float]
     samples: int = 0
-    lines_ms: dict[Line, float] = field(default_factory=dict)
+    lines_ms: dict[Line, float] = {}
     clock: str = HOST
     is_startup: bool = False  # all up to the end of the first step
     waits_for_pause: bool = False  # for another rank's evaluation or checkpoint
@@ -73,20 +76,82 @@ class Stretch:
         return bool(self.lengths_ms) and not (self.is_startup or self.waits_for_pause)
 
 
-def by_attempt(record: Record) -> dict[int, dict[int, list[Stretch]]]:
-    """Returns the stretches in order, by attempt and rank."""
-    return {one.number: _of_attempt(record, one.number) for one in record.manifest.attempts}
+class ByRank(Mapping[int, list[Stretch]]):
+    """One attempt's stretches. They lie in a temporary file, and are read a rank at a time.
+
+    A large run's do not fit in memory together, so reduce each rank's before reading the next.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._places: dict[int, tuple[int, int]] = {}  # each rank's offset and size
+        self._paused_steps: set[int] = set()
+
+    def add(self, ranks: list[int], stretches: list[Stretch]) -> None:
+        offset = self._file.seek(0, os.SEEK_END)
+        size = self._file.write(msgspec.msgpack.encode(stretches))
+        self._places |= dict.fromkeys(ranks, (offset, size))
+        for one in filter(_is_brief, stretches):
+            if one.pause_ms > _PAUSE_MS:
+                self._paused_steps.update(range(one.first_step, one.first_step + one.steps + 1))
+
+    def __getitem__(self, rank: int) -> list[Stretch]:
+        offset, size = self._places[rank]
+        self._file.seek(offset)
+        stretches = _decode(self._file.read(size))
+        # The others wait for a rank that saves or evaluates alone, in that step or the next.
+        waiting = [s for s in stretches if s.last_step in self._paused_steps and _is_brief(s)]
+        if sum(one.steps for one in waiting) < sum(one.steps for one in stretches) / 2:
+            for one in waiting:
+                one.waits_for_pause = True
+        return stretches
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._places))
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
-def steady(record: Record, attempt: int) -> dict[int, list[Stretch]]:
-    ranks = record.derived(by_attempt)[attempt].items()
-    chosen = {rank: [one for one in stretches if one.is_steady] for rank, stretches in ranks}
-    return {rank: stretches for rank, stretches in chosen.items() if stretches}
+_decode = msgspec.msgpack.Decoder(list[Stretch]).decode
+
+
+def _is_brief(stretch: Stretch) -> bool:
+    return 0 < stretch.steps <= _PAUSED_STEPS
+
+
+def by_attempt(record: Record) -> dict[int, ByRank]:
+    found = {attempt.number: ByRank() for attempt in record.manifest.attempts}
+    for attempt, ranks, events in record.by_rank(TimeWindow):
+        if windows := [(e.step, e.data) for e in events if len(e.data.spent_ms) == len(PARTS)]:
+            found[attempt].add(ranks, _of_rank(windows))
+    return found
+
+
+def steady(record: Record, attempt: int) -> Iterator[tuple[int, list[Stretch]]]:
+    """Yields each rank that has steady stretches, with those."""
+    for rank, stretches in record.derived(by_attempt)[attempt].items():
+        if chosen := [one for one in stretches if one.is_steady]:
+            yield rank, chosen
 
 
 def is_divided(record: Record) -> bool:
-    """The first release recorded only how long the steps took."""
-    return bool(record.typed(TimeWindow))
+    """The run recorded the parts of its steps, and not only their lengths."""
+    return TimeWindow.kind in record.kinds
+
+
+def joined(stretches: list[Stretch]) -> Stretch:
+    """Adds up one rank's consecutive stretches. Only the median of their lengths is kept."""
+    median_ms = step_quantile(stretches, 0.5)
+    return replace(
+        stretches[-1],
+        steps=sum(one.steps for one in stretches),
+        spent_ms=list(map(sum, zip(*(one.spent_ms for one in stretches), strict=True))),
+        lengths_ms=[] if median_ms is None else [median_ms],
+        samples=sum(one.samples for one in stretches),
+        lines_ms=lines_ms(stretches),
+    )
 
 
 def step_quantile(stretches: Iterable[Stretch], share: float) -> float | None:
@@ -107,22 +172,10 @@ def lines_ms(stretches: Iterable[Stretch]) -> collections.Counter[Line]:
     return total
 
 
-def _of_attempt(record: Record, attempt: int) -> dict[int, list[Stretch]]:
-    recorded: dict[int, Windows] = collections.defaultdict(list)
-    for event in record.typed(TimeWindow, attempt):
-        if len(event.data.spent_ms) == len(PARTS):
-            for rank in event.ranks:
-                recorded[rank].append((event.step, event.data))
-    windows = old_formats.upgraded(record, attempt, recorded)
-    ranks = {rank: _of_rank(windows[rank]) for rank in sorted(windows)}
-    _mark_waits_for_pauses(ranks)
-    return ranks
-
-
-def _of_rank(windows: Windows) -> list[Stretch]:
+def _of_rank(windows: list[tuple[int | None, TimeWindow]]) -> list[Stretch]:
     pools: dict[tuple[int, ...], list[Sampled]] = collections.defaultdict(list)
     for _, window in windows:
-        for part in IN_A_STEP:
+        for part in {sampled.measured for sampled in window.sampled}.intersection(IN_A_STEP):
             pools[_likeness(window, part)] += _looks(window, part)
     pooled = {key: _shares(looks) for key, looks in pools.items()}
     device = DeviceClock([window for _, window in windows])
@@ -136,9 +189,10 @@ def _of_rank(windows: Windows) -> list[Stretch]:
         made.is_startup, has_stepped = not has_stepped, has_stepped or window.steps > 0
         shares = {}
         for part in IN_A_STEP:
-            looks = _looks(window, part)
-            has_enough = sum(sampled.looks for sampled in looks) >= _ENOUGH_LOOKS
-            shares[part] = _shares(looks) if has_enough else pooled[_likeness(window, part)]
+            if sum(s.looks for s in window.sampled if s.measured == part) >= _ENOUGH_LOOKS:
+                shares[part] = _shares(_looks(window, part))
+            else:
+                shares[part] = pooled.get(_likeness(window, part), {})
         other_host_ms = spent[OTHER]
         if device.timed and made.steps and not made.is_startup:
             steps = range(made.first_step, made.first_step + made.steps)
@@ -184,20 +238,3 @@ def _divide(stretch: Stretch, shares: dict[int, dict[Line, float]], other_host_m
         spent[told] += ms
         lines[told, line] += ms
     stretch.lines_ms = {line: ms for line, ms in lines.items() if line[1] and ms}
-
-
-def _mark_waits_for_pauses(ranks: dict[int, list[Stretch]]) -> None:
-    """The others wait for a rank that saves or evaluates alone, in that step or the next."""
-    brief = {rank: [s for s in ranks[rank] if 0 < s.steps <= _PAUSED_STEPS] for rank in ranks}
-    paused = {
-        step
-        for stretches in brief.values()
-        for one in stretches
-        if one.pause_ms > _PAUSE_MS
-        for step in range(one.first_step, one.first_step + one.steps + 1)
-    }
-    for rank, stretches in ranks.items():
-        waiting = [one for one in brief[rank] if one.last_step in paused]
-        if sum(one.steps for one in waiting) < sum(one.steps for one in stretches) / 2:
-            for one in waiting:
-                one.waits_for_pause = True

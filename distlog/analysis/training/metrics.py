@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from distlog.analysis.failures import endings
 from distlog.analysis.record import Record
-from distlog.analysis.tables import Table
 from distlog.events.metrics import (
     AUTOMATIC,
     LOSS,
@@ -17,6 +16,7 @@ from distlog.events.metrics import (
     MetricValues,
     Window,
 )
+from distlog.merge.tables import Table
 
 
 def _waiting(record: Record) -> Iterator[dict[str, Any]]:

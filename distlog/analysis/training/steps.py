@@ -18,8 +18,10 @@ def phases_text(names: Iterable[str]) -> str:
 
 def last_step(record: Record, attempt: int) -> int | None:
     """Returns the last step whose time any rank recorded."""
-    [(step,)] = record.rows.fetch(
-        f"SELECT max(step) FROM {record.rows.source}"
-        f" WHERE attempt = {attempt} AND kind IN ('{TimeWindow.kind}', '{Steps.kind}')"
-    )
-    return None if step is None else int(step)
+    return record.derived(_last_steps).get(attempt)
+
+
+def _last_steps(record: Record) -> dict[int, int | None]:
+    query = f"""SELECT attempt, max(step) FROM {record.rows.source}
+        WHERE kind IN {TimeWindow.kind, Steps.kind} GROUP BY attempt"""
+    return dict(record.rows.fetch(query))

@@ -8,7 +8,7 @@ from distlog.analysis.findings import all_checks, examine
 from distlog.analysis.record import Record
 from distlog.events import collectives, ids, job, learning, measured, setup, tensors, training
 from distlog.events.metrics import MetricValues, SeriesPart, Window
-from distlog.events.timing import MemoryPoint, MemorySeries, TimeWindow
+from distlog.events.timing import MemoryPoint, MemorySeries, StepWaits, TimeWindow
 
 CODES = {code for check in all_checks() for code in check.codes}
 ENDINGS = {"crash", "killed", "hang"}
@@ -19,7 +19,7 @@ NEEDED_BY = {
     "process.memory": "memory_growth",
     "process.setup": "setup_mismatch",
     "metrics.loss": "loss_spike non_finite not_learning",
-    "torch.backward": "loss_spike non_finite not_learning replica_drift",
+    "torch.backward": "loss_spike non_finite not_learning replica_drift straggler",
     "torch.batches": "repeated_data",
     "torch.finiteness": "non_finite",
     "torch.ledger.calls": "collective_mismatch straggler",
@@ -63,8 +63,8 @@ def add_training(made, steps=20):
         times = TimeWindow(
             number=step, end_us=made.us, steps=1, spent_ms=spent_ms, lengths_ms=[100]
         )
+        times.waits = [StepWaits(step, "host", 100, {"0": 5})]
         made.add(times, step)
-        made.add(collectives.WaitTimes(clock="host", steps=[(step, 100, 5)]), step)
     point = MemoryPoint(made.us, steps, 1 << 20, 0, 1 << 30, None, None)
     return made.add(MemorySeries(points=[point], limit_bytes=1 << 31, limited_by="host"))
 

@@ -66,7 +66,7 @@ def test_a_stall_that_ended_is_a_note():
 
 def looked_at(steps, step_ms, waiting):
     """Makes a run as format 1 had it. `waiting` is in how many of 100 looks each rank waited."""
-    made = MadeUp()
+    made = MadeUp(format=1)
     for count, last in ((1, 0), (steps - 1, steps - 1)):
         window = job.Steps(count=count, total_ms=count * step_ms, max_ms=step_ms, phases_ms={})
         made.add(window, last)

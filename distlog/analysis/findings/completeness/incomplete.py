@@ -29,14 +29,6 @@ def find(record: Record) -> Iterator[Finding]:
             advice=" ".join(dict.fromkeys(advice for *_, advice in gaps)),
         )
     yield from _over_budget(record)
-    if record.skim:
-        yield Finding(
-            code="incomplete",
-            severity=NOTE,
-            summary=f"the run is large, so {record.skim.text}",
-            advice="A finding about those may hold for more ranks than it names. `distlog sql` and"
-            " `distlog.load` read all.",
-        )
     for what in dict.fromkeys(event.data.what for event in record.typed(Limit)):
         first = next(event for event in record.typed(Limit) if event.data.what == what)
         yield Finding(

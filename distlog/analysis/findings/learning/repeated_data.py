@@ -10,9 +10,9 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.tables import Table
 from distlog.events.learning import Batch, Epoch
 from distlog.events.ranks import name_ranks, parse_ranks
+from distlog.merge.tables import Table
 
 _LEAST_STEPS, _LEAST_SAME_BATCH = 3, 8
 _NEARLY_ALL = 0.8

@@ -19,6 +19,14 @@ _LEAST_SHARE_OF_RUN = 0.15
 _LEAST_STEPS = 8
 
 
+class _Waited(NamedTuple):
+    """The steps in which one rank waited."""
+
+    stretch: Stretch
+    since: int | None  # None if from the start
+    lasts: bool  # to the end
+
+
 class _Wait(NamedTuple):
     step_ms: float
     total_ms: float
@@ -30,18 +38,20 @@ _WORTH_A_WARNING = (_Wait(step_ms=15, total_ms=1000), _Wait(step_ms=1, total_ms=
 
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1]
-    ranks = stretches.steady(record, attempt.number)
     if not stretches.is_divided(record):
         return
-    waiting = {rank: found for rank, steady in ranks.items() if (found := _waiting(steady))}
-    if len(waiting) <= len(ranks) / 2:
+    ranks, waiting = 0, {}
+    for rank, steady in stretches.steady(record, attempt.number):
+        ranks += 1
+        if found := _waiting(steady):
+            since = None if found[0] is steady[0] else found[0].first_step
+            waiting[rank] = _Waited(stretches.joined(found), since, found[-1] is steady[-1])
+    if len(waiting) <= ranks / 2:
         return
-    firsts = sorted(waiting, key=lambda rank: waiting[rank][0].first_step)
-    rank = firsts[len(firsts) // 2]
-    steady, pooled = waiting[rank], [one for theirs in waiting.values() for one in theirs]
+    usual = sorted(waiting.values(), key=lambda one: one.since or 0)[len(waiting) // 2]
+    pooled = [one.stretch for one in waiting.values()]
     # A plain loop fetches a step's batch at the end of the step before.
-    is_from_start = steady[0] is ranks[rank][0]
-    step = 0 if is_from_start else steady[0].first_step + (not record.typed(Pipeline))
+    step = 0 if usual.since is None else usual.since + (not record.typed(Pipeline))
     wait_ms, step_ms = stretches.ms_a_step(pooled, DATA), stretches.ms_a_step(pooled)
     lines = [
         (line, ms) for (part, line), ms in stretches.lines_ms(pooled).most_common() if part == DATA
@@ -51,10 +61,10 @@ def find(record: Record) -> Iterator[Finding]:
     places = [line for line, ms in lines[:1] if ms > waited_ms / 3]
     if loader and loader.workers and loader.reads_at:  # the rank itself only waits for them
         places = [loader.reads_at]
-    everyone = sum(map(record.has_series_of, range(attempt.world_size)))
-    who = "every rank waits" if len(waiting) == everyone else f"{name_ranks(waiting)} wait"
-    until = "on" if steady[-1] is ranks[rank][-1] else f"to step {steady[-1].last_step}"
-    clock = "GPU's" if steady[-1].clock == DEVICE else "host's"
+    is_everyone = len(waiting) == attempt.world_size
+    who = "every rank waits" if is_everyone else f"{name_ranks(waiting)} wait"
+    until = "on" if usual.lasts else f"to step {usual.stretch.last_step}"
+    clock = "GPU's" if usual.stretch.clock == DEVICE else "host's"
     yield Finding(
         code="input_bound",
         severity=WARNING,

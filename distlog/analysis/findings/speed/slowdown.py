@@ -43,18 +43,16 @@ class _Slower(NamedTuple):
 
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1].number
-    ranks = stretches.steady(record, attempt)
     if not stretches.is_divided(record):
         return
-    slowed = {rank: found for rank, steady in ranks.items() if (found := _slower(steady))}
+    ranks = {rank: _slower(steady) for rank, steady in stretches.steady(record, attempt)}
+    slowed = sorted(filter(None, ranks.values()), key=lambda one: one.step)
     if len(slowed) <= len(ranks) / 2:
         return
-    slower = sorted(slowed.values(), key=lambda one: one.step)[len(slowed) // 2]
-    early = {rank: _within(steady, slower.early) for rank, steady in ranks.items()}
-    late = {rank: _within(steady, slower.late) for rank, steady in ranks.items()}
-    before, after = (
-        _median([s for steady in side.values() for s in steady]) for side in (early, late)
-    )
+    slower, early, late = slowed[len(slowed) // 2], {}, {}
+    for rank, steady in stretches.steady(record, attempt):
+        early[rank], late[rank] = _within(steady, slower.early), _within(steady, slower.late)
+    before, after = (_median([s for r in ranks for s in side[r]]) for side in (early, late))
     # A rank that only waits for the others is as slow as they are.
     grown = {r: ms_a_step(late[r], *_OWN_PARTS) - ms_a_step(early[r], *_OWN_PARTS) for r in ranks}
     causes = [rank for rank, ms in grown.items() if ms > (after - before) / 2]
@@ -96,7 +94,8 @@ def _within(steady: list[Stretch], steps: range) -> list[Stretch]:
         )
         return len(inside) / one.steps
 
-    return [one for one in steady if overlap(one) >= 0.5] or [max(steady, key=overlap)]
+    inside = [one for one in steady if overlap(one) >= 0.5]
+    return [stretches.joined(inside or [max(steady, key=overlap)])]
 
 
 def _steps_of(steady: list[Stretch]) -> range:

@@ -12,7 +12,7 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.timing import stretches
+from distlog.analysis.timing import stretches, waits
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.wording import count, number
 from distlog.events.collectives import COLLECTIVES
@@ -26,9 +26,25 @@ _MIN_TOTAL_MS = 1000  # likewise, over the whole of a short job
 _MIN_SHARE_OF_STEPS = 0.2  # gradients may be reduced in only some, but a checkpoint is rarer
 _MIN_SHARE_OF_DELAYS = 0.75  # where ranks take turns at being late, none is a straggler
 _MIN_SIGMAS = 4  # by which a share of looks must differ, to be no chance
-_RECENT_LOOKS, _RECENT_STEPS = 400, 16  # the fewest that stand for the last part of a run
+_RECENT_LOOKS = 400  # the fewest that stand for the last part of a run
 _ALIKE_STEPS = 0.8  # with fewer of the furthest rank's steps, a rank counts in another way
-Timed = dict[int, tuple[float, float]]  # by step: its length and the wait, in ms
+
+
+class _Looks(NamedTuple):
+    """Samples of a rank's stack. There are none if they are of too few steps to go by."""
+
+    total: int
+    waiting: int
+
+
+class _RankTimes(NamedTuple):
+    looks: _Looks
+    recent_looks: _Looks
+    last_step: int
+    after_startup: Stretch | None
+    # To wait for a rank that saves or evaluates alone is no fault.
+    paused_steps: set[int]
+    paused_ms: float
 
 
 class _Late(NamedTuple):
@@ -41,27 +57,32 @@ class _Late(NamedTuple):
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1]
     groups, enqueues = _comparable_groups(record, attempt.number)
-    by_rank = record.derived(stretches.by_attempt)[attempt.number]
-    timed, sampled = _wait_times(by_rank, enqueues), {} if enqueues else by_rank
-    # To wait for a rank that saves or evaluates alone is no fault.
-    paused, paused_share = _waits_for_pauses(by_rank)
+    times = record.derived(_times_by_rank)
     ended = record.derived(endings.by_attempt)[-1].ranks.values()
     reached = [ending.state.step or 0 for ending in ended if ending.state]
     late: list[_Late] = []
     # With uneven accumulation, one step's number means another moment on each rank.
     if min(reached, default=0) >= _ALIKE_STEPS * max(reached, default=0):
+        paused = {step for one in times.values() for step in one.paused_steps}
+        clocks, least = _clocks(enqueues), (_MIN_LOST_MS, _MIN_GAP)
+        late = _by_times(waits.delays(record, attempt.number, clocks, groups, paused, *least))
+    timed = [one.after_startup for one in times.values() if one.after_startup]
+    step_ms = stretches.step_quantile(timed, 0.5)
+    paused_share = sum(one.paused_ms for one in times.values()) / (
+        sum(s.total_ms for s in timed) or 1
+    )
+    # Waits inside compiled code are not timed.
+    if not late and step_ms and paused_share < _MIN_GAP / 3 and not enqueues:
         for ranks in groups:
-            late += _by_times({r: timed[r] for r in ranks if r in timed}, paused)
-    step_ms = stretches.step_quantile(_after_startup(by_rank), 0.5)
-    if not late and step_ms and paused_share < _MIN_GAP / 3:  # as for waits inside compiled code
-        for ranks in groups:
-            late += _by_samples({r: sampled[r] for r in ranks if r in sampled}, step_ms)
-    steps = max([0, *reached, *(of_rank[-1].last_step or 0 for of_rank in by_rank.values())])
+            late += _by_samples({r: times[r] for r in ranks if r in times}, step_ms)
+    steps = max([0, *reached, *(one.last_step for one in times.values())])
     late = [one for one in late if one.lost_ms * steps >= _MIN_TOTAL_MS]
     if not late:
         return
     ranks, slowest = sorted({one.rank for one in late}), max(late, key=lambda one: one.lost_ms)
-    evidence = [slowest.evidence, *_busy_lines(slowest.rank, sampled.get(slowest.rank, []))]
+    evidence, by_rank = [slowest.evidence], record.derived(stretches.by_attempt)[attempt.number]
+    if not enqueues:
+        evidence += _busy_lines(slowest.rank, by_rank.get(slowest.rank, []))
     if hosts := [host for host, there in attempt.hosts.items() if set(there) & set(ranks)]:
         evidence.append(f"Host: {', '.join(hosts[:8])}.")
     yield Finding(
@@ -76,16 +97,21 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-def _after_startup(by_rank: dict[int, list[Stretch]]) -> list[Stretch]:
-    return [one for of_rank in by_rank.values() for one in of_rank if not one.is_startup]
-
-
-def _waits_for_pauses(by_rank: dict[int, list[Stretch]]) -> tuple[set[int], float]:
-    """Returns the steps in which ranks waited for a pause, and their share of the time."""
-    timed = _after_startup(by_rank)
-    waits = [one for one in timed if one.waits_for_pause]
-    steps = {step for one in waits for step in range(one.first_step, one.first_step + one.steps)}
-    return steps, sum(one.stepping_ms for one in waits) / (sum(s.total_ms for s in timed) or 1)
+def _times_by_rank(record: Record) -> dict[int, _RankTimes]:
+    found = {}
+    attempt = record.manifest.attempts[-1].number
+    for rank, of_rank in record.derived(stretches.by_attempt)[attempt].items():
+        timed = [one for one in of_rank if not one.is_startup]
+        paused = [one for one in timed if one.waits_for_pause]
+        found[rank] = _RankTimes(
+            looks=_looks(of_rank),
+            recent_looks=_looks(_recent(of_rank)),
+            last_step=of_rank[-1].last_step or 0,
+            after_startup=stretches.joined(timed) if timed else None,
+            paused_steps={one.first_step + place for one in paused for place in range(one.steps)},
+            paused_ms=sum(one.stepping_ms for one in paused),
+        )
+    return found
 
 
 def _comparable_groups(record: Record, attempt: int) -> tuple[list[list[int]], bool]:
@@ -107,66 +133,44 @@ def _is_part_of_steps(group: GroupCalls, ledgers: Ledgers) -> bool:
     return share is None or share >= _MIN_SHARE_OF_STEPS
 
 
-def _wait_times(by_rank: dict[int, list[Stretch]], enqueues: bool) -> dict[int, Timed]:
-    """Adds up the groups: a rank that waits in one is late in the next through no fault of its own.
-
-    Where calls only enqueue, a host that waits for its own device looks late and is not.
-    """
-    clocks = (DEVICE,) if enqueues else (DEVICE, HOST)
-    timed: dict[int, Timed] = collections.defaultdict(dict)
-    for rank, of_rank in by_rank.items():
-        for waits in (waits for one in of_rank for waits in one.window.waits):
-            if waits.clock in clocks:
-                timed[rank][waits.step] = waits.step_ms, sum(waits.groups_ms.values())
-    return timed
+def _clocks(enqueues: bool) -> list[str]:
+    """Where calls only enqueue, a host that waits for its own device looks late and is not."""
+    return [DEVICE] if enqueues else [DEVICE, HOST]
 
 
-def _usual(values: list[float]) -> float:
-    return sorted(values)[len(values) * 3 // 4]  # up to half of the ranks may be late
-
-
-def _by_times(timed: dict[int, Timed], paused: set[int]) -> list[_Late]:
-    """The whole run, then its last part: a rank can turn slow late."""
-    if len(timed) < 2:
-        return []
-    steps = sorted(set.intersection(*(set(of_rank) for of_rank in timed.values())) - paused)
-    return _late_in(timed, steps) or _late_in(timed, steps[-max(len(steps) // 4, _RECENT_STEPS) :])
-
-
-def _late_in(timed: dict[int, Timed], steps: list[int]) -> list[_Late]:
-    gaps: dict[int, list[float]] = collections.defaultdict(list)
-    total_ms, delayed_steps = 0.0, 0
-    for step in steps:
-        length = _usual([of_rank[step][0] for of_rank in timed.values()])
-        usual = _usual([of_rank[step][1] for of_rank in timed.values()])
-        least = max(_MIN_LOST_MS, _MIN_GAP * length)
-        late = [rank for rank, of_rank in timed.items() if usual - of_rank[step][1] >= least]
-        for rank in late:
-            gaps[rank].append(usual - timed[rank][step][1])
-        total_ms, delayed_steps = total_ms + length, delayed_steps + bool(late)
-    often = max(_MIN_STEPS, _MIN_SHARE_OF_STEPS * len(steps), _MIN_SHARE_OF_DELAYS * delayed_steps)
+def _by_times(delays: list[waits.Delays]) -> list[_Late]:
+    """The whole run counts first, and then its last part: a rank can turn slow late."""
+    lasting = list(filter(_is_lasting, delays))
+    late_throughout = {one.peers for one in lasting if not one.is_recent}
     return [
         _Late(
-            rank,
-            sum(delays) / len(steps),
-            total_ms / len(steps),
-            f"Rank {rank} was late for its collectives in {len(delays):,} of"
-            f" {count(len(steps), 'timed step')},"
-            f" by {number(sum(delays) / len(delays))} ms on average.",
+            one.rank,
+            one.late_ms / one.steps,
+            one.total_ms / one.steps,
+            f"Rank {one.rank} was late for its collectives in {one.late_steps:,} of"
+            f" {count(one.steps, 'timed step')},"
+            f" by {number(one.late_ms / one.late_steps)} ms on average.",
         )
-        for rank, delays in gaps.items()
-        if len(delays) >= often
-        and sum(delays) >= max(_MIN_GAP * total_ms, _MIN_LOST_MS * len(steps))
+        for one in lasting
+        if not (one.is_recent and one.peers in late_throughout)
     ]
 
 
-def _by_samples(by_rank: dict[int, list[Stretch]], step_ms: float) -> list[_Late]:
-    recent = {rank: _recent(of_rank) for rank, of_rank in by_rank.items()}
-    return _seldom_waiting(by_rank, step_ms) or _seldom_waiting(recent, step_ms)
+def _is_lasting(delays: waits.Delays) -> bool:
+    steps, delayed = delays.steps, delays.delayed_steps
+    often = max(_MIN_STEPS, _MIN_SHARE_OF_STEPS * steps, _MIN_SHARE_OF_DELAYS * delayed)
+    much_ms = max(_MIN_GAP * delays.total_ms, _MIN_LOST_MS * steps)
+    return delays.late_steps >= often and delays.late_ms >= much_ms
+
+
+def _by_samples(times: dict[int, _RankTimes], step_ms: float) -> list[_Late]:
+    whole = {rank: one.looks for rank, one in times.items()}
+    recent = {rank: one.recent_looks for rank, one in times.items()}
+    return _seldom_waiting(whole, step_ms) or _seldom_waiting(recent, step_ms)
 
 
 def _recent(of_rank: list[Stretch]) -> list[Stretch]:
-    left = max(_looks(of_rank) // 4, _RECENT_LOOKS)
+    left = max(_looks(of_rank).total // 4, _RECENT_LOOKS)
     for place in reversed(range(len(of_rank))):
         left -= of_rank[place].window.looks
         if left <= 0:
@@ -174,19 +178,19 @@ def _recent(of_rank: list[Stretch]) -> list[Stretch]:
     return of_rank
 
 
-def _looks(of_rank: list[Stretch]) -> int:
-    """Returns 0 where they are of too few steps to go by."""
-    has_enough = sum(one.steps for one in of_rank) >= _MIN_STEPS
-    return sum(one.window.looks for one in of_rank) if has_enough else 0
+def _looks(of_rank: list[Stretch]) -> _Looks:
+    if sum(one.steps for one in of_rank) < _MIN_STEPS:
+        return _Looks(0, 0)
+    windows = [one.window for one in of_rank]
+    return _Looks(sum(w.looks for w in windows), sum(w.waiting_looks for w in windows))
 
 
-def _seldom_waiting(by_rank: dict[int, list[Stretch]], step_ms: float) -> list[_Late]:
-    samples = {rank: looks for rank, of_rank in by_rank.items() if (looks := _looks(of_rank))}
+def _seldom_waiting(by_rank: dict[int, _Looks], step_ms: float) -> list[_Late]:
+    samples = {rank: looks.total for rank, looks in by_rank.items() if looks.total}
     if len(samples) < 2:
         return []
-    waiting = {rank: sum(one.window.waiting_looks for one in by_rank[rank]) for rank in samples}
-    shares = {rank: waiting[rank] / looks for rank, looks in samples.items()}
-    usual = _usual(list(shares.values()))
+    shares = {rank: by_rank[rank].waiting / total for rank, total in samples.items()}
+    usual = sorted(shares.values())[len(shares) * 3 // 4]  # up to half of the ranks may be late
 
     def is_late(rank: int) -> bool:
         gap, pooled = usual - shares[rank], (usual + shares[rank]) / 2
@@ -226,11 +230,10 @@ def _waits_of_peers(record: Record) -> facts.Lack | None:
         return lack
     attempt = record.manifest.attempts[-1].number
     groups, enqueues = _comparable_groups(record, attempt)
-    by_rank = record.derived(stretches.by_attempt)[attempt]
-    timed = _wait_times(by_rank, enqueues)
-    known = {rank for rank, steps in timed.items() if len(steps) >= _MIN_STEPS}
+    timed = waits.timed_steps(record, attempt, _clocks(enqueues))
+    known = {rank for rank, steps in timed.items() if steps >= _MIN_STEPS}
     if not enqueues:
-        known |= {rank for rank, of_rank in by_rank.items() if _looks(of_rank)}
+        known |= {rank for rank, one in record.derived(_times_by_rank).items() if one.looks.total}
     return facts.require(
         any(len(known.intersection(ranks)) > 1 for ranks in groups),
         f"no two ranks that do like work had their waits timed for {_MIN_STEPS} steps",

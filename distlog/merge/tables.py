@@ -33,7 +33,8 @@ def build(table: Table, rows: Rows, unwritten: Iterable[dict[str, Any]]) -> Rows
             file.writelines(json.dumps(event) + "\n" for event in unwritten)
             if file.tell():
                 events += f""" UNION ALL BY NAME FROM read_json({file_literal(more)},
-                    columns = {{attempt: 'INTEGER', ranks: 'INTEGER[]', data: 'JSON'}},
+                    columns = {{attempt: 'INTEGER', ranks: 'INTEGER[]', step: 'BIGINT',
+                        data: 'JSON'}},
                     format = 'newline_delimited', hive_partitioning = false,
                     maximum_object_size = {MAX_LINE_BYTES})"""
         copy = f"COPY (WITH events AS ({events}) FROM ({table.query})) TO {literal(target)}"
