@@ -1,4 +1,4 @@
-"""Where the time and the memory went."""
+"""Shows where the time and the memory went."""
 
 import collections
 
@@ -83,7 +83,7 @@ def _split_views(record: Record, found: Split) -> list[View]:
 
 
 def _phases(by_rank: dict[int, split.Spent]) -> list[View]:
-    """Forward, backward and a pipeline's own phases, which the split does not tell apart."""
+    """Draws forward, backward and a pipeline's phases, which the split does not tell apart."""
     spent = collections.defaultdict[str, float](float)
     for of_rank in by_rank.values():
         for name, ms in of_rank.items():
