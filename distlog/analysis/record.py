@@ -130,7 +130,7 @@ class Record:
         if not (rows := self.table(table)):
             return iter(())
         numbered = f"SELECT *, file_row_number AS place FROM {rows.source}"
-        return rows.fetch(f"WITH {table.name} AS NOT MATERIALIZED ({numbered}) FROM ({query})")
+        return rows.query(f"WITH {table.name} AS NOT MATERIALIZED ({numbered}) FROM ({query})")
 
     def unreadable(self) -> list[Event]:
         """Returns the built-in events whose fields do not fit their kind, each with a `reason`."""

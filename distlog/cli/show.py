@@ -71,7 +71,7 @@ def _integrations(summary: Summary) -> list[tuple[str, str]]:
         chosen = [known for known in summary.integrations if known.state == state]
         return ", ".join(f"{i.name} ({i.reason})" if i.reason else i.name for i in chosen)
 
-    if not summary.integrations:  # the first release recorded only the hooks that failed
+    if not summary.integrations:  # the run has no list of them
         return [(UNAVAILABLE, ", ".join(summary.unavailable_hooks))]
     return [(state, named(state)) for state in (ATTACHED, UNAVAILABLE, DISABLED)]
 

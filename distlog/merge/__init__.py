@@ -1,1 +1,1 @@
-"""From spools to the merged Parquet file, the manifest and job.log."""
+"""Merges spools into a Parquet file, the manifest and job.log, and reads that file."""

@@ -70,12 +70,16 @@ class Rows:
         self.source = source_of(self.file)
         self._unreadable: dict[str, dict[int, Event]] = {}  # by each kind that was read, and row
 
+    def query(self, query: str) -> Iterator[Any]:
+        with self.db.cursor() as cursor:
+            cursor.execute(query)
+            while batch := cursor.fetchmany(500):
+                yield from batch
+
     def fetch(self, query: str) -> Iterator[Any]:
+        """Runs a query that can fail only if the file is damaged."""
         try:
-            with self.db.cursor() as cursor:
-                cursor.execute(query)
-                while batch := cursor.fetchmany(500):
-                    yield from batch
+            yield from self.query(query)
         except duckdb.Error as error:
             raise damaged(error) from error
 

@@ -38,5 +38,5 @@ def build(table: Table, rows: Rows, unwritten: Iterable[dict[str, Any]]) -> Rows
                     format = 'newline_delimited', hive_partitioning = false,
                     maximum_object_size = {MAX_LINE_BYTES})"""
         copy = f"COPY (WITH events AS ({events}) FROM ({table.query})) TO {literal(target)}"
-        list(rows.fetch(copy))
+        list(rows.query(copy))
         return Rows(rows.db, target)

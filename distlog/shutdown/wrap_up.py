@@ -21,7 +21,7 @@ from distlog.store.reader import Follower
 
 
 def own_verdict(place: Place, ranks: list[int]) -> str:
-    """What one node can tell from its own record: that it was stopped, or a rank of its failed."""
+    """Says what one node can tell by itself: that it was stopped, or that its rank failed."""
     from distlog.analysis.findings.failed import failure
     from distlog.analysis.findings.finding import ERROR, verdict
     from distlog.analysis.record import Record

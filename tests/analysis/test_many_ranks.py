@@ -105,3 +105,16 @@ def test_a_value_counts_once_if_it_was_written_and_still_waited_and_damage_costs
     state.metrics = [Waiting(0, point.step, *point) for point in points[1:]]
     rows = made.exits(0, -9, state).load().sql("SELECT step, value FROM metrics")
     assert rows == [{"step": 0, "value": 10}, {"step": 1, "value": 9}, {"step": 2, "value": 8}]
+
+
+def test_an_impossible_step_costs_only_its_value():
+    points = [Point(0, 1, 0.5), Point(10**19, 2, 0.4)]
+    values = MetricValues(series=[SeriesPart(name="loss", source=LOSS, serial=0, points=points)])
+    assert MadeUp(1).add(values, 1).load().sql("SELECT value FROM metrics") == [{"value": 0.5}]
+
+
+def test_a_table_that_cannot_be_written_does_not_cost_the_verdict(monkeypatch):
+    monkeypatch.setattr("distlog.merge.tables.literal", lambda path: "'raised on purpose/table'")
+    findings = add_losses(MadeUp(2)).raises(1, "bad batch").load().findings
+    assert (findings[0].code, findings[0].ranks) == ("crash", [1])
+    assert any("not checked for non_finite" in finding.summary for finding in findings)

@@ -35,7 +35,7 @@ def _code() -> bytes:
 
 
 class Cache:
-    """For the runs of one directory. Whatever goes wrong here only costs time."""
+    """The cache of one directory's runs. Whatever goes wrong here only costs time."""
 
     def __init__(self, directory: Path) -> None:
         self._folder = cache_dir(f"views of {directory.resolve()}")

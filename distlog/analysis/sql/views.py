@@ -121,8 +121,8 @@ def _ids(record: Record) -> Iterator[Row]:
 
 def _times(record: Record) -> Iterator[Row]:
     for attempt, ranks in record.derived(stretches.by_attempt).items():
-        for rank, own in ranks.items():
-            for one in own:
+        for rank, timed in ranks.items():
+            for one in timed:
                 yield {f"{name}_ms": ms for name, ms in split.named(one).items()} | {
                     "time": one.end,
                     "attempt": attempt,

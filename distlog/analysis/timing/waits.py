@@ -12,8 +12,9 @@ from distlog.merge.tables import Table
 WAITS = Table(
     "waits",
     (TimeWindow,),
-    """SELECT attempt, unnest(ranks) AS rank, w[1]::BIGINT AS step, w[2] ->> '$' AS clock,
-        w[3]::DOUBLE AS step_ms, coalesce(list_sum((w[4] ->> '$.*')::DOUBLE[]), 0) AS waited_ms
+    """SELECT attempt, unnest(ranks) AS rank, TRY_CAST(w[1] AS BIGINT) AS step,
+        w[2] ->> '$' AS clock, w[3]::DOUBLE AS step_ms,
+        coalesce(list_sum((w[4] ->> '$.*')::DOUBLE[]), 0) AS waited_ms
     FROM (SELECT *, unnest(from_json(data, '{"waits": [["JSON"]]}').waits) AS w FROM events)""",
 )
 _RECENT_STEPS = 16  # the fewest that stand for the last part of a run

@@ -107,9 +107,9 @@ def _passes(record: Record) -> dict[tuple[_Key, int, int, object], _Shards]:
     for event in record.typed(Eviction):
         for shard in event.data.shards:
             key = ((event.data.method, shard.table), event.attempt, event.data.iteration)
-            own = [(key, event.step, rank) for rank in event.ranks or [0]]
-            repeat = max(repeats[place] for place in own)
-            repeats.update(own)
+            places = [(key, event.step, rank) for rank in event.ranks or [0]]
+            repeat = max(repeats[place] for place in places)
+            repeats.update(places)
             seen = found.setdefault((*key, (event.step, repeat)), _Shards(event.step))
             twin = seen.by_offset.get(shard.row_offset, shard)
             seen.by_offset[shard.row_offset] = max(twin, shard, key=lambda s: s.evicted_rows)
@@ -132,8 +132,8 @@ def _add_unmapped(record: Record, tables: dict[_Key, TableEvictions]) -> None:
         for at, counts in ordered:
             by_pass[bisect.bisect_right(moments, at) - 1].append(counts)
         before_any_pass = by_pass.pop(-1, [])  # ZCH starts empty, so these all overflow
-        for index, own in by_pass.items():
-            table.passes[index].unmapped_share = _share(own)
+        for index, of_pass in by_pass.items():
+            table.passes[index].unmapped_share = _share(of_pass)
         settled = [counts for _, counts in ordered[len(before_any_pass) :]] or before_any_pass
         table.unmapped_share = _share(settled[len(settled) // 2 :])
 
@@ -152,7 +152,7 @@ def _add_shards(record: Record, tables: dict[_Key, TableEvictions]) -> None:
             samples[(event.data.method, seen.table), rank].append([seen.unmapped, seen.ids])
     for key, held in latest.items():
         later = {rank: _settled(samples[key, rank]) for rank in held}
-        ids = {rank: sum(count for _, count in own) for rank, own in later.items()}
+        ids = {rank: sum(count for _, count in counts) for rank, counts in later.items()}
         tables[key].shards = [
             ShardUse(
                 rank=rank,

@@ -45,7 +45,7 @@ class TableIds(msgspec.Struct, kw_only=True):
 
 
 def table_ids(record: Record) -> list[TableIds]:
-    """Of the last attempt that has any, the busiest first."""
+    """Returns the profiles of the last attempt that has any, the busiest table first."""
     events = record.typed(IdProfile)
     attempt = events[-1].attempt if events else 0
     configs = {
@@ -77,11 +77,11 @@ def _table(config: TableConfig, batches: int, by_rank: dict[int, ShardIds]) -> T
     shards = [
         ShardLoad(
             row_offset=offset,
-            ranks=list(own),
-            share=sum(part.lookups for part in own.values()) / max(lookups, 1),
-            distinct_ids=_union(list(own.values())),
+            ranks=list(holders),
+            share=sum(part.lookups for part in holders.values()) / max(lookups, 1),
+            distinct_ids=_union(list(holders.values())),
         )
-        for offset, own in sorted(replicas.items())
+        for offset, holders in sorted(replicas.items())
     ]
     ids = sum(shard.distinct_ids for shard in shards)
     hot: collections.Counter[int] = collections.Counter()

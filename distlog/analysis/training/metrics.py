@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from distlog.analysis.failures import endings
 from distlog.analysis.record import Record
+from distlog.events.codec import MAX_NUMBER
 from distlog.events.metrics import (
     AUTOMATIC,
     LOSS,
@@ -76,7 +77,7 @@ METRICS = Table(
         FROM parts JOIN series USING (attempt, rank, name, source)
         -- A kill may come between a batch's event and the clearing of its values.
         WHERE row IS NOT NULL OR serial >= coalesce(written, 0)
-    )
+    ) WHERE greatest(abs(w[1]), abs(w[2]), abs(w[3]), w[4]) < {MAX_NUMBER} AND w[4] >= 1
     ORDER BY list_position({list(AUTOMATIC)}, source), name, attempt, rank, row, part, position""",
     _waiting,
 )

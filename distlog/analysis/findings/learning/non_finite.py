@@ -121,7 +121,7 @@ def _add_module(finding: Finding, record: Record, attempt: int, step: int) -> No
 
 
 def _in_output(record: Record, events: list[_Event]) -> Finding:
-    """For a job whose backward passes have no scalar loss, or never got this one."""
+    """Goes by the model's output, where no backward pass was given the bad loss."""
     last = {rank: event for event in events for rank in event.ranks if event.data.loss is not None}
     lasting = [rank for rank, event in last.items() if _is_bad(event)]
     bad = list(filter(_is_bad, events))
@@ -171,7 +171,7 @@ def _blame(finding: Finding, firsts: list[_Event], step: int) -> None:
 
 
 def _first_module(record: Record, attempt: int, step: int) -> TensorSummary | None:
-    """From the step before on, since a bad gradient spoils the next step's weights."""
+    """Looks from the step before on, since a bad gradient spoils the next step's weights."""
     seen = [t for t in tensors(record, steps=(step - 2, step)) if t.attempt == attempt]
     masks = {t.label for t in seen if t.step < step and t.infinities and not t.gradient}
     for at in (step - 1, step):

@@ -106,7 +106,7 @@ def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
 
 
 def _averages(site: CallSite, described: CheckedWeights) -> bool:
-    """A call of the script's own, on as many values as one of the weights or all of them have."""
+    """The script makes this call itself, on as many values as one weight or all of them have."""
     callers = " ".join([site.via or "", *site.stack])
     if "post_localSGD" in callers or "model_averaging" in callers:
         return True
