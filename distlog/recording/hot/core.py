@@ -53,10 +53,10 @@ class Core:
         self.beat()
 
     def end_lap(self) -> Lap:
-        # A signal handler that raises may have kept a wrapper from leaving its part.
+        # A signal handler that raises may have kept a wrapper from leaving its part or section.
         self.leave(self.part if self.part <= COMPUTE else OTHER)
         self._charge_phase(self.since)
-        lap, self.lap = self.lap, Lap()
+        lap, self.lap, self._section = self.lap, Lap(), None
         return lap
 
     def begin_step(self, step: int, phase: int) -> None:
