@@ -23,7 +23,7 @@ demo: $(READY)
 	"$(BIN)/python" examples/demo.py
 
 quick: compiled
-	"$(BIN)/pytest" -n 2 -m "not slow"
+	"$(BIN)/pytest" -n 2 --logic -m "not slow" tests
 
 test: lint frameworks compiled
 	"$(BIN)/pytest" -n 2

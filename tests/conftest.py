@@ -28,6 +28,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--logic", action="store_true", help="collect only the tests of logic")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("logic") and collection_path.is_file() and not is_logic(collection_path):
+        return True
+
+
 def pytest_collection_modifyitems(config, items):
     """The tests for the fake GPUs run there and nowhere else, and no others run there."""
 
