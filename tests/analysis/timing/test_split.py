@@ -115,7 +115,7 @@ def test_on_a_gpu_of_format_2_the_parts_are_the_devices_and_say_so():
         Sampled(0, 0, "train.py:9 in log", 30, 800),
         Sampled(0, 2, "train.py:3 in rows", 4, 100),
     ]
-    made = MadeUp(1).add(window(0, 900), 9)
+    made = MadeUp(1, format=2).add(window(0, 900), 9)
     made.add(window(1, 900, lengths_ms=[100], sampled=looks, device_ms=[5, 95, 0, 0, 0, 0]), 19)
     run = made.add(WaitTimes(clock="device", steps=[(12, 100, 20)])).load()
     [rank] = cli_json("perf", run.path)["ranks"]
