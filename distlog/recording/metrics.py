@@ -25,7 +25,7 @@ _MAX_WAIT_US = 30_000_000  # other nodes see only events
 _ESSENTIAL_EVENTS = 30
 
 
-class Series:
+class LiveSeries:
     def __init__(self, number: int, name: str, source: str) -> None:
         self.number, self.name, self.source = number, name, source
         self.values = 0
@@ -38,15 +38,15 @@ class Metrics:
         self.is_safe_to_wait = False  # once the ring is in a progress record
         self.save_windows: Callable[[list[OpenWindow]], None] = lambda windows: None
         self._core, self._emit = core, emit
-        self._with_open_window: set[Series] = set()
-        self._series: dict[tuple[str, str], Series] = {}
-        self._waiting: collections.deque[tuple[Series, int, int, float]] = collections.deque()
+        self._with_open_window: set[LiveSeries] = set()
+        self._series: dict[tuple[str, str], LiveSeries] = {}
+        self._waiting: collections.deque[tuple[LiveSeries, int, int, float]] = collections.deque()
         self._flushing = threading.Lock()
         self._due_us = time_ns() // 1000 + _MAX_WAIT_US
         self._notable = 0
         self._is_full = False
 
-    def series(self, name: str, source: str) -> Series | None:
+    def series(self, name: str, source: str) -> LiveSeries | None:
         """Returns None once there are too many, as when a script puts the step into the name."""
         key = (name[:_MAX_NAME_CHARACTERS], source)
         if key not in self._series and not self._is_full:
@@ -54,7 +54,7 @@ class Metrics:
             if self._is_full:
                 self._emit(Limit(what=f"metrics with new names, after {MAX_SERIES:,}"))
             else:
-                made = self._series[key] = Series(len(self._series), *key)
+                made = self._series[key] = LiveSeries(len(self._series), *key)
                 if self.is_safe_to_wait:
                     self._emit(MetricName(number=made.number, name=made.name, source=source))
         return self._series.get(key)
@@ -71,7 +71,7 @@ class Metrics:
         for made in list(self._series.values()):
             self._emit(MetricName(number=made.number, name=made.name, source=made.source))
 
-    def add(self, series: Series | None, step: int, value: float) -> None:
+    def add(self, series: LiveSeries | None, step: int, value: float) -> None:
         if series is None:
             return
         us, slot = time_ns() // 1000, len(self._waiting)
@@ -85,7 +85,7 @@ class Metrics:
         elif slot >= METRIC_SLOTS - 1:
             self._condense(closing=False)
 
-    def add_if_changed(self, series: Series | None, step: int, value: float) -> None:
+    def add_if_changed(self, series: LiveSeries | None, step: int, value: float) -> None:
         if series and value != series.last:
             self.add(series, step, value)
 
@@ -100,7 +100,7 @@ class Metrics:
         if not self._flushing.acquire(blocking=False):
             return
         try:
-            points: dict[Series, list[Point]] = collections.defaultdict(list)
+            points: dict[LiveSeries, list[Point]] = collections.defaultdict(list)
             while self._waiting:
                 series, *fields = self._waiting.popleft()
                 points[series].append(Point._make(fields))
@@ -121,7 +121,7 @@ class Metrics:
         if complete := [part for part, _ in parts if part.points or part.windows]:
             self._emit(kind(series=complete))
 
-    def _save_open_windows(self, candidates: set[Series]) -> None:
+    def _save_open_windows(self, candidates: set[LiveSeries]) -> None:
         windows = {
             series: OpenWindow(series.number, series.condenser.closed_values, window)
             for series in candidates

@@ -10,11 +10,12 @@ from distlog.integrations.metrics import values
 from distlog.integrations.torchrec import allocation
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.metrics import Series
+from distlog.recording.metrics import LiveSeries
 from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
 
-_series: weakref.WeakKeyDictionary[Any, Series | None] = weakref.WeakKeyDictionary()  # by kernel
+# These are by kernel.
+_series: weakref.WeakKeyDictionary[Any, LiveSeries | None] = weakref.WeakKeyDictionary()
 
 
 def _attach(module: Any) -> None:

@@ -19,7 +19,7 @@ from distlog.integrations.torch import (
 )
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.integration import Integration
-from distlog.recording.metrics import Series
+from distlog.recording.metrics import LiveSeries
 from distlog.recording.recorder import active
 
 _MAX_KINDS, _MAX_LOSSES = 64, 16
@@ -68,7 +68,7 @@ def _calling_places() -> tuple[int, int]:
 class _Losses:
     def __init__(self) -> None:
         self.weights: list[set[int]] = []  # the ids of those that each loss reaches
-        self.known: dict[_Kind, tuple[int, Series | None]] = {}
+        self.known: dict[_Kind, tuple[int, LiveSeries | None]] = {}
         self.number = self.step = 0  # of the latest
         self.clips = 0  # of the gradients, since the latest pass
         self.parts = 1  # what a framework has divided the loss by, to accumulate gradients
@@ -131,7 +131,9 @@ class _Losses:
         ]
         return min(alike)[1] if alike else len(self.weights)
 
-    def _record(self, known: tuple[int, Series | None], loss: Any, scaled: Scaled | None) -> None:
+    def _record(
+        self, known: tuple[int, LiveSeries | None], loss: Any, scaled: Scaled | None
+    ) -> None:
         self.number, series = known
         torch, recorder = sys.modules["torch"], active()
         step = self.step = recorder.steps.in_training
@@ -161,7 +163,7 @@ class _Losses:
             read()
 
 
-def _series(number: int) -> tuple[int, Series | None]:
+def _series(number: int) -> tuple[int, LiveSeries | None]:
     return number, active().metrics.series(values.numbered("loss", number), LOSS)
 
 
