@@ -1,10 +1,11 @@
-"""Watches one attempt's workers from outside: their output, memory and progress."""
+"""Watches one attempt's workers from outside: their output, devices, memory and progress."""
 
 import contextlib
 import time
 
 from distlog.events.job import Stall
 from distlog.node.handle import Assignment
+from distlog.node.hardware.watch import HardwareWatch
 from distlog.node.memory import MemoryWatch
 from distlog.node.native_output import NativeOutput
 from distlog.recording.guard import guarded
@@ -24,6 +25,7 @@ class AttemptWatch:
         )
         self._outputs = [NativeOutput(self.place, *item) for item in assignment.outputs.items()]
         self._ledgers = StoredLedgers()
+        self._hardware = HardwareWatch(self.place, assignment.pids, self.spool)
         self._sampled = 0.0
 
     @guarded
@@ -31,6 +33,7 @@ class AttemptWatch:
         """Returns whether a rank has just stalled."""
         for output in self._outputs:
             output.read(ending)
+        self._hardware.watch(ending)
         if not ending and time.monotonic() - self._sampled < 0.45:
             return False
         self._sampled = time.monotonic()

@@ -1,0 +1,1 @@
+"""Samples the GPUs and network ports that a node's ranks use, from outside the ranks."""
