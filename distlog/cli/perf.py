@@ -2,6 +2,7 @@ import os
 
 import click
 
+from distlog.analysis.hardware import figures
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
 from distlog.analysis.timing.goodput import goodput
@@ -36,6 +37,7 @@ def command(run: str | None, attempt: int | None, everything: bool, as_json: boo
     else:
         _print_summary(record, found)
         _print_ranks(found, everything)
+        _print_gpus(record, found.attempt, everything)
         _print_periods(record, found)
         _print_lines(found, everything)
         _print_transfers(record, found.attempt, everything)
@@ -48,6 +50,7 @@ def _as_json(record: Record, found: Split) -> dict[str, object]:
         "periods": split.periods(record, found.attempt, _JSON_PERIODS),
         "lines": found.lines,
         "memory": memory.peaks(record, found.attempt),
+        "gpus": figures.of_attempt(record, found.attempt),
         "checkpoints": [
             t for t in record.derived(checkpoints.transfers) if t.attempt == found.attempt
         ],
@@ -111,6 +114,25 @@ def _print_ranks(found: Split, everything: bool) -> None:
 
 def _cell(ms: float) -> str:
     return span(ms) if ms else "-"
+
+
+def _print_gpus(record: Record, attempt: int, everything: bool) -> None:
+    gpus = figures.of_attempt(record, attempt)
+    is_cut = len(gpus) > _SHOWN_RANKS and not everything
+    rows = [
+        [
+            gpu.rank,
+            gpu.gpu,
+            *(figures.text(gpu, name) for name in figures.FIGURES),
+            size(gpu.used_bytes),
+            figures.reasons_text(gpu),
+        ]
+        for gpu in (figures.standing_out(gpus) if is_cut else gpus)
+    ]
+    if rows:
+        terminal.heading("The slowest and hottest GPUs" if is_cut else "Each GPU")
+        headers = ["rank", "GPU", *figures.FIGURES, "memory", "throttled by"]
+        terminal.table(headers, rows, _SHOWN_RANKS if is_cut else None)
 
 
 def _print_periods(record: Record, found: Split) -> None:

@@ -6,6 +6,7 @@ import time
 
 import click
 
+from distlog.analysis.hardware import figures
 from distlog.analysis.locate import find_run
 from distlog.analysis.timing import memory, split, wording
 from distlog.analysis.timing.now import Now, RankNow, now
@@ -63,6 +64,7 @@ def _print(seen: Now) -> None:
             ),
             ("time", wording.shares(split.mean_of([rank.step_ms for rank in timed]))),
             ("memory", _memory(seen.ranks)),
+            ("GPUs", figures.overview(seen.gpus)),
         ]
     )
     if timed:

@@ -30,7 +30,9 @@ def of(segments: list[Segment], extent: Extent, scratch: Path) -> list[Segment]:
     lanes = collections.defaultdict(list)
     for segment in segments:
         if segment.lane != ESSENTIAL:
-            lanes[segment.writer.attempt, segment.writer.rank, segment.lane].append(segment)
+            writer = segment.writer
+            source = writer.name if writer.rank is None else writer.rank  # each node has its own
+            lanes[writer.attempt, source, segment.lane].append(segment)
     share = _ALL_ENDS_BYTES // max(len(lanes), 1)
     for lane in lanes.values():
         room = max(min(share, _LONGEST_END_BYTES), _SHORTEST_END_BYTES)

@@ -22,13 +22,14 @@ from distlog.store.reader import Follower
 
 def own_verdict(place: Place, ranks: list[int]) -> str:
     """Says what one node can tell by itself: that it was stopped, or that its rank failed."""
-    from distlog.analysis.findings.failed import failure
+    from distlog.analysis.findings.failed import failure, hardware_fault
     from distlog.analysis.findings.finding import ERROR, verdict
     from distlog.analysis.record import Record
     from distlog.merge.excerpt import Extent
 
     with contextlib.suppress(OSError, layout.RunError):
-        for finding in failure.find(Record(place.run, Extent.ENDS)):
+        record = Record(place.run, Extent.ENDS)
+        for finding in (*hardware_fault.find(record), *failure.find(record)):
             was_stopped = finding.code == "killed" and not finding.ranks
             is_own = finding.code != "hang" and set(finding.ranks) & set(ranks)
             ended_the_job = finding.attempt == place.attempt and finding.severity == ERROR

@@ -10,6 +10,8 @@ import msgspec
 
 from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.facts import Fact, Lack, whole_record
+from distlog.analysis.findings.failed import hardware_fault, restart_advice
+from distlog.analysis.findings.failed.driver_notes import add_driver_notes
 from distlog.analysis.findings.failed.effects import spare_victims
 from distlog.analysis.findings.failed.resuming import add_checkpoints
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
@@ -32,6 +34,7 @@ class Checked(msgspec.Struct):
 class Diagnosis(msgspec.Struct):
     findings: list[Finding]  # the root cause first
     checked: list[Checked]
+    restart: restart_advice.Restart | None = None  # only where the run has failed
 
 
 @functools.cache
@@ -57,6 +60,28 @@ def quick_diagnosis(run: Path) -> Diagnosis | None:
 
 
 def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
+    diagnosis = _run_checks(record, last_stage)
+    findings = diagnosis.findings
+    for subject, add in (
+        ("NCCL's warnings", add_driver_notes),
+        ("its checkpoints", add_checkpoints),
+    ):
+        try:
+            add(record, findings)
+        except Exception as error:
+            findings.append(_not_checked([subject], _failure_text(error)))
+    try:
+        diagnosis.restart = restart_advice.advise(record, findings, _failures_of)
+    except Exception as error:
+        findings.append(_not_checked(["whether a restart helps"], _failure_text(error)))
+    return diagnosis
+
+
+def _failures_of(record: Record) -> list[Finding]:
+    return _run_checks(record, Stage.FAILURE).findings
+
+
+def _run_checks(record: Record, last_stage: Stage) -> Diagnosis:
     findings: list[Finding] = []
     checked: dict[str, Checked] = {}  # two checks may look for one code
     for check in all_checks():
@@ -82,11 +107,8 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
             outcome = _outcome(code, findings, Lack(failure) if failure else lacks[code])
             checked[code] = max(checked.get(code, outcome), outcome, key=_weight)
     spare_victims(findings)
+    hardware_fault.mark_effects(findings)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
-    try:
-        add_checkpoints(record, findings)
-    except Exception as error:
-        findings.append(_not_checked(["its checkpoints"], _failure_text(error)))
     return Diagnosis(findings, list(checked.values()))
 
 

@@ -8,7 +8,8 @@ from distlog.analysis.failures.stack_text import brief
 from distlog.merge.lines import printable
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
-OF_CHECKPOINTS = "Checkpoint:"
+OF_CHECKPOINTS, OF_RESTART = "Checkpoint:", "Restart:"
+_ALWAYS_SHOWN = ("Victims:", "It follows ", OF_CHECKPOINTS, OF_RESTART)
 _WIDTH = 91  # 100 columns, with "distlog: " in front
 _VERDICT_EVIDENCE = 3
 
@@ -50,7 +51,7 @@ def verdict(findings: list[Finding]) -> str:
     lines = [wrap(f"{first.severity}: {first.code}: {first.summary}")]
     if first.severity == ERROR or first.code == "hang":
         for number, item in enumerate(first.evidence):
-            if number < _VERDICT_EVIDENCE or item.startswith(("Victims:", OF_CHECKPOINTS)):
+            if number < _VERDICT_EVIDENCE or item.startswith(_ALWAYS_SHOWN):
                 lines.append(wrap(brief(item), "  "))
         lines.append(wrap(first.advice, "  "))
     if others:

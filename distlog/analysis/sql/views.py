@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from distlog.analysis.failures import endings
 from distlog.analysis.findings import diagnose
+from distlog.analysis.hardware.figures import GPUS
 from distlog.analysis.plans import SourcedPlan, all_plans, current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
@@ -244,6 +245,11 @@ VIEWS = {
         available_bytes BIGINT, limit_bytes BIGINT, limited_by VARCHAR, cuda_allocated_bytes BIGINT,
         cuda_reserved_bytes BIGINT, cuda_limit_bytes BIGINT""",
         MEMORY,
+    ),
+    "gpus": View(
+        f"""{_WHEN}, rank INTEGER, gpu INTEGER, step BIGINT, utilization_percent INTEGER,
+        celsius INTEGER, watts INTEGER, clock_mhz INTEGER, used_bytes BIGINT, slowed_by INTEGER""",
+        GPUS,
     ),
     "checkpoints": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, op VARCHAR, function VARCHAR, path VARCHAR,

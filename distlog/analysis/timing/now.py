@@ -8,6 +8,7 @@ import msgspec
 from distlog.analysis.failures import endings
 from distlog.analysis.findings import examine
 from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.hardware import figures
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
@@ -40,6 +41,7 @@ class Now(msgspec.Struct, kw_only=True):
     samples_per_second: float | None
     loss: list[Spread]
     ranks: list[RankNow]
+    gpus: list[figures.GpuFigures]
     findings: list[Finding]
 
 
@@ -86,6 +88,7 @@ def now(run: Path) -> Now:
         samples_per_second=rate or None,
         loss=loss,
         ranks=ranks,
+        gpus=figures.latest(record, attempt),
         findings=findings,
     )
 

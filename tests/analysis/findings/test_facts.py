@@ -6,7 +6,17 @@ from msgspec.structs import replace
 
 from distlog.analysis.findings import all_checks, examine
 from distlog.analysis.record import Record
-from distlog.events import collectives, ids, job, learning, measured, setup, tensors, training
+from distlog.events import (
+    collectives,
+    hardware,
+    ids,
+    job,
+    learning,
+    measured,
+    setup,
+    tensors,
+    training,
+)
 from distlog.events.metrics import MetricValues, SeriesPart, Window
 from distlog.events.timing import MemoryPoint, MemorySeries, StepWaits, TimeWindow
 
@@ -22,6 +32,7 @@ NEEDED_BY = {
     "torch.backward": "loss_spike non_finite not_learning replica_drift straggler",
     "torch.batches": "repeated_data",
     "torch.finiteness": "non_finite",
+    "torch.gpus": "hardware_fault",
     "torch.ledger.calls": "collective_mismatch straggler",
     "torch.ledger.native": "straggler",
     "torch.loaders": "input_bound",
@@ -48,6 +59,8 @@ NEEDED_BY = {
 def add_training(made, steps=20):
     made.add(collectives.Group(number=0, name="0", ranks="0-1", backend="gloo"))
     made.add(setup.NodeSetup(script="a.py", digests={}, arguments=[], versions={}, environment={}))
+    made.add(hardware.GpusInUse(uuids=["GPU-0"]))
+    made.by_launcher(hardware.Gpu(uuid="GPU-0", index=0, hears_xids=True))
     weight = setup.Weight("w", [4], "float32", setup.TRAINED)
     made.add(setup.Replica(wrapper="DDP", ranks="0-1", number=0, weights=[weight]))
     checked = [learning.Checked("w", 4, 0)]
@@ -109,7 +122,7 @@ def test_a_record_of_nothing_but_exit_codes_clears_only_the_endings():
     looked_at, needless = outcomes(MadeUp())
     assert looked_at == ENDINGS | {"incomplete"}
     of_torchrec = {c for n in NEEDED_BY if n.startswith("torchrec") for c in NEEDED_BY[n].split()}
-    assert needless == of_torchrec - {"not_learning"} | {"setup_mismatch"}
+    assert needless == of_torchrec - {"not_learning"} | {"setup_mismatch", "hardware_fault"}
 
 
 def test_a_job_without_torchrec_has_no_unknown_code():

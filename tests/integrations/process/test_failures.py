@@ -64,7 +64,7 @@ def test_only_the_rank_at_fault_is_blamed(case, code, words):
     [finding] = alarms(ddp(case))
     assert (finding.code, finding.ranks, finding.step) == (code, [1], 3)
     assert words in told(finding)
-    assert finding.evidence[-1].startswith("Victims: rank")
+    assert any(item.startswith("Victims: rank") for item in finding.evidence)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.record import Record
 
+_WENT_ON = "restarted the job, and it went on."
+
 
 def in_its_attempt(finding: Finding, record: Record, number: int) -> Finding:
     """An error that the job got over is a warning."""
@@ -13,9 +15,14 @@ def in_its_attempt(finding: Finding, record: Record, number: int) -> Finding:
     has_recovered = endings.status(record) in ("succeeded", "running") and number != max(attempts)
     if has_recovered and finding.severity == ERROR:
         who = _who_restarted(record, number)
-        evidence = [*finding.evidence, f"{who} restarted the job, and it went on."]
+        evidence = [*finding.evidence, f"{who} {_WENT_ON}"]
         finding = replace(finding, severity=WARNING, evidence=evidence)
     return finding.of_attempt(number, len(attempts))
+
+
+def was_an_error(finding: Finding) -> bool:
+    """Says whether the finding is an error, or was one until a restart got over it."""
+    return finding.severity == ERROR or any(item.endswith(_WENT_ON) for item in finding.evidence)
 
 
 def _who_restarted(record: Record, number: int) -> str:

@@ -11,6 +11,7 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.speed.throttling import with_gpu_cause
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, waits
 from distlog.analysis.timing.stretches import Stretch
@@ -85,7 +86,7 @@ def find(record: Record) -> Iterator[Finding]:
         evidence += _busy_lines(slowest.rank, by_rank.get(slowest.rank, []))
     if hosts := [host for host, there in attempt.hosts.items() if set(there) & set(ranks)]:
         evidence.append(f"Host: {', '.join(hosts[:8])}.")
-    yield Finding(
+    finding = Finding(
         code="straggler",
         severity=WARNING,
         ranks=ranks,
@@ -95,6 +96,7 @@ def find(record: Record) -> Iterator[Finding]:
         evidence=evidence,
         advice="See why that rank is slower: its data, its shards, its device or its host.",
     )
+    yield with_gpu_cause(finding, record)
 
 
 def _times_by_rank(record: Record) -> dict[int, _RankTimes]:

@@ -1,0 +1,1 @@
+"""Reads what a run knows of its GPUs and network ports."""
