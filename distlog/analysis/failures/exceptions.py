@@ -22,6 +22,7 @@ _LOST = re.compile(
 _ARGUMENT_ERRORS = ("TypeError", "ValueError")  # these may list a `timeout` parameter
 _RAISED = re.compile(r"^(?:\w+\.)*(\w+)(?:: (.*))?$", re.MULTILINE)
 _CLEAN_UP_COLLECTIVES = 5
+_HEADLINE_CHARACTERS = 300
 
 
 def trouble_in(error: str) -> str | None:
@@ -47,7 +48,15 @@ def headline(failure: Failure) -> str:
         return f"{(raised[0] if raised else lines[-1])[:300]} (in a DataLoader worker)"
     if failure.causes and trouble_in(_text(failure)):  # only the clean-up lost its peer
         return failure.causes[-1].partition("\n")[0][:300]
-    return f"{failure.type}: {lines[0][:300]}".removesuffix(": ")
+    return f"{failure.type}: {_shortened(lines[0])}".removesuffix(": ")
+
+
+def _shortened(line: str) -> str:
+    """Cuts a long line after its last whole sentence, if one ends early enough."""
+    if len(line) <= _HEADLINE_CHARACTERS:
+        return line
+    sentences, stop, _ = line[:_HEADLINE_CHARACTERS].rpartition(". ")
+    return f"{sentences}." if stop else line[:_HEADLINE_CHARACTERS]
 
 
 def _is_cause(first: Failure, cause: str) -> bool:

@@ -14,6 +14,7 @@ class Stage(enum.IntEnum):
 
     SET_UP = enum.auto()  # the ranks were not given the same job
     DISAGREEMENT = enum.auto()  # they did not make the same calls
+    EXHAUSTION = enum.auto()  # a GPU ran out of memory
     FAILURE = enum.auto()
     BAD_DATA = enum.auto()
     MODEL_QUALITY = enum.auto()

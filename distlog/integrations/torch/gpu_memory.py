@@ -7,6 +7,7 @@ stop the whole process, for as long as the GPU hangs.
 
 import sys
 import time
+from typing import Any, NamedTuple
 
 from distlog.events.job import Snapshot
 from distlog.recording.guard import guarded
@@ -14,6 +15,33 @@ from distlog.recording.recorder import active
 
 _INTERVAL_SECONDS = 2
 _ALLOCATORS_WITH_FIGURES = ("native", "cudaMallocAsync")  # one that the job plugs in has none
+
+
+class Figures(NamedTuple):
+    device: int
+    allocated_bytes: int
+    peak_bytes: int  # allocated, since the job last reset it
+    reserved_bytes: int
+
+
+def _uses_gpu() -> bool:
+    return getattr(sys.modules.get("torch.cuda"), "_initialized", False)
+
+
+def of_fullest_gpu() -> Figures | None:
+    """Only the job's thread may call this."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not _uses_gpu() or cuda.get_allocator_backend() not in _ALLOCATORS_WITH_FIGURES:
+        return None
+    # The current device is GPU 0 in a job that never calls `set_device`. This makes no context.
+    by_device = [_figures(cuda, device) for device in range(cuda.device_count())]
+    return max(by_device, key=lambda figures: figures.reserved_bytes)
+
+
+def _figures(cuda: Any, device: int) -> Figures:
+    stats = cuda.memory_stats_as_nested_dict(device)
+    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+    return Figures(device, allocated["current"], allocated["peak"], reserved["current"])
 
 
 class GpuMemory:
@@ -26,20 +54,14 @@ class GpuMemory:
     def add_to(self, snapshot: Snapshot) -> None:
         """Gives the latest figures, and asks for newer ones."""
         snapshot.cuda_allocated_bytes, snapshot.cuda_reserved_bytes = self.allocated, self.reserved
-        uses_gpu = getattr(sys.modules.get("torch.cuda"), "_initialized", False)
-        if uses_gpu and time.monotonic() - self._asked > _INTERVAL_SECONDS:
+        if _uses_gpu() and time.monotonic() - self._asked > _INTERVAL_SECONDS:
             self._asked = time.monotonic()
             active().steps.at_next_step = self._read
 
     @guarded
     def _read(self) -> None:
-        cuda = sys.modules["torch.cuda"]
-        if cuda.get_allocator_backend() not in _ALLOCATORS_WITH_FIGURES:
-            return
-        # The current device is GPU 0 in a job that never calls `set_device`. This makes no context.
-        by_device = [cuda.memory_stats_as_nested_dict(at) for at in range(cuda.device_count())]
-        stats = max(by_device, key=lambda stats: stats["reserved_bytes"]["all"]["current"])
-        self.allocated = stats["allocated_bytes"]["all"]["current"]
-        self.reserved = stats["reserved_bytes"]["all"]["current"]
-        if self.reserved:
-            self.limit = cuda.get_device_properties(by_device.index(stats)).total_memory
+        if figures := of_fullest_gpu():
+            self.allocated, self.reserved = figures.allocated_bytes, figures.reserved_bytes
+            if self.reserved:
+                properties = sys.modules["torch.cuda"].get_device_properties(figures.device)
+                self.limit = properties.total_memory

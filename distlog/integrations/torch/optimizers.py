@@ -73,6 +73,10 @@ def weights_of(optimizer: Any) -> Iterator[Any]:
     return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
+def all_optimizers() -> list[Any]:
+    return list(_all)
+
+
 def all_weights() -> Iterator[Any]:
     """Returns the weights that are in some optimizer, whether or not it has made a step."""
     return (weight for optimizer in list(_all) for weight in weights_of(optimizer))

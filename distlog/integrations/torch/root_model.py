@@ -61,9 +61,13 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
         weights.follow(uncompiled)
 
 
+def models() -> list[Any]:
+    """Returns the user's models in all the roots that still exist."""
+    return [model for held in list(_roots.values()) if (model := held()) is not None]
+
+
 def path_of(module: Any) -> str | None:
-    models = [model for held in _roots.values() if (model := held()) is not None]
-    return next((p for model in models for p, m in model.named_modules() if m is module), None)
+    return next((p for model in models() for p, m in model.named_modules() if m is module), None)
 
 
 def adopt_after_init(cls: Any, observers: Sequence[Callable[[dict[str, Any]], None]] = ()) -> None:

@@ -21,10 +21,10 @@ from distlog.events.metrics import MetricValues, SeriesPart, Window
 from distlog.events.timing import MemoryPoint, MemorySeries, StepWaits, TimeWindow
 
 CODES = {code for check in all_checks() for code in check.codes}
-ENDINGS = {"crash", "killed", "hang"}
+ENDINGS = {"out_of_memory", "crash", "killed", "hang"}
 # Each integration, with the codes that could not be found without it.
 NEEDED_BY = {
-    "process.exceptions": "crash",
+    "process.exceptions": "out_of_memory crash",
     "process.watchdog": "hang input_bound memory_growth",
     "process.memory": "memory_growth",
     "process.setup": "setup_mismatch",
