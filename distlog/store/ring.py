@@ -4,6 +4,7 @@ It holds the ledger, as a ring of fixed slots, and the metrics that wait for the
 core writes them. A change of their layout takes a new version in `progress.py`.
 """
 
+import collections
 import itertools
 import struct
 
@@ -13,6 +14,7 @@ from distlog.events.metrics import OpenWindow, Waiting, Window
 SLOTS, MAX_DIMENSIONS = 256, 5
 PROMPT_PATTERN_EVENTS = 20  # after so many, a change of pattern is for a while only in the ring
 _CALLS_OF_ALL_RANKS, _FEWEST_CALLS = 1 << 19, 16
+_OLDER_CALLS_OF_A_SITE = 2  # with two, a rank that is one call ahead can still be compared
 # An entry's state. One that raised stays where it was.
 CALLING, ISSUED, WAITING, RETURNED = range(4)
 
@@ -48,10 +50,22 @@ def read(content: bytes, calls: int = SLOTS) -> Ledger:
     may_lack_change = len(kept) < len(used) and pattern_events >= PROMPT_PATTERN_EVENTS
     return Ledger(
         entries=[_entry(slot) for slot in kept],
+        older=_latest_of_each_site(used, len(kept)),
         inside=_entry(inside) if inside[-1] else None,
         is_whole=not kept or kept[0][-1] == 1,
         pattern_events=pattern_events + may_lack_change,
     )
+
+
+def _latest_of_each_site(used: list[tuple[int, ...]], kept: int) -> list[LedgerEntry]:
+    """Returns those that are not among the `kept` latest calls, so that no group is left out."""
+    older, counts = [], collections.Counter[int]()
+    for age, slot in enumerate(reversed(used)):
+        site = slot[MAX_DIMENSIONS + 2]
+        counts[site] += 1
+        if age >= kept and counts[site] <= _OLDER_CALLS_OF_A_SITE:
+            older.append(_entry(slot))
+    return older[::-1]
 
 
 def read_metrics(content: bytes) -> list[Waiting]:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from distlog.events.ranks import format_ranks
+from distlog.events.ranks import encode_ranks
 from distlog.events.setup import BUFFER, FROZEN, TRAINED, Replica, UnusedParameters, Weight
 from distlog.integrations.torch import fsdp
 from distlog.recording.guard import guarded
@@ -85,7 +85,7 @@ def _record(wrapper: str, ranks: list[int], tensors: Iterable[tuple[str, Any]]) 
     if rest := weights[_MAX_WEIGHTS:]:
         digest = hashlib.sha256(repr([weight[1:] for weight in rest]).encode()).hexdigest()[:8]
         weights[_MAX_WEIGHTS:] = [Weight("(all later ones)", [len(rest)], digest, TRAINED)]
-    key = format_ranks(ranks)
+    key = encode_ranks(ranks)
     _numbers[key] += 1
     active().emit(Replica(wrapper=wrapper, ranks=key, number=_numbers[key] - 1, weights=weights))
 

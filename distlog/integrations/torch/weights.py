@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distlog.events.learning import Checked, CheckedWeights, Checksums, Optimizer
-from distlog.events.ranks import format_ranks
+from distlog.events.ranks import encode_ranks
 from distlog.integrations.torch import backward, checksums, module_calls, optimizers
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
@@ -58,7 +58,7 @@ def _remember(result: object, ddp: Any, *args: Any, **kwargs: Any) -> None:
     """Lists the weights at once, since a script that bypasses the wrapper may not keep it."""
     named = ddp.module.named_parameters()
     ids = {name: id(weight) for name, weight in named if name not in ddp.parameters_to_ignore}
-    _replicas[ddp.module] = format_ranks(data_parallel_ranks(ddp)), ids
+    _replicas[ddp.module] = encode_ranks(data_parallel_ranks(ddp)), ids
 
 
 def _ranks_by_weight() -> dict[int, str]:

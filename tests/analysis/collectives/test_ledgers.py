@@ -11,6 +11,7 @@ from distlog.events.codec import encode
 from distlog.events.job import Exit, Pause
 from distlog.launchers import reports
 from distlog.node import remains
+from distlog.store import ring
 from distlog.store.ledger_copies import StoredLedgers
 
 RANKS_PER_NODE = 8
@@ -91,3 +92,20 @@ def test_a_launcher_stores_one_ledger_for_three_ranks_and_the_fourth_is_named(mo
     assert run.alarms()[0] == ("collective_mismatch", [2])
     spools = b"".join(path.read_bytes() for path in run.folder.glob("*.jsonl"))
     assert spools.count(b'"entries"') == 2
+
+
+def test_a_busy_group_does_not_push_a_quiet_groups_calls_out_of_what_is_compared():
+    made = MadeUpCalls(3, quiet=range(3))
+    made.call([0, 2], "log", group="quiet").call([1], "log", group="quiet", values=7)
+    for step in range(200):
+        made.call(range(3), "backward", step)
+    states = made.states()
+    for rank, entries in made.entries.items():
+        buffer = bytearray(ring.SIZE)
+        for serial, (site, position, calls, step, us, state, *sizes, _) in enumerate(entries, 1):
+            fields = state, 0, site, calls, position, step, us, *sizes, serial
+            ring.PACKERS[0](buffer, serial * ring.SLOT_BYTES, *fields)
+        states[rank].ledger = ring.read(bytes(buffer), ring.calls_to_read(131_072))
+    assert len(states[0].ledger.entries) + len(states[0].ledger.older) == 17
+    clash = reading.first_difference(Ledgers(made.facts, states), True, set()).clash
+    assert (clash.group.event.name, clash.sides[-1].ranks) == ("quiet", [1])
