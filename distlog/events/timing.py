@@ -1,4 +1,4 @@
-"""Events about where a rank's time and memory go."""
+"""These events say where a rank's time and memory go."""
 
 import collections
 from typing import ClassVar, NamedTuple
@@ -83,7 +83,7 @@ class TimeWindow(Payload, kw_only=True):
 
 
 class Loader(Payload, kw_only=True):
-    """At a DataLoader's first pass."""
+    """A DataLoader has begun its first pass."""
 
     kind: ClassVar[str] = "torch.loader"
     essential: ClassVar[bool] = False
@@ -113,7 +113,7 @@ class MemorySeries(Payload, kw_only=True):
 
 
 class MemoryNotice(Payload, kw_only=True):
-    """For the console of the running job: memory is running out, or no longer is."""
+    """Tells the running job's console that memory is running out, or no longer is."""
 
     kind: ClassVar[str] = "job.memory_notice"
     is_rising: bool
@@ -129,7 +129,7 @@ WEIGHTS, OPTIMIZER, NO_WEIGHTS = "weights", "optimizer", "other"
 
 
 class Checkpoint(Payload, kw_only=True):
-    """A save or load. One that has no second event, with its duration, never ended."""
+    """Describes a save or load. One that has no second event, with its duration, never ended."""
 
     kind: ClassVar[str] = "torch.checkpoint"
     number: int

@@ -1,4 +1,4 @@
-"""A rank's progress record: a small file that is rewritten in place and outlives a kill."""
+"""Writes and reads a rank's progress record, a small file that outlives a kill."""
 
 import fcntl
 import functools
@@ -78,7 +78,7 @@ class ProgressFile:
             self._write_to_file(_CHECKED.pack(len(body), zlib.crc32(body)) + body, _SNAPSHOT_AT)
 
     def set_open_windows(self, windows: list[OpenWindow]) -> None:
-        """They follow the ring, so the file grows with the number of series."""
+        """Writes the windows after the ring, so the file grows with the number of series."""
         self._write_to_file(ring.pack_windows(windows), _SIZE)
 
     def set_unfinished_line(self, fd: int, text: str) -> None:
@@ -103,7 +103,7 @@ class ProgressFile:
 
 
 def _checked(content: bytes, offset: int) -> bytes:
-    """Returns nothing where a kill or a reader came in the middle of the write."""
+    """Returns the bytes at `offset`, or none if a kill or this read came amid their write."""
     length, crc = _CHECKED.unpack_from(content, offset)
     body = content[offset + _CHECKED.size :][:length]
     return body if zlib.crc32(body) == crc else b""
@@ -118,7 +118,7 @@ def _version(content: bytes) -> int:
 
 
 def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
-    """Returns each descriptor's text, with the time of its last part in microseconds."""
+    """Returns, by descriptor, the time of the last write in microseconds and the text."""
     with ignoring(OSError, struct.error), open_regular(path) as file:
         content = file.read(_RING_AT)
         if _version(content) not in (2, _VERSION):
@@ -133,7 +133,7 @@ def read_unfinished_lines(path: Path) -> dict[int, tuple[int, str]]:
 
 
 def is_locked(path: Path) -> bool | None:
-    """Says whether its rank is alive, or None with no locks. It holds only on the rank's host."""
+    """Tells whether the rank is alive, or None with no locks. It holds only on the rank's host."""
     try:
         with open_regular(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -148,7 +148,7 @@ def is_abandoned(path: Path) -> bool:
 
 
 def read_state(path: Path, calls: int = 0) -> RankState | None:
-    """Reads so many of the ledger's latest calls. With none, it leaves out the metrics too."""
+    """Reads the record with its latest `calls` ledger entries. With 0, it skips the metrics too."""
     try:
         with open_regular(path) as file:
             content = file.read(_SIZE + ring.WINDOWS_BYTES if calls else _LINES_AT)

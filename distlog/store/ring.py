@@ -1,4 +1,4 @@
-"""The part of a progress record that is written in every step.
+"""Lays out the part of a progress record that is written in every step.
 
 It holds the ledger, as a ring of fixed slots, and the metrics that wait for their batch. The hot
 core writes them. A change of their layout takes a new version in `progress.py`.
@@ -37,7 +37,7 @@ WINDOWS_BYTES = (MAX_SERIES + 1) * _WINDOW.size
 
 
 def calls_to_read(world_size: int) -> int:
-    """Returns how many calls of each rank a verdict compares, since it has to be quick."""
+    """Returns how many calls to read of each rank's ledger, so that a verdict stays quick."""
     return min(max(_CALLS_OF_ALL_RANKS // world_size, _FEWEST_CALLS), SLOTS)
 
 

@@ -52,14 +52,19 @@ def test_a_containers_process_that_the_driver_knows_by_another_id_is_no_other_pr
 )
 def test_only_a_steady_rise_is_growth(allocated_gib, has_grown):
     cause, _ = findings_of(error(THIS_PROCESS), allocated_gib)
-    assert ("grown by 2.0 GiB a step" in cause.summary, "grown" in cause.summary) == (has_grown,) * 2
+    assert ("grown by 2.0 GiB a step" in cause.summary, "grown" in cause.summary) == (
+        has_grown,
+    ) * 2
 
 
 @pytest.mark.parametrize(
     ("message", "code"),
     [
         ("CUDA error: out of memory", "out_of_memory"),
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "out_of_memory"),
+        (
+            "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+            "out_of_memory",
+        ),
         ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes", "crash"),
         ("the shard cache is out of memory", "crash"),
     ],

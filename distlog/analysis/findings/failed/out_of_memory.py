@@ -123,7 +123,9 @@ def _history(figures: Figures, readings: list[Reading], growth: Growth | None) -
     if not (earlier := gpu_memory.settled(readings)):
         return []
     last = earlier[-1]
-    text = f"Up to step {last.step}, it did not grow steadily, and peaked at {size(last.peak_bytes)}."
+    text = (
+        f"Up to step {last.step}, it did not grow steadily, and peaked at {size(last.peak_bytes)}."
+    )
     if _is_larger_step(figures, readings):
         text += f" This step needed at least {size(figures.allocated + figures.wanted)}."
     return [text]
