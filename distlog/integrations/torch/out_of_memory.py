@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distlog.events.out_of_memory import GpuHoldings, Reading, says_gpu_is_full
@@ -57,17 +57,24 @@ def _record(error: BaseException) -> None:
 
 def _gpu_bytes(values: Iterable[Any], counted: set[int]) -> int:
     """Adds up the storages that are not yet in `counted`, since many tensors may share one."""
-    has_storage, total = sys.modules["torch"]._C._has_storage, 0
-    for value in values:
-        for _, kind, tensor in leaves.leaves(value):
-            tensor = getattr(tensor, "_local_tensor", tensor) if kind == leaves.TENSOR else None
-            is_plain = type(tensor).__name__ in ("Tensor", "Parameter", "FlatParameter")
-            if is_plain and tensor.is_cuda and has_storage(tensor):
-                storage = tensor.untyped_storage()
-                if storage.data_ptr() not in counted:
-                    counted.add(storage.data_ptr())
-                    total += storage.nbytes()
+    total = 0
+    for tensor in _gpu_tensors(values):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in counted:
+            counted.add(storage.data_ptr())
+            total += storage.nbytes()
     return total
+
+
+def _gpu_tensors(values: Iterable[Any]) -> Iterator[Any]:
+    """Yields the plain tensors among the values, and this rank's piece of each DTensor."""
+    found = (
+        leaf for value in values for _, kind, leaf in leaves.leaves(value) if kind == leaves.TENSOR
+    )
+    for tensor in (getattr(leaf, "_local_tensor", leaf) for leaf in found):
+        is_plain = type(tensor).__name__ in ("Tensor", "Parameter", "FlatParameter")
+        if is_plain and tensor.is_cuda and sys.modules["torch"]._C._has_storage(tensor):
+            yield tensor
 
 
 INTEGRATION = Integration("torch.out_of_memory", {"torch": _attach})
