@@ -15,9 +15,9 @@ POWER_CAP, HEAT = 0x4, 0x40
 
 
 def sampled(clock_mhz, reasons):
-    """Rank 0 is at its power cap. The start-up is idle, and the last GPU gives no figure."""
+    """Rank 0 is at its power cap. Both ends are idle, and the last GPU gives no figure."""
     made = MadeUp(ranks=3)
-    for step, watts in ((None, 70), (1, 600), (2, 700)):
+    for step, watts in ((None, 70), (1, 600), (2, 700), (3, 70)):
         samples = [
             GpuSample(0, 4, 100, 60 + (step or 0), watts, 1800, 1 << 30, POWER_CAP),
             GpuSample(1, 5, 50, 90, 300, clock_mhz, 1 << 30, reasons),
@@ -27,15 +27,15 @@ def sampled(clock_mhz, reasons):
     return Record(made.load().path)
 
 
-def test_samples_are_reduced_without_the_start_up():
+def test_samples_are_reduced_without_the_start_up_and_the_exit():
     record = sampled(900, HEAT)
     first, *_ = found = figures.of_attempt(record, 0)
     assert (first.gpu, first.samples, first.watts, first.celsius) == (4, 2, 650, 62)
     expected = "75% utilised, at 475 W each, up to 90 C (rank 1), throttled on rank 1"
     assert figures.overview(found) == expected
-    assert [gpu.samples for gpu in figures.latest(record, 0)] == [3, 3, 3]
+    assert [gpu.samples for gpu in figures.latest(record, 0)] == [4, 4, 4]
     chart, grid = gpus.section(record).blocks
-    assert chart.views[2].data[0]["y"] == [600, 700] and len(grid.rows) == 3
+    assert chart.views[2].data[0]["y"] == [600, 700, 70] and len(grid.rows) == 3
     query = "SELECT gpu, step, watts FROM gpus WHERE time IS NOT NULL ORDER BY watts DESC LIMIT 1"
     assert Run(record.path).sql(query) == [{"gpu": 4, "step": 2, "watts": 700}]
 

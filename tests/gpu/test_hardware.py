@@ -1,9 +1,13 @@
 """The node process and the watchers sample the fake NVML."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
-from launching import script, told
+from launching import alarms, python, script, told
 from on_gpus import torchrun_case
 
+import distlog
 from distlog.analysis.findings import examine
 from distlog.analysis.record import Record
 
@@ -32,6 +36,25 @@ ctypes.CDLL(f"{nvidia.nccl.__path__[0]}/lib/libnccl.so.2").ncclCommCount(None, N
 result = {"rank": rank, "contexts": fake_gpu.contexts(), "level": os.environ.get("NCCL_DEBUG")}
 sys.stdout.write(f"RESULT {json.dumps(result)}\\n")
 dist.destroy_process_group()
+"""
+
+
+SPAWNED = """
+import time, fake_gpu, torch, torch.distributed as dist
+from pathlib import Path
+
+def main(rank):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", "file://" + __file__ + ".store", rank=rank, world_size=2)
+    sampled = lambda: sum(p.read_text().count('"job.gpu"') for p in Path().rglob("*.jsonl"))
+    for _ in range(600):
+        if sampled() < 2:
+            time.sleep(0.1)
+    fake_gpu.set_nvlink(1, 3, False)
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2)
 """
 
 
@@ -72,3 +95,9 @@ def test_a_slow_gpu_gets_its_cause():
     [found] = torchrun_case("slow_gpu").alarms
     assert (found.code, found.ranks) == ("straggler", [2])
     assert "90 C" in found.summary and "990 MHz" in told(found) and "heat" in told(found)
+
+
+def test_a_rank_with_no_agent_is_sampled_by_its_watcher():
+    python(script(SPAWNED), FAKE_GPU_STATE=tempfile.mkdtemp(dir=Path.cwd())).wait()
+    [found] = alarms(distlog.load())
+    assert (found.severity, found.ranks) == ("warning", [1]) and "NVLink 3 down" in told(found)

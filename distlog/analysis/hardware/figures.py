@@ -49,8 +49,9 @@ class GpuFigures(msgspec.Struct):
 
 
 def of_attempt(record: Record, attempt: int) -> list[GpuFigures]:
-    """Leaves out the start-up, unless the job got no further."""
-    return _reduce(record, attempt, "step > 0") or _reduce(record, attempt, "true")
+    """Leaves out the first step and the last, which last through the start-up and the exit."""
+    inner = "step > 0 AND step < max(step) OVER (PARTITION BY rank)"
+    return _reduce(record, attempt, inner) or _reduce(record, attempt, "true")
 
 
 def latest(record: Record, attempt: int) -> list[GpuFigures]:

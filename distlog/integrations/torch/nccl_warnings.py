@@ -25,13 +25,15 @@ def _attach(c10d: Any) -> None:
         wrap(os, "putenv", before(_give_way))
 
 
-def _divert(*args: Any, **kwargs: Any) -> None:
+def _divert(backend: object, *args: Any, **kwargs: Any) -> None:
     """Runs as late as it can, since NCCL reads its settings at its first use."""
     global _is_diverted
     place = active().place
     if _is_diverted or not (place and place.scratch and place.is_watched) or place.rank is None:
         return
-    if _has_log_settings() or sys.modules["torch"].cuda.nccl.version() < _FIRST_QUIET_VERSION:
+    if backend == "gloo" or _has_log_settings():
+        return
+    if sys.modules["torch"].cuda.nccl.version() < _FIRST_QUIET_VERSION:
         return
     with ignoring(OSError):  # with no file to write, NCCL would print to stdout
         folder = gpu_notes.nccl_log(place.scratch, place.attempt, place.rank)

@@ -9,6 +9,7 @@ from distlog.recording.guard import guarded
 
 class Probe:
     def __init__(self, look: Callable[[], object]) -> None:
+        self.has_answered = False
         self._look = guarded(look)
         self._thread: threading.Thread | None = None
         self._asked_at = 0.0
@@ -23,8 +24,12 @@ class Probe:
         """Begins a look, unless one is going on."""
         if not self.busy_seconds:
             self._asked_at = time.monotonic()
-            self._thread = threading.Thread(target=self._look, daemon=True)
+            self._thread = threading.Thread(target=self._run, daemon=True)
             self._thread.start()
+
+    def _run(self) -> None:
+        self._look()
+        self.has_answered = True
 
     def wait(self, until: float) -> None:
         if self._thread:

@@ -52,7 +52,8 @@ class HardwareWatch:
     @guarded
     def watch(self, ending: bool = False) -> None:
         self._find_gpus()
-        self._read_nccl_logs()
+        if self._gpus or ending:
+            self._read_nccl_logs()
         if self._gpus and ending:
             self._take_last_look()
         elif self._gpus:
@@ -93,7 +94,8 @@ class HardwareWatch:
             probe.ask()
         for name, probe in self._probes.items():
             probe.wait(until)
-            if probe.busy_seconds:
+            # A healthy driver may be slow while it frees what the ranks held.
+            if probe.busy_seconds > _LOOK_SECONDS or not probe.has_answered:
                 self._note_silence(name)
         for gpu in self._gpus.values():
             gpu.is_wanted, gpu.sample = False, None
