@@ -1,6 +1,7 @@
 """A rank's one timeline. It gathers the hot core's laps into windows, and records each window.
 
-Each moment of the thread that makes the steps belongs to one part, such as data or compute.
+Each moment of the thread that makes the steps belongs to one part, such as data or compute. The
+parts after `COMPUTE` in `PARTS` hold whatever runs inside them, so no hook switches away from one.
 """
 
 import sys
@@ -26,11 +27,11 @@ from distlog.recording.time_tally import Tally
 from distlog.store.progress import BETWEEN, PHASES
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 30  # of a window
-_WINDOWS_A_LIFE = 40  # a window is this part of the time that the steps have taken so far
+_WINDOWS_A_LIFE = 40  # a window lasts a fortieth of the time that the steps have taken so far
 _SINGLE_STEPS = 11  # the first step and ten more have a window each, to compare later ones with
 # A step that differs this much from those before it starts a window, so a change has its own step.
 _CHANGE, _LEAST_CHANGE_SECONDS = 1.6, 0.005
-_SPARE_WINDOWS = 20  # so many may be started by changes in a row
+_SPARE_WINDOWS = 20  # changes may start so many in a row, and each full window earns two more
 _MOST_LOOKS = 5000  # a job may never make another step
 
 
@@ -43,15 +44,17 @@ class Device(Protocol):
 
 class Timeline:
     def __init__(self, core: Core, emit: Callable[[TimeWindow, int | None], None]) -> None:
-        self.is_timed = False  # as in `schedule`, for this step
+        self.is_timed = False  # this step's waits are measured; see `schedule.is_timed`
         self.device: Device | None = None
         self.looks: list[Sampled] = []  # of this step; the watchdog thread adds to it
         self.step_callers: set[CodeType] = set()  # the functions from which steps are made
         self.model: Callable[[], Any] = lambda: None  # a weak reference to the one that trains
-        self.samples = self.batch_size = 0
+        self.samples = self.batch_size = 0  # the examples of this step, and of one batch
         self.tally = Tally()  # of the open window
         self._core, self._emit = core, emit
-        self._evaluated: tuple[list[float], int] | None = None  # the parts and looks by then
+        self._evaluated: tuple[list[float], int] | None = (
+            None  # the lap at the last evaluation call
+        )
         self._window_ends = self._first_began = core.since
         self._windows, self._steps, self._spare = 0, 0, _SPARE_WINDOWS
 
@@ -71,7 +74,8 @@ class Timeline:
             self._evaluated = None
 
     def note_evaluation(self) -> None:
-        """All between two signs of evaluation is evaluation, unless the job trained meanwhile."""
+        """Notes a model's call with no gradients. The time since the last such call is evaluation,
+        unless the job trained meanwhile."""
         core = self._core
         if core.part > COMPUTE or get_ident() != core.thread:
             return

@@ -1,6 +1,7 @@
 """Starts, restarts and ends every helper process. `child_process.py` is the helper's own side.
 
-Nothing here waits for a helper past the moment that it is given.
+A helper says nothing until its last request, so any earlier output means that it has died. No
+method waits for an answer past its `until`, a time on the monotonic clock.
 """
 
 import os
@@ -30,14 +31,16 @@ class Supervisor:
 
     def __init__(self, module: str, has_console: bool = True, as_orphan: bool = False) -> None:
         self.request: Request | None = None  # the latest, which a new process begins with
-        self.shared_fds: list[int] = []  # which a new process inherits
+        self.shared_fds: list[
+            int
+        ] = []  # a new process inherits these, such as the collector's socket
         self._module, self._has_console, self._as_orphan = module, has_console, as_orphan
         self._owner, self._starts = os.getpid(), 0
         self._lock = threading.Lock()  # a rank's background thread also calls `keep_alive`
         self._process: subprocess.Popen[bytes] | None = None
         self._pipes: tuple[Descriptor, ...] = ()  # for requests, and for answers
         self._waiting: Request | None = None
-        self._unsent = b""  # the keys of a thousand nodes do not fit into the pipe at once
+        self._unsent = b""  # a request with a thousand nodes' public keys is larger than the pipe
         self._received = b""
 
     @property
@@ -63,7 +66,8 @@ class Supervisor:
 
     def send_last(self, request: Request) -> None:
         """Tells the helper to finish. From now on it is not started again."""
-        self._lock.acquire(timeout=request.place.settings.exit_seconds / 10)  # for good
+        # The lock is never released, which turns `keep_alive` off.
+        self._lock.acquire(timeout=request.place.settings.exit_seconds / 10)
         self._waiting = request
         self._write()
 
@@ -92,7 +96,8 @@ class Supervisor:
         self._disconnect()
         # Scripts wait for all their children, so a helper that runs beside one is nobody's child.
         is_in_script = request.place.looks_after_folder or request.place.role == RANK
-        as_orphan = self._as_orphan or (is_in_script and not request.deadline)
+        lasts_as_long_as_job = not request.deadline
+        as_orphan = self._as_orphan or (is_in_script and lasts_as_long_as_job)
         has_console = self._has_console and notices.has_console()
         its_requests, requests, answers, its_answers = map(Descriptor, (*os.pipe(), *os.pipe()))
         os.set_blocking(requests.fd, False)
@@ -110,7 +115,7 @@ class Supervisor:
         finally:
             its_requests.close()
             its_answers.close()
-        if as_orphan:
+        if as_orphan:  # this is only the helper's parent, which exits as soon as it has forked
             self._process.wait()
 
     def _disconnect(self) -> None:
@@ -138,7 +143,7 @@ class Supervisor:
                 self._unsent = self._unsent[os.write(self._pipes[0].fd, self._unsent) :]
 
     def _next_answer(self, until: float) -> Answer | None:
-        """A result stays in `_received`, so that it can be asked for again."""
+        """A result stays in `_received`, so `result` finds one that `early_answer` came upon."""
         while b"\n" not in self._received:
             self._write()
             if self._has_answered_or_gone(min(seconds_until(until), _WRITE_SECONDS)):
@@ -155,7 +160,8 @@ class Supervisor:
 
 
 def _command(module: str, as_orphan: bool) -> list[str]:
-    # With -m, a file of the user's in the working directory could shadow a library.
+    # With -m, a file of the user's in the working directory could shadow a library. So that
+    # directory leaves the path, and distlog's own goes to its end.
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     code = "import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.path.pop(0)); "
     if as_orphan:

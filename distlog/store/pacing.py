@@ -1,7 +1,8 @@
 """Keeps a series whole in bounded room, however long the job turns out to run.
 
-At first each of a kind's events is kept for good. Whenever the kind has used up another quota of
-bytes, half as many are. The others are detail, which stays only while there is room for it.
+At first each of a kind's events goes to the `series` lane, which is never trimmed. Whenever the
+kind has used up another quota of bytes there, half as many do. The others go to the `detail` lane,
+which stays only while there is room. The spool asks a kind's `Pace` about each of its events.
 """
 
 from typing import NamedTuple
@@ -60,7 +61,7 @@ class Pace:
             self.stride, self._kept_bytes = 2 * self.stride, 0
 
     def add_detail(self, payload: Payload, seq: int, step: int | None, us: int) -> bool:
-        """Adds an event to the unfinished outline, and says whether that is now complete."""
+        """Adds an event to the unfinished outline, and says whether the spool should end that."""
         if not self._join:
             return False
         earlier = self.unfinished.outline if self.unfinished else None
