@@ -12,6 +12,7 @@ from distlog.analysis.record import Record
 class Stage(enum.IntEnum):
     """Among findings of one severity, causes stand before their effects."""
 
+    HARDWARE = enum.auto()  # a device failed
     SET_UP = enum.auto()  # the ranks were not given the same job
     DISAGREEMENT = enum.auto()  # they did not make the same calls
     EXHAUSTION = enum.auto()  # a GPU ran out of memory

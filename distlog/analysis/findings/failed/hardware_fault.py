@@ -148,4 +148,4 @@ def _sampled_gpus(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(Stage.SET_UP, find, {CODE: (_sampled_gpus,)})
+CHECK = Check(Stage.HARDWARE, find, {CODE: (_sampled_gpus,)})
