@@ -26,6 +26,7 @@ from distlog.store.progress import BACKWARD, FORWARD
 
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
 wrapping = Nesting()
+on_adopt: list[Callable[[Any, Any], None]] = []  # given each new root, and the model in it
 
 
 class _Calling(threading.local):
@@ -59,6 +60,8 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
             module_calls.observe(root, _before_call, first=True)  # the others need its step
         watching.follow(model)
         weights.follow(uncompiled)
+        for observe in on_adopt:
+            observe(root, uncompiled)
 
 
 def models() -> list[Any]:
