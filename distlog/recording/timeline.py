@@ -66,6 +66,11 @@ class Timeline:
     def thread(self) -> int | None:
         return self._core.thread
 
+    @property
+    def is_evaluating(self) -> bool:
+        """Says whether the job has evaluated since it last trained."""
+        return self._evaluated is not None
+
     def compute(self, is_on: bool) -> None:
         """Switches to compute or back, for hooks that are not told when their call raises."""
         core = self._core
