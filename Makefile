@@ -73,7 +73,7 @@ $(FRAMEWORKS)/.ready: | $(READY)
 		>"$$("$(FRAMEWORKS)/bin/python" -c $(SITE))/below.pth"
 	"$(FRAMEWORKS)/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts \
 		torch==$(TORCH) lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0 "ray[train]==2.61.0" \
-		torchmetrics==1.9.0 opentelemetry-api
+		torchmetrics==1.9.0 wandb==0.32.0 opentelemetry-api
 	touch "$@"
 
 # The last step builds the fake GPUs' libraries, and compiles most of what the tests import.

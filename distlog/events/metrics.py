@@ -9,6 +9,7 @@ from distlog.events.codec import Part, Payload
 LOSS, RATE, FUSED_RATE, NORM, SCALER = AUTOMATIC = ("loss", "lr", "fused_lr", "norm", "scaler")
 UNTIL_CHANGED = (RATE, FUSED_RATE, SCALER)  # these are recorded only when they change
 USER, TENSORBOARD, REC_METRICS = "user", "tensorboard", "rec_metrics"
+TORCHMETRICS, WANDB = "torchmetrics", "wandb"
 LIGHTNING, TRAINER, ACCELERATE, RAY = FRAMEWORKS = ("lightning", "trainer", "accelerate", "ray")
 SKIPPED_STEPS = "skipped_steps"
 WINDOW_STEPS = 64  # the most in a window, until the byte budget joins windows

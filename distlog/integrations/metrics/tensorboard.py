@@ -1,12 +1,12 @@
 """Records the scalars that a job gives to TensorBoard's SummaryWriter."""
 
+import os
 from typing import Any
 
-from distlog.events.metrics import FRAMEWORKS, TENSORBOARD
-from distlog.integrations.metrics import values
+from distlog.events.metrics import TENSORBOARD
+from distlog.integrations.metrics import loggers
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, wrap
-from distlog.recording.recorder import active
 
 
 def _attach(module: Any) -> None:
@@ -23,8 +23,7 @@ def _one(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if not active().metrics.source_of(str(tag), FRAMEWORKS):  # a logger only passes it on
-        values.record(str(tag), TENSORBOARD, scalar_value, global_step)
+    _record(writer, str(tag), scalar_value, global_step)
 
 
 def _several(
@@ -37,7 +36,14 @@ def _several(
     **kwargs: Any,
 ) -> None:
     for tag, value in tag_scalar_dict.items():
-        values.record(f"{main_tag}/{tag}", TENSORBOARD, value, global_step)
+        _record(writer, f"{main_tag}/{tag}", value, global_step)
+
+
+def _record(writer: Any, name: str, value: Any, step: Any) -> None:
+    # TensorBoard, too, takes all writers of one folder for one. A subclass that only writes on
+    # rank 0 may have no folder on the others.
+    folder = vars(writer).get("log_dir") or vars(writer).get("logdir") or "."
+    loggers.record(TENSORBOARD, os.path.normpath(folder), name, value, step)
 
 
 INTEGRATION = Integration(
