@@ -73,6 +73,8 @@ def _print_changes(name: str, changes: list[Change], everything: bool) -> None:
 def _print_comparison(comparison: Comparison, everything: bool) -> None:
     terminal.say(f"{count(len(comparison.setup), 'setting')} changed", bold=True)
     _print_changes("setting", comparison.setup, everything)
+    for reason in comparison.not_compared:
+        terminal.say(f"Not compared: {reason}.")
     if comparison.speed:
         terminal.heading(comparison.speed.sentence())
     for subject, rows in wording.compared(comparison).items():

@@ -1,6 +1,6 @@
 """These events describe what a rank was given, which should be the same on its peers."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from distlog.events.codec import Payload
 
@@ -41,3 +41,14 @@ class NodeSetup(Payload, kw_only=True):
     arguments: list[str]
     versions: dict[str, str]
     environment: dict[str, str]
+
+
+class Configuration(Payload, kw_only=True):
+    """Holds the settings in a file that the arguments name. Each node's first rank records it."""
+
+    kind: ClassVar[str] = "job.configuration"
+    alike_on_ranks: ClassVar[bool] = True
+    option: str  # such as --config, and empty for a positional argument
+    path: str
+    settings: dict[str, Any] = {}  # by dotted name
+    left_out: str | None = None  # why there are no settings

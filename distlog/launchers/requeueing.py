@@ -1,6 +1,5 @@
 """Finds the run that a requeued Slurm job goes on with. Run ids hold what that takes."""
 
-import _thread
 import functools
 import re
 import zlib
@@ -11,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from distlog.interruptions import ignoring
-from distlog.store import layout
+from distlog.store import disks, layout
 from distlog.store.layout import Identity
 
 T = TypeVar("T")
@@ -51,19 +50,12 @@ def _find(directory: Path, wanted: str) -> Identity | None:
     return newest if newest and layout.RUN_ID.fullmatch(newest.id) else None
 
 
-def _unless_frozen(read: Callable[[], T]) -> T | None:
+def _unless_frozen(find: Callable[[], T]) -> T | None:
     """DISTLOG_DIR may be on a network disk, and a second run is better than a job that hangs."""
-    results: list[T] = []
-    done = _thread.allocate_lock()
-    done.acquire()
 
-    def work() -> None:
-        try:
-            with ignoring(OSError, msgspec.DecodeError):
-                results.append(read())
-        finally:
-            done.release()
+    def find_if_intact() -> T | None:
+        with ignoring(msgspec.DecodeError):
+            return find()
+        return None
 
-    _thread.start_new_thread(work, ())
-    done.acquire(timeout=_PATIENCE_SECONDS)
-    return results[0] if results else None
+    return disks.unless_frozen(find_if_intact, _PATIENCE_SECONDS)

@@ -3,12 +3,16 @@
 A device number is no test, since Lustre has one. Only a file system's type is.
 """
 
+import _thread
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from distlog.interruptions import ignoring
 
+T = TypeVar("T")
 _IN_MEMORY = ("tmpfs", "ramfs", "rootfs")
 _MAPPABLE = ("ext2", "ext3", "ext4", "xfs", "f2fs", "jfs", *_IN_MEMORY)
 # On these a store into a map needs a new block, and is a SIGBUS once the disk is full.
@@ -35,6 +39,24 @@ def local_temporary_directories() -> list[str]:
         usable(["/tmp", "/var/tmp", "/dev/shm"]), key=lambda p: _type_of(p) in _IN_MEMORY
     )
     return [*map(os.path.abspath, usable([os.environ.get("TMPDIR", "")])), *usual]
+
+
+def unless_frozen(read: Callable[[], T], seconds: float) -> T | None:
+    """Reads in a thread that `threading` does not list. It returns None if that fails or hangs."""
+    results: list[T] = []
+    done = _thread.allocate_lock()
+    done.acquire()
+
+    def work() -> None:
+        try:
+            with ignoring(OSError):
+                results.append(read())
+        finally:
+            done.release()
+
+    _thread.start_new_thread(work, ())
+    done.acquire(timeout=seconds)
+    return results[0] if results else None
 
 
 def _mounts() -> dict[str, str]:

@@ -9,7 +9,7 @@ import msgspec
 
 from distlog.analysis.plans.diff import Change, changes
 from distlog.analysis.record import Record
-from distlog.analysis.timing import checkpoints, memory, split, stretches
+from distlog.analysis.timing import checkpoints, memory, settings, split, stretches
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Spread, across_ranks, all_metrics
 from distlog.events.codec import MAX_NUMBER
@@ -23,7 +23,7 @@ _LEAST_NOISE = 0.02  # two runs of one job differ by more than one run does from
 _OTHER_BATCH = 0.02
 _LAST_VALUES = 20
 # These differ from run to run, and change nothing in one.
-_OWN_TO_A_RUN = ("DISTLOG_DIR", "DISTLOG_NAME", "DISTLOG_PORT", "DISTLOG_UPLOAD")
+_OWN_TO_A_RUN = ("DISTLOG_DIR", "DISTLOG_NAME", "DISTLOG_UPLOAD")
 
 
 class Figure(msgspec.Struct, kw_only=True):
@@ -55,6 +55,7 @@ class Speed(msgspec.Struct, kw_only=True):
 
 class Comparison(msgspec.Struct, kw_only=True):
     setup: list[Change]
+    not_compared: list[str]  # the configuration files, each with the reason
     speed: Speed | None  # None where a run has too few steps
     times: list[Figure]
     step_ms: list[Figure]  # the mean step's parts
@@ -71,8 +72,11 @@ def compare(a: Record, b: Record) -> Comparison:
         one if stretches.is_divided(record) else split.Split(attempt=0, ranks=[], lines=[])
         for record, one in zip((a, b), splits, strict=True)
     ]
+    in_files, not_compared = settings.compare_files(a, b)
+    changed = [*in_files, *changes("", *_known_to_both(_setup(a), _setup(b)))]
     return Comparison(
-        setup=changes("", *_known_to_both(_setup(a), _setup(b))),
+        setup=[change for change in changed if not settings.is_only_a_port(change)],
+        not_compared=not_compared,
         speed=_speed(a, b),
         times=_figures(*({name: getattr(one, name) for name in names} for one in splits)),
         step_ms=_figures(*(one.step_ms for one in divided)),
