@@ -1,12 +1,16 @@
 """Speaks on rank 0's node while the job runs: verdicts, memory notices and the merged console.
 
 It diagnoses nothing itself. It watches for a reason to ask, and then runs the checks of `doctor`.
+They take seconds in a large job, so they run in a thread while the node goes on watching its ranks.
 """
 
 import collections
 import contextlib
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -42,7 +46,19 @@ class _Standstill(msgspec.Struct, gc=False):
     after: str = ""
 
 
+class _Question(NamedTuple):
+    findings: Future[list[Finding]]
+    tell: Callable[[Future[list[Finding]]], None]
+
+
 _decode_line = msgspec.json.Decoder(_Line).decode
+
+
+def _findings(run: Path, attempt: int, last_stage: Stage) -> list[Finding]:
+    record = Record(run, Extent.ESSENTIAL)
+    record.is_running = True  # even if no rank of this node responds any more
+    found = examine(record, last_stage).findings
+    return [f for f in found if f.attempt == attempt and f.severity != NOTE]
 
 
 class LiveConsole:
@@ -57,10 +73,12 @@ class LiveConsole:
         self._log = LiveLog(place.run, wanted=lambda e: e.time > shown) if stdout_fd else None
         self._poll_at = 0.0
         self._world_size = place.world_size
+        self._examiner = ThreadPoolExecutor(1, "distlog-examiner")
         self._start_attempt(place.attempt)
 
     def _start_attempt(self, attempt: int) -> None:
         self._attempt = attempt
+        self._question: _Question | None = None
         self._plans_by_rank = collections.Counter[int | None]()
         # These are the hashes of the ranks' first plans, of their second plans, and so on.
         self._plan_versions = collections.defaultdict[int, set[int]](set)
@@ -82,7 +100,8 @@ class LiveConsole:
     def update(self, collector: Collector | None = None) -> None:
         self.show_lines()
         now = time.monotonic()
-        if now < self._poll_at:
+        has_answer = self._question is not None and self._question.findings.done()
+        if now < self._poll_at and not has_answer:
             return
         with collector.paused() if collector else contextlib.nullcontext(set[str]()) as quiet:
             lines = list(self._follower.new_lines(skipping=quiet))
@@ -92,16 +111,28 @@ class LiveConsole:
             if writer.attempt == self._attempt:
                 with contextlib.suppress(*DAMAGE):
                     self._see(writer.rank, _decode_line(text))
-        if self._plans_differ and not self._told_plans:
-            self._tell_of_plans()
+        if (question := self._question) and question.findings.done():
+            self._question = None
+            question.tell(question.findings)
+        if not self._question:
+            self._ask_if_due(now)
+        self._poll_at = time.monotonic() + _POLL_SECONDS
+
+    def _ask_if_due(self, now: float) -> None:
         # Ranks stall one after another, and the last one may change the picture.
         everyone = len(self._stalled) == self._world_size
         patience = _SETTLE_SECONDS if everyone else _SETTLE_SECONDS * 3
-        if self._stalled and self._stalled_at and now - self._stalled_at > patience:
+        if self._plans_differ and not self._told_plans:
+            self._plans_differ = False
+            self._ask(Stage.SET_UP, self._tell_of_plans)
+        elif self._stalled and self._stalled_at and now - self._stalled_at > patience:
             self._stalled_at = None
             if everyone or self._told_blame is None:
-                self._tell_of_stall()
-        self._poll_at = time.monotonic() + _POLL_SECONDS
+                self._ask(Stage.FAILURE, self._tell_of_stall)
+
+    def _ask(self, last_stage: Stage, tell: Callable[[Future[list[Finding]]], None]) -> None:
+        findings = self._examiner.submit(_findings, self._run, self._attempt, last_stage)
+        self._question = _Question(findings, tell)
 
     def _see(self, rank: int | None, line: _Line) -> None:
         match line.kind:
@@ -121,22 +152,17 @@ class LiveConsole:
             case MemoryNotice.kind:
                 self._tell_of_memory(rank, msgspec.json.decode(line.data, type=MemoryNotice))
 
-    def _findings(self, last_stage: Stage) -> list[Finding]:
-        record = Record(self._run, Extent.ESSENTIAL)
-        record.is_running = True  # even if no rank of this node responds any more
-        found = examine(record, last_stage).findings
-        return [f for f in found if f.attempt == self._attempt and f.severity != NOTE]
-
-    def _tell_of_plans(self) -> None:
-        self._plans_differ = False
+    def _tell_of_plans(self, findings: Future[list[Finding]]) -> None:
         with contextlib.suppress(OSError, RunError):  # the verdict at the job's end tries again
-            if found := [f for f in self._findings(Stage.SET_UP) if f.code == _PLAN_MISMATCH]:
+            if found := [f for f in findings.result() if f.code == _PLAN_MISMATCH]:
                 self._told_plans = True
                 notices.say(verdict(found))
 
-    def _tell_of_stall(self) -> None:
+    def _tell_of_stall(self, findings: Future[list[Finding]]) -> None:
+        if not self._stalled:  # the job has moved on while it was examined
+            return
         try:
-            found = [f for f in self._findings(Stage.FAILURE) if f.code != _PLAN_MISMATCH]
+            found = [f for f in findings.result() if f.code != _PLAN_MISMATCH]
         except (OSError, RunError) as error:
             summary = f"the job makes no progress, and its record cannot be read: {error}"
             found = [Finding(code="hang", severity=WARNING, summary=summary)]

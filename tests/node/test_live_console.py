@@ -1,10 +1,14 @@
 """What rank 0's node says while the job runs."""
 
+import threading
+
 from launching import until
 from made_up import MadeUp, applied, at
 
 import distlog
 from distlog.events import job
+from distlog.events.timing import MemoryNotice
+from distlog.node import live_console
 from distlog.node.live_console import LiveConsole
 from distlog.recording.place import LAUNCHER, Place
 from distlog.settings import Settings
@@ -34,8 +38,9 @@ def test_a_rank_with_another_large_plan_is_named_while_the_job_runs(capfd):
     made = MadeUp(3)
     usual, odd = ({f"t{n}": int(n == moved) for n in range(200)} for moved in (None, 7))
     made.add(applied(**usual), ranks=[0, 2]).add(applied(**odd), ranks=[1])
-    console_of(made).update()
-    said = " ".join(capfd.readouterr().err.replace("distlog:", "").split())
+    console = console_of(made)
+    said = until(lambda: console.update() or capfd.readouterr().err)
+    said = " ".join(said.replace("distlog:", "").split())
     assert "different plans for t7" in said and "held by 1] on rank 1" in said
 
 
@@ -54,7 +59,32 @@ def test_the_console_and_doctor_give_one_verdict_on_a_hang(capfd):
     assert "moving again" in until(lambda: console.update() or capfd.readouterr().err)
 
 
+def test_the_console_goes_on_during_a_verdict_and_drops_it_if_the_job_moves(capfd, monkeypatch):
+    has_begun, may_end, examine = threading.Event(), threading.Event(), live_console.examine
+
+    def slowly(*arguments):
+        diagnosis = examine(*arguments)
+        has_begun.set()
+        assert may_end.wait(30)
+        return diagnosis
+
+    monkeypatch.setattr(live_console, "examine", slowly)
+    made = MadeUp(2)
+    console = console_of(made)
+    for rank in made.ranks:
+        state = at(3, waiting=True)
+        made.by_launcher(job.Stall(rank=rank, idle_seconds=130, responsive=True, state=state))
+    until(lambda: console.update() or has_begun.is_set())
+    for rank in made.ranks:
+        made.by_launcher(job.Resumed(rank=rank, after="stall"))
+    made.add(MemoryNotice(is_rising=True, text="it rises"), ranks=[0])
+    assert "it rises" in until(lambda: console.update() or capfd.readouterr().err)
+    may_end.set()
+    until(lambda: console.update() or not console._question)
+    assert capfd.readouterr().err == ""
+
+
 def test_equal_plans_make_the_console_read_no_record(capfd, monkeypatch):
-    monkeypatch.delattr("distlog.node.live_console.Record")
+    monkeypatch.delattr(LiveConsole, "_ask")
     console_of(MadeUp(3).add(applied(users=0)).add(applied(items=1))).update()
     assert capfd.readouterr().err == ""
