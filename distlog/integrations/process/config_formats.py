@@ -60,7 +60,6 @@ def _ini(text: str) -> Any:
     import configparser
 
     parser = configparser.RawConfigParser(strict=False, default_section="")
-    parser.optionxform = str  # type: ignore[method-assign,assignment]
     parser.read_string(text)
     return {section: dict(parser.items(section)) for section in parser.sections()}
 

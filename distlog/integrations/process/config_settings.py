@@ -104,7 +104,7 @@ def _leaves(names: Names, value: Any) -> Iterator[tuple[Names, Any]]:
     """A list of plain values is one setting. A table inside a configuration is left out."""
     if len(names) > MAX_DEPTH:
         raise LeftOut(f"it is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, dict) and value:
+    if isinstance(value, dict):
         if _is_vocabulary(value):
             yield names, _summary(value)
             return

@@ -42,9 +42,9 @@ def test_each_format_gives_the_same_settings_however_it_was_saved(name, encoding
     assert found(name)[0].settings == SETTINGS
 
 
-def test_ini_keeps_case_and_percent_signs():
+def test_ini_ignores_the_case_of_keys_and_keeps_percent_signs():
     text = "[DEFAULT]\nSeed = 1\n[optim]\nlr:\t0.1\nwarmup = 5%\n"
-    assert stored("a.ini", text) == {"DEFAULT.Seed": "1", "optim.lr": "0.1", "optim.warmup": "5%"}
+    assert stored("a.ini", text) == {"DEFAULT.seed": "1", "optim.lr": "0.1", "optim.warmup": "5%"}
 
 
 @pytest.mark.parametrize(
@@ -123,6 +123,10 @@ def test_secrets_are_removed_and_their_lookalikes_kept(secret):
 )
 def test_keys_and_data_are_left_out(option, name, content, kind):
     assert stored(name, content, option).endswith(kind)
+
+
+def test_an_empty_file_has_no_settings():
+    assert stored("a.yaml", "# nothing yet") == stored("a.toml", "") == {}
 
 
 def test_a_table_inside_a_configuration_is_only_counted():
