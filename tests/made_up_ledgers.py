@@ -4,10 +4,10 @@ import collections
 
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.collectives.rank_calls import RankFacts
-from distlog.events.collectives import CallSite, Group, Patterns
+from distlog.events.collectives import PAIR, CallSite, Group, Patterns
 from distlog.events.job import Ledger, LedgerEntry, RankState
 from distlog.events.ranks import encode_ranks
-from distlog.store.ring import CALLING, RETURNED
+from distlog.store.ring import CALLING, RETURNED, WAITING
 
 DEFAULT = "0"
 
@@ -33,6 +33,22 @@ class MadeUpCalls:
             state = RETURNED if returned else CALLING
             entry = LedgerEntry(site, position, 1, step, us, state, values, -1, [values])
             self.entries[rank].append(entry)
+        return self
+
+    def transfer(self, rank, op, peer, step=0, size_bytes=2**24, tag=-1, waits=False, **how):
+        """Adds a send or a receive, which blocks unless `how` says otherwise."""
+        facts, sender = self.facts[rank], rank if op == "send" else peer
+        ranks = encode_ranks([rank, peer])
+        known = (g for g in facts.groups.values() if (g.ranks, g.sender) == (ranks, sender))
+        about = {"name": DEFAULT, "backend": facts.groups[0].backend, "holds": PAIR}
+        new = Group(number=len(facts.groups), ranks=ranks, sender=sender, **about)
+        facts.add(group := next(known, new), None)
+        site, about = len(facts.sites), {"site": f"{op}_line", "blocking": True} | how
+        facts.add(CallSite(number=site, group=group.number, op=op, **about), None)
+        self._positions[rank, group.number] += 1
+        at, us = self._positions[rank, group.number], 1000 * len(self.entries[rank])
+        state = WAITING if waits else RETURNED
+        self.entries[rank].append(LedgerEntry(site, at, 1, step, us, state, size_bytes, tag, [1]))
         return self
 
     def _site(self, rank, line, group):

@@ -6,8 +6,10 @@ from distlog.events.codec import Part, Payload
 
 # What a numbered `Group` holds.
 COLLECTIVES, CREATION, PAIR, ANY_SENDER = "collectives", "creation", "pair", "any_sender"
+SPLITS = "splits"  # the making of groups by splitting this one, in which all its ranks take part
 UNKNOWN_OP = "unknown"  # C++ issued it, and only the group's sequence number shows that
 UNKNOWN_PATTERN = -1
+KNOWN_CALLERS = 3  # calls share a site if the user's line and this many of its callers are the same
 _BLOCKING_BACKENDS = ("gloo", "mpi")
 
 
@@ -19,8 +21,8 @@ def only_enqueues(backend: str) -> bool:
 class Group(Payload, kw_only=True):
     """A group is one series of calls that its ranks must all make, in one order.
 
-    A process group has one for each of its backends, one for its creation, and one for each
-    direction in which two of its ranks send.
+    A process group has one for each of its backends, one for its creation, one for its splits, and
+    one for each direction in which two of its ranks send.
     """
 
     kind: ClassVar[str] = "torch.group"
@@ -32,6 +34,7 @@ class Group(Payload, kw_only=True):
     sender: int | None = None
     generation: int = 0  # names repeat after destroy_process_group
     timeout_seconds: float | None = None
+    mesh_axis: str | None = None  # what a DeviceMesh calls it
 
 
 class CallSite(Payload, kw_only=True):
@@ -51,6 +54,8 @@ class CallSite(Payload, kw_only=True):
     in_handler: bool = False  # first made in an `except` or `finally` block
     in_thread: bool = False
     joined: bool = False  # by a rank that has run out of data under `join()`
+    blocking: bool = False  # a send or receive that must end before the rank's next call begins
+    batched: bool = False  # a send or receive that starts together with others
 
 
 class Patterns(Payload, kw_only=True):
@@ -79,6 +84,9 @@ class DataEnd(Payload, kw_only=True):
     """A pipeline, which reads ahead of its steps, found its iterator empty."""
 
     kind: ClassVar[str] = "torchrec.data_end"
+
+
+class FrequentDataEnd(DataEnd, kw_only=True):
     essential: ClassVar[bool] = False
 
 

@@ -23,6 +23,19 @@ def test_the_rank_at_fault_is_named_after_the_watchdogs_abort(case, code, site):
     assert (first.code, first.ranks, first.step) == (code, [1], 7) and site in told(first)
 
 
+def test_functional_collectives_are_compared_in_a_group_that_a_mesh_split_off():
+    first = gpu_case("split_group_mismatch", check=False).alarms[0]
+    assert (first.code, first.ranks, first.step) == ("collective_mismatch", [2], 7)
+    words = ("called all_gather", "called all_reduce", "in share", "`shard`")
+    assert all(word in told(first) for word in words), told(first)
+
+
+def test_both_ranks_of_crossed_sends_are_named():
+    first = gpu_case("crossed_sends", check=False).alarms[0]
+    assert (first.code, first.ranks) == ("hang", [0, 1])
+    assert "deadlock" in first.summary and "in swap" in first.evidence[0]
+
+
 @pytest.mark.parametrize(
     ("case", "compute_ms", "communication_ms"),
     [

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from distlog.analysis.collectives.rank_calls import Call, RankCalls, RankFacts
-from distlog.events.collectives import ANY_SENDER, CREATION, PAIR, Group, only_enqueues
+from distlog.events.collectives import ANY_SENDER, CREATION, PAIR, SPLITS, Group, only_enqueues
 from distlog.events.job import Ledger, RankState
 from distlog.events.ranks import name_ranks, parse_ranks
 from distlog.store import ledger_copies
@@ -30,7 +30,7 @@ class GroupCalls:
 
     @property
     def is_creation(self) -> bool:
-        return self.event.holds == CREATION
+        return self.event.holds in (CREATION, SPLITS)
 
     @property
     def enqueues(self) -> bool:
@@ -43,9 +43,12 @@ class GroupCalls:
             return f"the sends from rank {self.event.sender} to rank {receiver}"
         if self.event.holds == ANY_SENDER:
             return f"the receives of {name_ranks(self.ranks)} from any rank"
+        group = f"the group of {name_ranks(self.ranks)}"
         if self.event.name == "0":
-            return "the default group"
-        return f"the group of {name_ranks(self.ranks)}"
+            group = "the default group"
+        elif self.event.mesh_axis:
+            group = f"the mesh's group `{self.event.mesh_axis}` of {name_ranks(self.ranks)}"
+        return f"the splits of {group}" if self.event.holds == SPLITS else group
 
     def at(self, position: int) -> dict[int, Call]:
         return {rank: calls[position] for rank, calls in self.calls.items() if position in calls}

@@ -32,12 +32,16 @@ class Call(NamedTuple):
     time: float  # on the clock of rank 0's node
     shape: list[int] | None = None  # None where C++ issued it
     values: int = -1
-    received: int = -1
+    received: int = -1  # the values that an all-to-all expects, or the tag of a send or receive
     seen: FlightEntry | None = None
 
     @property
     def op(self) -> str:
         return self.seen.op if self.seen else self.made.op
+
+    @property
+    def tag(self) -> int:
+        return max(self.received, 0) if self.op in ("send", "recv") else 0
 
     @property
     def is_inferred(self) -> bool:

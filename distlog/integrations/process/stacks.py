@@ -16,6 +16,8 @@ _MAX_FRAMES = 50
 # Whose a file is. PLUMBING is torch, TorchRec, Python's own library and distlog.
 OWN, FRAMEWORK, PLUMBING = "own", "framework", "plumbing"
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
+# The code that torch.fx and Inductor generate has such names.
+_GENERATED = re.compile(r"^<eval_with_key>|(^|/)fx_generated_\w+\.py$|/c[a-z2-7]{51}\.py$")
 _PLUMBING_PACKAGES = ("torch", "torchrec", "fbgemm_gpu", "wrapt")
 
 
@@ -23,7 +25,7 @@ class _Owners(dict[str, str]):
     def __missing__(self, file: str) -> str:
         packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING_PACKAGES)
         plumbing = (*OUR_FILES, "<frozen ", *(top + os.sep for tops in packages for top in tops))
-        if file.startswith(plumbing):
+        if file.startswith(plumbing) or _GENERATED.search(file):
             owner = PLUMBING
         elif _INSTALLED.search(file):
             owner = FRAMEWORK

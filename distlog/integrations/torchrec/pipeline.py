@@ -1,9 +1,10 @@
 """Records train pipelines as they are built, and counts their `progress()` calls as steps."""
 
+import itertools
 import sys
 from typing import Any
 
-from distlog.events.collectives import DataEnd
+from distlog.events.collectives import DataEnd, FrequentDataEnd
 from distlog.events.timing import COMPUTE, DATA, EVALUATION
 from distlog.events.training import Pipeline
 from distlog.integrations.torchrec import describe, phases, pipelining
@@ -15,6 +16,9 @@ from distlog.recording.steps import BY_EVALUATION, BY_PIPELINE
 from distlog.store.progress import BETWEEN, RUNNING
 
 _building = Nesting()
+# The live console reads only the essential lane, which very short passes must not fill.
+_ESSENTIAL_ENDS = 600
+_ends = itertools.count()
 
 
 def _attach(module: Any) -> None:
@@ -26,7 +30,7 @@ def _attach(module: Any) -> None:
 
 def _note_end_of_data(batch: object, *args: Any, **kwargs: Any) -> None:
     if batch is None:
-        active().observe(DataEnd())
+        active().observe(DataEnd() if next(_ends) < _ESSENTIAL_ENDS else FrequentDataEnd())
 
 
 def _wrap_init(original: Any) -> Any:

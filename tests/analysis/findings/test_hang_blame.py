@@ -93,3 +93,53 @@ def test_on_a_tie_the_rank_that_left_its_usual_order_is_named():
 def test_with_no_calls_on_record_the_stacks_decide():
     assert blame(MadeUpCalls(3), {2: OUTSIDE}).ranks == [2]
     assert blame(MadeUpCalls(3), dict.fromkeys(ALL, OUTSIDE)).ranks == []
+
+
+def ring(ranks, steps=1, **how):
+    """Each rank sends to the next one, and only then receives."""
+    made = MadeUpCalls(ranks + 1, "nccl")
+    for step in range(steps):
+        for rank in range(ranks):
+            made.transfer(rank, "send", (rank + 1) % ranks, step, **how)
+            made.transfer(rank, "recv", (rank - 1) % ranks, step, **how)
+    return made.call([ranks], "all_reduce of a bystander", steps)
+
+
+@pytest.mark.parametrize(
+    ("made", "ranks"),
+    [
+        (ring(2), [0, 1]),
+        (ring(3), [0, 1, 2]),
+        (ring(2, steps=9), [0, 1]),
+        (ring(2, size_bytes=8), [0, 1]),
+        (ring(2, blocking=False), [0, 1]),
+    ],
+    ids=["two", "three", "hosts_ran_ahead", "small_and_new", "isend_on_one_stream"],
+)
+def test_sends_that_cross_on_nccl_are_a_deadlock(made, ranks):
+    found = blame(made, {})
+    assert (found.ranks, found.step) == (ranks, 0) and "deadlock" in found.what
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        ring(2, blocking=False, batched=True),
+        ring(3, blocking=False),
+        ring(2, steps=9, size_bytes=8),
+    ],
+    ids=["batched", "isend_to_different_peers", "small_in_every_step"],
+)
+def test_sends_that_may_cross_are_not_blamed_for_a_hang(made):
+    assert blame(made, {}).ranks == []
+
+
+def test_sends_in_the_right_order_are_not_blamed_for_a_hang():
+    made = MadeUpCalls(2, "nccl").transfer(0, "send", 1).transfer(0, "recv", 1)
+    assert blame(made.transfer(1, "recv", 0).transfer(1, "send", 0), {}).ranks == []
+
+
+@pytest.mark.parametrize(("tag", "ranks"), [(2, [0, 1]), (1, [])])
+def test_a_send_and_a_receive_are_named_only_if_their_tags_differ(tag, ranks):
+    made = MadeUpCalls(2).transfer(0, "send", 1, tag=1, waits=True)
+    assert blame(made.transfer(1, "recv", 0, tag=tag, waits=True), {1: OUTSIDE}).ranks == ranks

@@ -43,6 +43,11 @@ def _of_clash(clash: Clash) -> Finding:
     evidence = [f"That was position {clash.position:,} of {clash.group.title}."]
     if len(sides) > 2 or steps[0] != steps[-1]:
         evidence = [sides_in_words(clash)]
+    if frames := describing.differing_frames(odd.call, usual.call):
+        evidence.append(
+            f"Their stacks first differ at {frames[0]} on {name_ranks(odd.ranks)}, and {frames[1]}"
+            f" on {name_ranks(usual.ranks)}."
+        )
     if reason == "pattern":
         evidence.append(f"In earlier steps, {name_ranks(ranks)} did not make this call here.")
     elif not reason:
@@ -87,15 +92,26 @@ def sides_in_words(clash: Clash) -> str:
 
 
 def _remedy(clash: Clash, odd: Call, usual: Call) -> str:
-    if clash.group.is_pair:
+    is_users = describing.is_users_tensor(odd) and describing.is_users_tensor(usual)
+    if clash.group.is_pair and is_users:
         return "Receive into a tensor of the size and type that is sent."
-    if odd.op != usual.op or odd.made.site != usual.made.site:
+    if clash.group.is_pair:
+        return (
+            "A library makes these calls, so give it inputs of the shapes that it was set up for."
+        )
+    is_another_call = (odd.op, odd.made.site) != (usual.op, usual.made.site)
+    if is_another_call or describing.differing_frames(odd, usual):
         advice = "Every rank of the group must make this call, or none."
         if (odd.step or 0) < (usual.step or 0):  # the end of a list or a generator is not seen
             advice += " If it follows the loop, give every rank the same number of batches."
         return advice
     if odd.made.root != usual.made.root:
         return "Give the same root on every rank."
+    if not is_users:
+        return (
+            "A library makes this call, so give it the same on every rank: the same model and"
+            " settings, and the same modules called in the same order."
+        )
     if odd.made.dtype != usual.made.dtype:
         return "Give the same dtype on every rank."
     return "Give the same size on every rank: exchange the sizes first, and pad."

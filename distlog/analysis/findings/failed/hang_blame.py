@@ -8,13 +8,16 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distlog.analysis.collectives import describing, habits, waits
+from distlog.analysis.collectives import describing, habits, transfers, waits
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.collectives.reading import Difference
+from distlog.analysis.collectives.transfers import Transfer
 from distlog.analysis.collectives.waits import Wait
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.positions import Position
 from distlog.analysis.findings.failed.collective_mismatch import sides_in_words
+from distlog.analysis.wording import listing
+from distlog.events.collectives import CREATION
 from distlog.events.ranks import name_ranks
 
 _SHOWN_WAITS = 4
@@ -25,6 +28,8 @@ _LOOK = (
     " timeout and DISTLOG_STALL_SECONDS."
 )
 _SAME_CALLS = "Give every rank the same number of batches and the same collectives."
+_SEND_FIRST = "Let one side send first and the other receive, or use batch_isend_irecv."
+_DEADLOCK = "waited for ranks that were waiting in turn, which is a deadlock"
 _DEVICES = "Check each host's GPUs (`dmesg` shows Xid errors) and the network between the hosts."
 _TELL_APART = (
     "See whether the last line of that stack reads from the GPU. distlog can tell only where"
@@ -37,6 +42,17 @@ class Blame(NamedTuple):
     what: str  # what these ranks did, or what is known where no rank is named
     advice: str
     evidence: Sequence[str] = ()
+    step: int | None = None  # of the calls at fault, since hosts may have gone on
+
+
+def with_transfers(positions: dict[int, Position], ledgers: Ledgers) -> dict[int, Position]:
+    """Adds the waits in gloo's sends and receives, of which only the ledger knows."""
+    waiting = {
+        rank: positions[rank]._replace(waiting=True, collective=transfer.call.op)
+        for rank, transfer in transfers.waited_for(ledgers).items()
+        if rank in positions
+    }
+    return positions | waiting
 
 
 def find(
@@ -48,6 +64,33 @@ def find(
 ) -> Blame:
     if difference:
         return of_difference(difference)
+    positions = with_transfers(positions, ledgers)
+    if _all_in(tagged := transfers.with_other_tags(ledgers), positions):
+        what = "wait in a send and a receive whose tags differ"
+        return _of_transfers(tagged, what, "Give a send and its receive the same tag.")
+    blame = _of_counts(positions, unseen, ledgers, too_late)
+    if not blame.ranks and _all_in(crossed := transfers.crossed(ledgers), positions):
+        return _of_transfers(crossed, _DEADLOCK, _SEND_FIRST)
+    return blame
+
+
+def _all_in(stuck: list[Transfer], positions: dict[int, Position]) -> bool:
+    return bool(stuck) and all(transfer.rank in positions for transfer in stuck)
+
+
+def _of_transfers(stuck: list[Transfer], what: str, advice: str) -> Blame:
+    told = [
+        f"rank {rank} waits for rank {peer} in {describing.whole(call)}"
+        for rank, peer, _, call in stuck
+    ]
+    steps = [transfer.call.step for transfer in stuck if transfer.call.step is not None]
+    ranks, text = sorted(transfer.rank for transfer in stuck), listing(told, most=_SHOWN_WAITS)
+    return Blame(ranks, what, advice, [f"{text[0].upper()}{text[1:]}."], min(steps, default=None))
+
+
+def _of_counts(
+    positions: dict[int, Position], unseen: list[int], ledgers: Ledgers, too_late: dict[int, float]
+) -> Blame:
     # The record of a rank that was not seen standing still may be out of date.
     found = [w for w in waits.open_waits(ledgers, too_late) if positions.keys() >= set(w.missing)]
     if found:
@@ -105,7 +148,9 @@ def _of_waits(
     if not any(positions[rank].responsive for rank in blamed):
         return Blame(blamed, "stopped responding", _FROZEN)
     for_blamed = _waits_for(blamed, found)
-    if all(wait.group.is_creation and wait.group.event.name == "0" for wait in for_blamed):
+    if all(
+        (wait.group.event.holds, wait.group.event.name) == (CREATION, "0") for wait in for_blamed
+    ):
         return Blame(blamed, "never reached the rendezvous in init_process_group", _LOOK)
     if all(positions[rank].waiting for rank in blamed):
         return Blame(blamed, "waits elsewhere, and has not issued the others' call", _SAME_CALLS)
@@ -124,8 +169,8 @@ def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blam
         return Blame(sorted(departed), what, "See what made it take another branch.", [evidence])
     advice = "Make groups, and call them, in one order on all ranks, also non-members."
     if all(wait.group.is_pair for wait in found):
-        advice = "Let one side send first and the other receive, or use batch_isend_irecv."
-    return Blame(circle, "waited for ranks that were waiting in turn, which is a deadlock", advice)
+        advice = _SEND_FIRST
+    return Blame(circle, _DEADLOCK, advice)
 
 
 def _waits_for(ranks: list[int], found: list[Wait]) -> list[Wait]:

@@ -30,6 +30,14 @@ class Book:
         found = self.groups.by_id.get(id(group))
         return self.groups.find(group) if found is None else found
 
+    def counted(self, group: Any, tensor: Any) -> Series | None:
+        """Returns the series of a call from C++, unless its backend is in Python and is wrapped."""
+        of_group = self.series_of(group)
+        if not of_group:
+            return None
+        series = of_group[0] if tensor.is_cpu else of_group[-1]
+        return series if series.sequence else None
+
     def enter(
         self,
         series: Series,

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.integrations.torch.ledger import book as books
-from distlog.integrations.torch.ledger import operations
+from distlog.integrations.torch.ledger import creations, functional, operations
 from distlog.integrations.torch.ledger.book import Book
 from distlog.integrations.torch.ledger.groups import Series
 from distlog.integrations.torch.ledger.operations import Operation
@@ -20,19 +20,17 @@ from distlog.recording.integration import Integration
 from distlog.recording.patching import (
     Wrapper,
     after,
-    arguments_of,
     before,
     transparent,
-    wrap,
     wrap_family,
 )
-from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 from distlog.store.ring import ISSUED, RETURNED, WAITING
 
 Entered = tuple[Series, int]  # and the call's serial number
 Enter = Callable[[Book, Any, tuple[Any, ...]], Entered | None]
 _TRANSFERS = ("send", "recv", "recv_anysource")
+_MAX_TAG = 2**31 - 1  # torch refuses a larger one
 
 
 def _attach(c10d: Any) -> None:
@@ -53,7 +51,7 @@ def _attach(c10d: Any) -> None:
         if hasattr(c10d.ProcessGroup, name):
             _wrap_virtual(c10d.ProcessGroup, name, wrapper)
     _wrap_virtual(c10d.Work, "wait", _wrap_wait)
-    wrap(c10d, "_new_process_group_helper", _wrap_creation)
+    creations.attach(c10d)
     if c10d.is_initialized():
         books.opened()
 
@@ -161,10 +159,12 @@ def _enter_transfer(name: str, book: Book, group: Any, args: tuple[Any, ...]) ->
         peer = series.ranks[args[1]]
     sender, receiver = (me, peer) if name == "send" and peer is not None else (peer, me)
     pair = book.groups.pair(series, sender, receiver)
+    pair.is_batching = series.holds > 1  # one is this call's, and another is a coalescing's
     site = book.sites.number(pair, name[:4], tensor, None)
-    is_tagged = len(args) > 2 and args[2]  # gloo then matches by tag, and not by order
-    size_bytes = -1 if is_tagged else tensor.numel() * tensor.element_size()
-    return pair, book.enter(pair, site, tensor.shape, size_bytes)
+    tag = args[2] if len(args) > 2 and type(args[2]) is int else 0
+    if 0 < tag <= _MAX_TAG and not pair.enqueues:  # gloo matches by tag, and NCCL ignores it
+        return pair, book.enter(pair, site, tensor.shape, -1, tag)
+    return pair, book.enter(pair, site, tensor.shape, tensor.numel() * tensor.element_size())
 
 
 def _uncounted(recording: Wrapper) -> Wrapper:
@@ -199,38 +199,10 @@ def _release_after(result: object, group: Any, *args: Any, **kwargs: Any) -> Non
             series.release()
 
 
-def _wrap_creation(original: Any) -> Any:
-    """Ranks wait for each other here on gloo, and on NCCL if the group is given a device."""
-
-    def create(*args: Any, **kwargs: Any) -> Any:
-        finish = _enter_creation(arguments_of(original, args, kwargs))
-        result = original(*args, **kwargs)
-        if finish:
-            finish(result)
-        return result
-
-    return create
-
-
-@guarded
-def _enter_creation(arguments: dict[str, Any]) -> Callable[[Any], None] | None:
-    listed = list(arguments["global_ranks_in_group"])
-    if listed and sys.modules["torch.distributed"].get_rank() not in listed:
-        return None
-    book, name = books.opened(), str(arguments["group_name"])
-    ranks, timeout = listed or list(range(arguments["group_size"])), arguments.get("timeout")
-    active().steps.beat()  # the pause of a slow start is over, if there was one
-    creation = book.groups.creation(name, ranks)
-    op = "new_group" if listed else "init_process_group"
-    serial = book.enter(creation, book.sites.number(creation, op, None, None))
-
-    def finish(result: Any) -> None:
-        book.core.mark(serial, RETURNED)
-        active().steps.beat()
-        if id(result[0]) not in book.groups.by_id:
-            book.groups.add(result[0], name, ranks, timeout and timeout.total_seconds())
-
-    return guarded(finish)
-
-
-INTEGRATION = Integration("torch.ledger.calls", {"torch.distributed.distributed_c10d": _attach})
+INTEGRATION = Integration(
+    "torch.ledger.calls",
+    {
+        "torch.distributed.distributed_c10d": _attach,
+        "torch.distributed._functional_collectives": functional.attach,
+    },
+)

@@ -8,7 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from distlog.events.collectives import ANY_SENDER, COLLECTIVES, CREATION, PAIR, Group, only_enqueues
+from distlog.events.collectives import (
+    ANY_SENDER,
+    COLLECTIVES,
+    CREATION,
+    PAIR,
+    SPLITS,
+    Group,
+    only_enqueues,
+)
 from distlog.events.ranks import encode_ranks
 from distlog.interruptions import ignoring
 
@@ -26,6 +34,8 @@ class Series:
         self.issuer: int | None = None  # the site that is given the calls that C++ issues now
         self.unknown_site: int | None = None
         self.pairs: dict[tuple[int | None, int], Series] = {}
+        self.splits: Series | None = None
+        self.is_batching = False  # this pair's call is one of several that start together
         # The backend's own count, which includes what C++ issues. None while it cannot be used.
         self.sequence: Callable[[], int] | None = None
         self.offset = 0
@@ -34,6 +44,10 @@ class Series:
     def issued(self) -> int:
         sequence = self.sequence
         return sequence() - self.offset if sequence else self.position
+
+    @property
+    def holds(self) -> int:
+        return len(self._held)
 
     def hold(self) -> None:
         """Sets the backend's count aside for calls that it counts unevenly, as gloo does sends."""
@@ -60,17 +74,26 @@ class Groups:
     def positions(self) -> dict[str, int]:
         groups = self.all()
         pairs = [pair for series in groups for pair in list(series.pairs.values())]
-        return {str(s.event.number): s.issued() for s in (groups + pairs)[:_SHOWN_POSITIONS]}
+        splits = [series.splits for series in groups if series.splits]
+        shown = (groups + splits + pairs)[:_SHOWN_POSITIONS]
+        return {str(series.event.number): series.issued() for series in shown}
 
     def creation(self, name: str, ranks: list[int]) -> Series:
-        return self._first_of(name, ranks, "", CREATION, None)
+        return self._first_of(name, ranks, "", CREATION)
+
+    def splits(self, parent: Series) -> Series:
+        if not parent.splits:
+            event = replace(parent.event, holds=SPLITS, timeout_seconds=None)
+            parent.splits = self._numbered(event, parent.ranks)
+        return parent.splits
 
     def add(
         self, group: Any, name: str, ranks: list[int], timeout_seconds: float | None = None
     ) -> list[Series]:
-        of_group = []
+        of_group, description = [], str(group.group_desc)
+        axis = description.removeprefix("mesh_") if description.startswith("mesh_") else None
         for backend, sequence in _backends(group).items():
-            series = self._first_of(name, ranks, backend, COLLECTIVES, timeout_seconds)
+            series = self._first_of(name, ranks, backend, COLLECTIVES, timeout_seconds, axis)
             with ignoring(RuntimeError):  # a backend that does not count
                 sequence()
                 series.sequence = sequence
@@ -78,11 +101,11 @@ class Groups:
         self._keep(group, of_group)
         return of_group
 
-    def find(self, group: Any) -> list[Series]:
+    def find(self, group: Any, timeout_seconds: float | None = None) -> list[Series]:
         """Adds a group that was made before distlog was on, or by splitting another."""
         ranks = sys.modules["torch.distributed.distributed_c10d"]._world.pg_group_ranks.get(group)
         if ranks:
-            return self.add(group, str(group.group_name), list(ranks))
+            return self.add(group, str(group.group_name), list(ranks), timeout_seconds)
         self._keep(group, [])  # torch does not know who is in it
         return []
 
@@ -99,7 +122,13 @@ class Groups:
         weakref.finalize(group, self.by_id.pop, id(group), None).atexit = False
 
     def _first_of(
-        self, name: str, ranks: list[int], backend: str, holds: str, timeout_seconds: float | None
+        self,
+        name: str,
+        ranks: list[int],
+        backend: str,
+        holds: str,
+        timeout_seconds: float | None = None,
+        mesh_axis: str | None = None,
     ) -> Series:
         key = name, encode_ranks(ranks), backend, holds
         self._generations[key] += 1
@@ -111,6 +140,7 @@ class Groups:
             holds=holds,
             generation=self._generations[key] - 1,
             timeout_seconds=timeout_seconds,
+            mesh_axis=mesh_axis,
         )
         return self._numbered(event, ranks)
 

@@ -21,24 +21,24 @@ def first(tensors: Any) -> Any:
     return tensors
 
 
-def _total(tensors: Any) -> int:
-    return sum(map(_total, tensors)) if type(tensors) in (list, tuple) else tensors.numel()
+def total(tensors: Any) -> int:
+    return sum(map(total, tensors)) if type(tensors) in (list, tuple) else tensors.numel()
 
 
 def _same_everywhere(args: tuple[Any, ...]) -> Measured:
     tensors = args[0]
     if type(tensors) is list and len(tensors) == 1:
         return tensors[0], tensors[0].numel(), -1
-    return first(tensors), _total(tensors), -1
+    return first(tensors), total(tensors), -1
 
 
 def _by_output(args: tuple[Any, ...]) -> Measured:
     """NCCL lets the ranks give different sizes, if all expect the same."""
-    return first(args[1]), _total(args[0]), -1
+    return first(args[1]), total(args[0]), -1
 
 
 def _by_input(args: tuple[Any, ...]) -> Measured:
-    return first(args[1]), _total(args[1]), -1
+    return first(args[1]), total(args[1]), -1
 
 
 def _split(args: tuple[Any, ...]) -> Measured:
@@ -47,7 +47,7 @@ def _split(args: tuple[Any, ...]) -> Measured:
 
 
 def _listed(args: tuple[Any, ...]) -> Measured:
-    return first(args[1]), _total(args[1]), _total(args[0])
+    return first(args[1]), total(args[1]), total(args[0])
 
 
 def _no_tensor(args: tuple[Any, ...]) -> Measured:

@@ -6,7 +6,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from distlog.events.collectives import CallSite
+from distlog.events.collectives import KNOWN_CALLERS, CallSite
 from distlog.integrations.process import stacks
 from distlog.integrations.process.stacks import OWN, PLUMBING, owner_of
 from distlog.integrations.torch import module_calls
@@ -16,6 +16,7 @@ from distlog.recording.timeline import Timeline
 
 _MAX_KNOWN = 4096
 _GLUE = ("_", "<", "wrapper", "wrapped", "inner", "decorate")  # how decorators' functions begin
+_C10D = "torch/distributed/distributed_c10d.py"
 _JOIN = "torch/distributed/algorithms/join.py"
 
 
@@ -29,20 +30,21 @@ class Sites:
     def number(
         self, series: Series, op: str, tensor: Any, root: int | None, issuer: str | None = None
     ) -> int:
-        """This runs for every call, so it looks no further than the user's line's caller."""
+        """This runs for every call, so it stops a few callers beyond the user's line."""
         start: FrameType | None = sys._getframe(2)
         if get_ident() != self._timeline.thread and module_calls.in_backward():
             start = stacks.main_frame()  # a GPU's backward pass has a thread with no user's code
         key: tuple[object, ...] = (series, op, tensor is None or tensor.dtype, root, issuer)
-        frame, has_user_line = start, False
+        frame, callers = start, -1  # until the user's line is found
         while frame is not None:
             code = frame.f_code
             owner = owner_of[code.co_filename]
             if owner is not PLUMBING:
                 key += (id(code), frame.f_lasti)
-                if has_user_line:
+                if callers >= 0 or owner is OWN:
+                    callers += 1
+                if callers == KNOWN_CALLERS:
                     break
-                has_user_line = owner is OWN
             frame = frame.f_back
         found = self._known.get(key)
         if found is None:
@@ -71,6 +73,8 @@ class Sites:
         self._codes += [frame.f_code for frame in frames]
         if tensor is not None:
             series.device = tensor.device
+        codes = (frame.f_code for frame in frames)
+        c10d_functions = {code.co_name for code in codes if code.co_filename.endswith(_C10D)}
         site = CallSite(
             number=0,
             group=series.event.number,
@@ -85,6 +89,8 @@ class Sites:
             in_handler=sys.exc_info()[1] is not None,
             in_thread=get_ident() != threads.training().ident,
             joined=any(_is_joining(frame) for frame in frames),
+            blocking=not c10d_functions.isdisjoint(("send", "recv")),
+            batched=series.is_batching or "batch_isend_irecv" in c10d_functions,
         )
         return self._add(site)
 

@@ -193,4 +193,4 @@ def test_compiled_code_gets_no_graph_break_and_its_calls_are_counted():
         assert broken(torch.ones(2)).tolist() == [4, 4] and len(graphs) == 3
 
     calls = cli_json("collectives", run_ranks(job, 2).path)["groups"][0]["calls"]
-    assert [(call["position"], call["op"]) for call in calls] == [(1, "unknown"), (2, "barrier")]
+    assert [(call["position"], call["op"]) for call in calls] == [(1, "all_reduce"), (2, "barrier")]
