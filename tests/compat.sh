@@ -19,6 +19,10 @@ ROWS="torch-2.5    python3     2.5.1   1.0.0   1.0.0
       torch-2.16   python3     2.16.0  none    none
       floors       python3.10  2.6.0   1.1.0   1.1.0"
 
+# The newest torch has another NCCL backend than that of `make gpu`, so its row also runs these.
+NCCL_ROW=torch-2.16
+NCCL_TESTS=(tests/gpu/test_hangs.py tests/gpu/test_cases.py -k "test_hangs or watchdogs_abort")
+
 # Each dependency at the lowest version that pyproject.toml allows.
 floors() {
     sed -n '/^dependencies = \[/,/^\]/s/^ *"\(.*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml
@@ -37,6 +41,16 @@ install() {
     "$venv/bin/python" -c "import torch; assert torch.__version__.startswith('$torch')"
 }
 
+run_tests() {
+    local -x PATH=$venv/bin:$PATH
+    local status=0
+    pytest -q -n 2 "${tests[@]}" || status=1
+    if [ "$name" = "$NCCL_ROW" ]; then
+        tests/fake_gpu/run python pytest -q -n 3 "${NCCL_TESTS[@]}" || status=1
+    fi
+    return $status
+}
+
 results=()
 while read -r name python torch fbgemm torchrec; do
     [ $# = 0 ] || [[ " $* " == *" $name "* ]] || continue
@@ -53,7 +67,7 @@ while read -r name python torch fbgemm torchrec; do
         results+=("$name: did not install")
     elif [ -n "${INSTALL_ONLY:-}" ]; then
         results+=("$name: installed")
-    elif PATH=$venv/bin:$PATH "$venv/bin/pytest" -q -n 2 "${tests[@]}" </dev/null; then
+    elif run_tests </dev/null; then
         results+=("$name: passed")
     else
         results+=("$name: FAILED")

@@ -51,6 +51,7 @@ def pytest_collection_finish(session):
     """Imports once what every rank that a test forks would otherwise import."""
     if not all(is_logic(item.path) for item in session.items):
         importlib.import_module("torch.distributed.optim")
+        importlib.import_module("torch._dynamo")  # DDP and the optimizers import it late
         # Importing TorchRec starts CUDA, which a forked rank then cannot use.
         if HAS_TORCHREC and not ON_FAKE_GPUS:
             importlib.import_module("torchrec.distributed")

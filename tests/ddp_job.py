@@ -22,6 +22,13 @@ class Net(nn.Module):
         return self.head(self.body(x)).squeeze(1)
 
 
+def replicated(model, **options):
+    # From torch 2.15, DDP's first check needs a kernel's result, which the fake GPUs do not have.
+    if torch.__version__ >= (2, 15) and next(model.parameters()).is_cuda:
+        options["init_sync"] = False
+    return DDP(model, **options)
+
+
 def samples(count, seed):
     x = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed), device="cpu")
     x = x.to(torch.empty(0).device, non_blocking=True)  # to the GPU, where that is the default
@@ -48,7 +55,7 @@ def train(
     skip=lambda step: False,
     lr=0.01,
 ):
-    model = DDP(Net()) if model is None else model
+    model = replicated(Net()) if model is None else model
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=lr)
     for step, (x, y) in enumerate(batches() if data is None else data):
         optimizer.zero_grad()

@@ -111,10 +111,15 @@ def _crash(machine: _Machine) -> str:
     return _expect_cause(job, "crash", machine, "lose_the_batch")
 
 
+def _has_told_of_the_fault(job: Job) -> bool:
+    """A slow start or a slow first step is a stall too, so only what follows the fault counts."""
+    since = job.console.partition("planting the fault")[2]
+    return any(line.startswith("distlog: ") and "at step" in line for line in since.splitlines())
+
+
 def _stalling(case: str, code: str, function: str, machine: _Machine) -> str:
     job = machine.start(case, DISTLOG_STALL_SECONDS="3")
-    # A slow start is a stall too, but one before the first step.
-    job.end(stop_when=lambda job: "at step" in " ".join(job.lines("distlog: ")))
+    job.end(stop_when=_has_told_of_the_fault)
     return _expect_cause(job, code, machine, function)
 
 

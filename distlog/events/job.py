@@ -110,6 +110,7 @@ class Collectives(Part, kw_only=True):
     enqueued: int
     completed: int
     knows_completed: bool = True  # with no Flight Recorder, `completed` only repeats `enqueued`
+    waits_on_host: bool = False  # the kernel then showed that the rank does not wait for its GPU
     last: str | None = None
 
 
@@ -194,6 +195,12 @@ class Pause(Stall, kw_only=True):
 
     kind: ClassVar[str] = "job.pause"
     essential: ClassVar[bool] = False
+
+
+class Overdue(Stall, kw_only=True):
+    """A rank has stood still for nearly its NCCL timeout. It may go on before its abort."""
+
+    kind: ClassVar[str] = "job.overdue"
 
 
 class Resumed(Payload, kw_only=True):

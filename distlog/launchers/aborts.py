@@ -4,12 +4,12 @@ import os
 import re
 import stat
 
+from distlog.events import last_words
 from distlog.interruptions import ignoring
 
 _TAIL_BYTES = 1 << 16
-# C++'s last words for an uncaught exception. NCCL's name their rank, as "[PG ID 0 ... Rank 3]".
-_REASON = re.compile(r"^\s*what\(\):\s*(.+)", re.MULTILINE)
-_RANK = re.compile(r"\bRank (\d+)\]")
+# NCCL's lines name their rank, as "[PG ID 0 ... Rank 3]" or after "[rank3]:".
+_RANK = re.compile(r"(?:\bRank |^\[rank)(\d+)\]")
 _attempt_began_at = 0
 
 
@@ -32,7 +32,8 @@ def message_on_console(rank: int) -> str | None:
 
 
 def reason_in(console: str, rank: int) -> str | None:
-    """Returns the last reason that names this rank, or else the last of all."""
-    reasons = _REASON.findall(console)
-    of_rank = [reason for reason in reasons if str(rank) in _RANK.findall(reason)]
-    return (of_rank or reasons)[-1][:2000] if reasons else None
+    """Returns the last reason that names this rank, or else the last that may be its own."""
+    lines = console.splitlines()
+    of_rank = [line for line in lines if str(rank) in _RANK.findall(line)]
+    of_anyone = [line for line in lines if not line.startswith("[rank")]
+    return last_words.reason(of_rank) or last_words.reason(of_anyone)

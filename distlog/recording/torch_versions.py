@@ -5,6 +5,7 @@ Each function asks for the feature, not for a version number, and imports nothin
 
 import datetime
 import functools
+import os
 import sys
 import time
 import types
@@ -18,7 +19,6 @@ FSDP2_STATE = (
     "torch.distributed.fsdp._fully_shard._fsdp_state",
     "torch.distributed._composable.fsdp._fsdp_state",
 )
-_DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _LOST_PUSH_SECONDS = 2
 _MOST_LOST_PUSHES = 5  # in a row; more means that a stranger has moved the counter
 
@@ -29,9 +29,28 @@ def is_fx_tracing() -> bool:
     return (getattr(fx, "is_fx_symbolic_tracing", None) or fx.is_fx_tracing)()
 
 
+def is_recorded_by_hook(backend: str) -> bool:
+    """In torch 2.16 one hook feeds the Flight Recorders of a group's backends, and counts once."""
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    native = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None)
+    return native is not None and backend not in (*native, "nccl")
+
+
 def flight_recorder_dump(backend: str) -> Callable[[bool, bool], bytes] | None:
-    """gloo has none before torch 2.8, and a CPU build has none for NCCL."""
-    return getattr(sys.modules["torch"]._C._distributed_c10d, _DUMPS[backend], None)
+    """Takes a backend's `name()`. Returns None where there is no dump that is safe and true."""
+    torch = sys.modules["torch"]
+    native = torch._C._distributed_c10d
+    if backend == "nccl":
+        # On ROCm this one dumps every communicator too, which logs a warning and may hang.
+        return None if torch.version.hip else getattr(native, "_dump_nccl_trace_json", None)
+    dump = getattr(native, "_dump_fr_trace_json", None)  # from torch 2.8
+    if dump is None or backend == "gloo":
+        return dump
+    # From torch 2.15, `nccl` makes a backend that is named "nccl2". Under a blocking wait it has no
+    # watchdog, so calls that have ended stay open in its Flight Recorder.
+    if os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").lower() in ("1", "t", "true", "y", "yes"):
+        return None
+    return functools.partial(dump, backend=backend) if "backend" in dump.__doc__ else None
 
 
 def never_compile(function: F, nor_callees: bool = True) -> F:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from launching import cli, cli_json
 
-from distlog.check import trials
+from distlog.check import jobs, trials
 
 
 @pytest.mark.slow
@@ -18,6 +18,18 @@ def test_every_check_passes_or_is_skipped_and_nothing_is_left(monkeypatch):
         **{f"{name} on NCCL": "skipped" for name in on_gloo},
     }
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_slow_first_step_is_not_taken_for_the_planted_hang(monkeypatch, tmp_path):
+    script = (Path(jobs.__file__).parent / "job.py.txt").read_text()
+    line = "        loss.backward()\n"
+    assert line in script
+    slow = f"        time.sleep(10 * ((RANK, step) == (0, 0)))\n{line}"
+    Path("job.py.txt").write_text(script.replace(line, slow))
+    monkeypatch.setattr(jobs.resources, "files", lambda package: tmp_path)
+    said = trials._hang(trials._Machine(tmp_path, "gloo", 2))
+    assert said == "hang names rank 1 and `wait_for_data`"
 
 
 def test_a_directory_that_cannot_be_written_fails_the_check(monkeypatch):

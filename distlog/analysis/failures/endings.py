@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from distlog.analysis.clocks import clock_offsets
-from distlog.analysis.failures import exceptions, without_agent
+from distlog.analysis.failures import exceptions, overdue, without_agent
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.record import Record
 from distlog.analysis.wording import signal_name
+from distlog.events import last_words
 from distlog.events.collectives import Group, only_enqueues
 from distlog.events.job import (
     Exit,
@@ -132,6 +133,7 @@ def _outcome(record: Record, attempt: Attempt) -> Outcome:
         ending = of(pause.data.rank)
         if pause.time > resumed.get((ending.rank, "pause"), 0) and not ending.state:
             ending.pause = pause.data
+    overdue.add_to(record, number, ranks)
     _add_failures(record, outcome, resumed)
     if not attempt.launcher_abilities.sees_exit_codes:
         without_agent.add_signals(record, number, ranks)
@@ -148,10 +150,13 @@ def _add_abort_messages(record: Record, attempt: int, ranks: dict[int, Ending]) 
         return
     for ending in aborted.values():
         ending.abort_message = ending.exit.abort_message if ending.exit else None
-    where = "contains(data, 'what():')"
-    for event in record.events(["log"], aborted, attempt=attempt, where=where):
+    where = " OR ".join(f"contains(data, '{mark}')" for mark in last_words.MARKS)
+    lines = collections.defaultdict(list)
+    for event in record.events(["log"], aborted, attempt=attempt, where=f"({where})"):
         for rank in aborted.keys() & event.ranks:
-            aborted[rank].abort_message = event.data["message"].partition("what():")[2].strip()
+            lines[rank].append(event.data["message"])
+    for rank, said in lines.items():
+        aborted[rank].abort_message = last_words.reason(said) or aborted[rank].abort_message
 
 
 def _add_failures(record: Record, outcome: Outcome, resumed: dict[tuple[int, str], float]) -> None:

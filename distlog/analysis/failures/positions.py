@@ -7,6 +7,7 @@ from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.failures.stack_text import stack_text
 from distlog.analysis.wording import at_step
+from distlog.events import last_words
 from distlog.events.job import RankState, Snapshot, Stall
 from distlog.events.ranks import name_ranks
 
@@ -26,11 +27,14 @@ class Position(NamedTuple):
     stack: tuple[str, ...]
     paused: float
     knows_completed: bool = True  # the record says how many of its collectives have ended
+    waits_on_host: bool = False  # it sleeps in a system call that no wait for a device uses
 
     @property
     def could_wait_unseen(self) -> bool:
         """Says whether a wait for the device, as in `.item()`, would look like this position."""
         if self.waiting or self.knows_completed or not self.responsive or not self.stack:
+            return False
+        if self.waits_on_host:
             return False
         innermost = self.stack[-1]
         is_loading = "/torch/utils/data/" in innermost
@@ -51,6 +55,7 @@ def _position(state: RankState | None, responsive: bool = True) -> Position:
         stack=tuple(seen.stack),
         paused=seen.paused_seconds,
         knows_completed=counts.knows_completed if counts else True,
+        waits_on_host=counts.waits_on_host if counts else False,
     )
 
 
@@ -60,6 +65,32 @@ def of_stall(stall: Stall) -> Position:
 
 def at_the_end(outcome: Outcome) -> dict[int, Position]:
     return {rank: _final(ending) for rank, ending in outcome.ranks.items() if _was_seen(ending)}
+
+
+def at_the_timeout(outcome: Outcome, gave_up_at: float) -> dict[int, Position]:
+    """On NCCL, ranks may go on between a timeout and their end, which hides where they stood."""
+    positions = at_the_end(outcome)
+    stood = {rank: e.overdue for rank, e in outcome.ranks.items() if e.overdue and e.went_on}
+    for rank, overdue in stood.items():
+        ending = outcome.ranks[rank]
+        then = of_stall(overdue)._replace(
+            paused=max(overdue.idle_seconds, ending.timeout_seconds or 0)
+        )
+        positions[rank] = then._replace(waiting=then.waiting or ending.trouble == "timeout")
+    victims = [p for rank, p in positions.items() if outcome.ranks[rank].trouble == "timeout"]
+    for rank, position in positions.items():
+        if victims and _was_at_work(outcome.ranks[rank], gave_up_at) and position.waiting:
+            step, begun = victims[0].step, victims[0].begun
+            positions[rank] = position._replace(waiting=False, stack=(), step=step, begun=begun)
+    return positions
+
+
+def _was_at_work(ending: Ending, gave_up_at: float) -> bool:
+    """Says whether a rank on NCCL kept moving, as in an evaluation, until its peers' timeout."""
+    seen = ending.state.snapshot if ending.state else None
+    if not (seen and ending.timeout_seconds) or ending.overdue or ending.trouble:
+        return False
+    return seen.us / 1e6 + ending.clock_offset - seen.paused_seconds > gave_up_at
 
 
 def _was_seen(ending: Ending) -> bool:
@@ -92,7 +123,7 @@ def _final(ending: Ending) -> Position:
     # It was stopped while it printed the error that ended its wait.
     is_reporting = any(frame.endswith("excepthook") for frame in position.stack)
     # NCCL also aborts the peers of a rank that has timed out, and says so in other words.
-    has_timed_out = "Watchdog caught" in (ending.abort_message or "")
+    has_timed_out = last_words.is_timeout(ending.abort_message or "")
     return position._replace(waiting=True) if is_reporting or has_timed_out else position
 
 

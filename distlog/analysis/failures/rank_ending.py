@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from distlog.analysis.failures import exceptions
+from distlog.events import last_words
 from distlog.events.job import Exit, ExitCall, Failure, Memory, RankState, Stall
 from distlog.merge.rows import Typed
 
@@ -23,6 +24,8 @@ class Ending:
     thread_failures: list[Typed[Failure]] = field(default_factory=list)
     stall: Stall | None = None  # a stall that never ended
     pause: Stall | None = None  # a pause that never ended, if no other state is known
+    overdue: Stall | None = None  # a standstill of about the NCCL timeout, shortly before its end
+    went_on: bool = False  # after that standstill
     exit_call: ExitCall | None = None
     launcher_signalled: bool = False
     backend: str | None = None
@@ -48,14 +51,30 @@ class Ending:
         # NCCL's watchdog ends a rank with abort(), past Python, and not only for a timeout.
         if self.code != -6 or self.backend in (None, "gloo"):
             return None
+        if self.abort_message and last_words.is_timeout(self.abort_message):
+            return "timeout"
         if self.abort_message:
             return exceptions.trouble_in(self.abort_message)
+        then = self.overdue.state.snapshot if self.overdue else None
+        if then and (then.waiting or (then.collectives and not then.collectives.knows_completed)):
+            return "timeout"
         seen = self.state and self.state.snapshot
         limit = (self.timeout_seconds or _LEAST_TIMEOUT_SECONDS) * _SHARE_OF_TIMEOUT
         has_waited = (
             seen and (seen.waiting or self.timeout_seconds) and seen.paused_seconds >= limit
         )
         return "timeout" if has_waited else None
+
+    @property
+    def gave_up_at(self) -> float | None:
+        """Returns when its timeout passed, which on NCCL is up to a minute before its end."""
+        ended = self.failure.time if self.failure else self.exit_time
+        state = self.overdue.state if self.overdue else self.state
+        seen = state.snapshot if state else None
+        if not (ended and seen and self.timeout_seconds) or self.failure:
+            return ended
+        stood_since = seen.us / 1e6 + self.clock_offset - seen.paused_seconds
+        return min(ended, stood_since + self.timeout_seconds)
 
     @property
     def by_keyboard(self) -> bool:

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 
-from distlog.events.job import Collectives, Snapshot, Stall
+from distlog.events.job import Collectives, Overdue, Resumed, Snapshot, Stall
 from distlog.integrations.process import activity, memory, stacks
 from distlog.integrations.torch import collectives
 from distlog.integrations.torch.gpu_memory import GpuMemory
@@ -23,6 +23,8 @@ _TICK_SECONDS, _STEADY_SECONDS = 0.25, 0.6  # the second while steps go by: each
 _EARLY_SECONDS, _EARLY_SAMPLES = 0.04, 80  # faster at first, so that a short job has samples too
 _NAME_AFTER_SECONDS = 1.5
 _LOOK_SECONDS = 1  # the longest that the job waits for one, as it ends
+# A timeout runs from the call, and a standstill only from the look after the host has blocked.
+_OVERDUE_SHARE, _OVERDUE_LEAD_SECONDS = 0.9, 1.5
 _GOLDEN = 0.6180339887  # spreads the samples over a step of any length, with no random draw
 
 _running: list["_Watchdog"] = []  # one in a rank, and else none
@@ -75,7 +77,7 @@ class _Watchdog:
         self._moved = time.monotonic()
         self._ticked = self._written = 0.0
         self._last_name: str | None = None
-        self._named = False
+        self._named = self._is_overdue = False
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
@@ -106,6 +108,7 @@ class _Watchdog:
                 self._written = 0.0
             self._position, self._moved = position, now
             self._last_name, self._named = None, False
+            self._end_overdue()
         frame = stacks.main_frame()
         waiting = self._collectives.is_waiting(frame)
         # A host that only enqueues blocks at any line, so its waits say nothing of its time.
@@ -150,8 +153,25 @@ class _Watchdog:
         if recorder.progress:
             recorder.progress.set_snapshot(snapshot)
         place = recorder.place
-        if place and place.rank is not None and not place.is_watched and counts:
-            self._report_stall(place.rank, snapshot)
+        if place and place.rank is not None and counts:
+            self._report_overdue(place.rank, snapshot.paused_seconds)
+            if not place.is_watched:
+                self._report_stall(place.rank, snapshot)
+
+    def _report_overdue(self, rank: int, paused: float) -> None:
+        """Keeps where the rank stands, since it may go on between a timeout and the abort."""
+        if self._is_overdue or paused < _OVERDUE_LEAD_SECONDS:
+            return
+        timeout = collectives.shortest_timeout()
+        if timeout and paused >= timeout * _OVERDUE_SHARE - _OVERDUE_LEAD_SECONDS:
+            self._is_overdue, state = True, active().state()
+            active().observe(Overdue(rank=rank, idle_seconds=paused, responsive=True, state=state))
+
+    def _end_overdue(self) -> None:
+        place = active().place
+        if self._is_overdue and place and place.rank is not None:
+            self._is_overdue = False
+            active().observe(Resumed(rank=place.rank, after="overdue"))
 
     def _report_stall(self, rank: int, snapshot: Snapshot) -> None:
         """A node process or a watcher does this where there is one."""

@@ -1,14 +1,14 @@
 """Counts the rank's collectives, and tells whether it waits in one. Any thread may ask.
 
-The counts are the Flight Recorder's. Older versions of torch have none or leave it off, and there
-each group's sequence number says how many have begun, though not how many have ended.
+The counts are the Flight Recorder's. Where it is missing, off or not safe to read, each group's
+sequence number says how many have begun, though not how many have ended.
 """
 
 import os
 import re
 import sys
 import threading
-from pathlib import Path
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -16,14 +16,15 @@ import msgspec
 
 from distlog.events.collectives import FlightEntries, FlightEntry
 from distlog.events.job import Collectives
-from distlog.integrations.process import other_threads
+from distlog.integrations.process import other_threads, sleeping
 from distlog.integrations.torch.ledger import book
-from distlog.interruptions import ignoring, pass_on
+from distlog.integrations.torch.ledger.groups import Series
+from distlog.interruptions import ignoring
 from distlog.recording import threads
 from distlog.recording.integration import Integration
 from distlog.recording.patching import WRAPPER_FILES
 from distlog.recording.recorder import active
-from distlog.recording.torch_versions import flight_recorder_dump
+from distlog.recording.torch_versions import flight_recorder_dump, is_recorded_by_hook
 
 _COLLECTIVE_CODE = re.compile(
     r"/(torch/(distributed|autograd|futures|nn/parallel|_ops)|torchrec/distributed)"
@@ -32,7 +33,9 @@ _BLOCKING = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezv
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Byte": "uint8", "Char": "int8"}
 _MAX_ENTRIES = 16
-_backends: set[str] = set()
+_C10D = "torch.distributed.distributed_c10d"
+_backends: set[str] = set()  # the names of gloo and NCCL, as far as any group has had them
+_tallies: dict[tuple[str, str], "_Tally"] = {}  # by Flight Recorder and group
 # A child forked during a dump would inherit the Flight Recorder's lock, held for ever.
 _dumping = threading.RLock()
 
@@ -42,6 +45,7 @@ def _attach(c10d: object) -> None:
         global _dumping
         _dumping = threading.RLock()
         _backends.clear()
+        _tallies.clear()
 
     os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=reset)
 
@@ -55,11 +59,22 @@ def _release() -> None:
         _dumping.release()
 
 
-def track(backend: str) -> None:
+def track(default_group: Any) -> None:
+    _track(_backends_of(default_group))
+
+
+def _track(names: Iterable[str]) -> None:
     if not INTEGRATION.is_disabled:
-        _backends.update(
-            name for name in ("gloo", "nccl") if name in backend or backend == "undefined"
-        )
+        _backends.update(name for name in names if name.startswith(("gloo", "nccl")))
+
+
+def _backends_of(group: Any) -> dict[str, Any]:
+    backends = [group._get_backend(device) for device in group._device_types]
+    return {backend.name(): backend for backend in backends}
+
+
+def _groups() -> list[Series]:
+    return book.process.book.groups.all() if book.process.book else []
 
 
 def _dump(backend: str, entries: bool) -> dict[str, Any]:
@@ -68,19 +83,63 @@ def _dump(backend: str, entries: bool) -> dict[str, Any]:
         return msgspec.json.decode(dump(entries, False)) if dump else {}
 
 
-def _recorded_counts() -> Collectives | None:
-    groups: list[dict[str, Any]] = []
-    for backend in list(_backends):
-        listed = _dump(backend, entries=False).get("pg_status", {}).values()
-        if listed and all(int(group["last_enqueued_collective"]) <= 0 for group in listed):
-            return None  # under TORCH_NCCL_BLOCKING_WAIT, NCCL lists its groups and counts nothing
-        groups += listed
-    if not groups:
+class _Tally:
+    """Makes a count that only rises from the number of a group's last call.
+
+    The older NCCL backend numbers sends and receives apart from collectives, so that number jumps
+    back and forth. The count is exact for collectives alone, and else a lower bound.
+    """
+
+    def __init__(self) -> None:
+        self.count = self._last = self._highest = 0
+
+    def see(self, number: int) -> int:
+        if number != self._last:
+            self.count += max(number - self._highest, 1)
+            self._last, self._highest = number, max(number, self._highest)
+        return self.count
+
+
+def _last_numbers(backend: str) -> dict[str, tuple[int, int]]:
+    """Returns the numbers of each group's last enqueued and last completed call."""
+    found = {
+        group: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        for group, status in _dump(backend, entries=False).get("pg_status", {}).items()
+    }
+    # Under TORCH_NCCL_BLOCKING_WAIT, NCCL lists its groups and counts nothing.
+    return found if any(enqueued > 0 for enqueued, _ in found.values()) else {}
+
+
+def _count() -> Collectives | None:
+    _track(series.event.backend for series in _groups())  # the default group may lack NCCL
+    numbers: dict[tuple[str, str], tuple[int, int]] = {}
+    unrecorded = 0
+    with _dumping:
+        for name in list(_backends):
+            recorder = "" if is_recorded_by_hook(name) else name
+            recorded = _last_numbers(name)
+            numbers |= {(recorder, group): pair for group, pair in recorded.items()}
+            if not recorded:
+                unrecorded += _begun(name)
+        enqueued = unrecorded
+        for key, (last, _) in numbers.items():
+            enqueued += _tallies.setdefault(key, _Tally()).see(max(last, 0))
+    if not enqueued:
         return None
-    return Collectives(
-        enqueued=sum(max(int(group["last_enqueued_collective"]), 0) for group in groups),
-        completed=sum(max(int(group["last_completed_collective"]), 0) for group in groups),
-    )
+    # The last call is open whenever the two differ: a receive's number may be the lower one.
+    unfinished = sum(abs(last - completed) for last, completed in numbers.values())
+    completed = max(enqueued - unfinished, 0)
+    return Collectives(enqueued=enqueued, completed=completed, knows_completed=not unrecorded)
+
+
+def _begun(backend: str) -> int:
+    """Adds up the backend's sequence numbers, of all groups."""
+    begun = 0
+    for group in list(sys.modules[_C10D]._world.pg_map):
+        with ignoring(RuntimeError):  # a backend that does not count
+            found = _backends_of(group).get(backend)
+            begun += found._get_sequence_number_for_group() if found else 0
+    return begun
 
 
 def look_up_entries() -> str | None:
@@ -88,8 +147,7 @@ def look_up_entries() -> str | None:
 
     It takes about 70 ms. It leaves NCCL out, since listing NCCL's entries queries CUDA events.
     """
-    opened = book.process.book
-    groups = [series for series in opened.groups.all() if not series.enqueues] if opened else []
+    groups = [series for series in _groups() if not series.enqueues]
     issued = [series.issued() for series in groups]
     entries = _dump("gloo", entries=True).get("entries", []) if "gloo" in _backends else []
     for series, position in zip(groups, issued, strict=True):
@@ -115,24 +173,24 @@ def positions() -> dict[str, int]:
     return book.process.book.groups.positions() if book.process.book else {}
 
 
-def _sequence_numbers() -> Collectives | None:
-    begun = []
-    if _backends:
-        for group in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map):
-            with ignoring(RuntimeError):  # a backend that does not count
-                begun.append(group._get_sequence_number_for_group())
-    if not any(begun):
-        return None
-    return Collectives(enqueued=sum(begun), completed=sum(begun), knows_completed=False)
+def shortest_timeout() -> float | None:
+    """Returns the shortest timeout, in seconds, of the groups whose watchdog aborts the rank."""
+    timeouts = [series.event.timeout_seconds for series in _groups() if series.enqueues]
+    return min(filter(None, timeouts), default=None)
 
 
 class Watch:
     def __init__(self) -> None:
-        self._recorded: Collectives | None = None
+        self._counts: Collectives | None = None
+        self._host_wait = sleeping.HostWait()
 
     def count(self) -> Collectives | None:
-        self._recorded = _recorded_counts()
-        return self._recorded or _sequence_numbers()
+        before, counts = self._counts, _count()
+        self._counts = counts
+        stands_still = before and counts and before.enqueued == counts.enqueued
+        if counts and stands_still and not counts.knows_completed and _uses_device():
+            counts.waits_on_host = self._host_wait.is_seen()
+        return counts
 
     def is_waiting(self, frame: FrameType | None) -> bool:
         """Says whether the main thread, at `frame`, is seen to wait. Call `count` first."""
@@ -141,12 +199,13 @@ class Watch:
         # The counts know neither of the rendezvous nor of gloo's send and recv.
         if frame.f_code.co_filename.endswith(_BLOCKING):
             return True
-        if not self._recorded and _uses_device():
-            # A wait for the device that has no frame, as in `.item()`, cannot be seen.
-            return _is_in_a_call(frame) or _is_synchronizing(frame)
-        if not self._recorded:
-            return _is_in_a_call(frame) and _main_thread_sleeps()
-        if self._recorded.completed >= self._recorded.enqueued:
+        counts = self._counts
+        if not (counts and counts.knows_completed):
+            if _uses_device():
+                # A wait for the device that has no frame, as in `.item()`, cannot be seen.
+                return _is_in_a_call(frame) or _is_synchronizing(frame)
+            return _is_in_a_call(frame) and sleeping.is_asleep()
+        if counts.completed >= counts.enqueued:
             return False
         if _uses_device():
             return True  # the host blocks at whichever line syncs next
@@ -155,7 +214,8 @@ class Watch:
 
 
 def _uses_device() -> bool:
-    return "nccl" in _backends and sys.modules["torch"].cuda.is_initialized()
+    has_nccl = any(name.startswith("nccl") for name in list(_backends))
+    return has_nccl and sys.modules["torch"].cuda.is_initialized()
 
 
 def _is_in_a_call(frame: FrameType) -> bool:
@@ -173,14 +233,4 @@ def _is_synchronizing(frame: FrameType) -> bool:
     return "/torch/cuda/" in frame.f_code.co_filename and frame.f_code.co_name == "synchronize"
 
 
-def _main_thread_sleeps() -> bool:
-    """Tells a backward pass that waits for its peers from one that computes."""
-    try:
-        status = Path(f"/proc/self/task/{threads.training().native_id}/stat").read_bytes()
-    except OSError as error:
-        pass_on(error)
-        return True
-    return status.rpartition(b") ")[2].startswith(b"S")
-
-
-INTEGRATION = Integration("torch.collectives", {"torch.distributed.distributed_c10d": _attach})
+INTEGRATION = Integration("torch.collectives", {_C10D: _attach})

@@ -30,7 +30,7 @@ def _changed(*args: Any, **kwargs: Any) -> None:
         on_made(c10d)
     group = c10d._get_default_group()
     backend = str(c10d.get_backend(group))
-    collectives.track(backend)
+    collectives.track(group)
     recorder.emit(ProcessGroup(backend=backend, world_size=group.size()))
 
 

@@ -90,8 +90,14 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
         if everyone and any(of_stall(stall).waiting for stall in stalls.values()):
             finding.severity = ERROR
         return finding
-    positions = standing.at_the_end(outcome)
     timed_out = [ending.rank for ending in endings if ending.trouble == "timeout"]
+    times = [outcome.ranks[rank].gave_up_at for rank in timed_out]
+    too_late: dict[int, float] = {}  # a rank may arrive after all, once a peer has given up
+    if gave_up_at := min(filter(None, times), default=None):
+        positions = standing.at_the_timeout(outcome, gave_up_at)
+        too_late = dict.fromkeys(outcome.ranks.keys() - set(timed_out), gave_up_at)
+    else:
+        positions = standing.at_the_end(outcome)
     cut_short = outcome.failed or bool(outcome.attempt.partial_ranks)
     stuck_at_stop = outcome.stop_signal and _stuck_at_stop(record, outcome, positions)
     stalled_to_the_end = stalls and cut_short
@@ -99,7 +105,7 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
         return None
     unseen = sorted(outcome.ranks.keys() - positions.keys())
     blame = hang_blame.of_rendezvous(outcome, positions, unseen) or hang_blame.find(
-        positions, unseen, ledgers, difference, _too_late(outcome)
+        positions, unseen, ledgers, difference, too_late
     )
     finding = _finding(positions, blame)
     finding.evidence[:0] = _raised_before(raised)
@@ -113,15 +119,6 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
     if len(hosts) == 1:
         finding.evidence.append(f"Host of {name_ranks(finding.ranks)}: {hosts.pop()}.")
     return finding
-
-
-def _too_late(outcome: Outcome) -> dict[int, float]:
-    """A rank may arrive after all, once the first of its peers has given up."""
-    timed_out = [e for e in outcome.ranks.values() if e.trouble == "timeout"]
-    times = [e.failure.time if e.failure else e.exit_time for e in timed_out]
-    if not (first := min(filter(None, times), default=None)):
-        return {}
-    return dict.fromkeys(outcome.ranks.keys() - {ending.rank for ending in timed_out}, first)
 
 
 def out_of_data(record: Record, outcome: Outcome) -> Finding | None:
