@@ -26,6 +26,7 @@ from distlog.recording.place import RANK, Place
 from distlog.recording.process_start import process_age
 from distlog.recording.steps import StepCounter
 from distlog.recording.timeline import Timeline
+from distlog.recording.updates import Updates
 from distlog.settings import Settings
 from distlog.store import budget, disks, layout, progress, staging
 from distlog.store.descriptors import Descriptor
@@ -75,6 +76,7 @@ class Recorder:
         self.metrics = Metrics(self.core, self.observe)
         self.timeline = Timeline(self.core, self._observe_time)
         self.steps = StepCounter(self.core, self.timeline, self.settings.watch_every)
+        self.updates = Updates(self.steps)
         self._pending: collections.deque[tuple[Payload, int]] = collections.deque(
             maxlen=_MAX_PENDING
         )

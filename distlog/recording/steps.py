@@ -1,4 +1,4 @@
-"""Decides what counts as a step, and numbers the steps."""
+"""Numbers the steps, as the strongest of their sources begins them."""
 
 from collections.abc import Callable
 
@@ -7,16 +7,18 @@ from distlog.recording.hot.core import Core
 from distlog.recording.timeline import Timeline
 from distlog.store.progress import BETWEEN, SETUP
 
-# What counts as a step, weakest first. Once a source has been seen, the weaker ones are ignored.
-BY_EVALUATION, BY_OPTIMIZER, BY_MODEL, BY_PIPELINE, BY_FRAMEWORK, BY_USER = range(1, 7)
+# What counts the steps, weakest first. A source is ignored while a stronger one counts. The second
+# and the third both count updates, in `updates.py`, and differ in whether a model's calls are seen.
+BY_EVALUATION, BY_BACKWARD, BY_MODEL, BY_PIPELINE, BY_FRAMEWORK, BY_USER = range(1, 7)
 
 
 class StepCounter:
     def __init__(self, core: Core, timeline: Timeline, every: int = 0) -> None:
         self.source = 0
+        self.first = 0  # the number of the first step, which a resume raises
         self.count = 0  # steps begun by this process, which may have resumed at any number
         self.pipeline: object = None  # during its `progress()` call, which has phases of its own
-        self.begins_at_forward = False  # a framework that counts updates has ended its last step
+        self.is_over = True  # the step has had its update, and the next pass begins another
         self.sampled = self.compared = self.checked = False  # as in `schedule`, for this step
         self.every = every
         # These do what only the job's thread may do.
@@ -43,15 +45,15 @@ class StepCounter:
         if source < self.source:
             return False
         core = self._core
+        if number is None:
+            number = self.count if source == BY_EVALUATION else self.next_number
         is_step, self._is_training = self._is_training, False
         self._timeline.end_step(is_step)
         for callback in self.before_step:
             callback()
         if self.source == BY_EVALUATION and source != BY_EVALUATION:  # only a check before training
-            core.step, self.count = None, 0
-        if number is None:
-            number = 0 if core.step is None else core.step + 1
-        self.source, self.begins_at_forward, count = source, False, self.count
+            self.count = 0
+        self.source, self.is_over, count = source, source == BY_EVALUATION, self.count
         self.sampled, self.compared = schedule.is_sampled(count), schedule.is_compared(count)
         asked_for = self.every > 0 and number % self.every == 0
         self.checked = self.sampled or asked_for or schedule.is_checked(count, number)
@@ -65,12 +67,17 @@ class StepCounter:
         return True
 
     @property
+    def next_number(self) -> int:
+        """The number of the next training step."""
+        step = self._core.step
+        return self.first if step is None or self.source == BY_EVALUATION else step + 1
+
+    @property
     def in_training(self) -> int:
-        """The step that a backward pass is for. One that an optimizer counts begins after it."""
-        core = self._core
-        if core.step is None or self.source == BY_EVALUATION:
-            return 0
-        return core.step + (self.source == BY_OPTIMIZER and core.phase == BETWEEN)
+        """The step that work is for. With no root model, it begins only with its backward pass."""
+        step = self._core.step
+        is_yet_to_begin = self.is_over and self.source <= BY_MODEL
+        return self.next_number if step is None or is_yet_to_begin else step
 
     def is_due(self, count: int, number: int | None = None) -> bool:
         """Says whether to sample a step or batch. `count` came before, and `number` names it."""
@@ -84,8 +91,8 @@ class StepCounter:
     def cancel(self) -> None:
         """Takes back the step that began last, which found no data."""
         core = self._core
-        self.count, self._is_training = self.count - 1, False
-        core.step = core.step - 1 if core.step else None
+        self.count, self._is_training, self.is_over = self.count - 1, False, True
+        core.step = core.step - 1 if core.step and self.count else None
         core.lap.sections.clear()
         core.enter_phase(SETUP if core.step is None else BETWEEN)
 

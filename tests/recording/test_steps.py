@@ -42,9 +42,9 @@ def train(wrap, calls_per_update=1, before=lambda index: None):
 
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, pytest.param(fsdp2, marks=FSDP2_ON_CPU)])
 @pytest.mark.every_torch
-def test_training_calls_of_the_root_model_are_steps(wrap):
+def test_the_passes_of_an_update_are_one_step(wrap):
     run = run_ranks(lambda: train(wrap, calls_per_update=2), 2)
-    assert steps_of(run) == [None, 1, 3, 5]
+    assert steps_of(run) == [None, 0, 1, 2]
     assert [(e.ranks, e.data["name"][-10:]) for e in run.events("torch.model")] == [
         ([0, 1], "Sequential")
     ]

@@ -4,7 +4,6 @@ from typing import Any
 
 from distlog.events.metrics import LIGHTNING
 from distlog.integrations.frameworks import loops
-from distlog.integrations.metrics.loss import losses
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, after_eager, before, before_eager, wrap
 from distlog.recording.recorder import active
@@ -42,7 +41,6 @@ def _see_hook(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> None:
     global _is_sanity_check
     if hook_name == "on_train_batch_start":
         loops.work_on(trainer.global_step)
-        losses.parts = trainer.accumulate_grad_batches
     elif hook_name in _PHASES:
         # With several optimizers, each of their updates is a step.
         loops.work_on(trainer.global_step, _PHASES[hook_name])
@@ -56,7 +54,7 @@ def _see_hook(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> None:
     elif hook_name == "on_fit_start":
         _is_sanity_check = False
         loops.start()
-    elif hook_name == "on_fit_end":
+    elif hook_name in ("on_fit_end", "on_exception"):
         loops.finish()
 
 

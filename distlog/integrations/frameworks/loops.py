@@ -1,38 +1,26 @@
 """Passes a framework's steps to the step counter, and its logged values to the metrics."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from distlog.events.metrics import FRAMEWORKS
 from distlog.integrations.metrics import values
-from distlog.integrations.metrics.loss import losses
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_FRAMEWORK, BY_OPTIMIZER
+from distlog.recording.steps import BY_FRAMEWORK, BY_MODEL
 from distlog.store.progress import BETWEEN, RUNNING
-
-_running_in = 0  # the process in which a loop that numbers its steps runs
-
-
-def is_running() -> bool:
-    return _running_in == os.getpid()
 
 
 def start() -> None:
-    global _running_in
-    _running_in = os.getpid()
     recorder = active()
-    recorder.steps.begins_at_forward = False
     if not recorder.silenced:
         recorder.open()  # a job of one process is a job too
 
 
 def finish() -> None:
     """A loop of the script's own may follow, and is counted on from here."""
-    global _running_in
-    _running_in, losses.parts, steps = 0, 1, active().steps
+    steps = active().steps
     if steps.source == BY_FRAMEWORK:
-        steps.source = BY_OPTIMIZER
+        steps.source, steps.is_over = BY_MODEL, True
 
 
 def work_on(number: int, phase: int = RUNNING) -> None:

@@ -4,9 +4,8 @@ from typing import Any
 
 from distlog.events.metrics import TRAINER
 from distlog.integrations.frameworks import loops
-from distlog.integrations.metrics.loss import losses
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, before, wrap
+from distlog.recording.patching import before, wrap
 from distlog.recording.recorder import active
 from distlog.store.progress import BETWEEN
 
@@ -14,11 +13,6 @@ from distlog.store.progress import BETWEEN
 def _attach_events(module: Any) -> None:
     # A callback of ours would show in the trainer's list, and in its saved state.
     wrap(module.CallbackHandler, "call_event", before(_see_event))
-
-
-def _attach_trainer(module: Any) -> None:
-    if hasattr(module.Trainer, "get_batch_samples"):  # from transformers 4.46
-        wrap(module.Trainer, "get_batch_samples", after(_count_batches))
 
 
 def _see_event(
@@ -34,17 +28,10 @@ def _see_event(
         loops.record(TRAINER, kwargs.get("logs") or {})
     elif event == "on_train_begin":
         loops.start()
-        losses.parts = arguments.gradient_accumulation_steps
     elif event == "on_train_end":
         loops.finish()
 
 
-def _count_batches(samples: Any, *args: Any, **kwargs: Any) -> None:
-    """An epoch's last step may have fewer, and Trainer divides the loss by their number."""
-    losses.parts = len(samples[0]) or 1
-
-
 INTEGRATION = Integration(
-    "frameworks.transformers",
-    {"transformers.trainer_callback": _attach_events, "transformers.trainer": _attach_trainer},
+    "frameworks.transformers", {"transformers.trainer_callback": _attach_events}
 )

@@ -11,7 +11,24 @@ from distlog.recording.patching import after_eager, wrap
 from distlog.recording.recorder import active
 
 _MAX_SERIES = 16
-_numbers: dict[tuple[int, int], int] = {}  # by the loss, and how many clips came since its pass
+
+
+class _Norms:
+    """A job may clip several sets of weights for one update, and each gets a series."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, int], int] = {}  # by the loss, and the clips since its pass
+        self._after = (-1, -1)  # the step and the count of backward passes at the latest clip
+        self._clips = 0
+
+    def next_number(self) -> int:
+        now = active().steps.in_training, active().updates.passes
+        self._clips = min(self._clips + 1, _MAX_SERIES) if now == self._after else 0
+        self._after = now
+        return self._numbers.setdefault((losses.number, self._clips), len(self._numbers))
+
+
+_norms = _Norms()
 
 
 def _attach(module: Any) -> None:
@@ -41,8 +58,7 @@ def _record_given(result: object, *args: Any, **kwargs: Any) -> None:
 
 
 def _record(norm: Any, *args: Any, **kwargs: Any) -> None:
-    number = _numbers.setdefault((losses.number, min(losses.clips, _MAX_SERIES)), len(_numbers))
-    losses.clips += 1
+    number = _norms.next_number()
     if number < _MAX_SERIES:  # beyond that, a script clips each weight by itself
         values.record(values.numbered("grad_norm", number), NORM, norm, active().steps.in_training)
 

@@ -1,4 +1,4 @@
-"""Records the loss that `backward` is called on, as a series for each set of weights it trains.
+"""Records the sum of what `backward` is given for an update, as a series for each set of weights.
 
 The gradients that a pass changes tell those weights. Walking the autograd graph would give each
 node a Python object, and freeing a long chain of those overflows the stack.
@@ -18,6 +18,7 @@ from distlog.integrations.torch import (
     weights,
 )
 from distlog.integrations.torch.tensors import leaves
+from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.metrics import LiveSeries
 from distlog.recording.recorder import active
@@ -58,6 +59,27 @@ class _Watched(NamedTuple):
     is_recorded: bool
 
 
+class _Sum:
+    """One loss, over the passes of an update. A GPU's parts arrive later."""
+
+    __slots__ = ("series", "step", "total", "unread")
+
+    def __init__(self, series: LiveSeries | None) -> None:
+        self.series, self.total, self.unread = series, 0.0, 0
+        self.step: int | None = None  # known once there are no more parts
+
+    def add(self, part: float) -> None:
+        self.total += part
+        self.unread -= 1
+        if self.step is not None:
+            self.close(self.step)
+
+    def close(self, step: int) -> None:
+        self.step = step
+        if not self.unread:
+            active().metrics.add(self.series, step, self.total)
+
+
 def _calling_places() -> tuple[int, int]:
     """Returns where the two functions above torch's own have made their calls."""
     frame: Any = sys._getframe(_TORCHS_FRAME)
@@ -69,29 +91,30 @@ class _Losses:
     def __init__(self) -> None:
         self.weights: list[set[int]] = []  # the ids of those that each loss reaches
         self.known: dict[_Kind, tuple[int, LiveSeries | None]] = {}
-        self.number = self.step = 0  # of the latest
-        self.clips = 0  # of the gradients, since the latest pass
-        self.parts = 1  # what a framework has divided the loss by, to accumulate gradients
+        self.number = 0  # of the latest
         self.scaled: Scaled | None = None
-        self._updates = self._since_update = 0
+        self.engine_scale = 1.0  # the factor of a loss scaler that keeps it on the host
+        self.summed_over = 1.0  # the number of ranks whose gradients are summed, not averaged
+        self.is_in_schedule = False  # a pipeline's schedule says for itself what the loss is
+        self._sums: dict[int, _Sum] = {}  # by the number of the loss
+        self._since_update = 0
         self._watched: _Watched | None = None
 
     def see(self, tensors: Any) -> None:
         """Runs in every step."""
         scaled, self.scaled, self._watched = self.scaled, None, None
+        if self.is_in_schedule:
+            return
         torch, loss = sys.modules["torch"], tensors[0] if len(tensors) == 1 else None
         with torch._C.DisableTorchFunction():
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or loss.is_complex():
                 return
-        if self._updates != optimizers.updates.count:
-            self._updates, self._since_update = optimizers.updates.count, 0
         self._since_update += 1
-        self.clips = 0
         place = min(self._since_update, _MAX_PLACE)
         # A plain tuple is quicker to make than the `_Kind` that it equals.
         kind: Any = (
             place,
-            optimizers.updates.last_weight,
+            optimizers.stepped.last_weight,
             root_model.called.last,
             _calling_places(),
         )
@@ -118,6 +141,15 @@ class _Losses:
         if not watched.is_recorded:
             self._record(self.known[watched.kind], tensors[0], watched.scaled)
 
+    def see_microbatch(self, loss: Any, share: float) -> None:
+        self._record(_series(0), loss, None, share)
+
+    def settle(self) -> None:
+        """Records the sums, since their passes have had their update or will get none."""
+        sums, self._sums, self._since_update = self._sums, {}, 0
+        for summed in sums.values():
+            summed.close(active().steps.number or 0)
+
     def _number_of(self, kind: _Kind, changed: set[int]) -> int:
         """The loss that reaches about these weights, or else the number for a new one."""
         shares = [len(changed & seen) / max(len(changed | seen), 1) for seen in self.weights]
@@ -132,21 +164,26 @@ class _Losses:
         return min(alike)[1] if alike else len(self.weights)
 
     def _record(
-        self, known: tuple[int, LiveSeries | None], loss: Any, scaled: Scaled | None
+        self,
+        known: tuple[int, LiveSeries | None],
+        loss: Any,
+        scaled: Scaled | None,
+        share: float = 1,
     ) -> None:
         self.number, series = known
-        torch, recorder = sys.modules["torch"], active()
-        step = self.step = recorder.steps.in_training
-        parts = self.parts
+        torch, factor = sys.modules["torch"], share * self.summed_over / self.engine_scale
+        if not (summed := self._sums.get(self.number)):
+            summed = self._sums[self.number] = _Sum(series)
         if not scaled and type(loss) is torch.Tensor:
             with torch._C.DisableTorchFunction():
                 if loss.is_cpu and not loss.ndim and loss.layout is torch.strided:
                     # The usual case, in the fewest calls.
-                    recorder.metrics.add(series, step, loss.tolist() * parts)
+                    summed.total += loss.tolist() * factor
                     return
+        summed.unread += 1  # a sum with a part that cannot be read is never recorded
 
         def add(value: float) -> None:
-            recorder.metrics.add(series, step, value * parts)
+            summed.add(value * factor)
 
         def read() -> None:
             if not scaled:
@@ -183,7 +220,14 @@ losses = _Losses()
 def _attach(autograd: Any) -> None:
     backward.before.append(losses.see)
     backward.after.append(losses.see_result)
-    active().on_fork.append(losses.__init__)  # type: ignore[misc]
+    active().on_fork.append(_start)
+    active().on_finish.insert(0, guarded(losses.settle))
+    _start()
+
+
+def _start() -> None:
+    losses.__init__()  # type: ignore[misc]
+    active().updates.on_settled.append(losses.settle)
 
 
 INTEGRATION = Integration("metrics.loss", {"torch.autograd": _attach})

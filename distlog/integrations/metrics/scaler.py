@@ -6,6 +6,7 @@ from typing import Any
 from distlog.events.metrics import SCALER, SKIPPED_STEPS
 from distlog.integrations.metrics import values
 from distlog.integrations.metrics.loss import Scaled, losses
+from distlog.integrations.torch import optimizers
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after_eager, before_eager, wrap_family
 from distlog.recording.recorder import active
@@ -13,6 +14,7 @@ from distlog.recording.recorder import active
 
 def _attach(module: Any) -> None:
     wrap_family(module.GradScaler, "scale", after_eager(_note_scale))
+    wrap_family(module.GradScaler, "step", after_eager(_count_if_skipped))
     wrap_family(module.GradScaler, "update", before_eager(_record))
 
 
@@ -23,12 +25,20 @@ def _note_scale(
         losses.scaled = Scaled(scaler._scale, outputs.detach(), id(result))
 
 
+def _count_if_skipped(
+    result: object, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> None:
+    """An update that the scaler skips is still a step. One that it made has been counted."""
+    if scaler._enabled:
+        active().updates.after_update(optimizers.known_of(optimizer).first_weight)
+
+
 def _record(scaler: Any, *args: Any, **kwargs: Any) -> None:
     """Before the update, which changes the scale and forgets what overflowed."""
     losses.scaled = None
     if not scaler._enabled or scaler._scale is None:
         return
-    metrics, step = active().metrics, losses.step
+    metrics, step = active().metrics, active().steps.number or 0
     scales = metrics.series("grad_scale", SCALER)
     values.read(scaler._scale, functools.partial(metrics.add_if_changed, scales, step))
     skipped = metrics.series(SKIPPED_STEPS, SCALER)

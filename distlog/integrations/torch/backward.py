@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.events.timing import COMPUTE
-from distlog.integrations.torch import module_calls
+from distlog.integrations.torch import module_calls, optimizers
 from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, wrap
@@ -57,14 +57,18 @@ def _attach(autograd: Any) -> None:
     wrap(autograd.graph, "_engine_run_backward", _wrapper)
     autograd._engine_run_backward = autograd.graph._engine_run_backward
     never_compile(_tell)
+    never_compile(_count)
 
 
 def _wrapper(original: Any) -> Any:
     torch = sys.modules["torch"]
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        # Neither autograd.grad nor the inner pass of a checkpointed block trains by itself.
-        if not (args and kwargs.get("accumulate_grad")) or torch._C._current_graph_task_id() != -1:
+        if torch._C._current_graph_task_id() != -1:  # the inner pass of a checkpointed block
+            return original(*args, **kwargs)
+        trains = bool(args and kwargs.get("accumulate_grad"))  # autograd.grad does not by itself
+        _count(trains)
+        if not trains:
             return original(*args, **kwargs)
         core, has_returned = active().core, False
         endings = _pass.endings = []
@@ -83,6 +87,19 @@ def _wrapper(original: Any) -> Any:
         return result
 
     return between_graphs(run_backward)
+
+
+@guarded
+def _count(trains: bool) -> None:
+    updates = active().updates
+    optimizers.count_compiled_updates()
+    optimizers.announce_new()
+    if not trains:
+        updates.note_gradients()
+    elif not updates.is_step_due(optimizers.updating):
+        updates.backward(begins_step=False)
+    elif not module_calls.is_tracing():
+        updates.backward(begins_step=True)
 
 
 def _tell(observers: list[Any], argument: Any) -> None:

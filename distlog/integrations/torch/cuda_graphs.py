@@ -8,7 +8,12 @@ from distlog.recording.recorder import active
 
 
 def _attach(module: Any) -> None:
-    wrap(module.CUDAGraph, "replay", before(lambda *args, **kwargs: active().steps.beat()))
+    wrap(module.CUDAGraph, "replay", before(_note_replay))
+
+
+def _note_replay(*args: Any, **kwargs: Any) -> None:
+    active().steps.beat()
+    active().updates.note_gradients()  # the graph may hold the backward pass
 
 
 INTEGRATION = Integration("torch.cuda_graphs", {"torch.cuda.graphs": _attach})

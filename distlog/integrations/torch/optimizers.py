@@ -1,8 +1,9 @@
-"""Marks a step's optimizer phase, and counts optimizer steps where there is no root model.
+"""Tells the count of the steps of each update, and of gradients that are set to zero.
 
 It also knows which weights each optimizer holds, and tells other integrations of its steps.
 """
 
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,11 +12,10 @@ from typing import Any
 from distlog.integrations.torch import module_calls
 from distlog.recording.guard import survive
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, wrap
+from distlog.recording.patching import after, before_eager, wrap
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_MODEL, BY_OPTIMIZER
 from distlog.recording.torch_versions import never_compile
-from distlog.store.progress import BETWEEN, OPTIMIZER
+from distlog.store.progress import OPTIMIZER
 
 _INNER = ("_optims", "_optimizer", "optimizer", "optim")  # where a wrapper keeps the real one
 
@@ -24,25 +24,27 @@ class Known:
     """What is kept about an optimizer that has made a step."""
 
     def __init__(self, optimizer: Any) -> None:
-        self.is_wrapper = any(name in vars(optimizer) for name in _INNER)
-        self.first_weight = 0 if self.is_wrapper else id(next(weights_of(optimizer), None))
+        self.is_wrapper = _is_wrapper(optimizer)
+        self.first_weight = _first_weight(optimizer)  # its id, which is also the optimizer's turn
         self.steps = 0
         self.models: set[int] = set()  # the numbers of those whose weights it holds
         self.rates: list[Any] = []
         self.has_plain_rates = False
 
 
-class _Updates:
+class _Stepped:
     def __init__(self) -> None:
-        self.count = 0  # of the steps of optimizers that are no wrappers
-        self.last_weight = 0  # the id of the first weight of the last of those
-        self.counted = 0  # the id of the one optimizer whose steps are the job's steps
+        self.last_weight = 0  # the id of the first weight of the optimizer that stepped last
 
 
 before_step: list[Callable[[Any, Known], None]] = []  # of the optimizers that are no wrappers
-updates = _Updates()
+stepped = _Stepped()
+updating: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those whose updates end steps
+_new: "list[weakref.ref[Any]]" = []  # those that were made since the last backward pass
 _all: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _known: dict[int, Known] = {}
+# The versions of two weights of each optimizer, until the hooks have seen the job's first update.
+_versions: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def _attach(module: Any) -> None:
@@ -55,6 +57,8 @@ def _attach(module: Any) -> None:
             try:
                 if not module_calls.in_backward():
                     action(optimizer)
+                else:
+                    updating.discard(optimizer)
             except Exception as error:
                 survive(error, "counting optimizer steps")
 
@@ -63,10 +67,64 @@ def _attach(module: Any) -> None:
     module.register_optimizer_step_pre_hook(hook_for(_before_step))
     module.register_optimizer_step_post_hook(hook_for(_after_step))
     wrap(module.Optimizer, "add_param_group", after(_remember))
+    wrap(module.Optimizer, "zero_grad", before_eager(_before_zero_grad))
 
 
 def _remember(result: object, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    _all.add(optimizer)
+    if optimizer not in _all:
+        _all.add(optimizer)
+        updating.add(optimizer)
+        _new.append(weakref.ref(optimizer))
+
+
+def announce_new() -> None:
+    """Runs before each backward pass. By then a library has put its own weights into them."""
+    if not _new:
+        return
+    made = [optimizer for held in _new if (optimizer := held()) is not None]
+    _new.clear()
+    for optimizer in made:
+        first = next(weights_of(optimizer), None)
+        runs_in_backward = optimizer in getattr(first, "_in_backward_optimizers", ())
+        if first is None or runs_in_backward or _is_wrapper(optimizer):
+            updating.discard(optimizer)
+        elif not stepped.last_weight:
+            _versions[optimizer] = _versions_of(optimizer)
+    if turns := {_first_weight(optimizer) for optimizer in made if optimizer in updating}:
+        active().updates.expect(turns)
+
+
+def count_compiled_updates() -> None:
+    """A compiled update runs no hook, and shows only in the weights that it has changed."""
+    updates = active().updates
+    if not (updates.has_gradients and _versions):
+        return
+    for optimizer, before in list(_versions.items()):
+        now = _versions[optimizer] = _versions_of(optimizer)
+        if now and all(map(operator.ne, before, now)):
+            updates.after_update(_first_weight(optimizer))
+
+
+def _versions_of(optimizer: Any) -> list[int]:
+    """Takes the first and the last, since a forward pass may change one, as `max_norm` does."""
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        trained = [weight for weight in weights_of(optimizer) if weight.requires_grad]
+        return [weight._version for weight in trained[:1] + trained[-1:]]
+
+
+def _is_wrapper(optimizer: Any) -> bool:
+    return any(name in vars(optimizer) for name in _INNER)
+
+
+def _first_weight(optimizer: Any) -> int:
+    return id(next(weights_of(optimizer), None))
+
+
+def known_of(optimizer: Any) -> Known:
+    if not (known := _known.get(id(optimizer))):
+        known = _known[id(optimizer)] = Known(optimizer)
+        weakref.finalize(optimizer, _known.pop, id(optimizer), None).atexit = False
+    return known
 
 
 def weights_of(optimizer: Any) -> Iterator[Any]:
@@ -83,38 +141,39 @@ def all_weights() -> Iterator[Any]:
 
 
 def _before_step(optimizer: Any) -> None:
-    recorder = active()
+    recorder, known = active(), known_of(optimizer)
     steps = recorder.steps
-    if steps.pipeline is None:
-        if steps.source <= BY_OPTIMIZER and updates.counted in (0, id(optimizer)):
-            updates.counted = id(optimizer)
-            steps.begin(BY_OPTIMIZER, OPTIMIZER)
-        else:
-            steps.enter(OPTIMIZER)
-        recorder.timeline.compute(True)
-    if not (known := _known.get(id(optimizer))):
-        known = _known[id(optimizer)] = Known(optimizer)
-        weakref.finalize(optimizer, _known.pop, id(optimizer), None).atexit = False
     if not known.is_wrapper:
-        updates.count, updates.last_weight = updates.count + 1, known.first_weight
+        recorder.updates.before_update(known.first_weight)
+    elif steps.pipeline is None:
+        steps.enter(OPTIMIZER)
+    if steps.pipeline is None:
+        recorder.timeline.compute(True)
+    # An update before the first step only sets up the optimizer's state.
+    if not known.is_wrapper and steps.count:
+        if not stepped.last_weight:
+            _versions.clear()
+        stepped.last_weight = known.first_weight
         for observe in before_step:
             observe(optimizer, known)
         known.steps += 1
 
 
 def _after_step(optimizer: Any) -> None:
-    recorder = active()
-    steps = recorder.steps
-    # A pipeline says for itself where a step ends, and so does the user.
-    if steps.pipeline is None:
+    recorder, known = active(), known_of(optimizer)
+    if recorder.steps.pipeline is None:
         recorder.timeline.compute(False)
-        if steps.source <= BY_MODEL:
-            steps.enter(BETWEEN)
+    if known.is_wrapper:
+        recorder.updates.leave_optimizer()
+    else:
+        recorder.updates.after_update(known.first_weight)
 
 
-def choose_again() -> None:
-    """A new root model comes with a new optimizer."""
-    updates.counted = 0
+def _before_zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    updates = active().updates
+    if updates.has_gradients and not module_calls.in_backward():
+        count_compiled_updates()
+        updates.drop_gradients(_first_weight(optimizer))
 
 
 INTEGRATION = Integration("torch.optimizers", {"torch.optim.optimizer": _attach})

@@ -1,4 +1,4 @@
-"""Observes the root model's calls, and counts its training calls as steps."""
+"""Observes the root model's calls, and tells the count of the steps of its training calls."""
 
 import functools
 import sys
@@ -21,7 +21,6 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, arguments_of, wrap
 from distlog.recording.recorder import active
-from distlog.recording.steps import BY_FRAMEWORK, BY_MODEL
 from distlog.store.progress import BACKWARD, FORWARD
 
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
@@ -40,7 +39,6 @@ _roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to 
 
 class _Called:
     def __init__(self) -> None:
-        self.counted = 0  # the id of the one root whose calls are steps
         self.last = 0  # the id of the root of the last training call
 
 
@@ -52,8 +50,6 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
     """`root` is what the script calls, and `model` is the user's module in it."""
     if root not in _roots:
         _roots[root] = weakref.ref(model)
-        called.counted = 0
-        optimizers.choose_again()
         uncompiled = model._orig_mod if type(model).__name__ == "OptimizedModule" else model
         active().emit(Model(name=type(uncompiled).__name__, wrapper=wrapper))
         if not INTEGRATION.is_disabled:
@@ -118,15 +114,8 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
     finish: Callable[[Any], None]
     if root.training and sys.modules["torch"].is_grad_enabled():
         called.last = id(root)
-        if not called.counted or steps.source < BY_MODEL:
-            called.counted = id(root)
-        is_counted = called.counted == id(root)
-        if steps.begins_at_forward:
-            has_begun = steps.begin(BY_FRAMEWORK, FORWARD)
-        else:
-            has_begun = is_counted and steps.begin(BY_MODEL, FORWARD)
-        if not has_begun:
-            steps.enter(FORWARD)
+        optimizers.count_compiled_updates()
+        is_counted = recorder.updates.forward(id(root), optimizers.updating)
         if is_counted and steps.checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.Check(steps, args, kwargs)
         if is_counted and (steps.compared or batches.epochs.is_wanted):

@@ -13,7 +13,6 @@ from distlog.recording import recorder
 from distlog.recording.guard import guarded
 from distlog.recording.notices import say_once
 from distlog.recording.schedule import is_sampled
-from distlog.recording.steps import BY_OPTIMIZER
 from distlog.settings import parse_list
 
 ROOT_NAME = "(model)"
@@ -108,9 +107,8 @@ class _Watcher:
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         steps = recorder.active().steps
-        step, count = steps.number or 0, steps.count - 1
-        if steps.source in (0, BY_OPTIMIZER):  # such a step is counted only after its forward
-            step, count = 0 if steps.number is None else steps.number + 1, steps.count
+        step = steps.in_training
+        count = steps.count - (step == steps.number)
         every = self.every or recorder.active().settings.watch_every
         if not (step % every == 0 if every else is_sampled(count)):
             return None
