@@ -65,14 +65,13 @@ def _is_cause(first: Failure, cause: str) -> bool:
 
 def _went_on(failure: Failure, later: RankState | None) -> bool:
     """Scripts also train inside an `except` block, for instance where no checkpoint was found."""
-
-    def collectives(state: RankState) -> int:
-        counts = state.snapshot and state.snapshot.collectives
-        return counts.completed if counts else 0
-
     if not later or later.beats != failure.state.beats:
         return later is not None and later.beats > failure.state.beats
-    return collectives(later) > collectives(failure.state) + _CLEAN_UP_COLLECTIVES
+    before = failure.state.snapshot.collectives if failure.state.snapshot else None
+    after = later.snapshot.collectives if later.snapshot else None
+    # Calls that were open at the error may end later, and are no sign that the rank went on.
+    begun, ended = before.enqueued if before else 0, after.completed if after else 0
+    return ended > begun + _CLEAN_UP_COLLECTIVES
 
 
 def fatal(

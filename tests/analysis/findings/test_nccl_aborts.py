@@ -57,3 +57,15 @@ def test_a_cuda_error_is_the_reason_of_its_rank_and_of_no_other():
         f"[rank1]:[E1229 ProcessGroupNCCL.cpp:720] [name=0] {NO_TIMEOUT}\n"
     )
     assert [aborts.reason_in(console, rank) for rank in (0, 1)] == [None, error]
+
+
+@pytest.mark.parametrize(("completed", "is_fatal"), [(101, True), (120, False)])
+def test_calls_that_were_open_at_an_error_do_not_show_that_the_rank_got_over_it(
+    completed, is_fatal
+):
+    state = at(3, enqueued=100)
+    state.snapshot.collectives.completed = 40
+    about = {"type": "ValueError", "message": "bad shard", "traceback": "", "stack": []}
+    made = on_nccl().add(job.Failure(origin="handling", state=state, **about), 3, [1])
+    made.exits(1, -9, at(3, enqueued=completed))
+    assert (made.alarms()[0] == ("crash", [1])) == is_fatal
