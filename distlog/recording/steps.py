@@ -15,7 +15,7 @@ BY_EVALUATION, BY_BACKWARD, BY_MODEL, BY_PIPELINE, BY_FRAMEWORK, BY_USER = range
 class StepCounter:
     def __init__(self, core: Core, timeline: Timeline, every: int = 0) -> None:
         self.source = 0
-        self.first = 0  # the number of the first step, which a resume raises
+        self.find_first: Callable[[], int] = lambda: 0  # a resumed run begins at a later step
         self.count = 0  # steps begun by this process, which may have resumed at any number
         self.pipeline: object = None  # during its `progress()` call, which has phases of its own
         self.is_over = True  # the step has had its update, and the next pass begins another
@@ -70,7 +70,7 @@ class StepCounter:
     def next_number(self) -> int:
         """The number of the next training step."""
         step = self._core.step
-        return self.first if step is None or self.source == BY_EVALUATION else step + 1
+        return self.find_first() if step is None or self.source == BY_EVALUATION else step + 1
 
     @property
     def in_training(self) -> int:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from ddp_job import DDP, Net, batches
-from launching import JOBS, alarms, cli_json, forked
+from ddp_job import DDP, Net, batches, train
+from launching import JOBS, alarms, cli_json, forked, told
 from torch import nn
 from torch.nn.functional import mse_loss
 from versions import FSDP2_ON_CPU
@@ -231,3 +231,41 @@ def test_each_of_two_models_has_its_loss(case, steps_of_losses):
 def test_the_count_goes_on_when_a_second_optimizer_takes_over():
     first = forked(CASES, "second_optimizer", check=False).findings[0]
     assert (first.code, first.step) == ("crash", 65)
+
+
+def train_from(path, loading_ranks=(0, 1), save=lambda state: state):
+    def job(rank):
+        if Path(path).exists() and rank in loading_ranks:
+            torch.load(path)
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for batch in batches(4):
+            backward(model, batch)
+            optimizer.step()
+        if rank == 0:
+            torch.save(save({"model": model.state_dict(), "done": True}), path)
+
+    run = run_ranks(job, 2)
+    return [list(series_of(run, rank)["loss"]) for rank in (0, 1)]
+
+
+def test_each_resume_goes_on_from_its_checkpoint_also_on_a_rank_that_did_not_load_it():
+    assert train_from("last.pt") == [[0, 1, 2, 3]] * 2
+    assert train_from("last.pt") == [[4, 5, 6, 7]] * 2
+    assert train_from("last.pt", loading_ranks=[0]) == [[8, 9, 10, 11]] * 2
+
+
+def test_a_run_that_starts_from_the_weights_of_another_counts_from_0():
+    for _ in range(2):
+        assert train_from("model.pt", save=lambda state: state["model"]) == [[0, 1, 2, 3]] * 2
+
+
+def test_a_resumed_run_that_fails_loses_only_its_own_steps():
+    def job():
+        torch.load("last.pt")
+        train(data=batches(3))
+        raise ValueError("bad sample")
+
+    train_from("last.pt")
+    first = run_ranks(job, 1, check=False).findings[0]
+    assert first.step == 7 and "That loses 3 steps" in told(first)

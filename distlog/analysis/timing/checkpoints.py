@@ -14,10 +14,10 @@ from distlog.merge.manifest import read_manifest
 from distlog.store import layout
 from distlog.store.layout import RunError, Segment
 from distlog.store.reader import parse_line, read_lines
+from distlog.store.saved_steps import FILE_TIME_SLACK_NS
 
 _MAX_SEARCHED_RUNS, _MAX_SEARCHED_BYTES, _SEARCHED_RANKS = 200, 200 << 20, 8
 _CLOCK_SLACK_SECONDS = 60
-FILE_TIME_SLACK_NS = 2e9  # a file server may set the time anew when the file is flushed
 _MARK = f'"kind":"{Checkpoint.kind}"'.encode()
 
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from distlog.analysis.record import Record
-from distlog.analysis.timing.checkpoints import FILE_TIME_SLACK_NS, Transfer
+from distlog.analysis.timing.checkpoints import Transfer
 from distlog.analysis.timing.completeness import SavedStep, saved_steps
 from distlog.store import disks
 from distlog.store.saved_files import Stamp, renamed_to, stamp_of
+from distlog.store.saved_steps import FILE_TIME_SLACK_NS
 
 THERE, UNSEEN, GONE, CHANGED = "there", "unseen", "gone", "changed"
 _PATIENCE_SECONDS = 1  # for a network disk, out of the ten that the end of a job may take

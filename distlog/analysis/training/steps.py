@@ -21,6 +21,14 @@ def last_step(record: Record, attempt: int) -> int | None:
     return record.derived(_last_steps).get(attempt)
 
 
+def first_step(record: Record, attempt: int) -> int:
+    """Returns where an attempt's count began, which after a resume is not at 0."""
+    query = f"""SELECT min(step) FROM {record.rows.source}
+        WHERE kind = '{TimeWindow.kind}' AND attempt = {attempt}"""
+    [(step,)] = record.rows.fetch(query)
+    return step or 0
+
+
 def _last_steps(record: Record) -> dict[int, int | None]:
     query = f"""SELECT attempt, max(step) FROM {record.rows.source}
         WHERE kind IN {TimeWindow.kind, Steps.kind} GROUP BY attempt"""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from distlog.integrations.metrics.loss import losses
-from distlog.integrations.torch import optimizers
+from distlog.integrations.torch import optimizers, resuming
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after_eager, wrap
 from distlog.recording.recorder import active
@@ -26,7 +26,7 @@ def _count_update(result: object, engine: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _resume(result: object, engine: Any, *args: Any, **kwargs: Any) -> None:
-    active().steps.first = engine.global_steps
+    resuming.go_on_from(engine.global_steps)
 
 
 def _note_scale(result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:

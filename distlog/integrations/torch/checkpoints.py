@@ -14,7 +14,12 @@ from msgspec.structs import replace
 from distlog.events.job import Limit
 from distlog.events.timing import CHECKPOINT, COMPUTE, DATA, LOAD, NO_WEIGHTS, SAVE, Checkpoint
 from distlog.events.urls import is_url, public
-from distlog.integrations.torch.saved_contents import contents_of, is_named_like_state
+from distlog.integrations.torch import resuming
+from distlog.integrations.torch.saved_contents import (
+    contents_of,
+    is_named_like_state,
+    is_only_tensors,
+)
 from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -219,6 +224,8 @@ def _end_load(call: _Call, arguments: object, result: Any, error: BaseException 
         call.end(error, is_state=call.event.is_state or not active().steps.number)
     else:
         call.end(None, **contents_of(result, call.event.path)._asdict())
+        if call.event.holds != NO_WEIGHTS:
+            resuming.note_load(call.event.path, is_only_tensors(result))
     timeline = active().timeline
     if (
         call.event.is_state
@@ -261,6 +268,8 @@ def _end_folder(
     if is_first_rank:
         call.take_stamp(error)
     call.end(error, size_bytes=sum(getattr(item, "length", 0) for item in items) or None)
+    if call.event.op == LOAD and not error:
+        resuming.note_load(call.event.path, is_only_weights=False)
 
 
 def _begin_background(arguments: dict[str, Any]) -> _Call:

@@ -66,6 +66,11 @@ def contents_of(saved: object, path: str) -> Contents:
     return Contents(holds, is_state)
 
 
+def is_only_tensors(saved: object) -> bool:
+    """Says whether this is a bare `state_dict`, with no place for a step or an optimizer."""
+    return all(map(_is_tensor, _fields(saved).values()))
+
+
 def _is_weights(name: str, value: object, fields: dict[str, Any]) -> bool:
     nn = sys.modules["torch"].nn
     if issubclass(type(value), nn.Module | nn.Parameter):

@@ -12,6 +12,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints
 from distlog.analysis.timing.checkpoints import Origin
 from distlog.analysis.timing.remains import CHANGED, GONE, THERE, UNSEEN, Remains, remains
+from distlog.analysis.training.steps import first_step
 from distlog.analysis.wording import count, listing
 from distlog.events.timing import WEIGHTS
 from distlog.merge.excerpt import Extent
@@ -48,7 +49,8 @@ def _what_is_left(record: Record, outcome: endings.Outcome) -> list[str]:
     origin = record.derived(checkpoints.origins).get(attempt)
     touched = {save.path for one in found for save in one.saved.saves}
     if origin and origin.path not in touched:
-        since = "" if done is None else f" That loses {count(done, 'step')}."
+        made = max((done or 0) - first_step(record, attempt), 0)
+        since = "" if done is None else f" That loses {count(made, 'step')}."
         none = "no complete one is left" if found else "none was completed"
         return [f"{none} since it loaded {origin.text}.{since}", *faults]
     if not any(save.may_hold_weights for one in found for save in one.saved.saves):

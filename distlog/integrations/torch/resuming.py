@@ -1,0 +1,126 @@
+"""Lets a run that resumes a recorded checkpoint go on from that checkpoint's step.
+
+Rank 0 looks the step up, and tells the others through the job's own store. They may not have loaded
+the file themselves, or may not see the earlier run, and all ranks must number their steps alike.
+"""
+
+import _thread
+import sys
+import time
+from typing import Any
+
+from distlog.interruptions import ignoring
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.place import RANK, Place
+from distlog.recording.recorder import active
+from distlog.recording.steps import BY_EVALUATION
+from distlog.store.saved_files import stamp_of
+from distlog.store.saved_steps import step_of_save
+
+_SEARCH_SECONDS = 5  # the runs may lie on a network disk that is frozen
+_WAIT_SECONDS = 10  # for rank 0, which the first collective would wait for anyway
+_MAX_SEARCHES = 8  # a job may load many files, and a checkpoint's own parts are few
+
+
+class _Loads:
+    def __init__(self) -> None:
+        self.count = 0  # of checkpoints, before the first step
+        self.first_step = 0
+        self.is_agreed = False
+
+
+_loads = _Loads()
+
+
+def _attach(torch: Any) -> None:
+    active().on_fork.append(_start)
+    _start()
+
+
+def _start() -> None:
+    _loads.__init__()  # type: ignore[misc]
+    active().steps.find_first = _find_first
+
+
+def note_load(path: str, is_only_weights: bool) -> None:
+    """Weights alone from another run are a start for fine-tuning, or a teacher, and no resume."""
+    recorder = active()
+    if recorder.steps.source > BY_EVALUATION or INTEGRATION.is_disabled:
+        return
+    place = recorder.where()
+    if is_only_weights and not place.attempt:
+        return
+    _loads.count += 1
+    if place.rank or _loads.count > _MAX_SEARCHES:
+        return
+    if (step := _search(place, path)) is not None:
+        _loads.first_step = step + 1
+        _tell_peers()
+
+
+def go_on_from(step: int) -> None:
+    """Takes the step that a framework has found in its own checkpoint."""
+    _loads.first_step, _loads.is_agreed = step, True
+
+
+def _search(place: Place, path: str) -> int | None:
+    found: list[int | None] = []
+    running = _thread.allocate_lock()
+
+    @guarded
+    def search() -> None:
+        try:
+            with ignoring(OSError):
+                if stamp := stamp_of(path):
+                    directories = list(filter(None, (place.staging, place.settings.dir)))
+                    found.append(step_of_save(directories, path, stamp))
+        finally:
+            running.release()
+
+    running.acquire()
+    _thread.start_new_thread(search, ())  # scripts join every thread that `threading` lists
+    running.acquire(timeout=_SEARCH_SECONDS)
+    return found[0] if found else None
+
+
+def _find_first() -> int:
+    if not _loads.is_agreed:
+        _loads.is_agreed = True
+        _tell_peers()
+        _hear_rank_0()
+    return _loads.first_step
+
+
+@guarded
+def _tell_peers() -> None:
+    if (store := _store()) is not None and not active().where().rank:
+        with ignoring(RuntimeError):  # the store's host has ended
+            store.set(_key(), str(_loads.first_step))
+
+
+@guarded
+def _hear_rank_0() -> None:
+    """A rank that has loaded no checkpoint asks once, and does not wait."""
+    if (store := _store()) is None or not active().where().rank:
+        return
+    deadline = time.monotonic() + (_WAIT_SECONDS if _loads.count else 0)
+    with ignoring(RuntimeError):
+        while not (is_told := store.check([_key()])) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if is_told:
+            _loads.first_step = int(store.get(_key()))
+
+
+def _store() -> Any:
+    c10d, place = sys.modules.get("torch.distributed.distributed_c10d"), active().place
+    has_peers = place and place.role == RANK and place.world_size > 1
+    return c10d._get_default_store() if has_peers and c10d and c10d.is_initialized() else None
+
+
+def _key() -> str:
+    place = active().where()
+    return f"distlog/first_step/{place.identity.id}/{place.attempt}"
+
+
+INTEGRATION = Integration("torch.resuming", {"torch": _attach})
