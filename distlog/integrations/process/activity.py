@@ -31,15 +31,15 @@ def _part_at(frame: FrameType, timeline: Timeline) -> int:
     if not getattr(timeline.model(), "training", True):
         return EVALUATION
     part = OTHER
-    while frame.f_back:
+    while caller := frame.f_back:  # read once, since a generator that yields loses its caller
         file = frame.f_code.co_filename
         if stacks.owner_of[file] is stacks.PLUMBING:
             part = next((known for path, known in _PART_BY_FILE if path.search(file)), part)
         elif frame.f_code in timeline.step_callers:
             break
-        elif _is_iterator(frame, frame.f_back):
+        elif _is_iterator(frame, caller):
             part = DATA
-        frame = frame.f_back
+        frame = caller
     return part
 
 
