@@ -6,6 +6,7 @@ import msgspec
 
 from distlog.analysis.failures import endings
 from distlog.analysis.integrations import IntegrationState, integrations
+from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.training.steps import last_step
 from distlog.events.job import Model, Unavailable
@@ -34,6 +35,8 @@ class Summary(msgspec.Struct, kw_only=True):
     dropped_events: int
     steps: int
     models: list[str]
+    layout: dict[str, int] | None  # the size of each axis, in the last attempt
+    parameters: int | None
     pipelines: list[dict[str, Any]]
     itep: list[dict[str, Any]]
     unavailable_hooks: dict[str, str]
@@ -70,7 +73,9 @@ def summarise(record: Record) -> Summary:
         events=manifest.events,
         dropped_events=sum(writer.dropped for writer in manifest.writers),
         steps=1 + max((step for step in reached if step is not None), default=-1),
-        models=list({f"{e.data.name} in {e.data.wrapper}": 0 for e in record.typed(Model)}),
+        models=list(dict.fromkeys(_model_text(event.data) for event in record.typed(Model))),
+        layout=axes.of_last_attempt(record).sizes or None,
+        parameters=axes.of_last_attempt(record).parameters,
         pipelines=_distinct(
             {"name": e.data.name, "arguments": e.data.arguments} for e in record.typed(Pipeline)
         ),
@@ -78,6 +83,10 @@ def summarise(record: Record) -> Summary:
         unavailable_hooks={e.data.hook: e.data.reason for e in record.typed(Unavailable)},
         integrations=record.derived(integrations),
     )
+
+
+def _model_text(model: Model) -> str:
+    return f"{model.name} in {model.wrapper}" if model.wrapper else model.name
 
 
 def _distinct(items: Any) -> list[dict[str, Any]]:

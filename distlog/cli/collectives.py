@@ -1,7 +1,9 @@
 import click
+from msgspec.structs import asdict
 
 from distlog.analysis.collectives import folding, reading
 from distlog.analysis.findings.failed import collective_mismatch
+from distlog.analysis.layout import axes
 from distlog.analysis.wording import count
 from distlog.cli import doctor, terminal
 from distlog.events.ranks import name_ranks
@@ -30,8 +32,10 @@ def command(
     most = None if everything else _JSON_POSITIONS if as_json else _POSITIONS
     groups = folding.fold(by_attempt[number], difference, most)
     groups = [group for group in groups if not ranks or set(ranks) & set(group.ranks)]
+    layout = record.derived(axes.by_attempt)[number]
     if as_json:
-        terminal.print_json({"groups": groups})
+        named = [asdict(group) | {"axis": layout.axis_of(group.ranks)} for group in groups]
+        terminal.print_json({"groups": named})
         return
     if not groups:
         terminal.say("This run has no collective on record.")
@@ -41,13 +45,15 @@ def command(
         terminal.say("The ranks' calls agree.")
     shown = groups if everything else groups[:_GROUPS]
     for group in shown:
-        _print_group(group, [[rank] for rank in ranks if rank in group.ranks])
+        chosen = [[rank] for rank in ranks if rank in group.ranks]
+        _print_group(group, layout.axis_of(group.ranks), chosen)
     if len(shown) < len(groups):
         terminal.say(f"... and {count(len(groups) - len(shown), 'more group')}; --all shows them.")
 
 
-def _print_group(group: folding.FoldedGroup, chosen: list[list[int]]) -> None:
-    terminal.heading(f"{group.title}, on {group.backend}" if group.backend else group.title)
+def _print_group(group: folding.FoldedGroup, axis: str | None, chosen: list[list[int]]) -> None:
+    title = f"{group.title}, on {group.backend}" if group.backend else group.title
+    terminal.heading(f"{title}, along the {axis} axis" if axis else title)
     sets = chosen[:_COLUMNS] or folding.columns(group, _COLUMNS)
     rows = [
         [f"> {position}" if position == group.differs_at else position, *cells]

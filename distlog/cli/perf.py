@@ -1,8 +1,11 @@
 import os
 
 import click
+import msgspec
 
 from distlog.analysis.hardware import figures
+from distlog.analysis.layout import traffic
+from distlog.analysis.layout.throughput import throughput
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
 from distlog.analysis.timing.goodput import goodput
@@ -36,6 +39,7 @@ def command(run: str | None, attempt: int | None, everything: bool, as_json: boo
         terminal.say("No time was recorded: no rank made a step, or reached its end.")
     else:
         _print_summary(record, found)
+        _print_axes(traffic.costs(record, found.attempt))
         _print_ranks(found, everything)
         _print_gpus(record, found.attempt, everything)
         _print_periods(record, found)
@@ -44,8 +48,12 @@ def command(run: str | None, attempt: int | None, everything: bool, as_json: boo
 
 
 def _as_json(record: Record, found: Split) -> dict[str, object]:
+    costs = traffic.costs(record, found.attempt)
     return {
         "attempt": found.attempt,
+        **msgspec.structs.asdict(throughput(record, found.attempt)),
+        "axes": costs,
+        "pipeline_bubble": traffic.bubble(costs),
         "ranks": found.ranks,
         "periods": split.periods(record, found.attempt, _JSON_PERIODS),
         "lines": found.lines,
@@ -66,10 +74,14 @@ def _print_summary(record: Record, found: Split) -> None:
     what = f"{count(steps, 'step')} on {count(len(found.ranks), 'rank')} in {span(wall_ms)}"
     terminal.say(f"{record.manifest.name}{which}: {what}", bold=True)
     origin, kept = record.derived(checkpoints.origins).get(found.attempt), goodput(record)
+    rates = throughput(record, found.attempt)
     phases = sorted(found.phases_ms.items(), key=lambda phase: -phase[1])
     terminal.fields(
         [
             ("step", wording.pace(found)),
+            ("batch", wording.batch(rates)),
+            ("tokens", wording.tokens(rates)),
+            ("MFU", wording.utilisation(rates)),
             ("in a step", wording.shares(found.step_ms)),
             ("pipeline", ", ".join(f"{name} {span(ms)}" for name, ms in phases)),
             ("peak memory", wording.peak_memory(memory.peaks(record, found.attempt))),
@@ -92,6 +104,25 @@ def _print_summary(record: Record, found: Split) -> None:
             f"Up to {span(unrecorded_ms)} of a rank were not recorded, and count as other."
         )
     terminal.say(" ".join(notes), dim=True)
+
+
+def _print_axes(costs: list[traffic.AxisCost]) -> None:
+    if not costs:
+        return
+    terminal.heading("Communication in a step, by axis")
+    rows = [
+        [
+            cost.axis,
+            cost.size or "-",
+            span(cost.waited_ms_per_step),
+            f"{cost.share_of_step:.1%}",
+            size(cost.bytes_per_step),
+        ]
+        for cost in costs
+    ]
+    terminal.table(["axis", "ranks", "waited", "share", "sent"], rows)
+    if (bubble := traffic.bubble(costs)) is not None:
+        terminal.say(f"The pipeline's bubble takes {bubble:.0%} of the mean stage's step.")
 
 
 def _print_ranks(found: Split, everything: bool) -> None:

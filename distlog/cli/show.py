@@ -7,6 +7,7 @@ import click
 from distlog.analysis import wording
 from distlog.analysis.findings import diagnose
 from distlog.analysis.integrations import ATTACHED, DISABLED, UNAVAILABLE
+from distlog.analysis.layout import axes
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
@@ -77,7 +78,7 @@ def _integrations(summary: Summary) -> list[tuple[str, str]]:
 
 
 def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:
-    lines = [("model", ", ".join(summary.models))]
+    lines = [("model", ", ".join(summary.models)), ("layout", axes.of_last_attempt(record).text)]
     if sourced := current_plan(record):
         types = collections.Counter(table.sharding_type for table in sourced.plan.tables)
         counted = ", ".join(f"{amount} {name}" for name, amount in types.most_common())

@@ -35,7 +35,18 @@ class CheckedWeights(Payload, kw_only=True):
     alike_on_ranks: ClassVar[bool] = True
     model: int
     groups: list[str]  # the ranks that should hold equal weights
-    weights: list[Checked]
+    weights: list[Checked]  # each with the number of values that the rank holds
+    pieces: list[int] = []  # the places of those whose other parts are on other ranks
+
+
+class BufferSums(Payload, kw_only=True):
+    """Holds checksums of the buffers that training leaves alone, which should be equal."""
+
+    kind: ClassVar[str] = "torch.buffer_sums"
+    alike_on_ranks: ClassVar[bool] = True
+    model: int
+    ranks: str
+    buffers: dict[str, tuple[int, float, float]]  # by name: the values, their sum and their norm
 
 
 class Checksums(Payload, kw_only=True):
@@ -63,6 +74,8 @@ class Batch(Payload, kw_only=True):
     fingerprint: int
     replicas: str = ""  # the ranks that should each have other data, where that is known
     epoch: int | None = None  # if this is one of its first batches
+    samples: int = 0
+    tokens: int = 0  # if the model is given rows of token ids
 
 
 class Epoch(Payload, kw_only=True):

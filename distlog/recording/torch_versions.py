@@ -65,26 +65,11 @@ def never_compile(function: F, nor_callees: bool = True) -> F:
     return function
 
 
-def data_parallel_ranks(root: Any) -> list[int]:
-    """The ranks that each take other data, under DDP, FSDP or TorchRec. Empty if unknown."""
-    held, dist = vars(root), sys.modules["torch.distributed"]
-    if hasattr(type(root), "_get_fsdp_state"):
-        states = (
-            m._get_fsdp_state() for m in root.modules() if hasattr(type(m), "_get_fsdp_state")
-        )
-        groups = (
-            group
-            for state in states
-            # One group before torch 2.11, and then a list.
-            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        )
-        mesh = next((group.mesh_info.mesh for group in groups if group), None)
-        # Ranks that split one sequence get the same batch.
-        if mesh is None or any("cp" in name for name in mesh.mesh_dim_names or ()):
-            return []
-        return sorted(mesh.mesh.flatten().tolist())
-    group = held.get("process_group") or getattr(held.get("_env"), "process_group", None)
-    return sorted(dist.get_process_group_ranks(group)) if group else []
+def fsdp_parameter_groups(state: Any) -> list[Any]:
+    """A state of `fully_shard` has one group or none before torch 2.11, and then a list."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def keep_dynamo_out_of_callees() -> None:

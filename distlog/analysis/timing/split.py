@@ -9,6 +9,7 @@ import msgspec
 
 from distlog.analysis.failures import endings
 from distlog.analysis.failures.rank_ending import Ending
+from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
 from distlog.analysis.timing.stretches import Stretch
@@ -65,6 +66,7 @@ class Split(msgspec.Struct, kw_only=True):
     attempt: int
     ranks: list[RankTime]
     lines: list[CodeLine]
+    samples_per_second: float | None = None  # of the whole job
 
     @property
     def median_step_ms(self) -> float | None:
@@ -73,11 +75,6 @@ class Split(msgspec.Struct, kw_only=True):
     @property
     def p95_step_ms(self) -> float | None:
         return _middle(rank.p95_step_ms for rank in self.ranks)
-
-    @property
-    def samples_per_second(self) -> float | None:
-        """All ranks train on so many together."""
-        return sum(rank.samples_per_second or 0 for rank in self.ranks) or None
 
     @property
     def spent_ms(self) -> Spent:
@@ -196,7 +193,9 @@ def _split(record: Record, attempt: int) -> Split:
     outcomes = record.derived(endings.by_attempt)
     ended = next(one for one in outcomes if one.attempt.number == attempt).ranks
     ranks = [_of_rank(rank, timed, _last_seen(ended.get(rank))) for rank, timed in by_rank.items()]
-    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank))
+    layout = record.derived(axes.by_attempt)[attempt]
+    rate = layout.samples({rank.rank: rank.samples_per_second for rank in ranks})
+    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank), samples_per_second=rate)
 
 
 def _last_seen(ending: Ending | None) -> float:

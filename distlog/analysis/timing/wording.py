@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from distlog.analysis.layout.throughput import Throughput
 from distlog.analysis.timing import memory
 from distlog.analysis.timing.comparing import Comparison, Figure
 from distlog.analysis.timing.goodput import KEPT, Goodput
@@ -33,6 +34,20 @@ def pace(split: Split) -> str:
     text = f"{span(split.median_step_ms)} median, {span(split.p95_step_ms)} 95th percentile"
     rate = split.samples_per_second
     return f"{text}, {number(rate)} samples a second" if rate else text
+
+
+def batch(rates: Throughput) -> str:
+    amounts = {"samples": rates.samples_per_step, "tokens": rates.tokens_per_step}
+    return " and ".join(f"{number(amount)} {name}" for name, amount in amounts.items() if amount)
+
+
+def tokens(rates: Throughput) -> str:
+    texts = [f"{number(rates.tokens_per_second)} a second"] if rates.tokens_per_second else []
+    return ", ".join([*texts, f"{rates.tokens_seen:,} seen"]) if rates.tokens_seen else ""
+
+
+def utilisation(rates: Throughput) -> str:
+    return f"about {rates.mfu:.1%}, estimated as {rates.mfu_formula}" if rates.mfu else ""
 
 
 def kept(goodput: Goodput) -> str:

@@ -43,7 +43,27 @@ def histories(record: Record) -> dict[tuple[int, int], list[WeightHistory]]:
                 named = (_named(record, e, peers[0]) for e in events if e.data.model == model)
                 if checks := sorted(filter(None, named), key=lambda c: (c.sums.updates, c.step)):
                     found[attempt, model].append(_history(peers, checks))
-    return dict(found)
+    return {key: _without_moving_pieces(model) for key, model in found.items()}
+
+
+def _without_moving_pieces(model: list[WeightHistory]) -> list[WeightHistory]:
+    """A shard may hold only padding, or rows that no batch looks up, while its weight learns."""
+    moving = {history.last.of.weights[place].name for history in model for place in _moved(history)}
+    kept = []
+    for history in model:
+        weights, pieces = history.last.of.weights, history.last.of.pieces
+        excused = {at for at in history.unmoved.intersection(pieces) if weights[at].name in moving}
+        # A rank on which nothing at all moves has no excuse.
+        is_alive = bool(_moved(history))
+        kept.append(history._replace(unmoved=history.unmoved - excused) if is_alive else history)
+    return kept
+
+
+def _moved(history: WeightHistory) -> set[int]:
+    """Returns the places of the trainable weights that changed."""
+    _, described, last = history.last
+    filled = {place for place, weight in enumerate(described.weights) if weight.values}
+    return filled - history.unmoved - set(last.frozen)
 
 
 def _history(ranks: list[int], checks: list[WeightCheck]) -> WeightHistory:

@@ -7,16 +7,15 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from distlog.events.layout import WholeBatch
 from distlog.events.learning import Batch, Epoch
-from distlog.events.ranks import encode_ranks
 from distlog.integrations.process import stacks
-from distlog.integrations.torch import readback
+from distlog.integrations.torch import layout, readback
 from distlog.integrations.torch.tensors import leaves, pieces
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import subscribe
 from distlog.recording.recorder import active
-from distlog.recording.torch_versions import data_parallel_ranks
 
 _MAX_TENSORS, _MAX_VALUES = 8, 1 << 15
 _EPOCH_BATCHES, _MAX_EPOCHS = 4, 64
@@ -70,7 +69,7 @@ class _Epochs:
 
 
 epochs = _Epochs()
-_replicas: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by root
+_has_embedding: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # by root
 
 
 def _attach(module: Any) -> None:
@@ -81,14 +80,18 @@ def _attach(module: Any) -> None:
 @leaves.unseen()
 def see(root: Any, args: Any, kwargs: Any) -> None:
     epoch, step = epochs.of_this_batch(), active().steps.number
-    active().timeline.batch_size = _batch_size([args, kwargs])
+    samples = active().timeline.batch_size = _batch_size([args, kwargs])
     if INTEGRATION.is_disabled:
         return
-    if not (tensors := list(itertools.islice(_tensors([args, kwargs]), _MAX_TENSORS))):
-        return
-    if root not in _replicas:
-        _replicas[root] = encode_ranks(data_parallel_ranks(root))
-    event, waiting = Batch(fingerprint=0, replicas=_replicas[root], epoch=epoch), len(tensors)
+    event = Batch(fingerprint=0, replicas=layout.built.other_data, epoch=epoch, samples=samples)
+    event.tokens = _tokens(root, args, kwargs)
+    record_fingerprint([args, kwargs], event, step)
+
+
+def record_fingerprint(inputs: Any, event: Batch | WholeBatch, step: int | None) -> None:
+    """Records the event once the inputs' fingerprint is in it."""
+    tensors = list(itertools.islice(_tensors(inputs), _MAX_TENSORS))
+    waiting = len(tensors)
 
     def add(sample: Any) -> None:
         nonlocal waiting
@@ -100,6 +103,19 @@ def see(root: Any, args: Any, kwargs: Any) -> None:
 
     for tensor in tensors:
         readback.on_host(pieces.sample(tensor, _MAX_VALUES), add)
+
+
+def _tokens(root: Any, args: Any, kwargs: Any) -> int:
+    """A model with an embedding is given tokens if its first input is a matrix of integers."""
+    torch = sys.modules["torch"]
+    inputs = [kwargs.get("input_ids"), args, kwargs]
+    _, kind, first = next(leaves.leaves(inputs), ("", "", args))
+    if kind != leaves.TENSOR or first.is_nested or first.ndim != 2:
+        return 0
+    if root not in _has_embedding:
+        _has_embedding[root] = any("Embedding" in type(m).__name__ for m in root.modules())
+    is_ids = first.dtype in (torch.int32, torch.int64) and _has_embedding[root]
+    return first.numel() if is_ids else 0
 
 
 def _batch_size(inputs: Any) -> int:

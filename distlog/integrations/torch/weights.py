@@ -8,7 +8,15 @@ from typing import Any
 
 from distlog.events.learning import Checked, CheckedWeights, Checksums, Optimizer
 from distlog.events.ranks import encode_ranks
-from distlog.integrations.torch import backward, checksums, module_calls, optimizers
+from distlog.integrations.torch import (
+    backward,
+    buffers,
+    checksums,
+    holdings,
+    layout,
+    module_calls,
+    optimizers,
+)
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -16,7 +24,6 @@ from distlog.recording.patching import subscribe
 from distlog.recording.recorder import active
 from distlog.recording.schedule import is_compared
 from distlog.recording.steps import BY_MODEL
-from distlog.recording.torch_versions import data_parallel_ranks
 
 _MAX_WEIGHTS, _MAX_MODELS = 256, 8
 _MOST_ACCUMULATED = 128
@@ -32,13 +39,12 @@ class _Followed:
         self.passes = 0  # backward passes since the last update
         self.is_due = True
         self.is_costly = False
+        self.is_managed = False  # an engine takes its gradients away, and updates it through copies
+        self.buffers = buffers.Buffers(number)
         self.announced: CheckedWeights | None = None
 
 
 _models: list[_Followed] = []
-# By each module that DDP wrapped: the ranks that hold it, and the ids of its weights by name.
-# A weak reference to a weight itself would make `swap_tensors` refuse it.
-_replicas: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, int]]] = weakref.WeakKeyDictionary()
 _described: set[tuple[str, int]] = set()
 _numbers = itertools.count()
 
@@ -55,20 +61,9 @@ def _attach_ddp(module: Any) -> None:
 
 
 def _remember(result: object, ddp: Any, *args: Any, **kwargs: Any) -> None:
-    """Lists the weights at once, since a script that bypasses the wrapper may not keep it."""
     named = ddp.module.named_parameters()
-    ids = {name: id(weight) for name, weight in named if name not in ddp.parameters_to_ignore}
-    _replicas[ddp.module] = encode_ranks(data_parallel_ranks(ddp)), ids
-
-
-def _ranks_by_weight() -> dict[int, str]:
-    """The ranks that hold replicas of a weight, by its id."""
-    return {
-        id(weight): ranks
-        for module, (ranks, ids) in list(_replicas.items())
-        for name, weight in module.named_parameters()
-        if ids.get(name) == id(weight)
-    }
+    shared = [pair for pair in named if pair[0] not in ddp.parameters_to_ignore]
+    holdings.note_replicas(ddp.module, holdings.ranks_of(ddp.process_group), shared)
 
 
 @guarded
@@ -85,30 +80,37 @@ def of_followed_models() -> Iterator[Any]:
             yield from model.parameters()
 
 
-def _is_fused(weight: Any) -> bool:
-    """TorchRec lists such a table as a parameter, though its kernel updates it."""
-    in_backward = getattr(weight, "_in_backward_optimizers", ())
-    return any("Fused" in type(optimizer).__name__ for optimizer in in_backward)
-
-
 def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
     if not known.steps:
         _meet(optimizer, known)
     for followed in _models:
         if followed.passes and followed.number in known.models:  # once, with several optimizers
-            followed.updates, followed.passes = followed.updates + 1, 0
-            every = _COSTLY_EVERY if followed.is_costly and followed.updates > _FIRST_UPDATES else 1
-            followed.is_due = is_compared(followed.updates) and followed.updates % every == 0
+            _count_update(followed)
+
+
+def note_managed_update(model: Any) -> None:
+    """An engine, such as DeepSpeed's, is about to update the model."""
+    for followed in _models:
+        if followed.model() is model:
+            followed.is_managed = True
+            if followed.passes:
+                _count_update(followed)
+
+
+def _count_update(followed: _Followed) -> None:
+    followed.updates, followed.passes = followed.updates + 1, 0
+    every = _COSTLY_EVERY if followed.is_costly and followed.updates > _FIRST_UPDATES else 1
+    followed.is_due = is_compared(followed.updates) and followed.updates % every == 0
 
 
 def _meet(optimizer: Any, known: optimizers.Known) -> None:
     held, fused = set(map(id, optimizers.weights_of(optimizer))), []
     for followed in _models:
         model = followed.model()
-        named = model.named_parameters() if model is not None else ()
+        named = holdings.named_weights(model) if model is not None else ()
         updated = [(name, weight) for name, weight in named if id(weight) in held]
-        fused += [name.split(".")[-2] for name, weight in updated if _is_fused(weight)]
+        fused += [name.split(".")[-2] for name, weight in updated if holdings.is_fused(weight)]
         if updated:
             known.models.add(followed.number)
     key = (type(optimizer).__name__, known.first_weight)
@@ -134,22 +136,11 @@ def _after_backward(tensors: Any) -> None:
                     _check(followed, model)
 
 
-def _local(weight: Any) -> Any:
-    """This rank's values as a plain tensor, or None if there are none that can be read."""
-    torch = sys.modules["torch"]
-    local = getattr(weight, "_local_tensor", weight)
-    # Such a subclass, as of a quantized weight, may have no memory behind its shape.
-    is_wrapper = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or torch.nn.parameter.is_lazy(local):
-        return None
-    return local.data if leaves.is_readable(local.data) else None
-
-
 def _check(followed: _Followed, model: Any) -> None:
     readable = [
         (name, weight, local)
-        for name, weight in model.named_parameters()
-        if not _is_fused(weight) and (local := _local(weight)) is not None
+        for name, weight in holdings.named_weights(model)
+        if not holdings.is_fused(weight) and (local := holdings.local(weight)) is not None
     ]
     if not all(isinstance(weight, sys.modules["torch"].nn.Parameter) for _, weight, _ in readable):
         # Computed tensors stand in for the weights, as in meta-learning. A later pass may do.
@@ -161,9 +152,12 @@ def _check(followed: _Followed, model: Any) -> None:
     named = [(name, weight) for name, weight, _ in readable]
     tensors = [local for _, _, local in readable]
     followed.is_costly = checksums.is_costly(tensors)
-    _announce(followed, named)
+    _announce(followed, model, named, tensors)
+    followed.buffers.check(model)
     held, steps = set(map(id, optimizers.all_weights())), active().steps
     trained = [(place, weight) for place, (_, weight) in enumerate(named) if weight.requires_grad]
+    if followed.is_managed:
+        trained = []
     event = Checksums(
         model=followed.number,
         updates=followed.updates,
@@ -184,21 +178,24 @@ def _check(followed: _Followed, model: Any) -> None:
     checksums.take(tensors, record)
 
 
-def _announce(followed: _Followed, named: list[tuple[str, Any]]) -> None:
+def _announce(
+    followed: _Followed, model: Any, named: list[tuple[str, Any]], tensors: list[Any]
+) -> None:
     names = [name for name, _ in named]
     if followed.announced and names == [weight.name for weight in followed.announced.weights]:
         return
-    # A data-parallel table is a slice of the weights that DDP was given.
-    held_by = _ranks_by_weight()
-    ranks = [
-        held_by.get(id(getattr(w, "_original_tensor", w)), held_by.get(id(w))) for _, w in named
-    ]
+    by_wrapper, (tensor_group, _) = holdings.wrapper_replicas(), layout.tensor_group(model)
+    replicas = (holdings.replicas(weight, by_wrapper, tensor_group) for _, weight in named)
+    ranks = [encode_ranks(group) if len(group) > 1 else "" for group in replicas]
     groups = sorted(set(filter(None, ranks)))
     weights = [
-        Checked(name, weight.numel(), groups.index(group) if group else -1)
-        for (name, weight), group in zip(named, ranks, strict=True)
+        Checked(name, tensor.numel(), groups.index(group) if group else -1)
+        for name, tensor, group in zip(names, tensors, ranks, strict=True)
     ]
-    followed.announced = CheckedWeights(model=followed.number, groups=groups, weights=weights)
+    pieces = [place for place, (_, weight) in enumerate(named) if holdings.is_piece(weight)]
+    followed.announced = CheckedWeights(
+        model=followed.number, groups=groups, weights=weights, pieces=pieces
+    )
     active().observe(followed.announced, active().steps.in_training)
 
 

@@ -17,6 +17,7 @@ from distlog.events import (
     tensors,
     training,
 )
+from distlog.events.layout import RankLayout, WholeBatch
 from distlog.events.metrics import MetricValues, SeriesPart, Window
 from distlog.events.timing import MemoryPoint, MemorySeries, StepWaits, TimeWindow
 
@@ -30,7 +31,10 @@ NEEDED_BY = {
     "process.setup": "setup_mismatch",
     "metrics.loss": "loss_spike non_finite not_learning",
     "torch.backward": "loss_spike non_finite not_learning replica_drift straggler",
-    "torch.batches": "repeated_data",
+    "torch.batches": "repeated_data input_mismatch",
+    "torch.context_parallel": "input_mismatch",
+    "torch.layout": "input_mismatch",
+    "torch.models": "input_mismatch",
     "torch.finiteness": "non_finite",
     "torch.gpus": "hardware_fault",
     "torch.ledger.calls": "collective_mismatch straggler",
@@ -38,7 +42,7 @@ NEEDED_BY = {
     "torch.loaders": "input_bound",
     "torch.optimizers": "not_learning replica_drift",
     "torch.replicas": "model_mismatch",
-    "torch.root_model": "non_finite repeated_data",
+    "torch.root_model": "non_finite repeated_data input_mismatch",
     "torch.weights": "not_learning replica_drift",
     "torchrec.allocation": "memory_underestimated",
     "torchrec.hash_zch": "zch_overflow",
@@ -63,6 +67,8 @@ def add_training(made, steps=20):
     made.by_launcher(hardware.Gpu(uuid="GPU-0", index=0, hears_xids=True))
     weight = setup.Weight("w", [4], "float32", setup.TRAINED)
     made.add(setup.Replica(wrapper="DDP", ranks="0-1", number=0, weights=[weight]))
+    made.add(RankLayout(groups={"data": "0-1", "context": "0-1"}, parameters=4))
+    made.add(WholeBatch(fingerprint=1), 0)
     checked = [learning.Checked("w", 4, 0)]
     made.add(learning.CheckedWeights(model=0, groups=["0-1"], weights=checked), 0)
     for step in range(steps):

@@ -259,10 +259,10 @@ def test_a_healthy_job_has_no_finding(job, drift):
     ("job", "drift", "data"),
     [
         (pipeline_stages_each_with_two_replicas, "clear", "clear"),
-        pytest.param(fsdp, "unknown", "clear", marks=FSDP2_ON_CPU),
-        pytest.param(hsdp, "unknown", "clear", marks=FSDP2_ON_CPU),
-        pytest.param(tensor_parallel, "unknown", "unknown", marks=FSDP2_ON_CPU),
-        pytest.param(tensor_parallel_with_fsdp, "unknown", "clear", marks=FSDP2_ON_CPU),
+        pytest.param(fsdp, "clear", "clear", marks=FSDP2_ON_CPU),
+        pytest.param(hsdp, "clear", "clear", marks=FSDP2_ON_CPU),
+        pytest.param(tensor_parallel, "clear", "unknown", marks=FSDP2_ON_CPU),
+        pytest.param(tensor_parallel_with_fsdp, "clear", "clear", marks=FSDP2_ON_CPU),
     ],
 )
 def test_a_model_that_is_split_has_no_finding(job, drift, data):

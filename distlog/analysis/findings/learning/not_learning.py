@@ -194,7 +194,7 @@ def _trained_weights(record: Record) -> facts.Lack | None:
     needed = ("torch.weights", "torch.backward", "torch.optimizers", "metrics.loss")
     return facts.attached(record, *needed) or facts.require(
         has_model and trained_steps(record, attempt) >= _LEAST_STEPS,
-        f"no wrapped model trained for {_LEAST_STEPS} steps",
+        f"no model trained for {_LEAST_STEPS} steps",
     )
 
 

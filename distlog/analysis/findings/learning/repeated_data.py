@@ -10,21 +10,12 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.events.learning import Batch, Epoch
+from distlog.analysis.training.batches import BATCHES
+from distlog.events.learning import Epoch
 from distlog.events.ranks import name_ranks, parse_ranks
-from distlog.merge.tables import Table
 
 _LEAST_STEPS, _LEAST_SAME_BATCH = 3, 8
 _NEARLY_ALL = 0.8
-BATCHES = Table(
-    "batches",
-    (Batch,),
-    """SELECT attempt, unnest(ranks) AS rank, coalesce(step, 0) AS step, e.fingerprint, e.epoch,
-        coalesce(e.replicas, '') AS replicas
-    FROM (SELECT *, from_json(data,
-        '{"fingerprint": "BIGINT", "replicas": "VARCHAR", "epoch": "BIGINT"}') AS e FROM events)
-    ORDER BY attempt, rank, row""",
-)
 _LAST = "attempt = (SELECT max(attempt) FROM batches)"
 # This has the first batch of each step.
 _STEPS = f"""(SELECT rank, step, arg_min(fingerprint, place) AS fingerprint,

@@ -8,17 +8,20 @@ from typing import NamedTuple
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import CannotTell, Check, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.training.weights import WeightCheck, by_updates, histories
-from distlog.analysis.wording import count
+from distlog.analysis.wording import count, listing
 from distlog.events.collectives import CallSite
-from distlog.events.learning import CheckedWeights
+from distlog.events.layout import UNKNOWN
+from distlog.events.learning import BufferSums, CheckedWeights
 from distlog.events.ranks import name_ranks
 
 # Of a weight's norm. Other hardware may round an update otherwise, which is far less than this.
 _TOLERANCE = 1e-5
 _MOST_METRICS = 32  # a smaller tensor may be as large as a bias by chance
 _MOVES_WEIGHTS = ("all_reduce", "broadcast", "all_gather", "reduce")
+_DIRECT = ("torch.distributed.distributed_c10d.", "torch.distributed._functional_collectives.")
 
 
 class _Difference(NamedTuple):
@@ -38,6 +41,10 @@ class _Comparison(NamedTuple):
 
 def find(record: Record) -> Iterator[Finding]:
     attempts, doubt = len(record.manifest.attempts), ""
+    for attempt in reversed([one.number for one in record.manifest.attempts]):
+        if unequal := _unequal_buffers(record, attempt):
+            yield unequal.of_attempt(attempt, attempts)
+            break
     for attempt, compared in record.derived(_compared_models):
         if not (compared and compared[-1].differing):
             continue
@@ -52,6 +59,39 @@ def find(record: Record) -> Iterator[Finding]:
             return
     if doubt:
         raise CannotTell(doubt)
+
+
+def _unequal_buffers(record: Record, attempt: int) -> Finding | None:
+    events, held = record.typed(BufferSums, attempt), collections.defaultdict(list)
+    for event in events:
+        for name, (values, total, norm) in event.data.buffers.items():
+            held[name, event.data.model, event.data.ranks, values].append(
+                (total, norm, event.ranks)
+            )
+    found = (_Difference(key[0], _sides(figures)) for key, figures in held.items() if figures[1:])
+    if not (differences := [one for one in found if len(one.sides) > 1]):
+        return None
+    ranks, who = _parted(differences[0].sides)
+    names = list(dict.fromkeys(one.name for one in differences))
+    return Finding(
+        code="replica_drift",
+        severity=ERROR,
+        ranks=ranks,
+        step=min(event.step or 0 for event in events),
+        summary=f"the buffers of {name_ranks(ranks)} differ {who} from the start, in"
+        f" {listing(names)}.",
+        evidence=["Training does not change these buffers, so each rank has a different model."],
+        advice="Seed every rank alike while the model is built, or broadcast the buffers. After"
+        " `to_empty()`, fill them again.",
+    )
+
+
+def _parted(sides: list[list[int]]) -> tuple[list[int], str]:
+    """Returns the ranks outside the majority, or all if there is none, and whom they left."""
+    most, *others = sides
+    if len(most) > len(others[0]):
+        return sorted(r for side in others for r in side), f"from those of {name_ranks(most)}"
+    return sorted(rank for side in sides for rank in side), "from each other"
 
 
 def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:
@@ -110,8 +150,11 @@ def _averages(site: CallSite, described: CheckedWeights) -> bool:
     callers = " ".join([site.via or "", *site.stack])
     if "post_localSGD" in callers or "model_averaging" in callers:
         return True
+    is_split = bool(described.pieces)
     is_on_gradients = site.issuer or (site.via or "").endswith(".backward")
     if is_on_gradients or site.op not in _MOVES_WEIGHTS or "float" not in (site.dtype or ""):
+        return False
+    if is_split and site.via and not site.via.startswith(_DIRECT):  # a layer or FSDP made the call
         return False
     sizes, values = [weight.values for weight in described.weights], site.first_values or 0
     fits_a_weight = values == sizes[0] or (values in sizes and values > _MOST_METRICS)
@@ -122,13 +165,10 @@ def _finding(compared: list[_Comparison]) -> Finding:
     equal = [place for place, one in enumerate(compared) if not one.differing]
     began = compared[equal[-1] + 1 if equal else 0]
     assert began.first
-    name, (most, *others) = began.first
-    has_majority = len(most) > len(others[0])
-    ranks = sorted(r for side in (others if has_majority else [most, *others]) for r in side)
-    when = f"by step {began.step}, before any update"
+    name, (ranks, who) = began.first.name, _parted(began.first.sides)
+    when = f"by step {began.step}, when they were first compared"
     if equal:
         when = f"between steps {compared[equal[-1]].step} and {began.step}"
-    who = f"from those of {name_ranks(most)}" if has_majority else "from each other"
     advice = (
         "Look for code that changes or loads weights, or skips the optimizer's step, on some ranks"
         " only; and for gradients that change after the backward pass, or are never reduced."
@@ -137,6 +177,8 @@ def _finding(compared: list[_Comparison]) -> Finding:
         f"At step {compared[-1].step}, the last that was compared,"
         f" {count(compared[-1].differing, 'weight')} still differed."
     ]
+    if not equal:
+        advice = f"Seed every rank alike while the model is built. {advice}"
     if not began.is_wrapper_called:
         evidence.append("The wrapper was never called, so it never reduced a gradient.")
         advice = "Call the wrapped model in training, not its `.module`."
@@ -158,10 +200,13 @@ def _updated_replicas(record: Record) -> facts.Lack | None:
         last = model[0].last.sums
         if last.updates and last.passes > 1:
             return facts.Lack(f"no optimizer step was seen after the first {last.updates:,}")
-    return facts.require(
-        any(len(compared) > 1 for _, compared in record.derived(_compared_models)),
-        "no two ranks updated a model that DDP or TorchRec replicates",
-    )
+    if any(len(compared) > 1 for _, compared in record.derived(_compared_models)):
+        return None
+    layout, described = axes.of_last_attempt(record), record.typed(CheckedWeights)
+    is_understood = layout.sizes and layout.size(UNKNOWN) == 1 and described
+    if is_understood and not any(event.data.groups for event in described):
+        return facts.Lack("no two ranks hold the same part of the model", is_needless=True)
+    return facts.Lack("no two ranks updated weights that are known to be replicas")
 
 
 CHECK = Check(
