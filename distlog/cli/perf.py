@@ -120,7 +120,7 @@ def _print_axes(costs: list[traffic.AxisCost]) -> None:
         ]
         for cost in costs
     ]
-    terminal.table(["axis", "ranks", "waited", "share", "sent"], rows)
+    terminal.table(["axis", "ranks", "waited", "share", "bytes"], rows)
     if (bubble := traffic.bubble(costs)) is not None:
         terminal.say(f"The pipeline's bubble takes {bubble:.0%} of the mean stage's step.")
 

@@ -1,4 +1,4 @@
-"""What each axis costs a rank in a step: the time that it waits, and the bytes that it sends."""
+"""What each axis costs a rank in a step: the time that it waits, and the bytes of its calls."""
 
 import collections
 import math

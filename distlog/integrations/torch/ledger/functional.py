@@ -16,6 +16,7 @@ from typing import Any
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import operations
 from distlog.integrations.torch.ledger.book import Book
+from distlog.integrations.torch.ledger.groups import Series
 from distlog.integrations.torch.ledger.operations import Measured, Operation
 from distlog.interruptions import pass_on
 from distlog.recording.guard import survive
@@ -24,7 +25,7 @@ from distlog.recording.torch_versions import never_compile
 from distlog.store.ring import ISSUED, RETURNED, WAITING
 
 _MAX_UNWAITED = 1024  # results that nobody waits for must not pile up
-_unwaited: dict[int, int] = {}  # each call's serial number, by the address of its result
+_unwaited: dict[int, tuple[Series, int]] = {}  # with each call's serial, by its result's address
 _calling = Nesting()  # a mode of torch functions calls the operator once more
 
 
@@ -78,17 +79,18 @@ def _wrap_operator(packet: Any, wrapper: Wrapper) -> None:
 def _recording(operation: Operation, group_at: int) -> Wrapper:
     def wrapper(original: Callable[..., Any]) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            book, serial = books.process.book, None
+            book, entered = books.process.book, None
             if book is None or len(args) <= group_at or not _is_real(operations.first(args[0])):
                 return original(*args, **kwargs)
             with _calling as is_outermost:
                 try:
-                    serial = _enter(book, operation, args[group_at], args) if is_outermost else None
+                    if is_outermost:
+                        entered = _enter(book, operation, args[group_at], args)
                 except Exception as error:
                     survive(error, "recording a collective")
                 result = original(*args, **kwargs)
-            if serial is not None:
-                _await_result(book, serial, operations.first(result))
+            if entered:
+                _await_result(book, *entered, operations.first(result))
             return result
 
         return call
@@ -104,7 +106,9 @@ def _is_real(tensor: Any) -> bool:
     return not torch._C._len_torch_dispatch_stack() and torch._C._has_storage(tensor)
 
 
-def _enter(book: Book, operation: Operation, group: Any, args: tuple[Any, ...]) -> int | None:
+def _enter(
+    book: Book, operation: Operation, group: Any, args: tuple[Any, ...]
+) -> tuple[Series, int] | None:
     c10d = sys.modules["torch"]._C._distributed_c10d
     try:
         group = c10d._resolve_process_group(group) if isinstance(group, str) else group
@@ -116,26 +120,31 @@ def _enter(book: Book, operation: Operation, group: Any, args: tuple[Any, ...]) 
         return None
     root = None if operation.root_at is None else args[operation.root_at]
     site = book.sites.number(series, operation.name, tensor, root if type(root) is int else None)
-    return book.enter(series, site, tensor.shape, values, received)
+    return series, book.enter(series, site, tensor.shape, values, received)
 
 
-def _await_result(book: Book, serial: int, result: Any) -> None:
+def _await_result(book: Book, series: Series, serial: int, result: Any) -> None:
     book.core.mark(serial, ISSUED)
     if _is_real(result):
         if len(_unwaited) >= _MAX_UNWAITED:
             _unwaited.clear()
-        _unwaited[result.data_ptr()] = serial
+        _unwaited[result.data_ptr()] = series, serial
 
 
 def _wrap_wait(original: Callable[..., Any]) -> Any:
     def wait(*args: Any, **kwargs: Any) -> Any:
-        book, serial = books.process.book, None
+        book, call = books.process.book, None
         if _unwaited and args and _is_real(args[0]):
-            serial = _unwaited.pop(args[0].data_ptr(), None)
-        if book is None or serial is None:
+            call = _unwaited.pop(args[0].data_ptr(), None)
+        if book is None or call is None:
             return original(*args, **kwargs)
+        series, serial = call
         book.core.mark(serial, WAITING)
-        result = original(*args, **kwargs)
+        outer = book.enter_wait(series)
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            book.core.leave(outer)
         book.core.mark(serial, RETURNED)
         return result
 
