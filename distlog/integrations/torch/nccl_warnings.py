@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from distlog.integrations.process import environment
 from distlog.interruptions import ignoring
 from distlog.recording.integration import Integration
 from distlog.recording.patching import before, wrap
@@ -22,7 +23,7 @@ _is_diverted = False
 def _attach(c10d: Any) -> None:
     if sys.modules["torch.version"].cuda and c10d.is_nccl_available():
         wrap(c10d, "init_process_group", before(_divert))
-        wrap(os, "putenv", before(_give_way))
+        environment.before_change(_give_way)
 
 
 def _divert(backend: object, *args: Any, **kwargs: Any) -> None:
