@@ -57,7 +57,8 @@ while read -r name python torch fbgemm torchrec; do
     venv=$PWD/.venv-$name pins=()
     # What touches torch or TorchRec. The other tests read what these record, with the other
     # dependencies, and so run at the floors.
-    tests=(tests/{integrations,launchers,node,recording,replan,runtime,transport})
+    tests=(tests/{integrations,launchers,node,recording,runtime,transport})
+    [ "$torchrec" = none ] || tests+=(tests/replan)
     [ -n "${WHOLE:-}" ] || tests+=(-m every_torch)
     if [ "$name" = floors ]; then
         mapfile -t pins < <(floors)

@@ -58,6 +58,10 @@ def pytest_collection_finish(session):
     gc.freeze()  # or each forked rank's first collection would copy all of that
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton, which a CUDA build imports, lists its objects as leaks at the exit
+
+
 def is_logic(path):
     return any(Path(__file__).parent / folder in path.parents for folder in LOGIC)
 
