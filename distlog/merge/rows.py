@@ -1,10 +1,9 @@
 """Reads the merged Parquet file."""
 
-import collections
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -119,7 +118,13 @@ class Rows:
     def unreadable(self, *kinds: type[Payload]) -> dict[int, Event]:
         """Returns the events that `typed` leaves out, by row. Their data has the `reason`."""
         if unread := [kind for kind in kinds if kind.kind not in self._unreadable]:
-            collections.deque(self.typed(*unread), maxlen=0)
+            # Fetching the other columns too would take longer than the decoding.
+            query = f"SELECT file_row_number, kind, data FROM {self.source} WHERE {_is_of(unread)}"
+            decode = _decoder(unread)
+            bad = [row for row, *event in self.fetch(query) if isinstance(decode(*event), str)]
+            self._unreadable |= {kind.kind: {} for kind in unread}
+            if bad:
+                list(self.typed(*unread, where=f"file_row_number IN {bad}"))
         return {row: event for kind in kinds for row, event in self._unreadable[kind.kind].items()}
 
     def readable(self, *kinds: type[Payload]) -> str:
@@ -128,18 +133,30 @@ class Rows:
         return f"{_is_of(kinds)} AND file_row_number NOT IN ({left_out})"
 
     def _decoded(self, kinds: Iterable[type[P]], query: str, is_whole: bool) -> Iterator[Typed[P]]:
-        decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
-        unreadable: dict[str, dict[int, Event]] = {kind: {} for kind in decoders}
+        decode = _decoder(kinds)
+        unreadable = {kind.kind: self._unreadable.get(kind.kind, {}) for kind in kinds}
         for row, us, attempt, ranks, step, kind, data in self.fetch(query):
-            try:
-                limits.check(payload := decoders[kind].decode(data))
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                why = {"reason": str(error)}
+            if isinstance(payload := decode(kind, data), str):
+                why = {"reason": payload}
                 unreadable[kind][row] = Event(us / 1e6, attempt, ranks, step, kind, why)
-                continue
-            yield Typed(us / 1e6, attempt, ranks, step, payload)
+            else:
+                yield Typed(us / 1e6, attempt, ranks, step, payload)
         if is_whole:
             self._unreadable |= unreadable
+
+
+def _decoder(kinds: Iterable[type[P]]) -> Callable[[str, str], P | str]:
+    """The function gives an event's payload, or the reason why it has none."""
+    decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
+
+    def decode(kind: str, data: str) -> P | str:
+        try:
+            limits.check(payload := decoders[kind].decode(data))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            return str(error)
+        return payload
+
+    return decode
 
 
 def _is_of(kinds: Iterable[type[Payload]]) -> str:

@@ -30,18 +30,23 @@ def add(
     samples = sum(e.data.samples * len(e.ranks) * weight[e.step] for e in inputs)
     if not samples:
         return
+    ids_by_step = _ids_by_step(inputs)
     ids: dict[str, float] = collections.defaultdict(float)
-    for event in inputs:
-        for feature, count in event.data.ids.items():
-            ids[feature] += count * len(event.ranks) * weight[event.step]
+    for step, by_feature in ids_by_step.items():
+        for feature, count in by_feature.items():
+            ids[feature] += count * weight[step]
     batches = sum(len(event.ranks) * weight[event.step] for event in inputs)
     usual = {feature: count / batches for feature, count in ids.items()}
     replicated = [f for t in tables if t.sharding_type == DATA_PARALLEL for f in t.features]
     sent = means(inputs, last_step, set(replicated))
-    by_step = _ids_a_sample_by_step(inputs)
+    samples_by_step = collections.Counter[int]()
+    for event in inputs:
+        if event.step is not None and event.data.samples:
+            samples_by_step[event.step] += event.data.samples * len(event.ranks)
+    steps = sorted(samples_by_step.items())
     for table in tables:
         table.ids_per_sample = {f: round(ids[f] / samples, 9) for f in table.features}
-        table.drift = _drift({s: _of_table(table, by_feature) for s, by_feature in by_step.items()})
+        table.drift = _drift({s: _of_table(table, ids_by_step[s]) / count for s, count in steps})
         set_lookups(table, ranks, usual, sent, _as_served(table, served))
 
 
@@ -73,14 +78,13 @@ def means(events: _Sampled, last_step: int | None, features: set[str]) -> ByRank
     }
 
 
-def _ids_a_sample_by_step(inputs: list[Typed[Inputs]]) -> dict[int, dict[str, float]]:
-    ids: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    samples: collections.Counter[int] = collections.Counter()
+def _ids_by_step(inputs: list[Typed[Inputs]]) -> dict[int | None, dict[str, int]]:
+    ids: dict[int | None, dict[str, int]] = {}
     for event in inputs:
-        if event.step is not None and event.data.samples:
-            ids[event.step].update({f: n * len(event.ranks) for f, n in event.data.ids.items()})
-            samples[event.step] += event.data.samples * len(event.ranks)
-    return {step: {f: n / samples[step] for f, n in ids[step].items()} for step in sorted(ids)}
+        by_feature, ranks = ids.setdefault(event.step, {}), len(event.ranks)
+        for feature, count in event.data.ids.items():
+            by_feature[feature] = by_feature.get(feature, 0) + count * ranks
+    return ids
 
 
 def _drift(by_step: dict[int, float]) -> Drift | None:
