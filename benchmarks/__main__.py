@@ -20,6 +20,7 @@ ALL = (
     "writers",
     "shipping",
     "scale",
+    "reading",
     "gathering",
     "reporting",
     "querying",

@@ -26,7 +26,7 @@ from distlog.store.reader import Follower
 from distlog.store.spool import Spool
 from tests import synthetic
 
-RANKS_A_NODE, TABLES, ROW_WISE, ODD_RANK = 8, 2000, 10, 1001
+RANKS_A_NODE, TABLES, ROW_WISE, ODD_RANK = 8, 2000, 10, 11
 _VARIANTS = 61
 _ESSENTIAL = {kind.kind for kind in built_in_kinds() if kind.essential}
 _DECIMAL = re.compile(rb"(?<=[:,\[ ])\d+\.\d+(?![\de])")
@@ -59,8 +59,8 @@ class Template:
         self.seconds = (stalled_us - self.began_us) / 1e6
         alike = set.intersection(*({_identity(line) for line in lines[rank]} for rank in (0, 1)))
         self.cues = [
-            [self._cue(line, _identity(line) in alike) for line in sorted(own, key=lambda x: x.seq)]
-            for own in (lines[0], lines[1])
+            [self._cue(line, _identity(line) in alike) for line in sorted(real, key=_seq)]
+            for real in (lines[0], lines[1])
         ]
         states = progress.of_run(run, ring.calls_to_read(ranks))
         self._states = {writer.rank: state for writer, state in states.items()}
@@ -69,7 +69,6 @@ class Template:
             entries[:] = [
                 e._replace(values=1, received=1) if e.received >= 0 else e for e in entries
             ]
-        self.stalled = [msgspec.Raw(encode(replace(self._states[r], metrics=[]))) for r in (0, 1)]
 
     def _cue(self, line, is_alike):
         seconds, wide = max(line.us - self.began_us, 0) / 1e6, {"keys": self._features}
@@ -117,6 +116,10 @@ class Template:
                 shutil.copy(self._scratch / name, folder)
 
 
+def _seq(line):
+    return line.seq
+
+
 def _identity(line):
     return line.kind, line.step, encode(line.data)
 
@@ -162,16 +165,24 @@ class Node:
                     spool.write(cue.kind, msgspec.Raw(data), cue.step, True, lane, us)
                     self.events += 1
 
-    def stall(self):
-        spool = self._spools[None]
+    def _states(self, event):
+        """Yields each rank's state, with a ledger stored once for the node as `StoredLedgers` does.
+
+        That class would take too long here, where one core does the work of all nodes.
+        """
+        stored = set()
         for rank in self._ranks:
-            state = self._template.stalled[rank == ODD_RANK]
-            data = {"rank": rank, "idle_seconds": 120, "responsive": True, "state": state}
-            spool.write(job.Stall.kind, data, None, True, spool._essential)
-        self.events += len(self._ranks)
+            state, digest = self._template.state(rank), f"{event} {self._ranks} {rank == ODD_RANK}"
+            ledger = job.Ledger(is_whole=False) if digest in stored else state.ledger
+            stored.add(digest)
+            yield rank, replace(state, ledger=replace(ledger, digest=digest))
+
+    def stall(self):
+        for rank, state in self._states("stall"):
+            state = replace(state, metrics=[], open_windows=[])
+            self._tell(job.Stall(rank=rank, idle_seconds=120, responsive=True, state=state))
 
     def end(self):
         self._tell(job.Stopped(signal="SIGTERM", first_rank=self._ranks[0]))
-        for rank in self._ranks:
-            state = self._template.state(rank)
+        for rank, state in self._states("exit"):
             self._tell(job.Exit(rank=rank, code=-15, stopped_by_launcher=True, state=state))

@@ -1,4 +1,7 @@
-"""16,384 simulated ranks, through the real spools, shippers, collector, console and commands."""
+"""16,384 simulated ranks, through the real spools, shippers, collector, console and commands.
+
+BENCH_NODES sets another number of nodes, from 2 up.
+"""
 
 import multiprocessing
 import os
@@ -28,7 +31,8 @@ from distlog.transport.sealing import CollectorSeal, KeyPair
 from distlog.transport.shipper import Shipper
 from distlog.transport.wire import Contact
 
-NODES, PROCESSES = 2048, 16
+NODES = int(os.environ.get("BENCH_NODES", 2048))
+PROCESSES = min(NODES, 16)
 RANKS = NODES * RANKS_A_NODE
 FORK = multiprocessing.get_context("fork")
 KEYS = [KeyPair.new() for _ in range(NODES)]
@@ -148,7 +152,7 @@ def play(template):
         used = sum(leading.cpu_times()[:2]) - before
         detail = f"{used:.0f} s for {template.seconds:.0f} s of the job, {size / 1e9:.1f} GB"
         share = used / template.seconds * 100
-        report("16,384 ranks: rank 0's node, % of a core", share, at_most=100, detail=detail)
+        report(f"{RANKS:,} ranks: rank 0's node, % of a core", share, at_most=100, detail=detail)
         together.wait()
         took = wait_until(lambda: "error" in CONSOLE.read_text(), 120, every=0.1)
         check_verdict(CONSOLE.read_text())

@@ -1,0 +1,60 @@
+"""The CPU time of each command on the job of `scale`, at 2,048 ranks and with no shipping."""
+
+import resource
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.large_job import RANKS_A_NODE, Node, Template
+from benchmarks.measuring import BIN, report, run
+from benchmarks.scale import check_verdict, record_real_job
+from distlog.node.process import prepare_for_many_nodes
+from distlog.store import layout
+
+RANKS = 2048
+LIVE_VERDICT = """
+import pathlib, sys
+from distlog.analysis.findings.check import Stage
+from distlog.analysis.findings.finding import verdict
+from distlog.node import live_console, process
+
+process.prepare_for_many_nodes()
+print(verdict(live_console._findings(pathlib.Path(sys.argv[1]), 0, Stage.FAILURE)))
+"""
+
+
+def write(template, path):
+    """Writes the spools as they are when the job has stalled, and yields its nodes."""
+    layout.create_run(path, layout.Identity.new("large"))
+    began_us = round((time.time() - template.seconds) * 1e6)
+    for number in range(template.ranks // RANKS_A_NODE):
+        node = Node(template, number, path / layout.SPOOLS / f"{number:08x}")
+        node.play_until(template.seconds, began_us)
+        node.stall()
+        yield node
+
+
+def measure(what, at_most, *command, code=0):
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    _, peak = run(*command, output="said.txt", code=code)
+    used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    report(f"{RANKS:,} ranks: {what}, CPU s", used, at_most=at_most, detail=f"{peak:.0f} MB")
+    return Path("said.txt").read_text()
+
+
+def main(real):
+    """The targets are what 0.1.0 took, which read the series of only some ranks."""
+    path, distlog = Path("large").absolute(), BIN / "distlog"
+    nodes = list(write(Template(real, RANKS, "shared"), path))
+    check_verdict(measure("the live verdict", 3.2, sys.executable, "-c", LIVE_VERDICT, path))
+    for node in nodes:
+        node.end()
+    check_verdict(measure("top", 9.6, distlog, "top", path))
+    measure("merge", 9.4, distlog, "merge", path)
+    check_verdict(measure("doctor", 9.6, distlog, "doctor", path, code=1))
+    measure("report", 11.9, distlog, "report", path)
+
+
+if __name__ == "__main__":
+    prepare_for_many_nodes()  # each rank's spool is open
+    main(record_real_job())
