@@ -3,7 +3,7 @@
 import collections
 
 from distlog.analysis.record import Record
-from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
+from distlog.analysis.timing import checkpoints, memory, split, step_phases, stretches, wording
 from distlog.analysis.timing.goodput import goodput
 from distlog.analysis.timing.memory import Peaks
 from distlog.analysis.timing.split import SHOWN_PARTS, RankTime, Split
@@ -38,7 +38,7 @@ def section(record: Record) -> Section:
         made.blocks.append(known)
     stepped = [one for one in found.ranks if one.steps]
     views = _split_views(record, found) if is_divided and stepped else []
-    if views := views + _phases(split.phases_by_rank(record, found.attempt)):
+    if views := views + _phases(step_phases.by_rank(record, found.attempt)):
         made.blocks.append(Chart("The split of time", "", views))
     made.blocks += filter(None, [_memory(record, found.attempt)])
     lines = (

@@ -7,6 +7,7 @@ from distlog.analysis.collectives import reading
 from distlog.analysis.integrations import ATTACHED, UNUSED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches
+from distlog.analysis.timing.times import TIMES
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import losses
@@ -119,12 +120,14 @@ def batches(record: Record) -> Lack | None:
 
 def step_times(record: Record) -> Lack | None:
     """The last attempt has steady steps, and their time is divided into parts."""
-    steady = stretches.steady(record, record.manifest.attempts[-1].number)
-    return require(any(steady) and stretches.is_divided(record), "no steps were timed")
+    attempt = record.manifest.attempts[-1].number
+    query = f"SELECT true FROM times WHERE attempt = {attempt} AND is_steady LIMIT 1"
+    is_timed = stretches.is_divided(record) and list(record.select(TIMES, query))
+    return require(is_timed, "no steps were timed")
 
 
 def data_waits(record: Record) -> Lack | None:
-    return attached(record, "torch.loaders", "process.watchdog") or step_times(record)
+    return attached(record, "torch.loaders", "process.watchdog") or record.derived(step_times)
 
 
 def memory_series(record: Record) -> Lack | None:

@@ -5,7 +5,8 @@ import msgspec
 from distlog.analysis.layout import axes, peaks
 from distlog.analysis.layout.axes import Layout
 from distlog.analysis.record import Record
-from distlog.analysis.timing import checkpoints, split, stretches
+from distlog.analysis.timing import checkpoints, split
+from distlog.analysis.timing.times import TIMES
 from distlog.analysis.training.batches import BATCHES
 from distlog.events.layout import CONTEXT
 
@@ -26,15 +27,17 @@ class Throughput(msgspec.Struct, kw_only=True):
 
 def throughput(record: Record, attempt: int) -> Throughput:
     layout = record.derived(axes.by_attempt)[attempt]
+    # A model with no wrapper shows itself only at the end of the first step.
+    query = f"""SELECT rank, sum(steps), coalesce(last(step ORDER BY place), 0), coalesce(
+            sum(samples) FILTER (is_counted) / greatest(sum(steps) FILTER (is_counted), 1),
+            sum(samples) / greatest(sum(steps), 1))
+        FROM (SELECT *, len(lengths_ms) > 0 AND NOT is_startup AS is_counted FROM times)
+        WHERE attempt = {attempt} GROUP BY rank ORDER BY rank"""
     a_step, steps = {}, 0
-    for rank, timed in record.derived(stretches.by_attempt)[attempt].items():
-        steps = max(steps, sum(one.steps for one in timed))
+    for rank, count, last_step, samples in record.select(TIMES, query):
+        a_step[rank], steps = samples, max(steps, count)
         if record.derived(checkpoints.origins).get(attempt):  # its steps go on from a checkpoint's
-            steps = max(steps, (timed[-1].last_step or 0) + 1)
-        # A model with no wrapper shows itself only at the end of the first step.
-        counted = [one for one in timed if one.lengths_ms and not one.is_startup] or timed
-        samples = sum(one.samples for one in counted)
-        a_step[rank] = samples / max(sum(one.steps for one in counted), 1)
+            steps = max(steps, last_step + 1)
     samples_a_step = layout.samples(a_step)
     samples_a_second = record.derived(split.by_attempt)[attempt].samples_per_second
     found = Throughput(samples_per_step=_tidy(samples_a_step), samples_per_second=samples_a_second)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from distlog.analysis.plans import traffic
 from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table, rank_totals
 from distlog.analysis.record import Record
-from distlog.analysis.timing import split
+from distlog.analysis.timing import step_phases, stretches
 from distlog.analysis.training.steps import last_step
 from distlog.events.measured import Allocation, Inputs, LearningRates, Served
 from distlog.events.ranks import parse_ranks
@@ -41,12 +41,14 @@ def add(record: Record, sourced: SourcedPlan) -> None:
         traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt), senders)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
     plan.ranks = rank_totals(plan, sourced.call)
-    times = {timed.rank: timed for timed in record.derived(split.by_attempt)[plan.attempt].ranks}
-    phases = split.phases_by_rank(record, plan.attempt)
+    medians = stretches.step_quantiles(record, plan.attempt, 0.5)
+    phases_ms = step_phases.by_rank(record, plan.attempt)
     for rank in plan.ranks:
         rank.device_memory_bytes = memory.get(rank.rank)
-        if rank.rank in times:
-            rank.step_ms, rank.phases_ms = times[rank.rank].median_step_ms, phases[rank.rank]
+        if rank.rank in phases_ms:
+            rank.phases_ms = phases_ms[rank.rank]
+        if rank.rank in medians:
+            [rank.step_ms] = medians[rank.rank]
 
 
 def _of(events: list[Typed[M]], part: Sharding) -> list[Typed[M]]:

@@ -13,9 +13,10 @@ from distlog.analysis.plans import SourcedPlan, all_plans, current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import summarise
 from distlog.analysis.tensors.summaries import tensors
-from distlog.analysis.timing import split, stretches
+from distlog.analysis.timing import split
 from distlog.analysis.timing.checkpoints import transfers
 from distlog.analysis.timing.memory import MEMORY
+from distlog.analysis.timing.times import TIMES
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import METRICS
@@ -120,22 +121,6 @@ def _ids(record: Record) -> Iterator[Row]:
         }
 
 
-def _times(record: Record) -> Iterator[Row]:
-    for attempt, ranks in record.derived(stretches.by_attempt).items():
-        for rank, timed in ranks.items():
-            for one in timed:
-                yield {f"{name}_ms": ms for name, ms in split.named(one).items()} | {
-                    "time": one.end,
-                    "attempt": attempt,
-                    "rank": rank,
-                    "step": one.last_step,
-                    "step_count": one.steps,
-                    "samples": one.samples,
-                    "clock": one.clock,
-                    "median_step_ms": stretches.step_quantile([one], 0.5),
-                }
-
-
 def _findings(record: Record) -> Iterator[Row]:
     for position, finding in enumerate(diagnose(record)):
         yield {"position": position, **asdict(finding)}
@@ -238,7 +223,7 @@ VIEWS = {
     "times": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, samples BIGINT, clock VARCHAR,
         median_step_ms DOUBLE, {", ".join(f"{name}_ms DOUBLE" for name in split.SHOWN_PARTS)}""",
-        _times,
+        TIMES,
     ),
     "memory": View(
         f"""{_WHEN}, rank INTEGER, step BIGINT, host_bytes BIGINT, workers_bytes BIGINT,

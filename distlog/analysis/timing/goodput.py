@@ -27,15 +27,16 @@ class Goodput(msgspec.Struct, kw_only=True):
 def goodput(record: Record) -> Goodput | None:
     """As each attempt's lowest rank saw it."""
     spent, assumed, spans = dict.fromkeys((KEPT, LOST, *split.PAUSES), 0.0), list[str](), []
-    for attempt, ranks in record.derived(stretches.by_attempt).items():
-        if not ranks:
+    for attempt in (one.number for one in record.manifest.attempts):
+        lowest = f"rank = (SELECT min(rank) FROM times WHERE attempt = {attempt})"
+        if not (found := list(stretches.read(record, attempt, lowest))):
             continue
-        rank = min(ranks)
-        own, offset = ranks[rank], record.derived(clock_offsets).seconds(attempt, rank)
-        spans += [own[0].end + offset - own[0].total_ms / 1000, own[-1].end + offset]
+        [(rank, timed)] = found
+        offset = record.derived(clock_offsets).seconds(attempt, rank)
+        spans += [timed[0].end + offset - timed[0].total_ms / 1000, timed[-1].end + offset]
         kept_until, doubt = _kept_until(record, attempt)
         assumed += filter(None, [doubt])
-        for stretch in own:
+        for stretch in timed:
             parts = split.named(stretch)
             for name in split.PAUSES:
                 spent[name] += parts.pop(name)

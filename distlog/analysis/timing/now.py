@@ -49,8 +49,9 @@ def now(run: Path) -> Now:
     record = Record(run, Extent.ENDS)
     outcome, status = record.derived(endings.by_attempt)[-1], endings.status(record)
     attempt = outcome.attempt.number
-    recent = {rank: _recent(steady) for rank, steady in stretches.steady(record, attempt)}
-    timed, points = record.derived(stretches.by_attempt)[attempt], memory.latest(record, attempt)
+    timed, points = dict(stretches.read(record, attempt)), memory.latest(record, attempt)
+    steady = {rank: [one for one in of_rank if one.is_steady] for rank, of_rank in timed.items()}
+    recent = {rank: _recent(of_rank) for rank, of_rank in steady.items() if of_rank}
     ranks = []
     for rank, ending in outcome.ranks.items():
         seen = ending.state and ending.state.snapshot

@@ -1,9 +1,8 @@
 """Each rank's wall time in parts, its steps, and the lines responsible."""
 
-import collections
-import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,8 +10,9 @@ from distlog.analysis.failures import endings
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
-from distlog.analysis.timing import stretches
+from distlog.analysis.timing import step_phases, stretches
 from distlog.analysis.timing.stretches import Stretch
+from distlog.analysis.timing.times import TIMES, lines_query
 from distlog.events.timing import (
     COMMUNICATION,
     COMPUTE,
@@ -134,53 +134,28 @@ def named(stretch: Stretch) -> Spent:
 
 def periods(record: Record, attempt: int, most: int) -> list[Period]:
     """Equal spans of steps, without the first step."""
-    ranks = record.derived(stretches.by_attempt)[attempt].values()
-
-    def timed() -> Iterator[Stretch]:
-        return (s for of_rank in ranks for s in of_rank if s.lengths_ms and not s.is_startup)
-
-    if not (spans := {(one.first_step, one.steps) for one in timed()}):
-        return []
-    first = min(start for start, _ in spans)
-    last = max(start + max(count - 1, 0) for start, count in spans)
-    width = math.ceil((last - first + 1) / most)
-    spent = collections.defaultdict[int, list[float]](lambda: [0.0] * len(PARTS))
-    steps = collections.Counter[int]()
-    for one in timed():
-        begin, end = one.first_step - first, one.first_step - first + one.steps
-        for place in range(begin // width, (end - 1) // width + 1):
-            inside = min(end, (place + 1) * width) - max(begin, place * width)
-            steps[place] += inside
-            for part, ms in enumerate(one.spent_ms):
-                spent[place][part] += ms * inside / one.steps
+    means = (f"sum({name}_ms * inside / steps) / sum(inside)" for name in SHOWN_PARTS[1:])
+    query = f"""
+        WITH timed AS (
+            SELECT *, min(first_step) OVER () AS start, max(first_step + steps) OVER () AS stop,
+                ceil((stop - start) / {most})::BIGINT AS width
+            FROM times
+            WHERE attempt = {attempt} AND len(lengths_ms) > 0 AND steps > 0 AND NOT is_startup
+        ), pieces AS (
+            SELECT *,
+                least(first_step + steps, first + width) - greatest(first_step, first) AS inside
+            FROM (SELECT *, unnest(range(
+                first_step - (first_step - start) % width, first_step + steps, width)) AS first
+                FROM timed)
+        )
+        SELECT first, any_value(least(first + width, stop)) - 1, [{", ".join(means)}]
+        FROM pieces GROUP BY first ORDER BY first"""
     return [
         Period(
-            first_step=first + place * width,
-            last_step=min(first + (place + 1) * width - 1, last),
-            step_ms={n: spent[place][PARTS.index(n)] / steps[place] for n in SHOWN_PARTS[1:]},
+            first_step=first, last_step=last, step_ms=dict(zip(SHOWN_PARTS[1:], ms, strict=True))
         )
-        for place in sorted(steps)
+        for first, last, ms in record.select(TIMES, query)
     ]
-
-
-def phases_by_rank(record: Record, attempt: int) -> dict[int, Spent]:
-    """Returns the mean step's phases: a pipeline's own, or else forward, backward and the like."""
-    found = {}
-    for rank, timed in record.derived(stretches.by_attempt)[attempt].items():
-        steady = [one.window for one in [s for s in timed if s.is_steady] or timed]
-        plain = _divided([w.phases_ms for w in steady], sum(w.steps for w in steady))
-        found[rank] = _pipeline_phases(timed) or plain
-    return found
-
-
-def _pipeline_phases(timed: list[Stretch]) -> Spent:
-    sampled = [one for one in timed if one.window.pipeline_steps > 0]
-    windows = [one.window for one in [s for s in sampled if not s.is_startup] or sampled]
-    return _divided([w.pipeline_ms for w in windows], sum(w.pipeline_steps for w in windows))
-
-
-def _divided(sums: list[Spent], steps: int) -> Spent:
-    return {name: ms * len(sums) / steps for name, ms in mean_of(sums).items()} if steps else {}
 
 
 def _middle(values: Iterable[float | None]) -> float | None:
@@ -189,13 +164,14 @@ def _middle(values: Iterable[float | None]) -> float | None:
 
 
 def _split(record: Record, attempt: int) -> Split:
-    by_rank = record.derived(stretches.by_attempt)[attempt]
     outcomes = record.derived(endings.by_attempt)
     ended = next(one for one in outcomes if one.attempt.number == attempt).ranks
-    ranks = [_of_rank(rank, timed, _last_seen(ended.get(rank))) for rank, timed in by_rank.items()]
+    ranks = _ranks(record, attempt, ended)
     layout = record.derived(axes.by_attempt)[attempt]
     rate = layout.samples({rank.rank: rank.samples_per_second for rank in ranks})
-    return Split(attempt=attempt, ranks=ranks, lines=_lines(by_rank), samples_per_second=rate)
+    return Split(
+        attempt=attempt, ranks=ranks, lines=_lines(record, attempt), samples_per_second=rate
+    )
 
 
 def _last_seen(ending: Ending | None) -> float:
@@ -204,42 +180,69 @@ def _last_seen(ending: Ending | None) -> float:
     return seen.us / 1e6 if seen else 0
 
 
-def _of_rank(rank: int, timed: list[Stretch], last_seen: float) -> RankTime:
-    spent = dict.fromkeys(SHOWN_PARTS, 0.0)
-    for one in timed:
-        for name, ms in named(one).items():
-            spent[name] += ms
-    steps, recorded_ms = sum(one.steps for one in timed), sum(spent.values())
-    lived_ms = (max(timed[-1].end, last_seen) - timed[0].end) * 1000 + timed[0].total_ms
-    unrecorded_ms = max(lived_ms - recorded_ms, 0)
-    spent[PARTS[OTHER]] += unrecorded_ms + (0 if steps else spent.pop(STARTUP))
-    steady = [one for one in timed if one.is_steady]
-    spent = {name: round(spent.get(name, 0), 3) for name in SHOWN_PARTS}
-    return RankTime(
-        rank=rank,
-        steps=steps,
-        wall_ms=round(sum(spent.values()), 3),
-        spent_ms=spent,
-        unrecorded_ms=round(unrecorded_ms),
-        clock=DEVICE if any(one.clock == DEVICE for one in timed) else HOST,
-        median_step_ms=stretches.step_quantile(steady, 0.5),
-        p95_step_ms=stretches.step_quantile(steady, _TAIL),
-        max_step_ms=stretches.step_quantile(steady, 1),
-        samples_per_second=sample_rate(steady),
-        step_ms=mean_step(steady),
-        phases_ms=_pipeline_phases(timed),
-    )
+class _Sums(NamedTuple):
+    """One rank's stretches, added up."""
+
+    rank: int
+    steps: int
+    recorded_span_ms: float  # from the beginning of its first stretch to the end of its last
+    end: float
+    spent_ms: list[float]  # in the order of SHOWN_PARTS
+    is_on_device: bool
+    # The rest are of its steady stretches.
+    samples_per_second: float | None
+    step_ms: list[float]  # in the order of IN_A_STEP
 
 
-def _lines(by_rank: stretches.ByRank) -> list[CodeLine]:
+def _sums(record: Record, attempt: int) -> list[_Sums]:
+    spent = (f"sum({name}_ms)" for name in SHOWN_PARTS)
+    step = (f"coalesce(sum({PARTS[p]}_ms * steady) / sum(steps * steady), 0)" for p in IN_A_STEP)
+    query = f"""
+        SELECT rank, sum(steps),
+            (arg_max(us, place) - arg_min(us, place)) / 1000 + arg_min(total_ms, place),
+            arg_max(us / 1e6, place), [{", ".join(spent)}], bool_or(clock = '{DEVICE}'),
+            nullif(sum(samples * steady), 0) / nullif(sum(stepping_ms * steady), 0) * 1000,
+            [{", ".join(step)}]
+        FROM (SELECT *, if(is_steady AND steps > 0, 1, NULL) AS steady FROM times)
+        WHERE attempt = {attempt} GROUP BY rank ORDER BY rank"""
+    return [_Sums(*row) for row in record.select(TIMES, query)]
+
+
+def _ranks(record: Record, attempt: int, ended: Mapping[int, Ending]) -> list[RankTime]:
+    quantiles = stretches.step_quantiles(record, attempt, 0.5, _TAIL, 1)
+    phases_ms, ranks = step_phases.of_pipeline(record, attempt), []
+    for one in _sums(record, attempt):
+        spent = dict(zip(SHOWN_PARTS, one.spent_ms, strict=True))
+        lived_ms = one.recorded_span_ms + max(_last_seen(ended.get(one.rank)) - one.end, 0) * 1000
+        unrecorded_ms = max(lived_ms - sum(spent.values()), 0)
+        spent[PARTS[OTHER]] += unrecorded_ms + (0 if one.steps else spent.pop(STARTUP))
+        spent = {name: round(spent.get(name, 0), 3) for name in SHOWN_PARTS}
+        median_ms, p95_ms, max_ms = quantiles.get(one.rank, (None, None, None))
+        ranks.append(
+            RankTime(
+                rank=one.rank,
+                steps=one.steps,
+                wall_ms=round(sum(spent.values()), 3),
+                spent_ms=spent,
+                unrecorded_ms=round(unrecorded_ms),
+                clock=DEVICE if one.is_on_device else HOST,
+                median_step_ms=median_ms,
+                p95_step_ms=p95_ms,
+                max_step_ms=max_ms,
+                samples_per_second=one.samples_per_second,
+                step_ms={PARTS[p]: ms for p, ms in zip(IN_A_STEP, one.step_ms, strict=True)},
+                phases_ms=phases_ms.get(one.rank, {}),
+            )
+        )
+    return ranks
+
+
+def _lines(record: Record, attempt: int) -> list[CodeLine]:
     """Returns the lines outside the model, the costliest first."""
-    found = collections.defaultdict[stretches.Line, dict[int, float]](dict)
-    for rank, timed in by_rank.items():
-        for line, ms in stretches.lines_ms(s for s in timed if not s.is_startup).items():
-            if line[0] in (DATA, OTHER):
-                found[line][rank] = ms
-    lines = [
-        CodeLine(line=line, part=PARTS[part], ranks=list(ms), ms=sum(ms.values()) / len(ms))
-        for (part, line), ms in found.items()
+    query = f"""SELECT line, told, list(rank ORDER BY rank), avg(ms) AS mean_ms
+        FROM ({lines_query(attempt, "NOT is_startup")}) WHERE told IN {DATA, OTHER}
+        GROUP BY line, told ORDER BY mean_ms DESC, line, told"""
+    return [
+        CodeLine(line=line, part=PARTS[part], ranks=ranks, ms=ms)
+        for line, part, ranks, ms in record.select(TIMES, query)
     ]
-    return sorted(lines, key=lambda one: -one.ms)

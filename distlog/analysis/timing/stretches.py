@@ -1,58 +1,32 @@
-"""Each rank's time as stretches of steps, each divided into parts that add up.
+"""Reads the table of times as each rank's stretches of steps.
 
-On a GPU the parts of a step are those of its compute stream. What no wrapper measured is divided as
-the looks at the stack were.
+Python is slow for all ranks of a large run, so let a query choose the ranks that are worth reading.
 """
 
-import collections
-import math
-import os
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from distlog.analysis.record import Record
-from distlog.analysis.timing.device_clock import DeviceClock
-from distlog.events.timing import (
-    CHECKPOINT,
-    COMMUNICATION,
-    COMPUTE,
-    DATA,
-    DEVICE,
-    EVALUATION,
-    HOST,
-    IN_A_STEP,
-    OTHER,
-    PARTS,
-    Sampled,
-    TimeWindow,
-)
-
-_ENOUGH_LOOKS = 8  # a stretch with fewer borrows those of the stretches that are like it
-_STARTUP_WINDOWS = 2  # the first step is in a window with no higher number
-_PAUSE_MS, _PAUSED_STEPS = (
-    20,
-    2,
-)  # the shortest pause, and the most steps that wait for one
-_IN_MEMORY_BYTES = 16 << 20
-Line = tuple[int, str]  # a part, and a line of the user's code
+from distlog.analysis.timing.times import TIMES
+from distlog.events.timing import CHECKPOINT, EVALUATION, IN_A_STEP, TimeWindow
 
 
-class Stretch(msgspec.Struct, array_like=True, gc=False):
-    window: TimeWindow  # as it was recorded
+class Stretch(msgspec.Struct, gc=False):
+    places: list[int]  # its rows in the table
     last_step: int | None
     steps: int
     end: float  # on the rank's own clock
     spent_ms: list[float]  # in the order of PARTS
     lengths_ms: list[float]
-    samples: int = 0
-    lines_ms: dict[Line, float] = {}
-    clock: str = HOST
-    is_startup: bool = False  # all up to the end of the first step
-    waits_for_pause: bool = False  # for another rank's evaluation or checkpoint
+    samples: int
+    clock: str
+    is_startup: bool  # all up to the end of the first step
+    is_steady: bool  # its steps say how fast the job is
 
     @property
     def first_step(self) -> int:
@@ -63,77 +37,48 @@ class Stretch(msgspec.Struct, array_like=True, gc=False):
         return sum(self.spent_ms)
 
     @property
-    def pause_ms(self) -> float:
-        return self.spent_ms[EVALUATION] + self.spent_ms[CHECKPOINT]
-
-    @property
     def stepping_ms(self) -> float:
-        return self.total_ms - self.pause_ms
-
-    @property
-    def is_steady(self) -> bool:
-        """Its steps say how fast the job is."""
-        return bool(self.lengths_ms) and not (self.is_startup or self.waits_for_pause)
+        return self.total_ms - self.spent_ms[EVALUATION] - self.spent_ms[CHECKPOINT]
 
 
-class ByRank(Mapping[int, list[Stretch]]):
-    """One attempt's stretches. They lie in a temporary file, and are read a rank at a time.
-
-    A large run's do not fit in memory together, so reduce each rank's before reading the next.
-    """
-
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._places: dict[int, tuple[int, int]] = {}  # each rank's offset and size
-        self._paused_steps: set[int] = set()
-
-    def add(self, ranks: list[int], stretches: list[Stretch]) -> None:
-        offset = self._file.seek(0, os.SEEK_END)
-        size = self._file.write(msgspec.msgpack.encode(stretches))
-        self._places |= dict.fromkeys(ranks, (offset, size))
-        for one in filter(_is_brief, stretches):
-            if one.pause_ms > _PAUSE_MS:
-                self._paused_steps.update(range(one.first_step, one.first_step + one.steps + 1))
-
-    def __getitem__(self, rank: int) -> list[Stretch]:
-        offset, size = self._places[rank]
-        self._file.seek(offset)
-        stretches = _decode(self._file.read(size))
-        # The others wait for a rank that saves or evaluates alone, in that step or the next.
-        waiting = [s for s in stretches if s.last_step in self._paused_steps and _is_brief(s)]
-        if sum(one.steps for one in waiting) < sum(one.steps for one in stretches) / 2:
-            for one in waiting:
-                one.waits_for_pause = True
-        return stretches
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(sorted(self._places))
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-
-_decode = msgspec.msgpack.Decoder(list[Stretch]).decode
-
-
-def _is_brief(stretch: Stretch) -> bool:
-    return 0 < stretch.steps <= _PAUSED_STEPS
-
-
-def by_attempt(record: Record) -> dict[int, ByRank]:
-    found = {attempt.number: ByRank() for attempt in record.manifest.attempts}
-    for attempt, ranks, events in record.by_rank(TimeWindow):
-        if windows := [(e.step, e.data) for e in events if len(e.data.spent_ms) == len(PARTS)]:
-            found[attempt].add(ranks, _of_rank(windows))
-    return found
+def read(record: Record, attempt: int, where: str = "true") -> Iterator[tuple[int, list[Stretch]]]:
+    """Yields each rank with its stretches, so that only one rank's are in memory."""
+    query = f"""SELECT rank, [place], step, steps, us / 1e6, spent_ms, lengths_ms, samples, clock,
+        is_startup, is_steady FROM times WHERE attempt = {attempt} AND {where} ORDER BY place"""
+    for rank, rows in itertools.groupby(record.select(TIMES, query), lambda row: row[0]):
+        yield rank, [Stretch(*row[1:]) for row in rows]
 
 
 def steady(record: Record, attempt: int) -> Iterator[tuple[int, list[Stretch]]]:
     """Yields each rank that has steady stretches, with those."""
-    for rank, stretches in record.derived(by_attempt)[attempt].items():
-        if chosen := [one for one in stretches if one.is_steady]:
-            yield rank, chosen
+    return read(record, attempt, "is_steady")
+
+
+def step_quantiles(record: Record, attempt: int, *shares: float) -> dict[int, list[float]]:
+    """Gives what `step_quantile` does for each rank's steady stretches, once for each share."""
+    quantiles = (f"min(ms) FILTER (reached >= {share} - 1e-12)" for share in shares)
+    query = f"""SELECT rank, [{", ".join(quantiles)}] FROM (
+        SELECT rank, ms, sum(weight) OVER (PARTITION BY rank ORDER BY ms) AS so_far,
+            so_far / sum(weight) OVER (PARTITION BY rank) AS reached
+        FROM (SELECT rank, unnest(lengths_ms) AS ms, steps / len(lengths_ms) AS weight
+            FROM times WHERE attempt = {attempt} AND is_steady)
+    ) GROUP BY rank"""
+    return dict(record.select(TIMES, query))
+
+
+def longest_step_ms(record: Record, attempt: int) -> float:
+    """Returns the longest step but the first of any rank, with its evaluation and checkpoints."""
+    query = f"SELECT max(longest_ms) FROM times WHERE attempt = {attempt} AND NOT is_startup"
+    return next((ms for (ms,) in record.select(TIMES, query)), None) or 0
+
+
+def by_attempt(record: Record) -> dict[int, dict[int, list[Any]]]:
+    """Gives `longest_step_ms` in the shape of one stretch, which is how the hang check reads it."""
+    found = {}
+    for attempt in record.manifest.attempts:
+        window = SimpleNamespace(longest_ms=longest_step_ms(record, attempt.number))
+        found[attempt.number] = {0: [SimpleNamespace(window=window, is_startup=False)]}
+    return found
 
 
 def is_divided(record: Record) -> bool:
@@ -150,7 +95,7 @@ def joined(stretches: list[Stretch]) -> Stretch:
         spent_ms=list(map(sum, zip(*(one.spent_ms for one in stretches), strict=True))),
         lengths_ms=[] if median_ms is None else [median_ms],
         samples=sum(one.samples for one in stretches),
-        lines_ms=lines_ms(stretches),
+        places=places(stretches),
     )
 
 
@@ -165,76 +110,5 @@ def ms_a_step(stretches: list[Stretch], *parts: int) -> float:
     return spent / max(sum(one.steps for one in stretches), 1)
 
 
-def lines_ms(stretches: Iterable[Stretch]) -> collections.Counter[Line]:
-    total = collections.Counter[Line]()
-    for one in stretches:
-        total.update(one.lines_ms)
-    return total
-
-
-def _of_rank(windows: list[tuple[int | None, TimeWindow]]) -> list[Stretch]:
-    pools: dict[tuple[int, ...], list[Sampled]] = collections.defaultdict(list)
-    for _, window in windows:
-        for part in {sampled.measured for sampled in window.sampled}.intersection(IN_A_STEP):
-            pools[_likeness(window, part)] += _looks(window, part)
-    pooled = {key: _shares(looks) for key, looks in pools.items()}
-    device = DeviceClock([window for _, window in windows])
-    stretches = []
-    has_stepped = windows[0][1].number > _STARTUP_WINDOWS  # an excerpt may lack the first ones
-    for step, window in windows:
-        spent = [max(ms, 0) for ms in window.spent_ms]
-        made = Stretch(window, step, window.steps, window.end_us / 1e6, spent, window.lengths_ms)
-        made.samples = window.samples
-        has_stepped = has_stepped and window.number > 0  # a rank may be several processes in turn
-        made.is_startup, has_stepped = not has_stepped, has_stepped or window.steps > 0
-        shares = {}
-        for part in IN_A_STEP:
-            if sum(s.looks for s in window.sampled if s.measured == part) >= _ENOUGH_LOOKS:
-                shares[part] = _shares(_looks(window, part))
-            else:
-                shares[part] = pooled.get(_likeness(window, part), {})
-        other_host_ms = spent[OTHER]
-        if device.timed and made.steps and not made.is_startup:
-            steps = range(made.first_step, made.first_step + made.steps)
-            made.spent_ms, lengths_ms = device.divide(steps, spent)
-            made.lengths_ms, made.clock = lengths_ms or made.lengths_ms, DEVICE
-        _divide(made, shares, other_host_ms)
-        stretches.append(made)
-    return stretches
-
-
-def _looks(window: TimeWindow, part: int) -> list[Sampled]:
-    """Their `ms` add up to their number: in a pool, a window with few looks must not count most."""
-    looks = [s for s in window.sampled if s.measured == part and s.told in range(len(PARTS))]
-    weight = sum(one.looks for one in looks) / (sum(one.ms for one in looks) or 1)
-    return [one._replace(ms=one.ms * weight) for one in looks]
-
-
-def _likeness(window: TimeWindow, part: int) -> tuple[int, ...]:
-    """Windows whose steps spend about as long in a part most likely do the same there."""
-    size = round(math.log2(max(window.spent_ms[part] / max(window.steps, 1), 1)) / 2)
-    return part, size, window.spent_ms[EVALUATION] > 0
-
-
-def _shares(sampled: list[Sampled]) -> dict[Line, float]:
-    total, shares = sum(one.ms for one in sampled), collections.defaultdict[Line, float](float)
-    if total > 0:
-        for one in sampled:
-            shares[one.told, one.line] += one.ms / total
-    return shares
-
-
-def _divide(stretch: Stretch, shares: dict[int, dict[Line, float]], other_host_ms: float) -> None:
-    spent, lines = stretch.spent_ms, collections.defaultdict[Line, float](float)
-    for part in (DATA, COMMUNICATION, COMPUTE):
-        for key, share in shares[part].items():
-            lines[key] += share * spent[part]
-    # A GPU is idle for less than its host is away, and first of all for the host's data.
-    left = spent[OTHER]
-    for (told, line), share in sorted(shares[OTHER].items(), key=lambda s: s[0][0] != DATA):
-        ms = min(share * other_host_ms, left)
-        left -= ms
-        spent[OTHER] -= ms
-        spent[told] += ms
-        lines[told, line] += ms
-    stretch.lines_ms = {line: ms for line, ms in lines.items() if line[1] and ms}
+def places(stretches: list[Stretch]) -> list[int]:
+    return [place for one in stretches for place in one.places]

@@ -7,7 +7,7 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.timing import stretches
+from distlog.analysis.timing import stretches, times
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.wording import duration, number
 from distlog.events.ranks import name_ranks
@@ -40,9 +40,13 @@ def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1]
     if not stretches.is_divided(record):
         return
-    ranks, waiting = 0, {}
+    query = f"""SELECT sum(data_ms) >= {_LEAST_SHARE_OF_RUN} * sum(stepping_ms) FROM times
+        WHERE attempt = {attempt.number} AND is_steady GROUP BY rank"""
+    may_wait = [may for (may,) in record.select(times.TIMES, query)]
+    ranks, waiting = len(may_wait), {}
+    if sum(may_wait) <= ranks / 2:
+        return
     for rank, steady in stretches.steady(record, attempt.number):
-        ranks += 1
         if found := _waiting(steady):
             since = None if found[0] is steady[0] else found[0].first_step
             waiting[rank] = _Waited(stretches.joined(found), since, found[-1] is steady[-1])
@@ -53,9 +57,8 @@ def find(record: Record) -> Iterator[Finding]:
     # A plain loop fetches a step's batch at the end of the step before.
     step = 0 if usual.since is None else usual.since + (not record.typed(Pipeline))
     wait_ms, step_ms = stretches.ms_a_step(pooled, DATA), stretches.ms_a_step(pooled)
-    lines = [
-        (line, ms) for (part, line), ms in stretches.lines_ms(pooled).most_common() if part == DATA
-    ]
+    lines_ms = times.lines_ms(record, attempt.number, stretches.places(pooled))
+    lines = [(line, ms) for (part, line), ms in lines_ms.most_common() if part == DATA]
     waited_ms = sum(one.spent_ms[DATA] for one in pooled)
     loader = _loader(record, attempt.number, [line for line, _ in lines[:1]])
     places = [line for line, ms in lines[:1] if ms > waited_ms / 3]

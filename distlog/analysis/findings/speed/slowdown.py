@@ -9,7 +9,7 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.timing import stretches
+from distlog.analysis.timing import stretches, times
 from distlog.analysis.timing.stretches import Stretch, ms_a_step
 from distlog.analysis.wording import duration, number
 from distlog.events.ranks import name_ranks
@@ -43,7 +43,7 @@ class _Slower(NamedTuple):
 
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1].number
-    if not stretches.is_divided(record):
+    if not (stretches.is_divided(record) and _may_have_slowed(record, attempt)):
         return
     ranks = {rank: _slower(steady) for rank, steady in stretches.steady(record, attempt)}
     slowed = sorted(filter(None, ranks.values()), key=lambda one: one.step)
@@ -58,7 +58,7 @@ def find(record: Record) -> Iterator[Finding]:
     causes = [rank for rank, ms in grown.items() if ms > (after - before) / 2]
     was, now = ([s for rank in causes or ranks for s in side[rank]] for side in (early, late))
     part = max(IN_A_STEP, key=lambda part: ms_a_step(now, part) - ms_a_step(was, part))
-    line = _grown_line(was, now, after - before) if causes else None
+    line = _grown_line(record, was, now, after - before) if causes else None
     at_fault = causes if len(causes) <= len(ranks) / 2 else []
     where = f" on {name_ranks(at_fault)}" if at_fault else ""
     yield Finding(
@@ -77,6 +77,27 @@ def find(record: Record) -> Iterator[Finding]:
         ],
         advice="See what grows or changed there. `distlog perf` shows the split over time.",
     )
+
+
+def _may_have_slowed(record: Record, attempt: int) -> bool:
+    """On most ranks the last tenth is slower than some block, which `_slower` requires."""
+    query = f"""
+        SELECT sum(stepping_ms) FILTER (is_late) / sum(steps) FILTER (is_late)
+            >= {min(least.ratio for least in _WORTH_A_WARNING)} * min(block_ms) FILTER (NOT is_late)
+        FROM (
+            SELECT *, sum(stepping_ms) OVER block / sum(steps) OVER block AS block_ms FROM (
+                SELECT rank, steps, stepping_ms,
+                    (sum(steps) OVER backwards - steps)::BIGINT AS steps_after,
+                    greatest(sum(steps) OVER whole // 20, {_LEAST_STEPS})::BIGINT AS block_steps,
+                    steps_after < {_LEAST_STEPS} OR sum(stepping_ms) OVER backwards - stepping_ms
+                        < sum(stepping_ms) OVER whole / 10 AS is_late
+                FROM times WHERE attempt = {attempt} AND is_steady
+                WINDOW whole AS (PARTITION BY rank), backwards AS (whole ORDER BY place DESC)
+            ) WINDOW block AS (PARTITION BY rank ORDER BY steps_after + steps DESC
+                RANGE BETWEEN CURRENT ROW AND block_steps - 1 FOLLOWING)
+        ) GROUP BY rank"""
+    slower = [is_slower for (is_slower,) in record.select(times.TIMES, query)]
+    return slower.count(True) > len(slower) / 2
 
 
 def _span(steps: range) -> str:
@@ -164,8 +185,11 @@ def _slow_end(steady: list[Stretch], limit_ms: float) -> list[Stretch]:
     return steady[len(steady) - sums.index(max(sums)) :]
 
 
-def _grown_line(was: list[Stretch], now: list[Stretch], grown_ms: float) -> str | None:
-    before, after = stretches.lines_ms(was), stretches.lines_ms(now)
+def _grown_line(
+    record: Record, was: list[Stretch], now: list[Stretch], grown_ms: float
+) -> str | None:
+    attempt = record.manifest.attempts[-1].number
+    before, after = (times.lines_ms(record, attempt, stretches.places(s)) for s in (was, now))
     steps_before, steps_after = (sum(one.steps for one in side) for side in (was, now))
     grown = {
         line: ms / steps_after - before[line] / steps_before

@@ -1,6 +1,5 @@
 """straggler: the rank that the others wait for. All ranks have the same step time."""
 
-import collections
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.findings.speed.throttling import with_gpu_cause
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, waits
-from distlog.analysis.timing.stretches import Stretch
+from distlog.analysis.timing.times import TIMES
 from distlog.analysis.wording import count, number
 from distlog.events.collectives import COLLECTIVES
 from distlog.events.ranks import name_ranks
@@ -42,9 +41,9 @@ class _RankTimes(NamedTuple):
     looks: _Looks
     recent_looks: _Looks
     last_step: int
-    after_startup: Stretch | None
+    after_startup_ms: float
     # To wait for a rank that saves or evaluates alone is no fault.
-    paused_steps: set[int]
+    paused_steps: list[int]
     paused_ms: float
 
 
@@ -67,23 +66,24 @@ def find(record: Record) -> Iterator[Finding]:
         paused = {step for one in times.values() for step in one.paused_steps}
         clocks, least = _clocks(enqueues), (_MIN_LOST_MS, _MIN_GAP)
         late = _by_times(waits.delays(record, attempt.number, clocks, groups, paused, *least))
-    timed = [one.after_startup for one in times.values() if one.after_startup]
-    step_ms = stretches.step_quantile(timed, 0.5)
     paused_share = sum(one.paused_ms for one in times.values()) / (
-        sum(s.total_ms for s in timed) or 1
+        sum(one.after_startup_ms for one in times.values()) or 1
     )
     # Waits inside compiled code are not timed.
-    if not late and step_ms and paused_share < _MIN_GAP / 3 and not enqueues:
-        for ranks in groups:
-            late += _by_samples({r: times[r] for r in ranks if r in times}, step_ms)
+    if not late and paused_share < _MIN_GAP / 3 and not enqueues:
+        peers = [{r: times[r] for r in ranks if r in times} for ranks in groups]
+        # The step's length takes reading every rank, and matters only if one seldom waits.
+        if any(_by_samples(group, math.inf) for group in peers):
+            step_ms = _median_step_ms(record, attempt.number)
+            late = [one for group in peers for one in _by_samples(group, step_ms)]
     steps = max([0, *reached, *(one.last_step for one in times.values())])
     late = [one for one in late if one.lost_ms * steps >= _MIN_TOTAL_MS]
     if not late:
         return
     ranks, slowest = sorted({one.rank for one in late}), max(late, key=lambda one: one.lost_ms)
-    evidence, by_rank = [slowest.evidence], record.derived(stretches.by_attempt)[attempt.number]
+    evidence = [slowest.evidence]
     if not enqueues:
-        evidence += _busy_lines(slowest.rank, by_rank.get(slowest.rank, []))
+        evidence += _busy_lines(record, attempt.number, slowest.rank)
     if hosts := [host for host, there in attempt.hosts.items() if set(there) & set(ranks)]:
         evidence.append(f"Host: {', '.join(hosts[:8])}.")
     finding = Finding(
@@ -100,20 +100,32 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _times_by_rank(record: Record) -> dict[int, _RankTimes]:
-    found = {}
-    attempt = record.manifest.attempts[-1].number
-    for rank, of_rank in record.derived(stretches.by_attempt)[attempt].items():
-        timed = [one for one in of_rank if not one.is_startup]
-        paused = [one for one in timed if one.waits_for_pause]
-        found[rank] = _RankTimes(
-            looks=_looks(of_rank),
-            recent_looks=_looks(_recent(of_rank)),
-            last_step=of_rank[-1].last_step or 0,
-            after_startup=stretches.joined(timed) if timed else None,
-            paused_steps={one.first_step + place for one in paused for place in range(one.steps)},
-            paused_ms=sum(one.stepping_ms for one in paused),
-        )
-    return found
+    query = f"""
+        SELECT rank, [sum(steps), sum(looks), sum(waiting_looks)],
+            [sum(steps * recent), sum(looks * recent), sum(waiting_looks * recent)],
+            coalesce(last(step ORDER BY place), 0), sum(if(is_startup, 0, total_ms)),
+            coalesce(flatten(list(range(first_step, first_step + steps)) FILTER (is_paused)), []),
+            sum(if(is_paused, stepping_ms, 0))
+        FROM (
+            SELECT *, waits_for_pause AND NOT is_startup AS is_paused,
+                (sum(looks) OVER (whole ORDER BY place DESC) - looks
+                    < greatest(sum(looks) OVER whole // 4, {_RECENT_LOOKS}))::INTEGER AS recent
+            FROM times WHERE attempt = {record.manifest.attempts[-1].number}
+            WINDOW whole AS (PARTITION BY rank)
+        ) GROUP BY rank"""
+    return {
+        rank: _RankTimes(_looks(*whole), _looks(*recent), *rest)
+        for rank, whole, recent, *rest in record.select(TIMES, query)
+    }
+
+
+def _looks(steps: int, total: int, waiting: int) -> _Looks:
+    return _Looks(total, waiting) if steps >= _MIN_STEPS else _Looks(0, 0)
+
+
+def _median_step_ms(record: Record, attempt: int) -> float:
+    ranks = stretches.read(record, attempt, "NOT is_startup")
+    return stretches.step_quantile([stretches.joined(timed) for _, timed in ranks], 0.5) or 0
 
 
 def _comparable_groups(record: Record, attempt: int) -> tuple[list[list[int]], bool]:
@@ -171,22 +183,6 @@ def _by_samples(times: dict[int, _RankTimes], step_ms: float) -> list[_Late]:
     return _seldom_waiting(whole, step_ms) or _seldom_waiting(recent, step_ms)
 
 
-def _recent(of_rank: list[Stretch]) -> list[Stretch]:
-    left = max(_looks(of_rank).total // 4, _RECENT_LOOKS)
-    for place in reversed(range(len(of_rank))):
-        left -= of_rank[place].window.looks
-        if left <= 0:
-            return of_rank[place:]
-    return of_rank
-
-
-def _looks(of_rank: list[Stretch]) -> _Looks:
-    if sum(one.steps for one in of_rank) < _MIN_STEPS:
-        return _Looks(0, 0)
-    windows = [one.window for one in of_rank]
-    return _Looks(sum(w.looks for w in windows), sum(w.waiting_looks for w in windows))
-
-
 def _seldom_waiting(by_rank: dict[int, _Looks], step_ms: float) -> list[_Late]:
     samples = {rank: looks.total for rank, looks in by_rank.items() if looks.total}
     if len(samples) < 2:
@@ -211,16 +207,17 @@ def _seldom_waiting(by_rank: dict[int, _Looks], step_ms: float) -> list[_Late]:
     ]
 
 
-def _busy_lines(rank: int, of_rank: list[Stretch]) -> list[str]:
-    looks = [look for one in of_rank if not one.is_startup for look in one.window.sampled]
-    sites, samples = collections.Counter[str](), sum(look.looks for look in looks)
-    for look in looks:
-        if look.line and look.told != COMMUNICATION and look.looks > 0:
-            sites[look.line] += look.looks
+def _busy_lines(record: Record, attempt: int, rank: int) -> list[str]:
+    query = f"""
+        SELECT s.line, sum(if(s.told != {COMMUNICATION}, s.looks, 0)) AS seen,
+            sum(sum(s.looks)) OVER () AS samples
+        FROM (SELECT unnest(sampled) AS s FROM times
+            WHERE attempt = {attempt} AND rank = {rank} AND NOT is_startup)
+        GROUP BY s.line QUALIFY s.line != '' AND seen > 0 AND seen >= samples / 10
+        ORDER BY seen DESC, s.line LIMIT 2"""
     return [
         f"Rank {rank} was at {site} in {seen / samples:.0%} of {count(samples, 'sample')}."
-        for site, seen in sites.most_common(2)
-        if seen >= samples / 10
+        for site, seen, samples in record.select(TIMES, query)
     ]
 
 
