@@ -112,6 +112,7 @@ class Collectives(Part, kw_only=True):
     knows_completed: bool = True  # with no Flight Recorder, `completed` only repeats `enqueued`
     waits_on_host: bool = False  # the kernel then showed that the rank does not wait for its GPU
     last: str | None = None
+    unfinished: dict[str, int] = {}  # on the GPU, by the number of each group where that is known
 
 
 class Snapshot(Part, kw_only=True):

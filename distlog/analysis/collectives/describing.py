@@ -6,6 +6,7 @@ from distlog.analysis.collectives.rank_calls import Call
 from distlog.events.collectives import KNOWN_CALLERS, UNKNOWN_OP
 
 _C10D = "torch.distributed.distributed_c10d"
+_COMPILER = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch.fx")
 _FUNCTIONAL = "torch.distributed._functional_collectives"
 
 
@@ -28,6 +29,8 @@ def through(call: Call) -> str:
         return call.made.issuer or ""
     if (module, function) == ("torch._tensor", "backward"):
         return "the backward pass"
+    if module.startswith(_COMPILER):
+        return "compiled code"
     if module not in (_C10D, _FUNCTIONAL):
         return f"{function} of {'.'.join(module.split('.')[:3])}"
     return "" if function == call.op else function

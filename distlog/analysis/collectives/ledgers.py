@@ -22,6 +22,7 @@ class GroupCalls:
     ranks: list[int]
     numbers: dict[int, int] = field(default_factory=dict)  # by each rank that has made the group
     issued: dict[int, int] = field(default_factory=dict)  # by each rank for which that is known
+    finished: dict[int, int] = field(default_factory=dict)  # on the device, where that is known
     calls: dict[int, dict[int, Call]] = field(default_factory=dict)  # by rank, then by position
 
     @property
@@ -87,6 +88,7 @@ class Ledgers:
             if rank in facts:
                 offset = (clock_offsets or {}).get(rank, 0.0)
                 self._add(rank, self._calls(rank, states[rank], ledger, offset, rank in aborted))
+                self._add_finished(rank, states[rank])
         self.groups = self._without_pairs_into_any_sender()
         for group in self.groups:
             self._add_ranks_that_lack_it(group)
@@ -121,6 +123,14 @@ class Ledgers:
                 group.issued[rank] = calls.issued[number]
             if number in calls.calls:
                 group.calls[rank] = calls.calls[number]
+
+    def _add_finished(self, rank: int, state: RankState) -> None:
+        if not (state.snapshot and state.snapshot.collectives):
+            return
+        positions, unfinished = state.snapshot.positions, state.snapshot.collectives.unfinished
+        for number, event in self.facts[rank].groups.items():
+            if str(number) in positions and str(number) in unfinished:
+                self._group(event).finished[rank] = positions[str(number)] - unfinished[str(number)]
 
     def _group(self, event: Group) -> GroupCalls:
         key = event.name, event.ranks, event.backend, event.holds, event.sender, event.generation

@@ -1,6 +1,7 @@
 """Finds who waits for whom. A rank waits for peers that have not issued a call that it has."""
 
 import collections
+import heapq
 import itertools
 from collections.abc import Collection
 from typing import NamedTuple
@@ -8,6 +9,9 @@ from typing import NamedTuple
 from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
 from distlog.analysis.collectives.rank_calls import Call
 from distlog.store.ring import CALLING, WAITING
+
+# No rank can finish one of these before every device of the group has run it.
+_NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
 
 class Wait(NamedTuple):
@@ -50,6 +54,18 @@ def _waits(group: GroupCalls, rank: int, position: int) -> bool:
         return True
     later = [call for call in group.calls.get(rank, {}).values() if call.position >= position]
     return any(call.state in (CALLING, WAITING) for call in later)
+
+
+def unfinished_alone(ledgers: Ledgers) -> dict[int, tuple[GroupCalls, Call]]:
+    """Returns each rank whose device has not finished a call that all of its peers have."""
+    found = {}
+    for group in ledgers.groups:
+        if len(group.finished) == len(group.ranks) > 1:
+            rank, runner_up = heapq.nsmallest(2, group.finished, key=group.finished.__getitem__)
+            call = group.calls.get(rank, {}).get(group.finished[rank] + 1)
+            if call and call.position <= group.finished[runner_up] and call.op in _NEED_ALL:
+                found[rank] = group, call
+    return found
 
 
 def holding_up(waits: list[Wait]) -> list[int]:

@@ -3,8 +3,10 @@
 import pytest
 from made_up_ledgers import MadeUpCalls
 
+from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.failures.positions import Position
 from distlog.analysis.findings.failed import hang_blame
+from distlog.events.job import Collectives, Snapshot
 
 IN_SCRIPT = "train.py:7 in main"
 WAITING = Position(3, 3, True, True, 4, None, (IN_SCRIPT,), 60.0)
@@ -93,6 +95,27 @@ def test_on_a_tie_the_rank_that_left_its_usual_order_is_named():
 def test_with_no_calls_on_record_the_stacks_decide():
     assert blame(MadeUpCalls(3), {2: OUTSIDE}).ranks == [2]
     assert blame(MadeUpCalls(3), dict.fromkeys(ALL, OUTSIDE)).ranks == []
+
+
+@pytest.mark.parametrize(
+    ("unfinished", "paused", "ranks"),
+    [
+        ([1, 1, 1], 60, [1]),
+        ([1, 0, 1], 60, []),
+        ([2, 1, 2], 60, []),
+        ([1, 1, 2], 60, []),
+        ([1, 1, 1], 0, []),
+    ],
+    ids=["alone", "all_finished_it", "none_finished_it", "two_did_not", "just_issued"],
+)
+def test_a_gpu_is_named_if_it_alone_has_not_finished_a_call(unfinished, paused, ranks):
+    made = rank_1_behind("nccl")
+    states = made.states()
+    for rank, state in states.items():
+        counts = Collectives(enqueued=0, completed=0, unfinished={"0": unfinished[rank]})
+        state.snapshot = Snapshot(collectives=counts, positions={"0": len(made.entries[rank])})
+    positions = dict.fromkeys(ALL, WAITING._replace(paused=paused))
+    assert hang_blame.find(positions, [], Ledgers(made.facts, states), None, {}).ranks == ranks
 
 
 def ring(ranks, steps=1, **how):

@@ -21,6 +21,7 @@ from distlog.events.collectives import CREATION
 from distlog.events.ranks import name_ranks
 
 _SHOWN_WAITS = 4
+_SETTLED_SECONDS = 2  # NCCL's watchdog has by then noticed every call that has finished
 _JOINED = re.compile(r"(\d+)/(\d+) clients joined")
 _FROZEN = "The process is stopped, swapped out, or in native code that holds the GIL."
 _LOOK = (
@@ -69,9 +70,26 @@ def find(
         what = "wait in a send and a receive whose tags differ"
         return _of_transfers(tagged, what, "Give a send and its receive the same tag.")
     blame = _of_counts(positions, unseen, ledgers, too_late)
-    if not blame.ranks and _all_in(crossed := transfers.crossed(ledgers), positions):
+    if blame.ranks:
+        return blame
+    if _all_in(crossed := transfers.crossed(ledgers), positions):
         return _of_transfers(crossed, _DEADLOCK, _SEND_FIRST)
-    return blame
+    return _of_devices(positions, ledgers) or blame
+
+
+def _of_devices(positions: dict[int, Position], ledgers: Ledgers) -> Blame | None:
+    """Only a rank that was seen standing still has a count of finished calls that is up to date."""
+    alone = waits.unfinished_alone(ledgers)
+    ranks = sorted(r for r in alone if r in positions and positions[r].paused >= _SETTLED_SECONDS)
+    if not ranks:
+        return None
+    group, call = alone[ranks[0]]
+    evidence = (
+        f"At position {call.position:,} of {group.title}, only the GPU of rank {ranks[0]} has not"
+        f" finished {describing.whole(call)}."
+    )
+    advice = "Check that GPU (`dmesg` on its host shows Xid errors) and its links."
+    return Blame(ranks, "did not finish a call that all peers have finished", advice, [evidence])
 
 
 def _all_in(stuck: list[Transfer], positions: dict[int, Position]) -> bool:

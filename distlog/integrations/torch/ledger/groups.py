@@ -31,6 +31,7 @@ class Series:
         self.position = 0
         self.enqueues = only_enqueues(event.backend)
         self.device: Any = None
+        self.recorder_id: str | None = None  # under which NCCL's Flight Recorder lists it
         self.issuer: int | None = None  # the site that is given the calls that C++ issues now
         self.unknown_site: int | None = None
         self.pairs: dict[tuple[int | None, int], Series] = {}
@@ -97,6 +98,7 @@ class Groups:
             with ignoring(RuntimeError):  # a backend that does not count
                 sequence()
                 series.sequence = sequence
+            series.recorder_id = _recorder_id(group, backend)
             of_group.append(series)
         self._keep(group, of_group)
         return of_group
@@ -148,6 +150,14 @@ class Groups:
         event.number, self._count = self._count, self._count + 1
         self._emit(event)
         return Series(event, ranks)
+
+
+def _recorder_id(group: Any, name: str) -> str | None:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if backend.name().lower() == name and hasattr(backend, "uid"):
+            return str(backend.uid)
+    return None
 
 
 def _backends(group: Any) -> dict[str, Callable[[], int]]:
