@@ -94,6 +94,22 @@ def test_a_host_that_runs_ahead_of_its_gpu_does_not_shorten_the_steps():
     assert (rank["median_step_ms"], rank["wall_ms"]) == (100, 2000)
 
 
+def test_lines_that_load_data_share_the_time_in_which_the_gpu_was_idle():
+    other, data = PARTS.index("other"), PARTS.index("data")
+    # The host is away for 400 ms in ten steps, and the GPU works through half of that.
+    sampled = [Sampled(other, data, "a.py:1", 6, 300), Sampled(other, data, "b.py:2", 2, 100)]
+    timed = [DeviceStep(step, [20, 30, 0, 0, 0, 0]) for step in range(10, 20)]
+    later = window(1, 400, lengths_ms=[50], sampled=sampled, device_steps=timed)
+    perf = cli_json("perf", MadeUp(1).add(window(0, 900), 9).add(later, 19).load().path)
+    assert {line["line"]: line["ms"] for line in perf["lines"]} == {"a.py:1": 150, "b.py:2": 50}
+    assert perf["ranks"][0]["step_ms"] == {
+        "data": 20,
+        "communication": 0,
+        "compute": 30,
+        "other": 0,
+    }
+
+
 def test_every_command_gives_one_figure_for_a_step():
     def spend(step, rank):
         saves = {"checkpoint": 400 * (rank == 0 and step % 10 == 9)}
