@@ -43,7 +43,7 @@ def measure(what, at_most, *command, code=0):
 
 
 def main(real):
-    """The targets are what 0.1.0 took, which read the series of only some ranks."""
+    """The targets are what the commands took when they read the series of only some ranks."""
     path, distlog = Path("large").absolute(), BIN / "distlog"
     nodes = list(write(Template(real, RANKS, "shared"), path))
     check_verdict(measure("the live verdict", 3.2, sys.executable, "-c", LIVE_VERDICT, path))
