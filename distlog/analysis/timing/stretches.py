@@ -5,8 +5,6 @@ Python is slow for all ranks of a large run, so let a query choose the ranks tha
 
 import itertools
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -70,15 +68,6 @@ def longest_step_ms(record: Record, attempt: int) -> float:
     """Returns the longest step but the first of any rank, with its evaluation and checkpoints."""
     query = f"SELECT max(longest_ms) FROM times WHERE attempt = {attempt} AND NOT is_startup"
     return next((ms for (ms,) in record.select(TIMES, query)), None) or 0
-
-
-def by_attempt(record: Record) -> dict[int, dict[int, list[Any]]]:
-    """Gives `longest_step_ms` in the shape of one stretch, which is how the hang check reads it."""
-    found = {}
-    for attempt in record.manifest.attempts:
-        window = SimpleNamespace(longest_ms=longest_step_ms(record, attempt.number))
-        found[attempt.number] = {0: [SimpleNamespace(window=window, is_startup=False)]}
-    return found
 
 
 def is_divided(record: Record) -> bool:

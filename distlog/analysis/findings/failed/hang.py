@@ -58,9 +58,8 @@ def last_stacks(outcome: Outcome) -> list[str]:
 
 def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Position]) -> bool:
     """A pause like earlier ones, such as another checkpoint, is no hang."""
-    ranks = record.derived(stretches.by_attempt)[outcome.attempt.number].values()
-    steps_ms = (one.window.longest_ms for timed in ranks for one in timed if not one.is_startup)
-    usual = max(_PAUSE_AT_STOP_SECONDS, 2 * max(steps_ms, default=0) / 1000)
+    longest_ms = stretches.longest_step_ms(record, outcome.attempt.number)
+    usual = max(_PAUSE_AT_STOP_SECONDS, 2 * longest_ms / 1000)
     # Where calls only enqueue, a rank can reach its end while the others are stuck.
     left = {
         e.rank
