@@ -18,6 +18,7 @@ import tempfile
 import threading
 import time
 import urllib.parse
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -196,6 +197,7 @@ def mixes_in_a_call():
 
 
 def trains_a_scripted_model():
+    warnings.simplefilter("ignore", DeprecationWarning)  # torch deprecates TorchScript
     model = torch.nn.parallel.DistributedDataParallel(torch.jit.script(torch.nn.Linear(2, 1)))
     model(torch.ones(2)).backward()
     result(model.module.weight.grad.tolist())

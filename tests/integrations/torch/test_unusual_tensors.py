@@ -267,7 +267,8 @@ def test_a_gans_two_losses_are_told_apart_by_the_gradients_that_they_change(set_
 
     found = points(run_ranks(job, 1))
     assert found.keys() == {"loss", "loss_2", "lr", "lr_2"}
-    assert [found["loss"], found["loss_2"]] == [[[step, n] for step in range(4)] for n in (0, 1)]
+    # A step's loss is the sum of its two passes.
+    assert [found["loss"], found["loss_2"]] == [[[step, n] for step in range(4)] for n in (0, 2)]
 
 
 def test_passes_that_leave_no_gradient_to_see_keep_their_models_series():
@@ -286,7 +287,7 @@ def test_passes_that_leave_no_gradient_to_see_keep_their_models_series():
                 optimizer.zero_grad()
 
     found = points(run_ranks(job, 2))
-    assert found.keys() == {"loss", "lr"} and len(found["loss"]) == 9
+    assert found.keys() == {"loss", "lr"} and len(found["loss"]) == 3  # one for each update
 
 
 def test_checksums_are_each_weights_sum_and_norm_whatever_its_layout():
