@@ -228,3 +228,17 @@ def test_a_pipeline_has_a_bubble():
     run = run_case(lambda cases: cases.healthy_pipeline())
     assert 0 < cli_json("perf", run.path)["pipeline_bubble"] < 1
     assert "bubble" in cli("perf", run.path) and "pipeline axis" in cli("collectives", run.path)
+
+
+@pytest.mark.parametrize("compiles_a_function", [False, True])
+def test_a_model_that_is_found_late_is_not_compiled_again(compiles_a_function):
+    def job():
+        from torch._dynamo.testing import CompileCounter
+
+        counter, net = CompileCounter(), Net()
+        target = (lambda x: net(x)) if compiles_a_function else net
+        compiled = torch.compile(target, backend=counter, fullgraph=True)
+        train(compiled, batches(4), torch.optim.SGD(net.parameters(), lr=0.01))
+        assert counter.frame_count == 1
+
+    assert cli_json("show", run_ranks(job, 1).path)["parameters"] == NET_PARAMETERS
