@@ -242,3 +242,27 @@ def test_a_model_that_is_found_late_is_not_compiled_again(compiles_a_function):
         assert counter.frame_count == 1
 
     assert cli_json("show", run_ranks(job, 1).path)["parameters"] == NET_PARAMETERS
+
+
+class Experts(Net):
+    def __init__(self, unused):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+        self.unused, self.calls = unused, 0
+
+    def forward(self, x):
+        unused, self.calls = self.unused if self.calls == 4 else None, self.calls + 1
+        used = [expert for number, expert in enumerate(self.experts) if number != unused]
+        return super().forward(sum(expert(x) for expert in used))
+
+
+@pytest.mark.parametrize(("unused", "ranks"), [((None, 2), [1]), ((2, 1), [0, 1]), ((2, 2), None)])
+def test_the_parameters_that_a_rank_gives_fsdp_no_gradient_for(unused, ranks):
+    def job(rank):
+        train(torch.distributed.fsdp.fully_shard(Experts(unused[rank]), mesh=mesh(2)), batches(8))
+
+    findings = alarms(run_ranks(job, 2, check=False))
+    assert [(f.code, f.ranks, f.step) for f in findings[:1]] == (
+        [("collective_mismatch", ranks, 4)] if ranks else []
+    )
+    assert all("experts.2.bias and experts.2.weight" in f.summary for f in findings[:1])
