@@ -114,7 +114,7 @@ def loss(record: Record) -> Lack | None:
 
 def batches(record: Record) -> Lack | None:
     return attached(record, "torch.root_model", "torch.batches") or require(
-        Batch.kind in record.kinds, "no wrapped model was given tensors to train on"
+        Batch.kind in record.kinds, "no model was given tensors to train on"
     )
 
 

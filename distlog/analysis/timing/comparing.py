@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from distlog.analysis.layout import axes
 from distlog.analysis.plans.diff import Change, changes
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, settings, split, stretches
@@ -182,9 +183,9 @@ def _pace(record: Record) -> tuple[float, float, float] | None:
     wander = statistics.median(abs(x - y) for x, y in itertools.pairwise(means))
     low, high = (stretches.step_quantile(lowest, share) or 0 for share in (0.25, 0.75))
     noise = max(wander, 2 * (high - low) / math.sqrt(steps)) / step_ms
-    ranks = (stretches.joined(steady) for _, steady in stretches.steady(record, _last(record)))
-    batch = sum(one.samples / one.steps for one in ranks)
-    return step_ms, noise, batch
+    ranks = ((r, stretches.joined(steady)) for r, steady in stretches.steady(record, _last(record)))
+    batch = axes.of_last_attempt(record).samples({r: one.samples / one.steps for r, one in ranks})
+    return step_ms, noise, batch or 0
 
 
 def _block_means(steady: list[Stretch], steps: int) -> list[float]:
