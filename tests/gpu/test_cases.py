@@ -32,7 +32,7 @@ def test_functional_collectives_are_compared_in_a_group_that_a_mesh_split_off():
 
 def test_both_ranks_of_crossed_sends_are_named():
     first = gpu_case("crossed_sends", check=False).alarms[0]
-    assert (first.code, first.ranks) == ("hang", [0, 1])
+    assert (first.code, first.ranks, first.step) == ("hang", [0, 1], 7)
     assert "deadlock" in first.summary and "in swap" in first.evidence[0]
 
 
@@ -62,3 +62,10 @@ def test_a_slow_gpu_computes_for_as_long_as_the_others_compute_and_wait():
     fast, _, slow = (rank["step_ms"] for rank in cli_json("perf", outcome.run.path)["ranks"])
     found = [fast["compute"], fast["communication"], slow["compute"]]
     assert found == pytest.approx([100, 100, 200], rel=0.1)
+
+
+def test_each_group_has_its_count_of_calls_that_the_gpu_has_not_finished():
+    exits = gpu_case("split_group_mismatch", check=False).run.events("job.exit")
+    counts = [event.data["state"]["snapshot"]["collectives"]["unfinished"] for event in exits]
+    # The default group has none open, and the mesh's group has the call that does not fit.
+    assert len(counts) == 3 and all(list(count.values()) == [0, 1] for count in counts), counts

@@ -33,6 +33,7 @@ _BLOCKING = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezv
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Byte": "uint8", "Char": "int8"}
 _MAX_ENTRIES = 16
+_MAX_GROUPS = 100  # the snapshot has limited room
 _C10D = "torch.distributed.distributed_c10d"
 _backends: set[str] = set()  # the names of gloo and NCCL, as far as any group has had them
 _tallies: dict[tuple[str, str], "_Tally"] = {}  # by Flight Recorder and group
@@ -129,7 +130,13 @@ def _count() -> Collectives | None:
     # The last call is open whenever the two differ: a receive's number may be the lower one.
     unfinished = sum(abs(last - completed) for last, completed in numbers.values())
     completed = max(enqueued - unfinished, 0)
-    return Collectives(enqueued=enqueued, completed=completed, knows_completed=not unrecorded)
+    counts = Collectives(enqueued=enqueued, completed=completed, knows_completed=not unrecorded)
+    # The numbers of a group with sends may be theirs, and not those of its collectives.
+    for series in _groups()[:_MAX_GROUPS]:
+        pair = numbers.get((series.event.backend, series.recorder_id or ""))
+        if pair and not series.pairs:
+            counts.unfinished[str(series.event.number)] = max(pair[0], 0) - max(pair[1], 0)
+    return counts
 
 
 def _begun(backend: str) -> int:

@@ -165,4 +165,4 @@ def test_sends_in_the_right_order_are_not_blamed_for_a_hang():
 @pytest.mark.parametrize(("tag", "ranks"), [(2, [0, 1]), (1, [])])
 def test_a_send_and_a_receive_are_named_only_if_their_tags_differ(tag, ranks):
     made = MadeUpCalls(2).transfer(0, "send", 1, tag=1, waits=True)
-    assert blame(made.transfer(1, "recv", 0, tag=tag, waits=True), {1: OUTSIDE}).ranks == ranks
+    assert blame(made.transfer(1, "recv", 0, tag=tag, waits=True), {}).ranks == ranks

@@ -33,6 +33,7 @@ def while_stalled(
 ) -> Finding:
     """`raised` holds the exceptions that ranks have not got over."""
     positions = {rank: of_stall(stall) for rank, stall in stalls.items()}
+    positions = hang_blame.with_transfers(positions, ledgers)
     unseen = sorted(set(range(world_size)) - stalls.keys())
     finding = _finding(positions, hang_blame.find(positions, unseen, ledgers, difference, {}))
     finding.severity = WARNING  # it may yet turn out to be a pause
@@ -103,6 +104,7 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
     if not positions or not any((timed_out, stalled_to_the_end, stuck_at_stop)):
         return None
     unseen = sorted(outcome.ranks.keys() - positions.keys())
+    positions = hang_blame.with_transfers(positions, ledgers)
     blame = hang_blame.of_rendezvous(outcome, positions, unseen) or hang_blame.find(
         positions, unseen, ledgers, difference, too_late
     )
@@ -141,7 +143,7 @@ def out_of_data(record: Record, outcome: Outcome) -> Finding | None:
 
 def _finding(positions: dict[int, Position], blame: Blame) -> Finding:
     steps = [positions[rank].step for rank in blame.ranks or positions if rank in positions]
-    step = min((step for step in steps if step is not None), default=None)
+    step = min((step for step in [*steps, blame.step] if step is not None), default=None)
     paused = duration(max(position.paused for position in positions.values()))
     subject = f"{name_ranks(blame.ranks)} {blame.what}" if blame.ranks else blame.what
     return Finding(

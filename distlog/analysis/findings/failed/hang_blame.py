@@ -65,7 +65,6 @@ def find(
 ) -> Blame:
     if difference:
         return of_difference(difference)
-    positions = with_transfers(positions, ledgers)
     if _all_in(tagged := transfers.with_other_tags(ledgers), positions):
         what = "wait in a send and a receive whose tags differ"
         return _of_transfers(tagged, what, "Give a send and its receive the same tag.")

@@ -150,6 +150,7 @@ def test_a_send_and_a_receive_with_different_tags_are_both_named():
     first = cause(on_backend("gloo", job, ranks=2))
     assert (first.code, first.ranks) == ("hang", [0, 1])
     assert "send of float32 [8] with tag 1" in told(first) and "with tag 2" in told(first)
+    assert "in no collective" not in told(first)
 
 
 def split_off(how, before=lambda rank: None):
