@@ -41,7 +41,7 @@ class Updates:
 
     def expect(self, turns: set[int]) -> None:
         """Takes note of new optimizers. Older ones that go on show that by their next update."""
-        self._expected = turns
+        self._expected = self._kept = turns
 
     def forward(self, model: int, optimizers: Sized) -> bool:
         """Notes a training call of a root model, and says whether it is the step's first model."""

@@ -103,6 +103,17 @@ def optimizer_for_each_layer(model):
             optimizer.zero_grad()
 
 
+def optimizer_empty_between_updates(model):
+    """DeepSpeed's ZeRO-3 does this."""
+    optimizer, data = sgd(model), batches(20)
+    [group] = optimizer.param_groups
+    for _ in range(10):
+        group["params"] = []
+        yield sum(backward(model, next(data), 2) for _ in range(2))
+        group["params"] = list(model.parameters())
+        optimizer.step()
+
+
 def update_forgotten(model):
     optimizer = sgd(model)
     for batch in batches(10):
@@ -138,6 +149,7 @@ LOOPS = [
     state_set_up_first,
     optimizer_left_unused,
     optimizer_for_each_layer,
+    optimizer_empty_between_updates,
     update_forgotten,
     no_optimizer,
     closure,
@@ -269,3 +281,20 @@ def test_a_resumed_run_that_fails_loses_only_its_own_steps():
     train_from("last.pt")
     first = run_ranks(job, 1, check=False).findings[0]
     assert first.step == 7 and "That loses 3 steps" in told(first)
+
+
+def test_updates_take_over_from_a_pipeline_that_has_ended(monkeypatch):
+    monkeypatch.syspath_prepend(JOBS)
+
+    def job():
+        import click_model
+        from torchrec.distributed import TrainPipelineSparseDist
+
+        cpu = torch.device("cpu")
+        pipeline = TrainPipelineSparseDist(*click_model.build(cpu), cpu)
+        data = click_model.batches(3, 64, seed=0)
+        for _ in range(3):
+            pipeline.progress(data)
+        train(data=batches(4))
+
+    assert steps_of(run_ranks(job, 1)) == 7

@@ -12,6 +12,7 @@ from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
+from distlog.recording.updates import Updates
 
 before: list[Callable[[Any], None]] = []  # given the tensors that it starts from
 after: list[Callable[[Any], None]] = []
@@ -67,10 +68,11 @@ def _wrapper(original: Any) -> Any:
         if torch._C._current_graph_task_id() != -1:  # the inner pass of a checkpointed block
             return original(*args, **kwargs)
         trains = bool(args and kwargs.get("accumulate_grad"))  # autograd.grad does not by itself
-        _count(trains)
+        recorder = active()
+        _count(recorder.updates, trains)
         if not trains:
             return original(*args, **kwargs)
-        core, has_returned = active().core, False
+        core, has_returned = recorder.core, False
         endings = _pass.endings = []
         outer = core.enter(COMPUTE)
         try:
@@ -89,17 +91,20 @@ def _wrapper(original: Any) -> Any:
     return between_graphs(run_backward)
 
 
-@guarded
-def _count(trains: bool) -> None:
-    updates = active().updates
-    optimizers.count_compiled_updates()
-    optimizers.announce_new()
-    if not trains:
-        updates.note_gradients()
-    elif not updates.is_step_due(optimizers.updating):
-        updates.backward(begins_step=False)
-    elif not module_calls.is_tracing():
-        updates.backward(begins_step=True)
+def _count(updates: Updates, trains: bool) -> None:
+    try:
+        if updates.has_gradients:
+            optimizers.count_compiled_updates()
+        if not trains:
+            updates.note_gradients()
+        elif not updates.is_step_due(optimizers.updating):
+            updates.backward(begins_step=False)
+        elif not module_calls.is_tracing():
+            updates.backward(begins_step=True)
+        if optimizers.new:
+            optimizers.announce_new()
+    except Exception as error:
+        survive(error, "counting backward passes")
 
 
 def _tell(observers: list[Any], argument: Any) -> None:

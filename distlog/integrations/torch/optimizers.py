@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distlog.integrations.torch import module_calls
-from distlog.recording.guard import survive
+from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, before_eager, wrap
+from distlog.recording.patching import after, between_graphs, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 from distlog.store.progress import OPTIMIZER
@@ -40,7 +40,7 @@ class _Stepped:
 before_step: list[Callable[[Any, Known], None]] = []  # of the optimizers that are no wrappers
 stepped = _Stepped()
 updating: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those whose updates end steps
-_new: "list[weakref.ref[Any]]" = []  # those that were made since the last backward pass
+new: "list[weakref.ref[Any]]" = []  # those that were made since the last backward pass
 _all: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _known: dict[int, Known] = {}
 # The versions of two weights of each optimizer, until the hooks have seen the job's first update.
@@ -67,42 +67,41 @@ def _attach(module: Any) -> None:
     module.register_optimizer_step_pre_hook(hook_for(_before_step))
     module.register_optimizer_step_post_hook(hook_for(_after_step))
     wrap(module.Optimizer, "add_param_group", after(_remember))
-    wrap(module.Optimizer, "zero_grad", before_eager(_before_zero_grad))
+    wrap(module.Optimizer, "zero_grad", _wrap_zero_grad)
 
 
 def _remember(result: object, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     if optimizer not in _all:
         _all.add(optimizer)
         updating.add(optimizer)
-        _new.append(weakref.ref(optimizer))
+        new.append(weakref.ref(optimizer))
 
 
 def announce_new() -> None:
-    """Runs before each backward pass. By then a library has put its own weights into them."""
-    if not _new:
-        return
-    made = [optimizer for held in _new if (optimizer := held()) is not None]
-    _new.clear()
+    """Runs at a backward pass, since by then a library has put its own weights into them."""
+    made = [optimizer for held in new if (optimizer := held()) is not None]
+    new.clear()
     for optimizer in made:
         first = next(weights_of(optimizer), None)
         runs_in_backward = optimizer in getattr(first, "_in_backward_optimizers", ())
-        if first is None or runs_in_backward or _is_wrapper(optimizer):
+        if runs_in_backward or _is_wrapper(optimizer):
             updating.discard(optimizer)
         elif not stepped.last_weight:
             _versions[optimizer] = _versions_of(optimizer)
-    if turns := {_first_weight(optimizer) for optimizer in made if optimizer in updating}:
+    # ZeRO-3 leaves an optimizer empty between its updates, so its turn is not known yet.
+    if turns := {_first_weight(one) for one in made if one in updating} - {id(None)}:
         active().updates.expect(turns)
 
 
 def count_compiled_updates() -> None:
-    """A compiled update runs no hook, and shows only in the weights that it has changed."""
-    updates = active().updates
-    if not (updates.has_gradients and _versions):
-        return
+    """A compiled update runs no hook, and shows only in the weights that it has changed.
+
+    Call this where gradients seem to be unused.
+    """
     for optimizer, before in list(_versions.items()):
         now = _versions[optimizer] = _versions_of(optimizer)
         if now and all(map(operator.ne, before, now)):
-            updates.after_update(_first_weight(optimizer))
+            active().updates.after_update(_first_weight(optimizer))
 
 
 def _versions_of(optimizer: Any) -> list[int]:
@@ -141,7 +140,7 @@ def all_weights() -> Iterator[Any]:
 
 
 def _before_step(optimizer: Any) -> None:
-    recorder, known = active(), known_of(optimizer)
+    recorder, known = active(), _known.get(id(optimizer)) or known_of(optimizer)
     steps = recorder.steps
     if not known.is_wrapper:
         recorder.updates.before_update(known.first_weight)
@@ -160,7 +159,7 @@ def _before_step(optimizer: Any) -> None:
 
 
 def _after_step(optimizer: Any) -> None:
-    recorder, known = active(), known_of(optimizer)
+    recorder, known = active(), _known.get(id(optimizer)) or known_of(optimizer)
     if recorder.steps.pipeline is None:
         recorder.timeline.compute(False)
     if known.is_wrapper:
@@ -169,11 +168,21 @@ def _after_step(optimizer: Any) -> None:
         recorder.updates.after_update(known.first_weight)
 
 
-def _before_zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    updates = active().updates
-    if updates.has_gradients and not module_calls.in_backward():
+def _wrap_zero_grad(original: Any) -> Any:
+    def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if active().updates.has_gradients:
+            _drop_gradients(optimizer)
+        return original(optimizer, *args, **kwargs)
+
+    never_compile(_drop_gradients)
+    return between_graphs(zero_grad)
+
+
+@guarded
+def _drop_gradients(optimizer: Any) -> None:
+    if not module_calls.in_backward():
         count_compiled_updates()
-        updates.drop_gradients(_first_weight(optimizer))
+        active().updates.drop_gradients(_first_weight(optimizer))
 
 
 INTEGRATION = Integration("torch.optimizers", {"torch.optim.optimizer": _attach})

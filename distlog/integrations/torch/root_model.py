@@ -114,7 +114,8 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
     finish: Callable[[Any], None]
     if root.training and sys.modules["torch"].is_grad_enabled():
         called.last = id(root)
-        optimizers.count_compiled_updates()
+        if recorder.updates.has_gradients:
+            optimizers.count_compiled_updates()
         is_counted = recorder.updates.forward(id(root), optimizers.updating)
         if is_counted and steps.checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.Check(steps, args, kwargs)
