@@ -159,7 +159,7 @@ class _Losses:
         alike = [
             (earlier.callers != kind.callers, number)
             for earlier, (number, _) in self.known.items()
-            if earlier.root == kind.root and not (changed and self.weights[number])
+            if earlier.root in (0, kind.root) and not (changed and self.weights[number])
         ]
         return min(alike)[1] if alike else len(self.weights)
 
