@@ -9,6 +9,7 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings import examine
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.hardware import figures
+from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory, split, stretches
 from distlog.analysis.timing.stretches import Stretch
@@ -69,7 +70,7 @@ def now(run: Path) -> Now:
                 memory=points.get(rank),
             )
         )
-    rate = sum(split.sample_rate([one]) or 0 for one in recent.values())
+    rates = {rank: split.sample_rate([one]) for rank, one in recent.items()}
     newest = max((one.end for one in recent.values()), default=None)
     end = time.time() if status == "running" else record.manifest.last_time or 0
     curves = across_ranks(record, _LOSS_POINTS, f"source = '{LOSS}'")
@@ -86,7 +87,7 @@ def now(run: Path) -> Now:
         seconds=max(end - record.manifest.created, 0),
         age_seconds=newest and max(end - newest, 0),
         median_step_ms=stretches.step_quantile(recent.values(), 0.5),
-        samples_per_second=rate or None,
+        samples_per_second=axes.of_last_attempt(record).samples(rates),
         loss=loss,
         ranks=ranks,
         gpus=figures.latest(record, attempt),
