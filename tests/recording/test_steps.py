@@ -6,7 +6,6 @@ from launching import JOBS, cli_json, forked
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed import TrainPipelineSparseDist
 from versions import FSDP2_ON_CPU, needs
 
 import distlog
@@ -84,6 +83,7 @@ def test_a_subclass_of_the_user_is_recorded_once_with_its_own_arguments(monkeypa
 
     def job():
         import click_model
+        from torchrec.distributed import TrainPipelineSparseDist
 
         class Clipping(TrainPipelineSparseDist):
             def __init__(self, model, optimizer, clip=0.5):
