@@ -150,6 +150,5 @@ def write_run(path, *, ranks, tables, lines, row_wise=4, odd_line=None):
                 phases_ms=phases,
             )
             spool.emit(times, lines - 1, at)
-            spool.emit(times.as_steps(), lines - 1, at)
             spool.emit(job.Finish(phase="between"), lines - 1, at)
     return Path(path)
