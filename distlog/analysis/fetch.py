@@ -39,8 +39,8 @@ def _candidates(remote: Remote) -> list[tuple[str, str]]:
     with contextlib.suppress(FileNotFoundError):
         names = list(filter(_SAFE_NAME.fullmatch, remote.names()))
     if layout.MANIFEST in names or layout.SPOOLS in names:
-        own = posixpath.basename(remote.path(""))
-        return [("", own if _SAFE_NAME.fullmatch(own) else "run")]
+        last_part = posixpath.basename(remote.path(""))
+        return [("", last_part if _SAFE_NAME.fullmatch(last_part) else "run")]
     # An id starts with the run's time. Any other folder may be too large to list.
     return [(name, name) for name in reversed(names) if layout.RUN_ID.fullmatch(name)]
 

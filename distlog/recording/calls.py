@@ -28,7 +28,7 @@ def _stored_kind(kind: object) -> str:
 
 
 def is_off() -> bool:
-    """Also inside torch.compile, where recording would break the graph."""
+    """Recording counts as off inside torch.compile, where it would break the graph."""
     if recorder.current is None:
         return True
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()

@@ -35,9 +35,9 @@ class _Cgroup(NamedTuple):
     @property
     def limit(self) -> int:
         """0 for none. Version 1 also tells of a limit on a group that a container cannot see."""
-        own = _field(self.folder / self.files.limit)
+        of_this_group = _field(self.folder / self.files.limit)
         above = _field(self.folder / "memory.stat", "hierarchical_memory_limit")
-        return min(filter(None, (own, above)), default=0)
+        return min(filter(None, (of_this_group, above)), default=0)
 
 
 class MemoryLimit:

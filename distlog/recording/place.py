@@ -73,7 +73,7 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
         return self.abilities.runs_node_process or (self.has_watcher and self.world_size > 1)
 
     def of_rank(self, rank: int) -> "Place":
-        """For a rank of this launcher. One that looks after its folder gets one of its own."""
+        """Returns a rank's place. A rank that looks after its folder gets a new folder."""
         given = replace(self, role=RANK, rank=rank)
         if given.looks_after_folder:
             return replace(given, folder=layout.new_folder(), staging=None).staged()

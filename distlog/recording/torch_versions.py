@@ -83,7 +83,7 @@ def keep_dynamo_out_of_callees() -> None:
 
 
 def _own_code(value: Any) -> Iterator[types.CodeType]:
-    """Of a module, class or function of distlog's, with all that is defined inside it."""
+    """Yields the code of a module, class or function of distlog's, and all that it defines."""
     inner: list[Any] = []
     if isinstance(value, types.CodeType):
         yield value
@@ -111,7 +111,7 @@ def itep_collections(module: Any) -> list[Any]:
 
 
 def learning_rate(kernel: Any) -> float:
-    """Of a fused kernel, which keeps it on the host. FBGEMM 1.1 has no method for it."""
+    """Returns a fused kernel's rate, which is on the host. FBGEMM 1.1 has no method for it."""
     if hasattr(kernel, "get_learning_rate"):
         return kernel.get_learning_rate()
     return kernel.optimizer_args.learning_rate

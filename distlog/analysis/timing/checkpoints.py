@@ -101,7 +101,7 @@ def _joined(events: Iterable[_Seen]) -> list[Transfer]:
 
 
 def _share_folder(saves: list[Transfer]) -> None:
-    """Of the ranks that write a folder together, only the first notes what becomes of it."""
+    """Only the first rank that writes into a folder notes what becomes of it."""
     if noted := next((one for one in saves if one.inode), None):
         for one in saves:
             if not one.inode:
@@ -111,12 +111,14 @@ def _share_folder(saves: list[Transfer]) -> None:
 
 def origins(record: Record) -> dict[int, Origin]:
     """By attempt, for those that loaded a checkpoint before they trained."""
-    own, found = record.derived(transfers), {}
+    of_this_run, found = record.derived(transfers), {}
     for attempt in record.manifest.attempts:
-        loads = [t for t in own if (t.attempt, t.op, t.is_state) == (attempt.number, LOAD, True)]
+        loads = [
+            t for t in of_this_run if (t.attempt, t.op, t.is_state) == (attempt.number, LOAD, True)
+        ]
         # A script may call `distlog.step` first. One rank's load may fail where another's works.
         if loads := [one for one in loads if not one.step and one.holds != NO_WEIGHTS]:
-            runs = itertools.chain([(record.path, own)], _earlier_runs(record, loads))
+            runs = itertools.chain([(record.path, of_this_run)], _earlier_runs(record, loads))
             saved = next(filter(None, (_origin(loads, *run) for run in runs)), None)
             found[attempt.number] = saved or Origin(path=_likeliest_first(loads)[0].path)
     return found

@@ -66,7 +66,7 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 
 def compare(a: Record, b: Record) -> Comparison:
-    """Of each run's last attempt."""
+    """Compares the two runs' last attempts."""
     splits = split.of_last_attempt(a), split.of_last_attempt(b)
     names = ("median_step_ms", "p95_step_ms", "samples_per_second")
     divided = [

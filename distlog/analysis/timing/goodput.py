@@ -62,9 +62,9 @@ def _kept_until(record: Record, attempt: int) -> tuple[float, str | None]:
     if attempt == numbers[-1] and endings.status(record) not in ("failed", "stopped"):
         return float("inf"), None
     resumed = [origin for n, origin in record.derived(checkpoints.origins).items() if n > attempt]
-    own = [o.step for o in resumed if (o.run, o.attempt) == (record.path.name, attempt)]
-    if own and own[-1] is not None:
-        return own[-1], None
+    resumed_steps = [o.step for o in resumed if (o.run, o.attempt) == (record.path.name, attempt)]
+    if resumed_steps and resumed_steps[-1] is not None:
+        return resumed_steps[-1], None
     # A checkpoint that was deleted later had still kept its steps. The disk is asked only because
     # one that seems overwritten may have been renamed in time.
     saved = last_completed(record, attempt) or next(

@@ -65,7 +65,7 @@ def read_ratio(above: Any, below: Any, use: Use) -> None:
 
 
 def _local_part(tensor: Any) -> Any:
-    """Of a DTensor, where that is the whole. Making it so would take a collective."""
+    """Returns a replicated DTensor's local tensor. Any other DTensor would take a collective."""
     if type(tensor).__name__ == "DTensor" and all(p.is_replicate() for p in tensor.placements):
         return tensor._local_tensor
     return tensor

@@ -27,7 +27,7 @@ def look(timeline: Timeline, seconds: float, is_waiting: bool = False) -> None:
 
 
 def _part_at(frame: FrameType, timeline: Timeline) -> int:
-    """Of the calls that the loop around the steps has made, the outermost known one decides."""
+    """The outermost known call that the training loop has made decides the part."""
     if not getattr(timeline.model(), "training", True):
         return EVALUATION
     part = OTHER

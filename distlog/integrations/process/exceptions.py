@@ -86,7 +86,7 @@ def _causes(report: traceback.TracebackException | None) -> list[str]:
 
 
 def pass_over(error: BaseException) -> None:
-    """For a launcher's report of its ranks' failure, which is no reason for a run of its own."""
+    """Ignores a launcher's report that its ranks failed, which is no reason for a new run."""
     global _last_uncaught
     if not active().place:
         _last_uncaught = id(error)
@@ -120,7 +120,7 @@ def _record_of_thread(event: Any) -> None:
 
 
 def _record_last_error() -> None:
-    """For scripts that replace sys.excepthook."""
+    """Records the uncaught error of a script that has replaced sys.excepthook."""
     if not hasattr(sys, "ps1") and "pytest" not in sys.modules:  # these two set it and go on
         record(getattr(sys, "last_value", None), "uncaught")
 

@@ -44,11 +44,11 @@ class MemorySampler:
         interval = (now - self._began) / _POINTS_A_LIFE if self._began else _LONGEST_SECONDS / 3
         self._due = now + min(max(interval, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         self._headroom = self._limit.headroom()
-        *own, whole = sizes_in("/proc/self/status", "RssAnon", "RssShmem", "VmRSS")
+        *without_files, whole = sizes_in("/proc/self/status", "RssAnon", "RssShmem", "VmRSS")
         point = MemoryPoint(
             us=time.time_ns() // 1000,
             step=steps.number,
-            host_bytes=sum(own) or whole,  # a sandbox's kernel may not tell them apart
+            host_bytes=sum(without_files) or whole,  # a sandbox's kernel may not tell them apart
             workers_bytes=self._of_workers(now),
             available_bytes=self._headroom.available_bytes,
             cuda_allocated_bytes=self._gpu.allocated,
@@ -94,7 +94,9 @@ class MemorySampler:
         if self._is_rising and not found:
             self._is_rising = False
             self._tell("'s memory is no longer rising.")
-        for one in [] if self._is_rising else found:
+        if self._is_rising:
+            return
+        for one in found:
             left = one.left_bytes(self._gpu.limit)
             has_lasted = one.seconds >= _NOTICE_SECONDS
             if left is None or not has_lasted or one.last_bytes - one.first_bytes < _NOTICE_BYTES:

@@ -72,17 +72,17 @@ def _attribute(module: str, name: str) -> str | None:
 
 
 def _digests() -> dict[str, str]:
-    """Of the script, and of the modules in and below its folder."""
+    """Returns the digests of the script, and of the modules in and below its folder."""
     script = _attribute("__main__", "__file__")
     top = os.path.dirname(os.path.abspath(script)) + os.sep if script else None
     files = {name: _attribute(name, "__file__") for name in list(sys.modules)}
-    own = {
+    modules = {
         name: file
         for name, file in files.items()
         if file and top and os.path.abspath(file).startswith(top) and owner_of[file] is OWN
     }
     digests = {}
-    for name, file in list(({"__main__": script} | own).items())[:_MAX_FILES]:
+    for name, file in list(({"__main__": script} | modules).items())[:_MAX_FILES]:
         with ignoring(OSError):
             if file and file.endswith(".py") and name != "__mp_main__":
                 source = Path(file).read_bytes().replace(b"\r\n", b"\n")

@@ -112,7 +112,7 @@ def note_fsdp_replicas(result: object, fsdp: Any, *args: Any, **kwargs: Any) -> 
 
 
 def tensor_group(model: Any) -> tuple[list[int], bool]:
-    """Also says whether the model's first split layer expects the same input on all of it."""
+    """Returns the group's ranks, and whether its first split layer expects one input on all."""
     if built.split:
         for module in model.modules():
             if module in built.split:

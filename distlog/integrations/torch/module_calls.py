@@ -34,7 +34,7 @@ def observe(module: Any, observer: Observer, first: bool = False) -> None:
 
 
 def is_tracing() -> bool:
-    """Also true if torch has changed so that it cannot be told."""
+    """Says whether torch traces this call. The answer is yes if this torch cannot tell."""
     torch = sys.modules["torch"]
     try:
         return bool(
