@@ -40,7 +40,8 @@ def test_torch_compile_makes_the_same_graphs_and_breaks():
     off = python(JOBS / "compiled.py", DISTLOG=None)
     assert results(on.wait().stdout) == results(off.wait().stdout)
     assert len(results(off.stdout)) == len(runpy.run_path(JOBS / "compiled.py")["CASES"])
-    assert "clipping: 0 graphs" not in off.stdout
+    if torch.__version__ >= "2.13":  # older versions may not trace it, with or without distlog
+        assert "clipping: 0 graphs" not in off.stdout
     assert "failed" not in on.stderr
     assert cli_json("show")["unavailable_hooks"] == {}
     names = {event.data["name"] for event in distlog.load().events("torch.model")}

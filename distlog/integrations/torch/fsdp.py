@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from distlog.integrations.torch import root_model
+from distlog.integrations.torch import layout, root_model
 from distlog.recording.integration import Integration
 from distlog.recording.patching import subscribe
 from distlog.recording.torch_versions import FSDP2_STATE
@@ -13,7 +13,8 @@ before_init: list[Callable[[dict[str, Any]], None]] = []
 
 
 def _attach_wrapper(module: Any) -> None:
-    root_model.adopt_after_init(module.FullyShardedDataParallel, before_init)
+    wrapper = module.FullyShardedDataParallel
+    root_model.adopt_after_init(wrapper, before_init, layout.note_fsdp_replicas)
 
 
 def _attach_fully_shard(module: Any) -> None:

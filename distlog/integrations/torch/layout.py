@@ -103,8 +103,9 @@ def _copies(fsdp: Any) -> list[int]:
 
 
 @guarded
-def note_fsdp_replicas(result: object, fsdp: Any, *args: Any, **kwargs: Any) -> None:
-    if fsdp._handle:
+@guarded
+def note_fsdp_replicas(fsdp: Any) -> None:
+    if fsdp._handle and not INTEGRATION.is_disabled:
         flat = fsdp._handle.flat_param
         held = {id(weight) for weight in (flat, *(flat._params or ()))}
         named = [pair for pair in fsdp.module.named_parameters() if id(pair[1]) in held]
@@ -197,14 +198,6 @@ def _takers_of_other_data(groups: dict[str, list[int]]) -> list[int]:
     return data or ([rank] if len(sharing) == dist.get_world_size() else [])
 
 
-def _attach_fsdp(module: Any) -> None:
-    subscribe(module.FullyShardedDataParallel, "__init__", after=note_fsdp_replicas)
-
-
 INTEGRATION = Integration(
-    "torch.layout",
-    {
-        "torch.distributed.tensor.parallel.style": _attach_styles,
-        "torch.distributed.fsdp.fully_sharded_data_parallel": _attach_fsdp,
-    },
+    "torch.layout", {"torch.distributed.tensor.parallel.style": _attach_styles}
 )

@@ -69,8 +69,15 @@ def path_of(module: Any) -> str | None:
     return next((p for model in models() for p, m in model.named_modules() if m is module), None)
 
 
-def adopt_after_init(cls: Any, observers: Sequence[Callable[[dict[str, Any]], None]] = ()) -> None:
-    """Adopts each instance of a wrapper class that keeps the user's model as `module`."""
+def adopt_after_init(
+    cls: Any,
+    observers: Sequence[Callable[[dict[str, Any]], None]] = (),
+    on_built: Callable[[Any], None] = lambda instance: None,
+) -> None:
+    """Adopts each outermost instance of a wrapper class that keeps the user's model as `module`.
+
+    `on_built` is given the nested instances too.
+    """
     of_this_class = Nesting()
 
     def wrapper(original: Any) -> Any:
@@ -80,6 +87,7 @@ def adopt_after_init(cls: Any, observers: Sequence[Callable[[dict[str, Any]], No
                     for observe in observers:
                         observe(arguments_of(original, (self, *args), kwargs))
                 result = original(self, *args, **kwargs)
+            on_built(self)
             if outermost:
                 adopt_wrapper(self, cls.__name__)
             return result

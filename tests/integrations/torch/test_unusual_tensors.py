@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from versions import FSDP2_ON_CPU
 
 import distlog
 from distlog.integrations.torch import checksums, root_model
@@ -271,6 +272,7 @@ def test_a_gans_two_losses_are_told_apart_by_the_gradients_that_they_change(set_
     assert [found["loss"], found["loss_2"]] == [[[step, n] for step in range(4)] for n in (0, 2)]
 
 
+@FSDP2_ON_CPU
 def test_passes_that_leave_no_gradient_to_see_keep_their_models_series():
     def job():
         from torch.distributed.device_mesh import init_device_mesh
