@@ -103,7 +103,6 @@ def _copies(fsdp: Any) -> list[int]:
 
 
 @guarded
-@guarded
 def note_fsdp_replicas(fsdp: Any) -> None:
     if fsdp._handle and not INTEGRATION.is_disabled:
         flat = fsdp._handle.flat_param
