@@ -6,6 +6,7 @@ from made_up import MadeUp, at
 from distlog.analysis.findings import examine
 from distlog.analysis.record import Record
 from distlog.events import hardware, job
+from distlog.events.collectives import CREATION, Group
 from distlog.events.hardware import DeviceReport, Gpu, GpusInUse
 
 LAUNCH_FAILURE = "CUDA error: unspecified launch failure"
@@ -103,6 +104,13 @@ def test_a_port_can_end_only_a_job_of_several_hosts(hosts, severity):
         made.raises(rank, TIMEOUT, type="DistBackendError", state=at(3, waiting=True))
     [fault] = [f for f in diagnosis(made).findings if f.code == "hardware_fault"]
     assert fault.severity == severity and fault.summary.startswith("port mlx5_0:1 on host-")
+
+
+def test_a_job_on_gloo_has_no_gpus_to_sample():
+    made = MadeUp().add(Group(number=0, name="0", ranks="0-1", backend="", holds=CREATION))
+    made.add(Group(number=1, name="0", ranks="0-1", backend="gloo"))
+    [check] = [check for check in diagnosis(made).checked if check.code == "hardware_fault"]
+    assert (check.outcome, check.reason) == ("clear", "no rank was seen to use an NVIDIA GPU")
 
 
 def test_the_check_is_clear_only_if_each_gpu_was_sampled():

@@ -138,7 +138,8 @@ def _sampled_gpus(record: Record) -> facts.Lack | None:
     attempt = record.manifest.attempts[-1].number
     latest = {rank: e.data.uuids for e in record.typed(GpusInUse, attempt) for rank in e.ranks}
     used = {uuid for uuids in latest.values() for uuid in uuids}
-    has_gpu_group = any(only_enqueues(e.data.backend) for e in record.typed(Group, attempt))
+    backends = {event.data.backend for event in record.typed(Group, attempt)}
+    has_gpu_group = any(map(only_enqueues, backends - {""}))  # a group's creation has no backend
     gpus = {event.data.uuid: event.data for event in record.typed(Gpu, attempt)}
     return (
         facts.attached(record, INTEGRATION_NAME)
