@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from agents import verdict
-from launching import JOBS, alarms, cli, forked, messages, python, script, torchrun
+from launching import JOBS, alarms, cli, cli_json, forked, messages, python, script, torchrun
 
 import distlog
 from distlog.testing import run_ranks
@@ -169,7 +169,9 @@ def test_a_log_too_long_to_merge_in_time_still_ends_with_its_verdict():
     assert verdict(job).count("raised before the first step: ValueError: the last row") == 1
     next(Path("runs").glob("*/events.parquet")).unlink()
     assert "the last row is empty" in cli("doctor", code=1)
-    assert "not checked: feature_order" in cli("doctor", code=1)
+    checked = {check["code"]: check for check in cli_json("doctor", code=1)["checked"]}
+    assert checked["feature_order"]["outcome"] == "unknown"
+    assert "not merged yet" in checked["feature_order"]["reason"]
     assert not list(Path("runs").glob("*/events.parquet"))
 
 
