@@ -10,6 +10,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 READY := $(VENV)/.ready
 FRAMEWORKS := $(VENV)/frameworks
+PROGRAMS := $(VENV)/programs
 GPU_VENV ?= .venv-gpu
 GPU_PYTHON := $(abspath $(GPU_VENV))/bin/python
 # Python keeps the bytecode of what the tests import. pip would compile all of torch.
@@ -17,7 +18,7 @@ ON_FAKE_GPUS := env -u PYTHONDONTWRITEBYTECODE tests/fake_gpu/run "$(GPU_PYTHON)
 SITE := "import site; print(site.getsitepackages()[0])"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test gpu lint bench compat env gpu-env frameworks compiled
+.PHONY: demo quick test gpu lint bench compat programs env gpu-env frameworks compiled
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
@@ -45,6 +46,9 @@ bench: compiled
 compat:
 	tests/compat.sh
 
+programs: $(PROGRAMS)/.ready compiled
+	"$(PROGRAMS)/bin/python" -m pytest tests/programs
+
 env: $(READY)
 
 gpu-env: $(GPU_VENV)/.ready
@@ -65,15 +69,26 @@ $(READY): pyproject.toml distlog.pth $(wildcard components/*.py)
 	$(PIP) --no-warn-conflicts -e ".[torchx,dev]"
 	touch "$@"
 
-# In an environment on top of the other, since DuckDB and TorchRec import what these bring along.
+# Frameworks and programs each get an environment on top of the main one, since DuckDB and TorchRec
+# import what they bring along.
+define environment_on_top
+"$(BIN)/python" -m venv --without-pip "$(@D)"
+echo "import site; site.addsitedir('$$("$(BIN)/python" -c $(SITE))')" \
+	>"$$("$(@D)/bin/python" -c $(SITE))/below.pth"
+endef
+
 # The older torchmetrics imports all of transformers, and Ray takes opentelemetry-proto for the API.
 $(FRAMEWORKS)/.ready: | $(READY)
-	"$(BIN)/python" -m venv --without-pip "$(FRAMEWORKS)"
-	echo "import site; site.addsitedir('$$("$(BIN)/python" -c $(SITE))')" \
-		>"$$("$(FRAMEWORKS)/bin/python" -c $(SITE))/below.pth"
+	$(environment_on_top)
 	"$(FRAMEWORKS)/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts \
 		torch==$(TORCH) lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0 "ray[train]==2.61.0" \
 		torchmetrics==1.9.0 wandb==0.32.0 opentelemetry-api
+	touch "$@"
+
+$(PROGRAMS)/.ready: | $(READY)
+	$(environment_on_top)
+	"$(PROGRAMS)/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts \
+		torch==$(TORCH) torchtitan==0.2.2 deepspeed==0.20.4 datasets==5.2.0 tokenizers==0.22.2
 	touch "$@"
 
 # The last step builds the fake GPUs' libraries, and compiles most of what the tests import.

@@ -16,6 +16,7 @@ gc.set_threshold(50_000)  # as there
 GPU_TESTS = Path(__file__).parent / "gpu"
 ON_FAKE_GPUS = "FAKE_GPU_STATE" in os.environ  # as under `make gpu`
 collect_ignore = [] if ON_FAKE_GPUS else ["gpu"]
+collect_ignore.append("programs")  # `make programs` names this folder, which collects it
 
 # These test logic on made-up records, and `make quick` runs them.
 LOGIC = ("analysis", "cli", "events", "export", "merge", "released", "store", "transport")
