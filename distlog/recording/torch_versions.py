@@ -19,6 +19,8 @@ FSDP2_STATE = (
     "torch.distributed.fsdp._fully_shard._fsdp_state",
     "torch.distributed._composable.fsdp._fsdp_state",
 )
+# torch 2.5 lacks the first, and later versions keep its `fully_shard` module as an alias.
+FSDP2_API = ("torch.distributed.fsdp._fully_shard._fully_shard", FSDP2_STATE[1])
 _LOST_PUSH_SECONDS = 2
 _MOST_LOST_PUSHES = 5  # in a row; more means that a stranger has moved the counter
 

@@ -1,5 +1,6 @@
 """Real torchrun agents: their verdicts, their signals and their disk."""
 
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -86,7 +87,9 @@ def test_a_directory_that_cannot_be_written_costs_one_warning_and_one_count():
     Path("go").touch()
     job = torchrun(COUNTING, DISTLOG_DIR="go/runs").wait()
     assert sorted(job.stdout.splitlines()) == sorted(lines(0) + lines(1))
-    assert verdict(job).count("cannot write") == verdict(job).count("ranks dropped 40") == 1
+    [dropped] = re.findall(r"ranks dropped (\d+) events", verdict(job))
+    # The ranks print 400 lines, and each has a few events of distlog's.
+    assert verdict(job).count("cannot write") == 1 and 400 < int(dropped) < 420
 
 
 def test_a_deleted_run_still_gets_its_verdict():

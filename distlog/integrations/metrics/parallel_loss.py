@@ -11,6 +11,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, after_eager, between_graphs, wrap, wrap_family
 from distlog.recording.recorder import active
+from distlog.recording.torch_versions import FSDP2_API
 
 _summed_over: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()  # by module
 
@@ -47,7 +48,7 @@ def _see_loss(loss: Any, schedule: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _attach_fsdp(module: Any) -> None:
-    if hasattr(module.FSDPModule, "set_gradient_divide_factor"):  # from torch 2.8
+    if hasattr(getattr(module, "FSDPModule", None), "set_gradient_divide_factor"):  # from torch 2.8
         wrap(module.FSDPModule, "set_gradient_divide_factor", after(_see_divisor))
 
 
@@ -65,6 +66,6 @@ INTEGRATION = Integration(
     "metrics.parallel_loss",
     {
         "torch.distributed.pipelining.schedules": _attach_schedules,
-        "torch.distributed.fsdp._fully_shard._fully_shard": _attach_fsdp,
+        FSDP2_API: _attach_fsdp,
     },
 )

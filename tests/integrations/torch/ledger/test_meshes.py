@@ -11,8 +11,8 @@ from ddp_job import Net, batches, once, train, wait_for_data
 from launching import alarms, cause, cli_json, told
 from on_gpus import on_gpus
 from torch import nn
+from torch.distributed._composable.fsdp import fully_shard  # its only path in torch 2.5
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.flop_counter import FlopCounterMode
 
