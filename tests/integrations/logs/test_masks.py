@@ -224,7 +224,9 @@ def test_a_captured_warning_stays_masked():
         warnings.simplefilter("always")
         warnings.warn(f"{CARD} expires soon", stacklevel=1)
 
-    assert messages(recorded(job)) == ["UserWarning: *** expires soon"]
+    [message] = messages(recorded(job))
+    # An old plotly, once it is imported, changes the space in every warning's format.
+    assert message.split() == ["UserWarning:", "***", "expires", "soon"]
 
 
 def test_extra_fields_stay_masked():
