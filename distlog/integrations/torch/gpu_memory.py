@@ -28,14 +28,17 @@ def _uses_gpu() -> bool:
     return getattr(sys.modules.get("torch.cuda"), "_initialized", False)
 
 
-def of_fullest_gpu() -> Figures | None:
-    """Only the job's thread may call this."""
+def of_each_gpu() -> list[Figures]:
+    """Returns none if the job has no allocator with figures. Only its thread may call this."""
     cuda: Any = sys.modules.get("torch.cuda")
     if not _uses_gpu() or cuda.get_allocator_backend() not in _ALLOCATORS_WITH_FIGURES:
-        return None
+        return []
     # The current device is GPU 0 in a job that never calls `set_device`. This makes no context.
-    by_device = [_figures(cuda, device) for device in range(cuda.device_count())]
-    return max(by_device, key=lambda figures: figures.reserved_bytes)
+    return [_figures(cuda, device) for device in range(cuda.device_count())]
+
+
+def of_fullest_gpu() -> Figures | None:
+    return max(of_each_gpu(), key=lambda figures: figures.reserved_bytes, default=None)
 
 
 def _figures(cuda: Any, device: int) -> Figures:

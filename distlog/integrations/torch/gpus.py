@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from distlog.events.hardware import INTEGRATION_NAME, GpusInUse
+from distlog.integrations.torch import gpu_memory
 from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -18,7 +19,6 @@ from distlog.store import gpu_notes
 
 _LOOKED_AT_STEPS = 3  # by then a job has put its model and batches where they stay
 _LEAST_SHARE = 0.25  # of the rank's fullest GPU; less is a stray tensor, as on GPU 0
-_ALLOCATORS_WITH_FIGURES = ("native", "cudaMallocAsync")
 _uuids: list[str] = []
 
 
@@ -39,14 +39,12 @@ def _note_chosen_device(*args: Any, **kwargs: Any) -> None:
 @guarded
 def _note_filled_devices() -> None:
     """Asks the allocator, since a job need never call `set_device`."""
-    steps, cuda = active().steps, sys.modules["torch.cuda"]
+    steps = active().steps
     if steps.count + 1 >= _LOOKED_AT_STEPS:
         steps.before_step = [call for call in steps.before_step if call is not _note_filled_devices]
-    if cuda.is_initialized() and cuda.get_allocator_backend() in _ALLOCATORS_WITH_FIGURES:
-        stats = map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))
-        sizes = [of_device["reserved_bytes"]["all"]["current"] for of_device in stats]
-        if any(sizes):
-            _note([at for at, size in enumerate(sizes) if size >= max(sizes) * _LEAST_SHARE])
+    sizes = [figures.reserved_bytes for figures in gpu_memory.of_each_gpu()]
+    if any(sizes):
+        _note([at for at, size in enumerate(sizes) if size >= max(sizes) * _LEAST_SHARE])
 
 
 def _note(devices: list[int]) -> None:
