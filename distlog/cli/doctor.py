@@ -1,7 +1,7 @@
 import click
 
 from distlog.analysis.failures import endings
-from distlog.analysis.findings import CLEAR, UNKNOWN, Checked, examine, quick_diagnosis
+from distlog.analysis.findings import UNKNOWN, Checked, examine, quick_diagnosis
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.wording import listing
@@ -28,9 +28,12 @@ def command(run: str | None, as_json: bool) -> int:
 
 
 def _print_checked(checked: list[Checked]) -> None:
-    if clear := [check.code for check in checked if check.outcome == CLEAR and not check.reason]:
+    if clear := [check for check in checked if check.compared]:
         click.echo()
-        terminal.say(f"checked, and clear: {', '.join(clear)}.", dim=True)
+        terminal.say("checked, and clear:", dim=True)
+        width = max(len(check.code) for check in clear)
+        for check in clear:
+            terminal.say(check.compared, f"  {check.code:{width}}  ", dim=True)
     unknown = [check for check in checked if check.outcome == UNKNOWN]
     for reason in dict.fromkeys(check.reason for check in unknown):
         codes = listing(check.code for check in unknown if check.reason == reason)

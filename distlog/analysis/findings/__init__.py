@@ -1,5 +1,6 @@
 """Each folder answers one question of the user's. A module's `CHECK` is found without a list."""
 
+import collections
 import functools
 import importlib
 import pkgutil
@@ -8,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from distlog.analysis.findings.check import CannotTell, Check, Stage
-from distlog.analysis.findings.facts import Fact, Lack, whole_record
+from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
+from distlog.analysis.findings.facts import whole_record
 from distlog.analysis.findings.failed import hardware_fault, restart_advice
 from distlog.analysis.findings.failed.driver_notes import add_driver_notes
 from distlog.analysis.findings.failed.effects import spare_victims
@@ -29,6 +30,7 @@ class Checked(msgspec.Struct):
     code: str
     outcome: str
     reason: str = ""  # why it is unknown, or why there was nothing to look at
+    compared: str = ""  # what a clear check looked at
 
 
 class Diagnosis(msgspec.Struct):
@@ -83,53 +85,55 @@ def _failures_of(record: Record) -> list[Finding]:
 
 def _run_checks(record: Record, last_stage: Stage) -> Diagnosis:
     findings: list[Finding] = []
-    checked: dict[str, Checked] = {}  # two checks may look for one code
+    by_code = collections.defaultdict(list)  # several checks may look for one code
     for check in all_checks():
-        if check.stage > last_stage:
-            checked |= {code: Checked(code, UNKNOWN, _NOT_MERGED) for code in check.codes}
-            continue
-        failure, lacks = "", {}
-        try:
-            for finding in check.find(record):
-                if finding not in findings:  # two models may share one mistake
-                    findings.append(finding)
-            if last_stage < Stage.RECORD:  # an excerpt can show a fault, but cannot rule one out
-                raise CannotTell(_NOT_MERGED)
-            lacks = {code: _first_lack(record, needs) for code, needs in check.codes.items()}
-        except CannotTell as error:
-            failure = str(error)
-        except RunError:  # the run itself cannot be read
-            raise
-        except Exception as error:  # odd or damaged data must not cost the other findings
-            failure = _failure_text(error)
-            findings.append(_not_checked(check.codes, failure))
-        for code in check.codes:
-            outcome = _outcome(code, findings, Lack(failure) if failure else lacks[code])
-            checked[code] = max(checked.get(code, outcome), outcome, key=_weight)
+        for checked in _run_check(record, check, last_stage, findings):
+            by_code[checked.code].append(checked)
     spare_victims(findings)
     hardware_fault.mark_effects(findings)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))
-    return Diagnosis(findings, list(checked.values()))
+    found = {finding.code for finding in findings}
+    outcomes = [Checked(c, FOUND) if c in found else _joined(by_code[c]) for c in by_code]
+    return Diagnosis(findings, outcomes)
 
 
-def _first_lack(record: Record, needs: tuple[Fact, ...]) -> Lack | None:
-    for fact in (*needs, whole_record):
+def _run_check(
+    record: Record, check: Check, last_stage: Stage, findings: list[Finding]
+) -> list[Checked]:
+    """Adds to `findings`, and says for each code what it would mean that none was found."""
+    reason = _NOT_MERGED
+    try:
+        if check.stage <= last_stage:
+            for finding in check.find(record):
+                if finding not in findings:  # two models may share one mistake
+                    findings.append(finding)
+        if last_stage == Stage.RECORD:  # an excerpt can show a fault, but cannot rule one out
+            return [_unless_found(record, code, scope) for code, scope in check.codes.items()]
+    except CannotTell as error:
+        reason = str(error)
+    except RunError:  # the run itself cannot be read
+        raise
+    except Exception as error:  # odd or damaged data must not cost the other findings
+        reason = _failure_text(error)
+        findings.append(_not_checked(check.codes, reason))
+    return [Checked(code, UNKNOWN, reason) for code in check.codes]
+
+
+def _unless_found(record: Record, code: str, scope: Scope) -> Checked:
+    for fact in (*scope.needs, whole_record):
         if lack := record.derived(fact):
-            return lack
-    return None
+            return Checked(code, CLEAR if lack.is_needless else UNKNOWN, lack.reason)
+    compared = scope.compared if isinstance(scope.compared, str) else scope.compared(record)
+    return Checked(code, CLEAR, compared=compared)
 
 
-def _outcome(code: str, findings: list[Finding], lack: Lack | None) -> Checked:
-    if any(finding.code == code for finding in findings):
-        return Checked(code, FOUND)
-    if not lack:
-        return Checked(code, CLEAR)
-    return Checked(code, CLEAR if lack.is_needless else UNKNOWN, lack.reason)
-
-
-def _weight(checked: Checked) -> tuple[int, bool]:
-    """Where two checks share a code, the worse outcome counts, and then the check that looked."""
-    return (CLEAR, UNKNOWN, FOUND).index(checked.outcome), not checked.reason
+def _joined(outcomes: list[Checked]) -> Checked:
+    """A code is clear only if none of its checks is unknown, and names all that they compared."""
+    if unknown := [checked for checked in outcomes if checked.outcome == UNKNOWN]:
+        return unknown[0]
+    if compared := dict.fromkeys(checked.compared for checked in outcomes if checked.compared):
+        return Checked(outcomes[0].code, CLEAR, compared="; ".join(compared))
+    return outcomes[0]
 
 
 def _failure_text(error: Exception) -> str:

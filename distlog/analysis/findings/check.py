@@ -30,9 +30,16 @@ class CannotTell(Exception):
     """A check raises this, with the reason, if it has its facts and they allow two readings."""
 
 
+class Scope(NamedTuple):
+    """What a check needs in order to call a code clear, and what it has looked at if it does."""
+
+    # They are asked in order, up to the first that is lacking.
+    needs: tuple[Fact, ...]
+    # A few words, such as "no two ranks had equal batches, in 41 sampled steps".
+    compared: str | Callable[[Record], str]
+
+
 class Check(NamedTuple):
     stage: Stage
-    find: Callable[[Record], Iterable[Finding]]
-    # Each code that it can find, with the facts that it needs to call that code clear. They are
-    # asked in order, up to the first that is lacking. `find` runs even so, on whatever is there.
-    codes: Mapping[str, tuple[Fact, ...]]
+    find: Callable[[Record], Iterable[Finding]]  # it runs on whatever is there, even if facts lack
+    codes: Mapping[str, Scope]  # each code that it can find

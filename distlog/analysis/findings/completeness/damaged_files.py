@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from stat import S_ISREG
 
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, size
@@ -62,4 +62,4 @@ def _problem(record: Record, name: str, path: str) -> str | None:
     return None
 
 
-CHECK = Check(Stage.RECORD, find, {"incomplete": ()})
+CHECK = Check(Stage.RECORD, find, {"incomplete": Scope((), "no file is damaged")})

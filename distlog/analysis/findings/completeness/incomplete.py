@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.failures import endings
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed import failure
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
@@ -169,4 +169,4 @@ def _unreadable_events(record: Record) -> Iterator[_Gap]:
         )
 
 
-CHECK = Check(Stage.RECORD, find, {"incomplete": ()})
+CHECK = Check(Stage.RECORD, find, {"incomplete": Scope((), "every rank's events arrived")})

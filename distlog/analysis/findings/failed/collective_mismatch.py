@@ -8,7 +8,7 @@ from distlog.analysis.collectives.history import Slip
 from distlog.analysis.collectives.rank_calls import Call
 from distlog.analysis.collectives.reading import Difference
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
@@ -153,5 +153,11 @@ def _calls(sites: list[CallSite]) -> str:
 
 
 CHECK = Check(
-    Stage.DISAGREEMENT, find, {"collective_mismatch": (facts.several_ranks, facts.collectives)}
+    Stage.DISAGREEMENT,
+    find,
+    {
+        "collective_mismatch": Scope(
+            (facts.several_ranks, facts.collectives), "the ranks issued the same collectives"
+        )
+    },
 )

@@ -6,7 +6,7 @@ from distlog.analysis.collectives import reading
 from distlog.analysis.failures import endings
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed import crash, hang, killed, launch, no_plan
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, NOTE, Finding
@@ -104,9 +104,11 @@ CHECK = Check(
     Stage.FAILURE,
     find,
     {
-        "crash": (facts.exceptions, facts.endings),
-        "killed": (facts.endings,),
-        "hang": (facts.stack_samples, facts.endings),
-        "no_plan": (facts.planner_calls,),
+        "crash": Scope(
+            (facts.exceptions, facts.endings), "no rank raised an error or exited with one"
+        ),
+        "killed": Scope((facts.endings,), "no rank ended by a signal"),
+        "hang": Scope((facts.stack_samples, facts.endings), "the job never stood still"),
+        "no_plan": Scope((facts.planner_calls,), "the planner found a plan"),
     },
 )

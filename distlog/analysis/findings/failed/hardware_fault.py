@@ -8,7 +8,7 @@ from distlog.analysis.failures import endings
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed import failure
 from distlog.analysis.findings.failed.restarts import in_its_attempt, was_an_error
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
@@ -149,4 +149,6 @@ def _sampled_gpus(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(Stage.HARDWARE, find, {CODE: (_sampled_gpus,)})
+CHECK = Check(
+    Stage.HARDWARE, find, {CODE: Scope((_sampled_gpus,), "no GPU, link or port reported a fault")}
+)

@@ -7,7 +7,7 @@ from distlog.analysis.failures.gpu_memory import Figures, Growth
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.failures.stack_text import user_line
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed import crash
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
@@ -164,4 +164,12 @@ def _advice(figures: Figures, holdings: GpuHoldings | None, growth: Growth | Non
     return "Use a smaller batch or model, or shard the model over more GPUs."
 
 
-CHECK = Check(Stage.EXHAUSTION, find, {"out_of_memory": (facts.exceptions, facts.endings)})
+CHECK = Check(
+    Stage.EXHAUSTION,
+    find,
+    {
+        "out_of_memory": Scope(
+            (facts.exceptions, facts.endings), "no rank ended with a GPU out of memory"
+        )
+    },
+)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.evictions import ShardUse, TableEvictions, evictions
@@ -97,5 +97,10 @@ def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str)
 CHECK = Check(
     Stage.MODEL_QUALITY,
     find,
-    {"zch_overflow": (facts.zch_slots,), "eviction_churn": (facts.eviction_passes,)},
+    {
+        "zch_overflow": Scope((facts.zch_slots,), "the ZCH tables had slots for their ids"),
+        "eviction_churn": Scope(
+            (facts.eviction_passes,), "no table evicted most of its rows again and again"
+        ),
+    },
 )

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding
 from distlog.analysis.findings.setup import feature_types
 from distlog.analysis.record import Record
@@ -109,4 +109,12 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
     )
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"feature_order": (facts.feature_keys,)})
+CHECK = Check(
+    Stage.BAD_DATA,
+    find,
+    {
+        "feature_order": Scope(
+            (facts.feature_keys,), "the ranks gave their features in the same order"
+        )
+    },
+)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing
@@ -48,4 +48,8 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"id_out_of_range": (facts.table_inputs,)})
+CHECK = Check(
+    Stage.BAD_DATA,
+    find,
+    {"id_out_of_range": Scope((facts.table_inputs,), "every sampled id was within its table")},
+)

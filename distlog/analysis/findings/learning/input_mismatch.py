@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.layout import axes
 from distlog.analysis.layout.axes import Layout
@@ -111,4 +111,12 @@ def _shared_batches(record: Record) -> facts.Lack | None:
     ) or facts.require(all(compared), "the ranks that share layers may rightly get different input")
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"input_mismatch": (facts.several_ranks, _shared_batches)})
+CHECK = Check(
+    Stage.BAD_DATA,
+    find,
+    {
+        "input_mismatch": Scope(
+            (facts.several_ranks, _shared_batches), "the ranks that share a batch had the same one"
+        )
+    },
+)

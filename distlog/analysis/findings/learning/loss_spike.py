@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import Metric, MetricSeries, each_series, losses
@@ -121,4 +121,6 @@ def _finding(loss: Metric, spikes: list[_Spike]) -> Finding:
     )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"loss_spike": (facts.loss,)})
+CHECK = Check(
+    Stage.MODEL_QUALITY, find, {"loss_spike": Scope((facts.loss,), "the loss made no jump")}
+)

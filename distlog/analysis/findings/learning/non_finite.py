@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.tensors.order import by_label
@@ -185,4 +185,12 @@ def _checked_outputs(record: Record) -> facts.Lack | None:
     return facts.attached(record, "torch.root_model", "torch.finiteness")
 
 
-CHECK = Check(Stage.BAD_DATA, find, {"non_finite": (facts.loss, _checked_outputs)})
+CHECK = Check(
+    Stage.BAD_DATA,
+    find,
+    {
+        "non_finite": Scope(
+            (facts.loss, _checked_outputs), "no loss or sampled output was NaN or infinite"
+        )
+    },
+)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.metrics import METRICS, Metric, losses, skipped_steps
@@ -198,4 +198,12 @@ def _trained_weights(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": (_trained_weights,)})
+CHECK = Check(
+    Stage.MODEL_QUALITY,
+    find,
+    {
+        "not_learning": Scope(
+            (_trained_weights,), "the weights that an optimizer holds have changed"
+        )
+    },
+)

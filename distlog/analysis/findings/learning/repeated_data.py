@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.batches import BATCHES
@@ -180,4 +180,12 @@ def _data_parallel_groups(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"repeated_data": (facts.batches, _data_parallel_groups)})
+CHECK = Check(
+    Stage.MODEL_QUALITY,
+    find,
+    {
+        "repeated_data": Scope(
+            (facts.batches, _data_parallel_groups), "no two ranks had equal batches"
+        )
+    },
+)

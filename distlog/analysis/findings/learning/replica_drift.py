@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import CannotTell, Check, Stage
+from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
@@ -210,5 +210,11 @@ def _updated_replicas(record: Record) -> facts.Lack | None:
 
 
 CHECK = Check(
-    Stage.MODEL_QUALITY, find, {"replica_drift": (facts.several_ranks, _updated_replicas)}
+    Stage.MODEL_QUALITY,
+    find,
+    {
+        "replica_drift": Scope(
+            (facts.several_ranks, _updated_replicas), "the replicas' weights stayed equal"
+        )
+    },
 )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import SourcedPlan, plans_in_use
 from distlog.analysis.record import Record
@@ -125,4 +125,12 @@ def _other_settings(fused: dict[str, AllocatedShard], dense: list[Optimizer]) ->
         )
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": (facts.table_inputs,)})
+CHECK = Check(
+    Stage.MODEL_QUALITY,
+    find,
+    {
+        "not_learning": Scope(
+            (facts.table_inputs,), "the tables that were looked up have a rate above 0"
+        )
+    },
+)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import SourcedPlan, plans_in_use
 from distlog.analysis.plans.shapes import RankTotal, Table, of_rank, on_device, total
@@ -116,5 +116,12 @@ def _advice(sourced: SourcedPlan, tables: list[Table], worst: RankTotal) -> str:
 
 
 CHECK = Check(
-    Stage.MEMORY, find, {"memory_underestimated": (facts.planner_calls, facts.table_memory)}
+    Stage.MEMORY,
+    find,
+    {
+        "memory_underestimated": Scope(
+            (facts.planner_calls, facts.table_memory),
+            "the tables took about the memory that the planner estimated",
+        )
+    },
 )

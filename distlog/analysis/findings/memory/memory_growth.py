@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
@@ -58,4 +58,8 @@ def _finding(rises: list[Rise]) -> Finding:
     )
 
 
-CHECK = Check(Stage.MEMORY, find, {"memory_growth": (facts.memory_series,)})
+CHECK = Check(
+    Stage.MEMORY,
+    find,
+    {"memory_growth": Scope((facts.memory_series,), "no rank's memory kept growing")},
+)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, size
@@ -46,4 +46,12 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(Stage.MEMORY, find, {"not_on_meta": (facts.sharded_tables,)})
+CHECK = Check(
+    Stage.MEMORY,
+    find,
+    {
+        "not_on_meta": Scope(
+            (facts.sharded_tables,), "no large table was built whole before it was sharded"
+        )
+    },
+)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.ids import TableIds, table_ids
@@ -65,4 +65,8 @@ def _finding(record: Record, tables: list[TableIds], too: str, advice: str) -> F
     )
 
 
-CHECK = Check(Stage.MEMORY, find, {"table_size": (facts.id_profiles,)})
+CHECK = Check(
+    Stage.MEMORY,
+    find,
+    {"table_size": Scope((facts.id_profiles,), "the tables' sizes fit the ids that were seen")},
+)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
@@ -58,4 +58,12 @@ def _near_miss(name: str, tables: list[TableConfig]) -> str | None:
     return by_lower[close[0]] if close else None
 
 
-CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": (facts.planner_calls,)})
+CHECK = Check(
+    Stage.PLANNER_INPUTS,
+    find,
+    {
+        "unused_constraint": Scope(
+            (facts.planner_calls,), "every constraint that the planner was given names a table"
+        )
+    },
+)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
@@ -55,4 +55,12 @@ def find(record: Record) -> Iterator[Finding]:
         )
 
 
-CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": (facts.planner_calls,)})
+CHECK = Check(
+    Stage.PLANNER_INPUTS,
+    find,
+    {
+        "unused_constraint": Scope(
+            (facts.planner_calls,), "no constraint of DISTLOG_CONSTRAINTS went unused"
+        )
+    },
+)

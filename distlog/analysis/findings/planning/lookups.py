@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
 from distlog.analysis.plans.balance import Skew, avoidable_skew
@@ -157,7 +157,12 @@ CHECK = Check(
     Stage.SPEED,
     find,
     {
-        "pooling_mismatch": (facts.planner_calls, facts.table_inputs),
-        "imbalance": (facts.table_inputs,),
+        "pooling_mismatch": Scope(
+            (facts.planner_calls, facts.table_inputs),
+            "the planner assumed about as many ids a sample as the batches had",
+        ),
+        "imbalance": Scope(
+            (facts.table_inputs,), "no rank served far more lookups than the others"
+        ),
     },
 )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
 from distlog.analysis.record import Record
@@ -102,5 +102,12 @@ def _batch(plan: Plan) -> Iterator[_Mismatch]:
 
 
 CHECK = Check(
-    Stage.PLANNER_INPUTS, find, {"topology_mismatch": (facts.planner_calls, facts.sharded_tables)}
+    Stage.PLANNER_INPUTS,
+    find,
+    {
+        "topology_mismatch": Scope(
+            (facts.planner_calls, facts.sharded_tables),
+            "the plan was made for the ranks and devices that the job had",
+        )
+    },
 )

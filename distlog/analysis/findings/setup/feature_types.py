@@ -7,7 +7,7 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.sides import minority
@@ -66,4 +66,8 @@ def _first_split(events: list[Typed[Features]]) -> Finding | None:
     return None
 
 
-CHECK = Check(Stage.SET_UP, find, {"feature_order": (facts.feature_keys,)})
+CHECK = Check(
+    Stage.SET_UP,
+    find,
+    {"feature_order": Scope((facts.feature_keys,), "the ranks' features have the same types")},
+)

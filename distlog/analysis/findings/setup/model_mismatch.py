@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.sides import minority
@@ -103,4 +103,13 @@ def _words(weight: Weight) -> str:
     return f"{'frozen ' if weight.role == FROZEN else ''}{weight.dtype} {weight.shape}"
 
 
-CHECK = Check(Stage.SET_UP, find, {"model_mismatch": (facts.several_ranks, facts.replicas)})
+CHECK = Check(
+    Stage.SET_UP,
+    find,
+    {
+        "model_mismatch": Scope(
+            (facts.several_ranks, facts.replicas),
+            "the replicas have the same weights, shapes and types",
+        )
+    },
+)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.sides import minority
 from distlog.analysis.record import Record
@@ -102,4 +102,12 @@ def find(record: Record) -> Iterator[Finding]:
             return
 
 
-CHECK = Check(Stage.SET_UP, find, {"plan_mismatch": (facts.several_ranks, facts.sharded_tables)})
+CHECK = Check(
+    Stage.SET_UP,
+    find,
+    {
+        "plan_mismatch": Scope(
+            (facts.several_ranks, facts.sharded_tables), "the ranks applied the same sharding plan"
+        )
+    },
+)

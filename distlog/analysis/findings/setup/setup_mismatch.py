@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.findings.sides import minority
 from distlog.analysis.record import Record
@@ -162,4 +162,12 @@ def _setups_of_nodes(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(Stage.SET_UP, find, {"setup_mismatch": (_setups_of_nodes,)})
+CHECK = Check(
+    Stage.SET_UP,
+    find,
+    {
+        "setup_mismatch": Scope(
+            (_setups_of_nodes,), "the nodes have the same script, arguments, versions and settings"
+        )
+    },
+)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, times
@@ -138,4 +138,8 @@ def _advice(loader: Loader | None) -> str:
     return "Make reading a sample faster, or give the DataLoader more workers if cores are free."
 
 
-CHECK = Check(Stage.SPEED, find, {"input_bound": (facts.data_waits,)})
+CHECK = Check(
+    Stage.SPEED,
+    find,
+    {"input_bound": Scope((facts.data_waits,), "little of a step went on waiting for data")},
+)

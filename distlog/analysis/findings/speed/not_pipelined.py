@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.plans.shapes import total
@@ -66,4 +66,13 @@ def _advice(module: str, source: str | None) -> str:
     return f"Move {source} into the data loader, and pass the batch's field as it is: {call}."
 
 
-CHECK = Check(Stage.SPEED, find, {"not_pipelined": (facts.traced_pipeline, facts.sharded_tables)})
+CHECK = Check(
+    Stage.SPEED,
+    find,
+    {
+        "not_pipelined": Scope(
+            (facts.traced_pipeline, facts.sharded_tables),
+            "the pipeline took on every sharded module",
+        )
+    },
+)

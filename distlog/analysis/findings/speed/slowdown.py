@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, times
@@ -204,4 +204,6 @@ _NAMES = {DATA: "waiting for data", OTHER: "code outside the model"}
 _NAMES |= {part: PARTS[part] for part in (COMMUNICATION, COMPUTE)}
 
 
-CHECK = Check(Stage.SLOWDOWN, find, {"slowdown": (facts.step_times,)})
+CHECK = Check(
+    Stage.SLOWDOWN, find, {"slowdown": Scope((facts.step_times,), "the steps did not get slower")}
+)

@@ -8,7 +8,7 @@ from distlog.analysis.collectives import history, reading
 from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
 from distlog.analysis.failures import endings
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.findings.speed.throttling import with_gpu_cause
 from distlog.analysis.record import Record
@@ -239,4 +239,8 @@ def _waits_of_peers(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(Stage.SPEED, find, {"straggler": (facts.several_ranks, _waits_of_peers)})
+CHECK = Check(
+    Stage.SPEED,
+    find,
+    {"straggler": Scope((facts.several_ranks, _waits_of_peers), "no rank kept the others waiting")},
+)
