@@ -19,7 +19,7 @@ _SIZES: dict[str, Callable[[MemoryPoint], int | None]] = {
     WORKERS: lambda point: point.workers_bytes,
     CUDA: lambda point: point.cuda_allocated_bytes,
 }
-_LEAST_POINTS, _LEAST_SECONDS = 8, 3  # a shorter series shows no trend
+LEAST_POINTS, LEAST_SECONDS = 8, 3  # a shorter series shows no trend
 _QUARTERS = 4
 _STEADY = 0.4  # the slowest quarter's rate over the median
 
@@ -65,9 +65,9 @@ def _growth(kind: str, points: Sequence[MemoryPoint], sizes: Sequence[int]) -> G
     floor = list(itertools.accumulate(reversed(sizes), min))[::-1]
     times = [point.us / 1e6 for point in points]
     span = times[-1] - times[0]
-    while span >= _LEAST_SECONDS:
+    while span >= LEAST_SECONDS:
         start = next(place for place, time in enumerate(times) if time >= times[-1] - span)
-        if len(times) - start < _LEAST_POINTS:
+        if len(times) - start < LEAST_POINTS:
             break
         if rate := _steady_rate(times, floor, start):
             start = _onset(times, floor, start, rate)
@@ -84,7 +84,7 @@ def _earlier_peaks(sizes: Sequence[int], floor: Sequence[int], start: int) -> li
     above = [size > least + LEAST_BYTES // 2 for size, least in zip(sizes, floor, strict=True)]
     teeth = itertools.groupby(zip(above[:start], sizes, strict=False), lambda pair: pair[0])
     long = [[size for _, size in tooth] for is_above, tooth in teeth if is_above]
-    return [max(tooth) for tooth in long if len(tooth) >= _LEAST_POINTS // 2]
+    return [max(tooth) for tooth in long if len(tooth) >= LEAST_POINTS // 2]
 
 
 def _steady_rate(times: Sequence[float], floor: Sequence[int], start: int) -> float | None:

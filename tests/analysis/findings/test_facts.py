@@ -84,8 +84,8 @@ def add_training(made, steps=20):
         )
         times.waits = [StepWaits(step, "host", 100, {"0": 5})]
         made.add(times, step)
-    point = MemoryPoint(made.us, steps, 1 << 20, 0, 1 << 30, None, None)
-    return made.add(MemorySeries(points=[point], limit_bytes=1 << 31, limited_by="host"))
+    points = [MemoryPoint(n * 10**6, n, 1 << 20, 0, 1 << 30, None, None) for n in range(steps)]
+    return made.add(MemorySeries(points=points, limit_bytes=1 << 31, limited_by="host"))
 
 
 def add_torchrec(made):
@@ -97,7 +97,9 @@ def add_torchrec(made):
     seen = ids.ShardIds(table="a", row_offset=0, lookups=8, distinct_ids=8, by_lookups=[(1, 8)])
     made.add(ids.IdProfile(**WHERE, batches=1, shards=[seen]), 0, [0])
     shard = training.ShardEviction(table="a", row_offset=0, rows=1000, evicted_rows=0, used_rows=8)
-    return made.add(training.Eviction(method="zch", iteration=1, shards=[shard]), 1, [0])
+    for step in (1, 2, 3):
+        made.add(training.Eviction(method="zch", iteration=step, shards=[shard]), step, [0])
+    return made
 
 
 def exit_with_ledgers(made):
@@ -122,6 +124,19 @@ def outcomes(made):
 
 def test_every_code_is_clear_in_a_healthy_and_full_record():
     assert outcomes(healthy()) == (CODES, set())
+
+
+def test_each_clear_check_says_what_it_compared():
+    compared = {c.code: c.compared for c in examine(Record(healthy().load().path)).checked}
+    assert all(compared.values())
+    assert "in 20 steps" in compared["non_finite"]
+    assert "20 calls in 1 group" in compared["collective_mismatch"]
+    assert compared["plan_mismatch"] == "2 ranks applied the same plan for 2 tables"
+
+
+def test_a_trend_is_not_clear_after_two_steps():
+    looked_at, needless = outcomes(exit_with_ledgers(add_training(MadeUp(), steps=2)))
+    assert "memory_growth" not in looked_at | needless
 
 
 def test_a_record_of_nothing_but_exit_codes_clears_only_the_endings():

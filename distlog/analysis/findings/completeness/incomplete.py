@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.failures import endings
+from distlog.analysis.findings import counts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed import failure
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
@@ -169,4 +170,8 @@ def _unreadable_events(record: Record) -> Iterator[_Gap]:
         )
 
 
-CHECK = Check(Stage.RECORD, find, {"incomplete": Scope((), "every rank's events arrived")})
+def _compared(record: Record) -> str:
+    return f"the events of {counts.ranks(record)} arrived"
+
+
+CHECK = Check(Stage.RECORD, find, {"incomplete": Scope((), _compared)})

@@ -7,7 +7,7 @@ from distlog.analysis.collectives.comparing import Clash
 from distlog.analysis.collectives.history import Slip
 from distlog.analysis.collectives.rank_calls import Call
 from distlog.analysis.collectives.reading import Difference
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
@@ -152,12 +152,9 @@ def _calls(sites: list[CallSite]) -> str:
     return listing(dict.fromkeys(map(describing.whole, calls)), most=2)
 
 
-CHECK = Check(
-    Stage.DISAGREEMENT,
-    find,
-    {
-        "collective_mismatch": Scope(
-            (facts.several_ranks, facts.collectives), "the ranks issued the same collectives"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    return f"the ranks agree on the latest of {counts.collectives(record)}"
+
+
+SCOPE = Scope((facts.several_ranks, facts.collectives), _compared)
+CHECK = Check(Stage.DISAGREEMENT, find, {"collective_mismatch": SCOPE})

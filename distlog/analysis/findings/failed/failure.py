@@ -108,7 +108,7 @@ CHECK = Check(
             (facts.exceptions, facts.endings), "no rank raised an error or exited with one"
         ),
         "killed": Scope((facts.endings,), "no rank ended by a signal"),
-        "hang": Scope((facts.stack_samples, facts.endings), "the job never stood still"),
+        "hang": Scope((facts.stack_samples, facts.endings), "no rank stopped making progress"),
         "no_plan": Scope((facts.planner_calls,), "the planner found a plan"),
     },
 )

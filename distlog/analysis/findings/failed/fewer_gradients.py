@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterator
 
 from distlog.analysis.collectives import reading
-from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Scope, Stage
+from distlog.analysis.findings.check import Check, Stage
+from distlog.analysis.findings.failed import collective_mismatch
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.layout.axes import members
@@ -84,12 +84,4 @@ def _finding(step: int, odd: dict[int, set[str]], reached: frozenset[int]) -> Fi
 
 
 # This is the cause of the unequal sizes that the ledger then shows, so it stands before them.
-CHECK = Check(
-    Stage.SET_UP,
-    find,
-    {
-        "collective_mismatch": Scope(
-            (facts.several_ranks, facts.collectives), "the ranks issued the same collectives"
-        )
-    },
-)
+CHECK = Check(Stage.SET_UP, find, {"collective_mismatch": collective_mismatch.SCOPE})

@@ -149,6 +149,9 @@ def _sampled_gpus(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(
-    Stage.HARDWARE, find, {CODE: Scope((_sampled_gpus,), "no GPU, link or port reported a fault")}
-)
+def _compared(record: Record) -> str:
+    gpus = count(len({event.data.uuid for event in record.typed(Gpu)}), "GPU")
+    return f"no fault was reported by {gpus}, or by a link or port"
+
+
+CHECK = Check(Stage.HARDWARE, find, {CODE: Scope((_sampled_gpus,), _compared)})

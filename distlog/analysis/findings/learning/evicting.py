@@ -8,7 +8,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.evictions import ShardUse, TableEvictions, evictions
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import count, listing
 
 _FULL = 0.9  # a share of the rows; until a table is full, new ids overflow whatever its size
 _OVERFLOWING = 0.25  # the share of a shard's ids that find no slot
@@ -19,11 +19,17 @@ _SIZING = "With DISTLOG_IDS=1, `distlog ids` gives the size."
 
 
 def _churn(table: TableEvictions) -> float:
+    shares = _evicted_shares(table)
+    return statistics.median(shares) if shares else 0
+
+
+def _evicted_shares(table: TableEvictions) -> list[float]:
+    """Lists the recent passes' shares, or none if there are too few to judge by."""
     if table.method == "hash_zch":  # it has no passes, and evicts as ids arrive
-        return 0
+        return []
     passes = [p for p in table.passes if table.method != "itep" or p.iteration >= _ITEP_WARM_UP]
     recent = passes[-max(len(passes) // 2, _MIN_PASSES) :]
-    return statistics.median(p.evicted_share for p in recent) if len(recent) >= _MIN_PASSES else 0
+    return [p.evicted_share for p in recent] if len(recent) >= _MIN_PASSES else []
 
 
 def _overflowing(table: TableEvictions) -> list[ShardUse]:
@@ -94,13 +100,33 @@ def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str)
     )
 
 
+def _zch_tables(record: Record) -> facts.Lack | None:
+    has_zch = any(table.method != "itep" for table in record.derived(evictions))
+    return facts.applies(record, has_zch, "the job has no ZCH table")
+
+
+def _enough_passes(record: Record) -> facts.Lack | None:
+    tables = [table for table in record.derived(evictions) if table.method != "hash_zch"]
+    return facts.applies(record, tables, "no table evicts in passes") or facts.require(
+        any(map(_evicted_shares, tables)), f"no table has had {_MIN_PASSES} regular eviction passes"
+    )
+
+
+def _compared_slots(record: Record) -> str:
+    tables = count(sum(table.method != "itep" for table in record.derived(evictions)), "ZCH table")
+    return f"no full shard turned away {_OVERFLOWING:.0%} of its ids, in {tables}"
+
+
+def _compared_passes(record: Record) -> str:
+    churns = [_churn(table) for table in record.derived(evictions) if _evicted_shares(table)]
+    return f"a pass evicts at most {max(churns):.0%} of the rows, in {count(len(churns), 'table')}"
+
+
 CHECK = Check(
     Stage.MODEL_QUALITY,
     find,
     {
-        "zch_overflow": Scope((facts.zch_slots,), "the ZCH tables had slots for their ids"),
-        "eviction_churn": Scope(
-            (facts.eviction_passes,), "no table evicted most of its rows again and again"
-        ),
+        "zch_overflow": Scope((facts.zch_slots, _zch_tables), _compared_slots),
+        "eviction_churn": Scope((facts.eviction_passes, _enough_passes), _compared_passes),
     },
 )

@@ -111,12 +111,11 @@ def _shared_batches(record: Record) -> facts.Lack | None:
     ) or facts.require(all(compared), "the ranks that share layers may rightly get different input")
 
 
-CHECK = Check(
-    Stage.BAD_DATA,
-    find,
-    {
-        "input_mismatch": Scope(
-            (facts.several_ranks, _shared_batches), "the ranks that share a batch had the same one"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    by_axis = record.derived(_comparisons).values()
+    steps = max(len(by_step) for by_group in by_axis for by_step in by_group.values())
+    return f"the ranks that share a batch had the same one, in {count(steps, 'sampled step')}"
+
+
+_SCOPE = Scope((facts.several_ranks, _shared_batches), _compared)
+CHECK = Check(Stage.BAD_DATA, find, {"input_mismatch": _SCOPE})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding
 from distlog.analysis.record import Record
@@ -185,12 +185,10 @@ def _checked_outputs(record: Record) -> facts.Lack | None:
     return facts.attached(record, "torch.root_model", "torch.finiteness")
 
 
+def _compared(record: Record) -> str:
+    return f"the loss was finite in {counts.loss_steps(record)}, as were the sampled inputs"
+
+
 CHECK = Check(
-    Stage.BAD_DATA,
-    find,
-    {
-        "non_finite": Scope(
-            (facts.loss, _checked_outputs), "no loss or sampled output was NaN or infinite"
-        )
-    },
+    Stage.BAD_DATA, find, {"non_finite": Scope((facts.loss, _checked_outputs), _compared)}
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import SourcedPlan, plans_in_use
@@ -115,13 +115,9 @@ def _advice(sourced: SourcedPlan, tables: list[Table], worst: RankTotal) -> str:
     return " ".join(lines)
 
 
-CHECK = Check(
-    Stage.MEMORY,
-    find,
-    {
-        "memory_underestimated": Scope(
-            (facts.planner_calls, facts.table_memory),
-            "the tables took about the memory that the planner estimated",
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    return f"each rank's shards of {counts.tables(record)} take about what the planner estimated"
+
+
+_SCOPE = Scope((facts.planner_calls, facts.table_memory), _compared)
+CHECK = Check(Stage.MEMORY, find, {"memory_underestimated": _SCOPE})

@@ -9,7 +9,15 @@ from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
 from distlog.analysis.timing.memory import Rise
 from distlog.analysis.wording import duration, size
-from distlog.events.growth import CUDA, DAY_SECONDS, HOST, NAMES, WORKERS
+from distlog.events.growth import (
+    CUDA,
+    DAY_SECONDS,
+    HOST,
+    LEAST_POINTS,
+    LEAST_SECONDS,
+    NAMES,
+    WORKERS,
+)
 from distlog.events.ranks import name_ranks
 
 _KEPT_TENSORS = "Look for a list or dict that keeps tensors, such as losses with no `.item()`."
@@ -58,8 +66,23 @@ def _finding(rises: list[Rise]) -> Finding:
     )
 
 
-CHECK = Check(
-    Stage.MEMORY,
-    find,
-    {"memory_growth": Scope((facts.memory_series,), "no rank's memory kept growing")},
-)
+def _watched_seconds(record: Record) -> float:
+    """Returns the longest time in which a rank's memory was sampled often enough for a trend."""
+    query = f"""SELECT (max(us) - min(us)) / 1e6 FROM memory WHERE step IS NOT NULL
+        GROUP BY attempt, rank HAVING count(DISTINCT step) >= {LEAST_POINTS}
+        ORDER BY 1 DESC LIMIT 1"""
+    return next(record.select(memory.MEMORY, query), [0])[0]
+
+
+def _long_enough(record: Record) -> facts.Lack | None:
+    is_long = record.derived(_watched_seconds) >= LEAST_SECONDS
+    return facts.require(is_long, "the job trained too briefly to show a trend")
+
+
+def _compared(record: Record) -> str:
+    watched = duration(record.derived(_watched_seconds))
+    return f"over {watched}, no rank's memory rose fast enough to run out within a day"
+
+
+_SCOPE = Scope((facts.memory_series, _long_enough), _compared)
+CHECK = Check(Stage.MEMORY, find, {"memory_growth": _SCOPE})

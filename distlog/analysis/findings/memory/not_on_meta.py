@@ -46,12 +46,8 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(
-    Stage.MEMORY,
-    find,
-    {
-        "not_on_meta": Scope(
-            (facts.sharded_tables,), "no large table was built whole before it was sharded"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    return f"no rank allocated {size(_MATTERS_BYTES)} of whole tables before sharding them"
+
+
+CHECK = Check(Stage.MEMORY, find, {"not_on_meta": Scope((facts.sharded_tables,), _compared)})

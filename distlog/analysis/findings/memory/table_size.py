@@ -7,7 +7,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.ids import TableIds, table_ids
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import count, listing
 
 _FAR_TOO_MANY = 20  # rows for each distinct id
 _FAR_TOO_FEW = 2  # rows that 99% of the lookups need, for each row that there is
@@ -16,13 +16,16 @@ _LEAST_SPARE_ROWS = 10_000  # a table with no more rows than this is too small t
 _SETTLED_NEW_IDS, _SETTLED_LOOKUPS_AN_ID = 0.001, 20
 
 
-def _is_too_large(table: TableIds) -> bool:
-    has_settled = (
+def _has_settled(table: TableIds) -> bool:
+    return (
         table.new_id_share <= _SETTLED_NEW_IDS
         and table.lookups >= table.distinct_ids * _SETTLED_LOOKUPS_AN_ID > 0
     )
+
+
+def _is_too_large(table: TableIds) -> bool:
     most_rows = max(table.distinct_ids * _FAR_TOO_MANY, _LEAST_SPARE_ROWS)
-    return has_settled and table.rows > most_rows
+    return _has_settled(table) and table.rows > most_rows
 
 
 def _is_too_small(table: TableIds) -> bool:
@@ -65,8 +68,12 @@ def _finding(record: Record, tables: list[TableIds], too: str, advice: str) -> F
     )
 
 
-CHECK = Check(
-    Stage.MEMORY,
-    find,
-    {"table_size": Scope((facts.id_profiles,), "the tables' sizes fit the ids that were seen")},
-)
+def _compared(record: Record) -> str:
+    tables = record.derived(table_ids)
+    compared = f"the rows fit the ids that were seen, in {count(len(tables), 'table')}"
+    if growing := sum(not _has_settled(table) for table in tables):
+        return f"{compared}; new ids were still arriving in {growing}"
+    return compared
+
+
+CHECK = Check(Stage.MEMORY, find, {"table_size": Scope((facts.id_profiles,), _compared)})

@@ -107,7 +107,7 @@ CHECK = Check(
     {
         "topology_mismatch": Scope(
             (facts.planner_calls, facts.sharded_tables),
-            "the plan was made for the ranks and devices that the job had",
+            "the planner was told the job's ranks, device, memory and batch size",
         )
     },
 )

@@ -69,5 +69,5 @@ def _first_split(events: list[Typed[Features]]) -> Finding | None:
 CHECK = Check(
     Stage.SET_UP,
     find,
-    {"feature_order": Scope((facts.feature_keys,), "the ranks' features have the same types")},
+    {"feature_order": Scope((facts.feature_keys,), "the batches' dtypes were equal on all ranks")},
 )

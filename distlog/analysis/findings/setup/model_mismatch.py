@@ -9,7 +9,7 @@ from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.sides import minority
 from distlog.analysis.record import Record
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import count, listing
 from distlog.events.ranks import name_ranks
 from distlog.events.setup import FROZEN, Replica, Weight
 
@@ -103,13 +103,10 @@ def _words(weight: Weight) -> str:
     return f"{'frozen ' if weight.role == FROZEN else ''}{weight.dtype} {weight.shape}"
 
 
-CHECK = Check(
-    Stage.SET_UP,
-    find,
-    {
-        "model_mismatch": Scope(
-            (facts.several_ranks, facts.replicas),
-            "the replicas have the same weights, shapes and types",
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    weights = count(max(len(event.data.weights) for event in record.typed(Replica)), "tensor")
+    return f"the replicas agree on the names, shapes and types of {weights}"
+
+
+_SCOPE = Scope((facts.several_ranks, facts.replicas), _compared)
+CHECK = Check(Stage.SET_UP, find, {"model_mismatch": _SCOPE})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.sides import minority
@@ -102,12 +102,9 @@ def find(record: Record) -> Iterator[Finding]:
             return
 
 
-CHECK = Check(
-    Stage.SET_UP,
-    find,
-    {
-        "plan_mismatch": Scope(
-            (facts.several_ranks, facts.sharded_tables), "the ranks applied the same sharding plan"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    return f"{counts.ranks(record)} applied the same plan for {counts.tables(record)}"
+
+
+_SCOPE = Scope((facts.several_ranks, facts.sharded_tables), _compared)
+CHECK = Check(Stage.SET_UP, find, {"plan_mismatch": _SCOPE})

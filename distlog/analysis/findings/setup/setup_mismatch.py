@@ -162,12 +162,10 @@ def _setups_of_nodes(record: Record) -> facts.Lack | None:
     )
 
 
-CHECK = Check(
-    Stage.SET_UP,
-    find,
-    {
-        "setup_mismatch": Scope(
-            (_setups_of_nodes,), "the nodes have the same script, arguments, versions and settings"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    events = record.typed(NodeSetup, record.manifest.attempts[-1].number)
+    nodes = sum(len(event.ranks) for event in events)
+    return f"{nodes:,} nodes have the same code, arguments, versions and NCCL settings"
+
+
+CHECK = Check(Stage.SET_UP, find, {"setup_mismatch": Scope((_setups_of_nodes,), _compared)})

@@ -1,0 +1,31 @@
+"""How much a check looked at, in the words that end its `Scope`."""
+
+from distlog.analysis.collectives import reading
+from distlog.analysis.record import Record
+from distlog.analysis.training.metrics import losses
+from distlog.analysis.wording import count
+from distlog.events.sharding import Sharding
+
+
+def ranks(record: Record) -> str:
+    return count(record.manifest.most_ranks, "rank")
+
+
+def loss_steps(record: Record) -> str:
+    """Counts the steps that have a loss, in all attempts."""
+    by_attempt = (losses(record, attempt.number) for attempt in record.manifest.attempts)
+    return count(sum(max((one.values for one in each), default=0) for each in by_attempt), "step")
+
+
+def tables(record: Record) -> str:
+    named = {(e.data.module, t.name) for e in record.typed(Sharding) for t in e.data.tables}
+    return count(len(named), "table")
+
+
+def collectives(record: Record) -> str:
+    """A ledger keeps only a rank's latest calls, so the earlier ones are only counted."""
+    ledgers = record.derived(reading.ledgers_of).values()
+    shared = [group for ledger in ledgers for group in ledger.groups if len(group.issued) > 1]
+    calls = sum(min(group.issued.values()) for group in shared if not group.is_creation)
+    groups = sum(not group.is_creation for group in shared)
+    return f"{count(calls, 'call')} in {count(groups, 'group')}"
