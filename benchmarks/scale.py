@@ -69,7 +69,7 @@ def lead(listener):
     collector = Collector(PLACE.run, PLACE.settings.max_bytes, RANKS)
     arguments = (collector, SEAL, listener.fileno(), *listener.getsockname())
     threading.Thread(target=inbox.serve, args=arguments).start()
-    console = LiveConsole(PLACE, None)
+    console = LiveConsole(PLACE, None, print)
     while True:
         console.update(collector)
         time.sleep(0.25)

@@ -3,6 +3,8 @@
 import difflib
 import os
 import re
+import shlex
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -22,6 +24,7 @@ LEVELS = {
 ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 _PREFIX = "DISTLOG_"
+ALERT_VARIABLE = "DISTLOG_ALERT"  # its value is a secret
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -32,6 +35,7 @@ class Settings(msgspec.Struct, frozen=True):
     stall_seconds: float = 120.0
     export: tuple[str, ...] = ()  # each is NAME or NAME=TARGET
     upload: str = ""
+    alert: str = ""  # a URL, or a command as a shell would split it
     max_bytes: int = 10 << 30
     exit_seconds: float = 10.0
     port: int = 0
@@ -119,6 +123,18 @@ def _path_or_url(text: str) -> str:
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
+def _receiver(text: str) -> str:
+    if scheme := re.match(r"([a-zA-Z][\w+.-]*)://", text):
+        if scheme[1].lower() not in ("http", "https") or len(text.split()) > 1:
+            raise ValueError("expected an http or https URL with no space in it, or a program")
+        return text
+    program, *arguments = [text] if os.path.isfile(text) else shlex.split(text) or [""]
+    program = os.path.expanduser(program)
+    if not (path := shutil.which(program) or shutil.which(os.path.abspath(program))):
+        raise ValueError("it is no http or https URL, and no executable file has that name")
+    return shlex.join([os.path.abspath(path), *arguments])  # scripts change directory
+
+
 def _tables(text: str) -> tuple[str, ...]:
     if text.lower() in _OFF:
         return ()
@@ -133,6 +149,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_seconds": _seconds,
     "export": _exports,
     "upload": _path_or_url,
+    "alert": _receiver,
     "max_bytes": _budget,
     "exit_seconds": _seconds,
     "port": _port,
@@ -174,7 +191,8 @@ def read(overrides: Mapping[str, object] | None = None) -> tuple[Settings, list[
                 values[name.removeprefix(_PREFIX).lower()] = parsers[name](unquoted(text))
             except ValueError as error:
                 pass_on(error)
-                problems.append(f"{name}={text!r} is ignored: {error}.")
+                shown = name if name == ALERT_VARIABLE else f"{name}={text!r}"
+                problems.append(f"{shown} is ignored: {error}.")
     # Scripts change directory, and the run must not move with them.
     values["dir"] = os.path.abspath(values.get("dir", Settings().dir))
     return Settings(**values), problems

@@ -76,6 +76,11 @@ def _in_variable(name: str, value: str) -> Iterator[str]:
     # SORT_KEY=user_id is none.
     if secrecy_of(name) or (name.upper().endswith("_KEY") and len(value) >= _MIN_KEY_LENGTH):
         yield from (value, *value.splitlines())  # printed lines are recorded one by one
+    if name == "DISTLOG_ALERT":  # whoever has a webhook's path can post to its chat
+        for url, path in re.findall(r"""(://[^/\s"']+([^\s"']*))""", value):
+            yield url.removeprefix("://")
+            if len(path) >= _MIN_KEY_LENGTH:
+                yield path
     yield from _embedded(value)
 
 

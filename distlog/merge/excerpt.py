@@ -4,12 +4,12 @@ import collections
 import contextlib
 import enum
 from pathlib import Path
+from typing import NamedTuple
 
 from distlog.events.timing import MemorySeries, TimeWindow
-from distlog.store.layout import ESSENTIAL, Segment
+from distlog.store.layout import BULK, DETAIL, ESSENTIAL, SERIES, Segment
 
-_ALL_ENDS_BYTES = 4 << 20
-_LONGEST_END_BYTES, _SHORTEST_END_BYTES = 256 << 10, 4 << 10
+_SHORTEST_END_BYTES = 4 << 10
 # `top` needs each rank's last times and memory, even where other lines fill its end.
 _LATEST = [f'"kind":"{kind.kind}"'.encode() for kind in (TimeWindow, MemorySeries)]
 _SEARCHED_BYTES = 16 << 10
@@ -20,22 +20,35 @@ class Extent(enum.Enum):
 
     WHOLE = enum.auto()
     ENDS = enum.auto()  # the essential lane, and the end of each rank's other lanes
+    RECENT = enum.auto()  # likewise, with longer ends and with no log lines
     ESSENTIAL = enum.auto()
+
+
+class _Room(NamedTuple):
+    lanes: tuple[str, ...]
+    all_bytes: int
+    lane_bytes: int
+
+
+_ROOMS = {
+    Extent.ENDS: _Room((SERIES, DETAIL, BULK), all_bytes=4 << 20, lane_bytes=256 << 10),
+    Extent.RECENT: _Room((SERIES, DETAIL), all_bytes=64 << 20, lane_bytes=1 << 20),
+}
 
 
 def of(segments: list[Segment], extent: Extent, scratch: Path) -> list[Segment]:
     chosen = [segment for segment in segments if segment.lane == ESSENTIAL]
     if extent is Extent.ESSENTIAL:
         return chosen
-    lanes = collections.defaultdict(list)
+    allowed, lanes = _ROOMS[extent], collections.defaultdict(list)
     for segment in segments:
-        if segment.lane != ESSENTIAL:
+        if segment.lane in allowed.lanes:
             writer = segment.writer
             source = writer.name if writer.rank is None else writer.rank  # each node has its own
             lanes[writer.attempt, source, segment.lane].append(segment)
-    share = _ALL_ENDS_BYTES // max(len(lanes), 1)
+    share = allowed.all_bytes // max(len(lanes), 1)
     for lane in lanes.values():
-        room = max(min(share, _LONGEST_END_BYTES), _SHORTEST_END_BYTES)
+        room = max(min(share, allowed.lane_bytes), _SHORTEST_END_BYTES)
         for segment in sorted(lane, key=lambda s: (s.modified, s.number), reverse=True):
             if room <= 0:
                 break

@@ -1,7 +1,8 @@
 """Speaks on rank 0's node while the job runs: verdicts, memory notices and the merged console.
 
-It diagnoses nothing itself. It watches for a reason to ask, and then runs the checks of `doctor`.
-They take seconds in a large job, so they run in a thread while the node goes on watching its ranks.
+It diagnoses nothing itself. At a stall or at unequal plans it runs the checks of `doctor` at once,
+and leaves the other faults to the rounds of `live_checks.py`. The checks take seconds in a large
+job, so they run in a thread while the node goes on watching its ranks.
 """
 
 import collections
@@ -14,15 +15,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from distlog.analysis.findings import examine
 from distlog.analysis.findings.check import Stage
-from distlog.analysis.findings.finding import ERROR, NOTE, WARNING, Finding, verdict, wrap
+from distlog.analysis.findings.finding import ERROR, WARNING, Finding, verdict, wrap
 from distlog.analysis.live_log import LiveLog
-from distlog.analysis.record import Record
+from distlog.events.codec import Payload
 from distlog.events.job import Resumed, Stall, Start
 from distlog.events.sharding import Sharding
 from distlog.events.timing import MemoryNotice
 from distlog.merge.excerpt import Extent
+from distlog.node.live_checks import LiveChecks, findings_so_far
 from distlog.recording import notices
 from distlog.recording.place import Place
 from distlog.store.layout import ESSENTIAL, RunError
@@ -55,14 +56,14 @@ _decode_line = msgspec.json.Decoder(_Line).decode
 
 
 def _findings(run: Path, attempt: int, last_stage: Stage) -> list[Finding]:
-    record = Record(run, Extent.ESSENTIAL)
-    record.is_running = True  # even if no rank of this node responds any more
-    found = examine(record, last_stage).findings
-    return [f for f in found if f.attempt == attempt and f.severity != NOTE]
+    return [f for f in findings_so_far(run, Extent.ESSENTIAL, last_stage) if f.attempt == attempt]
 
 
 class LiveConsole:
-    def __init__(self, place: Place, stdout_fd: int | None) -> None:
+    def __init__(
+        self, place: Place, stdout_fd: int | None, emit: Callable[[Payload], object]
+    ) -> None:
+        self.checks = LiveChecks(place, emit)
         self._run, self._follower = place.run, Follower(place.run, ESSENTIAL)
         self._stdout_fd = stdout_fd
         # A node process that takes over from a dead one must not print the job's lines again.
@@ -105,6 +106,8 @@ class LiveConsole:
             return
         with collector.paused() if collector else contextlib.nullcontext(set[str]()) as quiet:
             lines = list(self._follower.new_lines(skipping=quiet))
+        if lines:
+            self.checks.note_news()
         for writer, text in lines:
             if writer.attempt > self._attempt:
                 self._start_attempt(writer.attempt)
@@ -129,6 +132,8 @@ class LiveConsole:
             self._stalled_at = None
             if everyone or self._told_blame is None:
                 self._ask(Stage.FAILURE, self._tell_of_stall)
+        elif not self._stalled:
+            self.checks.start_if_due(self._attempt)
 
     def _ask(self, last_stage: Stage, tell: Callable[[Future[list[Finding]]], None]) -> None:
         findings = self._examiner.submit(_findings, self._run, self._attempt, last_stage)
@@ -157,6 +162,7 @@ class LiveConsole:
             if found := [f for f in findings.result() if f.code == _PLAN_MISMATCH]:
                 self._told_plans = True
                 notices.say(verdict(found))
+                self.checks.alert(found)
 
     def _tell_of_stall(self, findings: Future[list[Finding]]) -> None:
         if not self._stalled:  # the job has moved on while it was examined
@@ -172,6 +178,7 @@ class LiveConsole:
             if cause.code == "hang":
                 cause.severity = WARNING  # it may yet turn out to be a pause
             notices.say(verdict([cause]))
+            self.checks.alert([cause, *(f for f in found if f is not cause and f.code == "hang")])
 
     def _tell_of_memory(self, rank: int | None, notice: MemoryNotice) -> None:
         """Tells of the first rank whose memory rises, and of the last whose memory stops rising."""

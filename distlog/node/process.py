@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from distlog.events.codec import Payload
 from distlog.events.job import Clock, End
 from distlog.node.handle import Assignment
 from distlog.node.live_console import LiveConsole
@@ -38,14 +39,17 @@ class _Node:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._attempt = AttemptWatch(assignment)
-        self._console = LiveConsole(assignment.place, assignment.stdout_fd)
+        self._console = LiveConsole(assignment.place, assignment.stdout_fd, self._emit)
         self._collector: Collector | None = None
         self._seal: CollectorSeal | None = None
         self._shipper: Shipper | None = None
         self._shipper_starts = 0
-        guard.sink = lambda error: self._attempt.spool.emit(error)
+        guard.sink = self._emit
         self._ending = Ending()
         self._ending.start_uploader(assignment.place, lead=assignment.node == 0)
+
+    def _emit(self, event: Payload) -> None:
+        self._attempt.spool.emit(event)
 
     def take_on(self, assignment: Assignment) -> None:
         if assignment.place.attempt != self._attempt.place.attempt:
@@ -105,15 +109,16 @@ class _Node:
         deadline = self._assignment.deadline or Deadline.from_now(place.settings.exit_seconds)
 
         def conclude() -> str:
+            self._console.checks.stop(deadline.for_other_ranks)
             if lead and self._assignment.failed:
                 wrap_up.note_slurm_stop(place, deadline)
-            last_words = self._collect(deadline.for_other_nodes, tell_early)
+            last_words = self._collect(deadline, tell_early)
             return deliver(last_words, place, lead, deadline)
 
         return self._ending.finish(place, lead, deadline, conclude)
 
-    def _collect(self, until: float, tell_early: Callable[[str], object]) -> str:
-        assignment = self._assignment
+    def _collect(self, deadline: Deadline, tell_early: Callable[[str], object]) -> str:
+        assignment, until = self._assignment, deadline.for_other_nodes
         self._attempt.watch(ending=True)
         self._connect()
         if shipper := self._shipper:
@@ -134,7 +139,7 @@ class _Node:
                 f"next: distlog merge RANK_0_DIR {assignment.place.home}"
             )
         self._attempt.spool.emit(End())
-        return wrap_up.last_words(assignment.place, tell_early)
+        return wrap_up.last_words(assignment.place, deadline, tell_early)
 
     def _own_verdict(self) -> str:
         """Gives this node's verdict, since rank 0's node may wait in a collective for long yet."""

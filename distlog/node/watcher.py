@@ -1,12 +1,13 @@
 """The watcher process does for one rank that has no agent what the node process does for a node.
 
 It samples the rank's memory, notices its stalls and records its death. Rank 0's also speaks of
-hangs, and gives the verdict if rank 0 does not live to do so.
+hangs and other faults, and gives the verdict if rank 0 does not live to do so.
 """
 
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -37,6 +38,7 @@ class _Watcher:
         pids = {self._rank: request.parent}
         assignment = Assignment(place=self._as_launcher, node=0, pids=pids, outputs={})
         self._attempt = AttemptWatch(assignment)
+        self._stop_checks: Callable[[float], None] = lambda until: None
         guard.sink = self._attempt.spool.emit
         signal.signal(signal.SIGTERM, self._note_signal)
 
@@ -48,8 +50,9 @@ class _Watcher:
 
     def run(self) -> None:
         if self._rank == 0:
-            threading.Thread(target=guarded(self._speak_of_hangs), daemon=True).start()
+            threading.Thread(target=guarded(self._speak), daemon=True).start()
         command = self._watch()
+        self._stop_checks(time.monotonic() + _TICK_SECONDS)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if self._place.spools.is_dir():
             self._attempt.watch(ending=True)
@@ -71,12 +74,13 @@ class _Watcher:
             if rank.is_connected:
                 self._attempt.watch()
 
-    def _speak_of_hangs(self) -> None:
+    def _speak(self) -> None:
         """This has a thread, since the other ranks' records may be on a network disk."""
         time.sleep(_CONSOLE_AFTER_SECONDS)
         from distlog.node.live_console import LiveConsole
 
-        console = LiveConsole(replace(self._place, staging=None), None)
+        console = LiveConsole(replace(self._place, staging=None), None, self._attempt.spool.emit)
+        self._stop_checks = console.checks.stop
         while not self._end.has_come.wait(_TICK_SECONDS):
             guarded(console.update)()
 

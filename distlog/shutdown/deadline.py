@@ -28,6 +28,11 @@ class Deadline(msgspec.Struct, frozen=True):
         return min(self.seconds / 8, 2.0)
 
     @property
+    def seconds_for_alert(self) -> float:
+        """The exit waits this long to report a refusal. A slower receiver still gets its alert."""
+        return min(seconds_until(self.for_delivery), 1.5)
+
+    @property
     def for_other_nodes(self) -> float:
         """The other nodes may send their records until then. The merge needs the rest."""
         return self.began + self.seconds * 0.6

@@ -38,13 +38,15 @@ def own_verdict(place: Place, ranks: list[int]) -> str:
     return "this node cannot tell why the job failed; see the verdict on rank 0's node.\n"
 
 
-def last_words(place: Place, tell_early: Callable[[str], object]) -> str:
+def last_words(place: Place, deadline: Deadline, tell_early: Callable[[str], object]) -> str:
     """Where the merge will take long, a failure's verdict goes to `tell_early` before it begins."""
     from distlog.analysis.findings import diagnose, quick_diagnosis
-    from distlog.analysis.findings.finding import NOTE, verdict
+    from distlog.analysis.findings.finding import NOTE, verdict, wrap
     from distlog.analysis.record import Record
     from distlog.analysis.wording import count
+    from distlog.shutdown import alerts
 
+    alert = None
     try:
         if not any(segment.size for segment in layout.run_segments(place.run)):
             return "nothing could be recorded."
@@ -52,16 +54,19 @@ def last_words(place: Place, tell_early: Callable[[str], object]) -> str:
             layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
         if early := quick_diagnosis(place.run):
             tell_early(verdict([f for f in early.findings if f.severity != NOTE]))
+            alert = alerts.at_the_end(place, early.findings, deadline)
         record = Record(place.run)
     except (OSError, layout.RunError) as error:
         return f"could not merge {place.home}: {error}"
     findings = [finding for finding in diagnose(record) if finding.severity != NOTE]
+    alert = alert or alerts.at_the_end(place, findings, deadline)
     is_told = early and findings and findings[0].summary == early.findings[0].summary
     inside = place.home.is_relative_to(os.getcwd())
     run = shlex.quote(os.path.relpath(place.home) if inside else str(place.home))
     manifest = record.manifest
     ranks = len({w.rank for w in manifest.writers if w.rank is not None})
     lines = [verdict(findings)] if findings and not is_told else []
+    lines += map(wrap, alert.problems() if alert else [])
     lines.append(f"{count(manifest.events, 'event')} of {count(ranks, 'rank')} are in {run}")
     lines.append(f"next: distlog {'doctor' if findings else 'show'} {run}")
     return "\n".join(lines)
@@ -102,7 +107,7 @@ def conclude(place: Place, deadline: Deadline, is_job_alive: bool = True) -> Non
         place, expected = replace(place, staging=None), place.world_size
     if not place.abilities.sees_exit_codes:
         _wait_for_peers(place, deadline, expected)
-    words = guarded(last_words)(place, say) or unmerged_notice(place.home)
+    words = guarded(last_words)(place, deadline, say) or unmerged_notice(place.home)
     say(deliver(words, place, True, deadline))
 
 

@@ -8,7 +8,7 @@ from made_up import MadeUp, applied, at
 import distlog
 from distlog.events import job
 from distlog.events.timing import MemoryNotice
-from distlog.node import live_console
+from distlog.node import live_checks
 from distlog.node.live_console import LiveConsole
 from distlog.recording.place import LAUNCHER, Place
 from distlog.settings import Settings
@@ -21,7 +21,7 @@ def console_of(made):
     place = Place(
         settings=Settings(dir="."), identity=identity, world_size=len(made.ranks), **about
     )
-    return LiveConsole(place, None)
+    return LiveConsole(place, None, made.by_launcher)
 
 
 def test_an_elastic_job_that_has_shrunk_misses_no_rank(capfd):
@@ -60,7 +60,7 @@ def test_the_console_and_doctor_give_one_verdict_on_a_hang(capfd):
 
 
 def test_the_console_goes_on_during_a_verdict_and_drops_it_if_the_job_moves(capfd, monkeypatch):
-    has_begun, may_end, examine = threading.Event(), threading.Event(), live_console.examine
+    has_begun, may_end, examine = threading.Event(), threading.Event(), live_checks.examine
 
     def slowly(*arguments):
         diagnosis = examine(*arguments)
@@ -68,7 +68,7 @@ def test_the_console_goes_on_during_a_verdict_and_drops_it_if_the_job_moves(capf
         assert may_end.wait(30)
         return diagnosis
 
-    monkeypatch.setattr(live_console, "examine", slowly)
+    monkeypatch.setattr(live_checks, "examine", slowly)
     made = MadeUp(2)
     console = console_of(made)
     for rank in made.ranks:

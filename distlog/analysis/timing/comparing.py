@@ -24,7 +24,7 @@ _LEAST_NOISE = 0.02  # two runs of one job differ by more than one run does from
 _OTHER_BATCH = 0.02
 _LAST_VALUES = 20
 # These differ from run to run, and change nothing in one.
-_OWN_TO_A_RUN = ("DISTLOG_DIR", "DISTLOG_NAME", "DISTLOG_UPLOAD")
+_OWN_TO_A_RUN = ("DISTLOG_DIR", "DISTLOG_NAME", "DISTLOG_UPLOAD", "DISTLOG_ALERT")
 
 
 class Figure(msgspec.Struct, kw_only=True):

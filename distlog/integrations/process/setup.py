@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from distlog.events.codec import REDACTED
 from distlog.events.secrets import redact_command
 from distlog.events.setup import NodeSetup
 from distlog.events.urls import public
@@ -15,6 +16,7 @@ from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
+from distlog.settings import ALERT_VARIABLE
 
 _PACKAGES = ("torch-distlog", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchx")
 # These count only where the job has imported them.
@@ -37,7 +39,8 @@ def environment() -> dict[str, str]:
     chosen = [
         f"{name}={public(text)}" for name, text in os.environ.items() if name.startswith(_VARIABLES)
     ]
-    return dict(pair.split("=", 1) for pair in redact_command(chosen))
+    found = dict(pair.split("=", 1) for pair in redact_command(chosen))
+    return found | {ALERT_VARIABLE: REDACTED} if found.get(ALERT_VARIABLE) else found
 
 
 def _attach(module: object) -> None:

@@ -50,4 +50,6 @@ def _compared(record: Record) -> str:
     return f"no rank allocated {size(_MATTERS_BYTES)} of whole tables before sharding them"
 
 
-CHECK = Check(Stage.MEMORY, find, {"not_on_meta": Scope((facts.sharded_tables,), _compared)})
+CHECK = Check(
+    Stage.PLANNER_INPUTS, find, {"not_on_meta": Scope((facts.sharded_tables,), _compared)}
+)
