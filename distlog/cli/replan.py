@@ -1,5 +1,5 @@
 import contextlib
-import shlex
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +10,10 @@ import msgspec
 
 from distlog.analysis.plans import SourcedPlan, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
-from distlog.analysis.wording import count, listing, size
+from distlog.analysis.wording import count, listing, number, size
 from distlog.cli import replan_advice, terminal
 from distlog.cli.plan_text import choose, index_option, print_moves, print_ranks
-from distlog.merge.lines import printable
+from distlog.cli.replan_constraints import print_file, print_script
 from distlog.replan import saving
 from distlog.replan.request import Changes
 from distlog.replan.search import Replanned, replan
@@ -21,6 +21,7 @@ from distlog.settings import parse_bytes
 from distlog.store.layout import RunError
 
 _RANKS = click.IntRange(1, 16384)
+_SCALE = click.FloatRange(0, 1e9, min_open=True)
 _PROGRESS_SECONDS = 5
 
 
@@ -41,6 +42,7 @@ def _memory(text: str) -> int:
     help="Write the constraints for DISTLOG_CONSTRAINTS. It implies --observed.",
 )
 @click.option("--override", is_flag=True, help="Let the advice outrank the script's constraints.")
+@click.option("--fresh", is_flag=True, help="Allow advice under which checkpoints no longer load.")
 @click.option("--world-size", type=_RANKS)
 @click.option("--local-world-size", type=_RANKS, help="Ranks on each host.")
 @click.option(
@@ -51,6 +53,8 @@ def _memory(text: str) -> int:
 )
 @click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False))
 @click.option("--batch-size", type=click.IntRange(1), help="For each rank.")
+@click.option("--scale-rows", type=_SCALE, default=1, metavar="N", help="Tables N times as long.")
+@click.option("--scale-width", type=_SCALE, default=1, metavar="N", help="Tables N times as wide.")
 @index_option
 @terminal.all_option
 @terminal.json_option
@@ -59,11 +63,14 @@ def command(
     observed: bool,
     save: Path | None,
     override: bool,
+    fresh: bool,
     world_size: int | None,
     local_world_size: int | None,
     hbm: int | None,
     device: str | None,
     batch_size: int | None,
+    scale_rows: float,
+    scale_width: float,
     index: int | None,
     everything: bool,
     as_json: bool,
@@ -71,41 +78,58 @@ def command(
     """Run TorchRec's planner again, with no GPU. Exits with 1 if it finds no plan."""
     if hbm == 0:
         raise click.BadParameter("expected a size above 0", param_hint="--hbm")
+    if math.isnan(scale_rows * scale_width):
+        raise click.BadParameter("expected a number", param_hint="--scale-rows or --scale-width")
     record = terminal.open_record(run)
     recorded = choose(record, index)
-    override |= bool(recorded.given and recorded.given.file.override and (observed or save))
-    machine = (world_size, local_world_size, hbm, device)
+    is_observed = bool(observed or save or override or fresh)
+    override |= bool(recorded.given and recorded.given.file.override and is_observed)
     changes = Changes(
-        observed or override or bool(save), *machine, batch_size, override, bool(save)
+        observed=is_observed,
+        world_size=world_size,
+        local_world_size=local_world_size,
+        memory_bytes=hbm,
+        device=device,
+        batch_size=batch_size,
+        override=override,
+        is_for_a_file=bool(save),
+        fresh=fresh,
+        scale_rows=scale_rows,
+        scale_width=scale_width,
     )
     if save:
-        _check_saving(save, recorded, changes)
+        _check_saving(save, recorded)
     with _progress() as report:
         result = replan(record, recorded, changes, report)
     plan, advice = result.best.plan, replan_advice.advice(recorded, result)
+    file = None
     if save and not plan.error:
-        saving.save(save, record.manifest.id, recorded, result.best, override)
+        if not fresh and (obstacles := result.obstacles(result.best)):
+            raise RunError(
+                "nothing was saved, since no plan was found under which the run's checkpoints"
+                f" load: {obstacles[0]}. --fresh saves the plan for a job that starts anew."
+            )
+        file = saving.file_of(record.manifest.id, recorded, result, override)
+        saving.save(save, file)
     if as_json:
         extra = {"reproduced": result.reproduced, "replaced": result.replaced}
         extra |= {"constraints": result.best.replayed.source, "advice": advice}
+        extra |= {"checkpoint_obstacles": result.obstacles(result.best)}
         terminal.print_json(msgspec.to_builtins(plan) | extra)
         return int(bool(plan.error))
     _print(recorded, result, changes, everything)
     if changes.observed and not plan.error:
-        replan_advice.print_outcome(recorded, result, advice)
-    if save and not plan.error:
-        over = ", over the script's own constraints" if override else ""
-        terminal.heading(f"Saved{over}. For the next run, add to DISTLOG=1:")
-        click.echo(printable(f"DISTLOG_CONSTRAINTS={shlex.quote(str(save.absolute()))}"))
+        replan_advice.print_outcome(recorded, result, changes)
+    replan_advice.print_further(result, changes, advice)
+    if save and file:
+        print_file(save, file, changes)
     elif changes.observed and not save:
-        _print_script(recorded, result)
+        print_script(recorded, result)
     return int(bool(plan.error))
 
 
-def _check_saving(path: Path, recorded: SourcedPlan, changes: Changes) -> None:
+def _check_saving(path: Path, recorded: SourcedPlan) -> None:
     """Refuses a --save that cannot work, before the planner has taken its minutes."""
-    if not changes.keeps_machine:
-        raise click.UsageError("--save is for the run's own machine: a file holds no topology.")
     if not recorded.call:
         raise RunError("no planner made this run's plan, so there is none to give the file to.")
     if not path.absolute().parent.is_dir():
@@ -135,6 +159,10 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
         f"{count(plan.world_size, plan.device + ' rank')} of {size(plan.ranks[0].capacity_bytes)},"
         f" {call.topology.local_world_size} a host, at batch size {plan.batch_size}"
     )
+    if not changes.keeps_tables:
+        scales = {"long": changes.scale_rows, "wide": changes.scale_width}
+        times = (f"{number(scale)} times as {way}" for way, scale in scales.items() if scale != 1)
+        machine += f", with tables {listing(times)}"
     if plan.error:
         as_recorded = ", as recorded" if result.reproduced else ""
         terminal.say(f"It does not fit on {machine}{as_recorded}", bold=True)
@@ -148,6 +176,8 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
         terminal.say("The recorded plan was not reproduced.", bold=True)
         if not result.replaced:
             terminal.say("Nothing was knowingly replaced, so the record lacks one of its inputs.")
+    if not changes.keeps_tables:
+        terminal.say("The ids of a sample and the bytes of the dense part are the recorded ones.")
     for item in result.replaced:
         terminal.say(f"Replaced {item}.")
     if plan.error:
@@ -160,24 +190,3 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
             "Per rank, from the recorded plan to the new one. The new figures are estimates."
         )
         print_ranks(rank_changes(recorded.plan, plan), recorded.plan, plan, everything)
-
-
-def _print_script(recorded: SourcedPlan, result: Replanned) -> None:
-    terminal.say("--save FILE writes the constraints for DISTLOG_CONSTRAINTS, which needs no edit.")
-    terminal.heading("For the script:")
-    lines = [result.best.replayed.source]
-    lines.append(
-        f"# EmbeddingShardingPlanner(..., batch_size={result.best.plan.batch_size},"
-        " constraints=constraints)"
-    )
-    before = {config.name: config.optimizer for config in recorded.configs.values()}
-    added = {
-        (config.optimizer, config.module): None
-        for config in result.best.replayed.sourced.configs.values()
-        if config.optimizer != before.get(config.name)
-    }
-    lines += [
-        f"# First: _apply_optimizer_in_backward({optimizer}, model.{module}.parameters(), ...)"
-        for optimizer, module in added
-    ]
-    click.echo(printable("\n".join(lines)))

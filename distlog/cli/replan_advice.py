@@ -5,15 +5,19 @@ from collections.abc import Iterator
 import msgspec
 
 from distlog.analysis.plans import SourcedPlan
-from distlog.analysis.plans.balance import CLEARLY, is_uneven
-from distlog.analysis.plans.shapes import lookup_balance
+from distlog.analysis.plans.balance import CLEARLY
+from distlog.analysis.plans.ignored import COLUMNS_STEP, own_enumerator
+from distlog.analysis.plans.shapes import Plan, total
 from distlog.analysis.wording import listing
 from distlog.cli import terminal
-from distlog.replan.search import Replanned, replicated
+from distlog.events.sharding import ROW_WISE
+from distlog.replan.request import Changes
+from distlog.replan.search import Replanned
+from distlog.replan.trials import replicated
 
 
 class Advice(msgspec.Struct, kw_only=True):
-    """Describes a better plan that the planner made, and that the script does not allow."""
+    """Describes a better plan that the planner made and that the script or a checkpoint forbids."""
 
     summary: str
     tables: list[str]
@@ -34,13 +38,21 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
         )
         found.append((summary, [split.table.name for split in blocked], trial))
     if trial := result.replicating:
-        moved = sorted(replicated(trial.plan) ^ replicated(recorded.plan))
+        moved = sorted(replicated(trial.plan) ^ replicated(result.best.plan))
         summary = (
             f"Moving {listing(moved)} to or from data_parallel, the planner reaches"
             f" {trial.balance:.2f}. That changes a table's optimizer and its keys in checkpoints,"
             " so only the script can do it. --json has those constraints under advice."
         )
         found.append((summary, moved, trial))
+    if trial := result.fresh:
+        cut = [split.table.name for split in trial.splits]
+        summary = (
+            f"With --fresh the planner {f'cuts {listing(cut)} and ' if cut else ''}reaches"
+            f" {trial.balance:.2f}. The run's checkpoints would then no longer load:"
+            f" {result.obstacles(trial)[0]}."
+        )
+        found.append((summary, cut, trial))
     return [
         Advice(
             summary=text, tables=tables, balance=better.balance, constraints=better.replayed.source
@@ -49,17 +61,33 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
     ]
 
 
-def print_outcome(recorded: SourcedPlan, result: Replanned, further: list[Advice]) -> None:
-    before, after = lookup_balance(recorded.plan) or 1, result.best.balance
-    verdict = f"The balance of lookups goes from {before:.2f} to {after:.2f}."
-    terminal.heading(
-        verdict if abs(after - before) > 0.005 else f"No gain: the balance stays {after:.2f}."
-    )
-    for line in (*_reasons(result), *(item.summary for item in further)):
+def print_outcome(recorded: SourcedPlan, result: Replanned, changes: Changes) -> None:
+    before, after = result.balance_before, result.best.balance
+    if not before:
+        terminal.heading(f"There the balance of lookups is {after:.2f}.")
+    elif abs(after - before) > 0.005:
+        where = "The" if changes.keeps_job else "There, from the script's own plan, the"
+        terminal.heading(f"{where} balance of lookups goes from {before:.2f} to {after:.2f}.")
+    else:
+        terminal.heading(f"No gain: the balance stays {after:.2f}.")
+    for line in _reasons(recorded, result):
         terminal.say(line, "  ")
 
 
-def _reasons(result: Replanned) -> Iterator[str]:
+def print_further(result: Replanned, changes: Changes, further: list[Advice]) -> None:
+    """Says what becomes of the run's checkpoints, and which better plans were ruled out."""
+    if obstacles := result.obstacles(result.best):
+        more = f", and so for {len(obstacles) - 1} more" if obstacles[1:] else ""
+        text = f"The run's checkpoints do not load under this plan: {obstacles[0]}{more}."
+        terminal.say(text, "  ", fg="yellow")
+    elif result.checkpoints and changes.observed and not result.best.plan.error:
+        stays = ", in which every shard stays on its rank" if result.checkpoints.is_per_rank else ""
+        terminal.say(f"The run's checkpoints load under this plan{stays}.", "  ")
+    for item in further:
+        terminal.say(item.summary, "  ")
+
+
+def _reasons(recorded: SourcedPlan, result: Replanned) -> Iterator[str]:
     best = result.best
     if result.worse:
         yield (
@@ -69,17 +97,43 @@ def _reasons(result: Replanned) -> Iterator[str]:
     if best.splits:
         cuts = (f"{s.table.name} into {s.pieces} of {s.min_partition} columns" for s in best.splits)
         yield f"It cuts {listing(cuts)}. Each piece gets all the ids, so check the step's time."
+        if enumerator := own_enumerator(recorded.call):
+            yield (
+                f"The script's enumerator, {enumerator}, may ignore that. `distlog doctor` on the"
+                " next run says whether it did."
+            )
     if result.sized_caches:
         sizes = (f"{name} {share:.1%}" for name, share in result.sized_caches.items())
         yield f"The UVM caches are sized from the measured miss rates: {listing(sizes)}."
-    uneven = [table.name for table in best.plan.tables if is_uneven(table)]
-    if uneven and best.balance >= CLEARLY:
+    if best.balance >= CLEARLY:
+        yield from _what_is_left(best.plan)
+    # Were all its ids to fall on the busiest rank, a lighter table would not clearly add to it.
+    least = (CLEARLY - 1) * max(rank.lookups or 0 for rank in best.plan.ranks)
+    heavy = {table.name for table in best.plan.tables if table.lookups >= least}
+    if guessed := [name for name in best.evenly_spread if name in heavy]:
         yield (
-            f"The ids of {listing(uneven)} crowd into some row-wise shards, and the planner cannot"
-            " see such skew. Hashing or permuting the ids removes it."
+            f"This assumes that the ids of {listing(guessed)} spread evenly over their rows. A run"
+            " with DISTLOG_IDS=1 measures that."
         )
-    if best.evenly_spread:
+
+
+def _what_is_left(plan: Plan) -> Iterator[str]:
+    """Names the table that has most of the busiest rank's lookups, if that table is too much."""
+    busiest = max(plan.ranks, key=lambda rank: rank.lookups or 0).rank
+    mean = total(plan.ranks, "lookups") / len(plan.ranks)
+    held = [(s, table) for table in plan.tables for s in table.shards if s.rank == busiest]
+    shard, table = max(held, key=lambda pair: pair[0].lookups or 0)
+    times, pieces = (shard.lookups or 0) / mean, len(table.shards)
+    is_skewed = (shard.lookups or 0) >= CLEARLY * table.lookups * shard.sizes[0] / table.rows
+    if table.sharding_type in ROW_WISE and is_skewed:
         yield (
-            f"This assumes that the ids of {listing(best.evenly_spread)} spread evenly over their"
-            " rows. A run with DISTLOG_IDS=1 measures that."
+            f"The ids of {table.name} crowd into some row-wise shards, and the planner cannot see"
+            " such skew. Hashing or permuting the ids removes it."
+        )
+    elif times >= CLEARLY:
+        what = f"one of its {pieces} shards" if pieces > 1 else "whole on one rank, it"
+        is_finest = shard.sizes[1] <= COLUMNS_STEP
+        yield (
+            f"The imbalance that is left is {table.name}'s: {what} serves {times:.2f} times a"
+            f" rank's mean lookups{', and no piece can be narrower' if is_finest else ''}."
         )

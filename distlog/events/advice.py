@@ -43,6 +43,8 @@ class ConstraintsFile(_Strict):
     format: Literal[1] = 1
     predicted: Prediction | None = None
     override: bool = False  # the file also outranks what the script requires
+    # Its sharding types say which tables are data_parallel, in place of the script's own plan.
+    sets_replicas: bool = False
     batch_size: _Positive | None = None
     tables: dict[str, TableAdvice] = {}
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from distlog.analysis.plans import SourcedPlan, planned
+from distlog.analysis.plans.ignored import own_enumerator
 from distlog.analysis.training.ids import TableIds
 from distlog.events.sharding import UVM_CACHING, PlannerCall
 from distlog.store.layout import RunError
@@ -68,7 +69,7 @@ def _replay(
         return partition(*args, **kwargs)
 
     def noted(**given: Any) -> Any:
-        search.options = enumerate_options(**given)
+        search.options = _as_enumerated(enumerate_options(**given), wanted)
         return list(search.options)
 
     enumerate_options = made._enumerator.enumerate
@@ -83,3 +84,17 @@ def _replay(
     cached = (option for option in search.chosen if option.compute_kernel == UVM_CACHING)
     load_factors = {o.name: o.cache_load_factor for o in cached if o.cache_load_factor}
     return Replayed(wanted, planned(call), source, replaced, load_factors)
+
+
+def _as_enumerated(options: list[Any], call: PlannerCall) -> list[Any]:
+    """Keeps to the types that a script's enumerator listed, unless constraints ask for others."""
+    if not own_enumerator(call):
+        return options
+    listed = {(t.module, t.name, o.sharding_type) for t in call.candidates for o in t.options}
+    served = {(o.path, o.name) for o in options if (o.path, o.name, o.sharding_type) in listed}
+    return [
+        option
+        for option in options
+        if (option.path, option.name) not in served
+        or (option.path, option.name, option.sharding_type) in listed
+    ]

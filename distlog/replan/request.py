@@ -1,19 +1,30 @@
 """Changes a recorded planner call into the one that the user asks for. It needs no torch."""
 
 import copy
+import math
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from distlog.analysis.findings.memory.memory_estimates import OPTIMIZER_CLASSES
 from distlog.analysis.plans import SourcedPlan
+from distlog.analysis.plans.ignored import COLUMNS_STEP
 from distlog.analysis.plans.shapes import of_rank
 from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share
 from distlog.analysis.plans.why import DEFAULT_BATCH_SIZE, DEFAULT_DDR_BYTES, DEFAULT_HBM_BYTES
-from distlog.events.sharding import Component, PlannerCall, Reservation, Storage, Topology
+from distlog.events.sharding import (
+    Component,
+    PlannerCall,
+    Reservation,
+    Storage,
+    TableConfig,
+    Topology,
+)
 from distlog.store.layout import RunError
 
 _USUAL_GPUS_A_HOST = 8
+_MOST_VALUES = 1 << 56  # in one table; torch cannot count the bytes of many more
+_SAME_POOLING = 0.05  # a pooling factor that is off by less than this share needs no constraint
 
 
 class Changes(NamedTuple):
@@ -25,10 +36,19 @@ class Changes(NamedTuple):
     batch_size: int | None = None
     override: bool = False  # the script's own constraints may be changed
     is_for_a_file: bool = False
+    fresh: bool = False  # the run's checkpoints need not load
+    scale_rows: float = 1
+    scale_width: float = 1
 
     @property
-    def keeps_machine(self) -> bool:
-        return not (self.world_size or self.local_world_size or self.memory_bytes or self.device)
+    def keeps_tables(self) -> bool:
+        return self.scale_rows == self.scale_width == 1
+
+    @property
+    def keeps_job(self) -> bool:
+        """Tells whether the plan is for the recorded tables on the recorded machine."""
+        machine = (self.world_size, self.local_world_size, self.memory_bytes, self.device)
+        return self.keeps_tables and not any(machine)
 
 
 def recorded_call(sourced: SourcedPlan) -> PlannerCall:
@@ -61,6 +81,8 @@ def wanted_call(sourced: SourcedPlan, changes: Changes) -> PlannerCall:
         _observe(call, sourced)
         if not changes.is_for_a_file:  # which cannot tell the planner of an optimizer
             _observe_optimizers(call, sourced)
+    if not changes.keeps_tables:
+        call.tables = [_scaled(table, changes) for table in call.tables]
     if changes.batch_size:
         call.batch_size = changes.batch_size
     if call.batch_size != before.batch_size:
@@ -86,15 +108,36 @@ def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
     for config in call.tables:
         table = measured.get(config.name)
         if table and table.ids_per_sample:
+            factors = [max(round(ids, 2), 0.01) for ids in table.ids_per_sample.values()]
+            assumed = call.constraints.get(config.name, {}).get("pooling_factors", [1.0])
+            if _are_alike(factors, assumed):
+                continue
             fields = call.constraints.setdefault(config.name, {})
-            fields["pooling_factors"] = [
-                max(round(ids, 2), 0.01) for ids in table.ids_per_sample.values()
-            ]
+            fields["pooling_factors"] = factors
             for name in ("batch_sizes", "num_poolings"):  # one entry for each pooling factor
                 if name in fields and len(fields[name]) != len(table.features):
                     fields[name] = fields[name][:1] * len(table.features)
     names = {config.name for config in call.tables}
     call.constraints = {name: fields for name, fields in call.constraints.items() if name in names}
+
+
+def _are_alike(measured: list[float], assumed: list[float]) -> bool:
+    return len(measured) == len(assumed) and all(
+        math.isclose(one, other, rel_tol=_SAME_POOLING)
+        for one, other in zip(measured, assumed, strict=True)
+    )
+
+
+def _scaled(table: TableConfig, changes: Changes) -> TableConfig:
+    dim = table.dim
+    if changes.scale_width != 1:
+        dim = max(round(dim * changes.scale_width / COLUMNS_STEP), 1) * COLUMNS_STEP
+    rows = max(round(table.rows * changes.scale_rows), 1)
+    if rows * dim > _MOST_VALUES:
+        raise RunError(
+            f"{table.name} would have {rows:,} x {dim:,} values, which no machine holds."
+        )
+    return replace(table, rows=rows, dim=dim)
 
 
 def _observe_optimizers(call: PlannerCall, sourced: SourcedPlan) -> None:

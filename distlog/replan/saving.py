@@ -5,30 +5,39 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from distlog.analysis.plans import SourcedPlan
-from distlog.analysis.plans.shapes import lookup_balance
 from distlog.events.advice import ConstraintsFile, Prediction, TableAdvice
-from distlog.replan.search import Trial
+from distlog.replan.search import Replanned
 from distlog.store.files import replace_file
 
 
-def save(path: Path, run: str, recorded: SourcedPlan, best: Trial, override: bool) -> None:
-    wanted = best.replayed.wanted
+def file_of(run: str, recorded: SourcedPlan, result: Replanned, override: bool) -> ConstraintsFile:
+    predicted = None
+    if result.balance_before:
+        before, after = round(result.balance_before, 3), round(result.best.balance, 3)
+        predicted = Prediction(run=run, balance_before=before, balance_after=after)
+    earlier = recorded.given.file if recorded.given else ConstraintsFile()
+    if result.constraints is None:
+        return replace(earlier, predicted=predicted)
     tables = {}
-    for name, fields in wanted.constraints.items():
+    for name, fields in result.constraints.items():
         new, old = _flat(fields), _flat(recorded.constraints_of_script.get(name, {}))
-        if added := {field: value for field, value in new.items() if value != old.get(field)}:
+        if added := {field: value for field, value in new.items() if value and value != old[field]}:
             tables[name] = TableAdvice(**added)
-    before = lookup_balance(recorded.plan) or 1
-    file = ConstraintsFile(
-        predicted=Prediction(
-            run=run, balance_before=round(before, 3), balance_after=round(best.balance, 3)
-        ),
+    batch_size = result.best.replayed.wanted.batch_size
+    is_the_scripts = batch_size == recorded.plan.batch_size and not earlier.batch_size
+    return ConstraintsFile(
+        predicted=predicted,
         override=override,
-        batch_size=wanted.batch_size,
+        sets_replicas=result.sets_replicas,
+        batch_size=None if is_the_scripts else batch_size,
         tables=tables,
     )
+
+
+def save(path: Path, file: ConstraintsFile) -> None:
     replace_file(path, _text(file).encode())
 
 

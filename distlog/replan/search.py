@@ -2,58 +2,43 @@
 
 import copy
 import math
-from collections.abc import Mapping
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from distlog.analysis.plans import Plan, SourcedPlan
-from distlog.analysis.plans.balance import CLEARLY
-from distlog.analysis.plans.shapes import lookup_balance
-from distlog.analysis.plans.splits import ColumnSplit, splits
+from distlog.analysis.plans import SourcedPlan
+from distlog.analysis.plans.resuming import Checkpoints, checkpoints
+from distlog.analysis.plans.shapes import Table, lookup_balance
+from distlog.analysis.plans.why import candidates_by_key
 from distlog.analysis.record import Record
-from distlog.analysis.training.ids import table_ids
-from distlog.events.sharding import DATA_PARALLEL, UVM_CACHING, PlannerCall
-from distlog.replan.predicting import add_lookups
-from distlog.replan.replay import OnProgress, Replayed, replay
+from distlog.events.sharding import PlannerCall
+from distlog.replan.replay import OnProgress
 from distlog.replan.request import Changes, wanted_call
+from distlog.replan.trials import Edits, Trial, Trials, edited, replica_pins, replicated
 from distlog.store.layout import RunError
 
-_Edits = Mapping[str, Mapping[str, Any]]  # fields of constraints, by table
-_LEAST_GAIN = 1.1  # a change of constraints must improve the balance by this factor
 _WORSE = 1.03  # a new plan whose balance is worse by this factor gives way to the recorded one
-_LARGEST_SHARES = (1.0, 0.5, 0.25)  # of a rank's mean lookups, that a shard may keep
-_LEAST_LOAD_FACTOR = 0.01  # the planner only enlarges a cache, so each starts small
 
 
-class Trial(NamedTuple):
-    replayed: Replayed
-    evenly_spread: list[str]  # row-wise tables whose ids were not measured by row
-    splits: tuple[ColumnSplit, ...] = ()
-
-    @property
-    def plan(self) -> Plan:
-        return self.replayed.sourced.plan
-
-    @property
-    def balance(self) -> float:
-        return float("inf") if self.plan.error else lookup_balance(self.plan) or 1
-
-    def beats(self, other: "Trial") -> bool:
-        """Tells whether the balance is clearly better and the peak of values read is no higher."""
-        is_better = self.balance * _LEAST_GAIN <= other.balance and not self.plan.error
-        return is_better and _most_values(self.plan) <= _most_values(other.plan)
-
-
-class Replanned(NamedTuple):
+class Replanned(msgspec.Struct, kw_only=True):
     best: Trial
-    reproduced: bool
-    replaced: list[str]
-    sized_caches: dict[str, float]
-    worse: float | None  # the balance of a plan that was dropped for the recorded one
-    overriding: Trial | None  # better, but the script's own constraints rule it out
-    replicating: Trial | None  # better, but it moves tables to or from data_parallel
+    balance_before: float | None = None  # without the advice, on the machine that was asked for
+    # All that a file must bring about. It is None where the recorded constraints stay.
+    constraints: dict[str, dict[str, Any]] | None = None
+    sets_replicas: bool = False  # the script's own plan might replicate other tables
+    sized_caches: dict[str, float] = {}
+    worse: float | None = None  # the balance of a plan that was dropped for the recorded one
+    overriding: Trial | None = None  # better, but the script's own constraints rule it out
+    replicating: Trial | None = None  # better, but it moves tables to or from data_parallel
+    fresh: Trial | None = None  # better, but the run's checkpoints would not load
+    checkpoints: Checkpoints | None = None
+    reproduced: bool = False
+    replaced: list[str] = []
+
+    def obstacles(self, trial: Trial) -> list[str]:
+        return self.checkpoints.obstacles(trial.plan) if self.checkpoints else []
 
 
 def replan(
@@ -62,150 +47,125 @@ def replan(
     wanted = wanted_call(recorded, changes)
     if not wanted.tables:
         raise RunError("the record holds no table configs to plan with.")
-    search = _Search(record, recorded, on_progress)
-    best, overriding, replicating = search.attempt(wanted), None, None
-    sized: dict[str, float] = {}
-    worse = None
-    if changes.observed:
-        if changes.keeps_machine:
-            best, replicating = search.with_same_replicas(best)
-        unsplit, best = best, search.with_splits(best, changes.override)
-        if not changes.override:
-            overriding = search.with_splits(unsplit, override=True, only_forbidden=True)
-        best, sized = search.with_sized_caches(best, changes.override)
-        best = search.with_one_type_each(best)
-        before = lookup_balance(recorded.plan) or 1
-        if changes.keeps_machine and recorded.call and before * _WORSE < best.balance < math.inf:
-            worse, best, sized = best.balance, search.attempt(recorded.call), {}
+    trials = Trials(record, recorded, on_progress)
+    # Tables of another size belong to another job, which has its own checkpoints.
+    saved = checkpoints(record, recorded) if changes.keeps_tables else None
+    if not changes.observed:
+        result = Replanned(best=trials.attempt(wanted))
+    elif saved and not changes.fresh:
+        result = _search(trials, recorded, changes, saved)
+        fresh = _search(trials, recorded, changes, None).best
+        if fresh.beats(result.best) and saved.obstacles(fresh.plan):
+            result.fresh = fresh
+    else:
+        result = _search(trials, recorded, changes, None)
     on_progress(1.0)
+    result.checkpoints, result.replaced = saved, _replaced(record, recorded, result.best)
+    if recorded.call and (call := result.best.replayed.sourced.call):
+        result.reproduced = _placements(recorded.call) == _placements(call)
+    return result
+
+
+def _search(
+    trials: Trials, recorded: SourcedPlan, changes: Changes, saved: Checkpoints | None
+) -> Replanned:
+    """Looks for the best constraints under which the checkpoints in `saved` load."""
+    before = (lookup_balance(recorded.plan) or 1) if changes.keeps_job else None
+    can_stay = changes.keeps_job and recorded.call
+    if saved and saved.is_per_rank and can_stay:
+        return _as_recorded(trials, recorded)
+    wanted = wanted_call(recorded, changes)
+    if saved:
+        wanted = edited(wanted, _keeping_cuts(wanted, saved))
+    replicas = replicated(recorded.plan) if changes.keeps_job or saved else None
+    if changes.is_for_a_file and not changes.keeps_job:
+        unaided = trials.attempt(_of_script(recorded, changes))
+        if not unaided.plan.error:
+            before = unaided.balance
+            replicas = replicated(unaided.plan) if replicas is None else replicas
+    free = trials.attempt(wanted)
+    pins = {} if replicas is None else replica_pins(free, replicas)
+    result = _improved(trials, trials.attempt(wanted, pins), changes, saved)
+    best, result.balance_before = result.best, before
+    if can_stay and (before or 1) * _WORSE < best.balance < math.inf:
+        result = replace(_as_recorded(trials, recorded), worse=best.balance)
+    elif can_stay and result.obstacles(best):
+        result = _as_recorded(trials, recorded)
+    else:
+        was_set = bool(recorded.given and recorded.given.file.sets_replicas)
+        result.sets_replicas = was_set if changes.keeps_job else bool(saved)
+        result.constraints = _without(best, {} if result.sets_replicas else pins, wanted)
+    if not saved and replicas not in (None, replicated(free.plan)) and free.beats(result.best):
+        result.replicating = free
+    return result
+
+
+def _improved(
+    trials: Trials, start: Trial, changes: Changes, saved: Checkpoints | None
+) -> Replanned:
+    uncuttable = {table.name for table in saved.uncuttable()} if saved else set()
+
+    def may_cut(table: Table) -> bool:
+        return table.name not in uncuttable
+
+    best = trials.with_splits(start, may_cut, changes.override)
+    sized: dict[str, float] = {}
+    if changes.scale_rows == 1:  # miss rates hold for the rows that they were measured on
+        best, sized = trials.with_sized_caches(best, changes.override)
+    if not changes.is_for_a_file:  # under which all ranks try a list of types in the same order
+        best = trials.with_one_type_each(best)
+    result = Replanned(best=best, sized_caches=sized, checkpoints=saved)
+    if not changes.override:
+        overriding = trials.with_splits(start, may_cut, override=True, only_forbidden=True)
+        if overriding.splits and overriding.beats(best) and not result.obstacles(overriding):
+            result.overriding = overriding
+    return result
+
+
+def _as_recorded(trials: Trials, recorded: SourcedPlan) -> Replanned:
+    """The same constraints give the job its recorded plan, even where the replay differs."""
+    assert recorded.call
+    best = trials.attempt(recorded.call)
+    if not (call := best.replayed.sourced.call) or _placements(call) != _placements(recorded.call):
+        best = Trial(best.replayed._replace(sourced=recorded), [])
+    return Replanned(best=best, balance_before=lookup_balance(recorded.plan) or 1)
+
+
+def _of_script(recorded: SourcedPlan, changes: Changes) -> PlannerCall:
+    """Returns the call that the script would make by itself on the other machine."""
+    assert recorded.call
+    call = replace(recorded.call, constraints=recorded.constraints_of_script)
+    return wanted_call(recorded._replace(call=call), changes._replace(observed=False))
+
+
+def _keeping_cuts(wanted: PlannerCall, saved: Checkpoints) -> Edits:
+    offers = candidates_by_key(wanted)
+    edits = {}
+    for table in saved.uncuttable():
+        types = list(offers[table.key].offered) if table.key in offers else None
+        if fields := saved.keeping_cuts(table, wanted.constraints.get(table.name, {}), types):
+            edits[table.name] = fields
+    return edits
+
+
+def _without(best: Trial, pins: Edits, unpinned: PlannerCall) -> dict[str, dict[str, Any]]:
+    """Takes back the pins of replicas, since a job that is given a file sets them by itself."""
+    constraints = copy.deepcopy(best.replayed.wanted.constraints)
+    for name, pin in pins.items():
+        if constraints[name]["sharding_types"] == pin["sharding_types"]:
+            earlier = unpinned.constraints.get(name, {}).get("sharding_types")
+            constraints[name]["sharding_types"] = earlier
+    return constraints
+
+
+def _replaced(record: Record, recorded: SourcedPlan, best: Trial) -> list[str]:
     replaced = list(best.replayed.replaced)
     if not recorded.call:
         replaced.insert(0, "the hand-built plan, by TorchRec's planner with its defaults")
     here = metadata.version("torchrec")
     if (then := record.manifest.versions.get("torchrec", here)) != here:
         replaced.append(f"TorchRec {then}, by {here}")
-    call = best.replayed.sourced.call
-    return Replanned(
-        best,
-        bool(recorded.call and call and _placements(recorded.call) == _placements(call)),
-        list(dict.fromkeys(replaced)),
-        sized,
-        worse,
-        overriding if overriding and overriding.beats(best) else None,
-        replicating if replicating and replicating.beats(best) else None,
-    )
-
-
-class _Search:
-    def __init__(self, record: Record, recorded: SourcedPlan, on_progress: OnProgress) -> None:
-        self._recorded, self._on_progress = recorded, on_progress
-        self._ids = {table.name: table for table in record.derived(table_ids) if table.lookups}
-
-    def attempt(self, call: PlannerCall, edits: _Edits | None = None) -> Trial:
-        replayed = replay(_edited(call, edits or {}), self._on_progress)
-        replayed.sourced.plan.attempt = self._recorded.plan.attempt
-        return Trial(replayed, add_lookups(replayed.sourced, self._recorded.plan, self._ids))
-
-    def with_same_replicas(self, free: Trial) -> tuple[Trial, Trial | None]:
-        """Keeps the same tables data_parallel. Also returns `free`, if `free` changed them."""
-        before = replicated(self._recorded.plan)
-        call = free.replayed.sourced.call
-        candidates = call.candidates if call else []
-        edits = {}
-        for table in candidates:
-            types = {option.sharding_type for option in table.options}
-            if DATA_PARALLEL in types and len(types) > 1:
-                kept = [DATA_PARALLEL] if table.name in before else sorted(types - {DATA_PARALLEL})
-                edits[table.name] = {"sharding_types": kept}
-        pinned = self.attempt(free.replayed.wanted, edits) if edits else free
-        return pinned, free if replicated(free.plan) != before else None
-
-    def with_splits(self, start: Trial, override: bool, only_forbidden: bool = False) -> Trial:
-        """Cuts ever more of the busiest tables by columns, until the ranks are level."""
-        best, tried = start, list[_Edits]()
-        for share in _LARGEST_SHARES:
-            if best.balance < CLEARLY or start.plan.error:
-                break
-            found = splits(self._recorded, start.plan, share)
-            chosen = tuple(split for split in found if override or not split.forbidden_by)
-            edits = {split.table.name: split.fields for split in chosen}
-            is_wanted = any(split.forbidden_by for split in chosen) or not only_forbidden
-            if edits and is_wanted and edits not in tried:
-                tried.append(edits)
-                trial = self.attempt(start.replayed.wanted, edits)._replace(splits=chosen)
-                best = trial if trial.beats(best) else best
-        return best
-
-    def with_one_type_each(self, start: Trial) -> Trial:
-        """Pins one type for each table, since ranks try a list of types in different orders."""
-        wanted, of_script = start.replayed.wanted, self._recorded.constraints_of_script
-        edits = {
-            table.name: {"sharding_types": [table.sharding_type]}
-            for table in start.plan.tables
-            if len(types := wanted.constraints.get(table.name, {}).get("sharding_types", ())) > 1
-            and types != of_script.get(table.name, {}).get("sharding_types")
-        }
-        return self.attempt(wanted, edits)._replace(splits=start.splits) if edits else start
-
-    def with_sized_caches(self, start: Trial, override: bool) -> tuple[Trial, dict[str, float]]:
-        """Sizes the caches with all else as it is, then plans as the job would with those sizes."""
-        wanted, of_script = start.replayed.wanted, self._recorded.constraints_of_script
-        curves = {
-            table.name: self._ids[table.name]
-            for table in start.plan.tables
-            if table.compute_kernel == UVM_CACHING
-            and table.name in self._ids
-            and (override or not _cache(of_script.get(table.name, {})).get("load_factor"))
-        }
-        if not curves:
-            return start, {}
-        as_planned: dict[str, dict[str, Any]] = {
-            t.name: {"sharding_types": [t.sharding_type], "compute_kernels": [t.compute_kernel]}
-            for t in start.plan.tables
-        }
-        for name in curves:
-            as_planned[name] |= _with_load_factor(wanted, name, _LEAST_LOAD_FACTOR)
-        sizing = replay(_edited(wanted, as_planned), self._on_progress, curves)
-        if sizing.sourced.plan.error:
-            return start, {}
-        # A table that has lost its cache there fits whole.
-        sizes = {name: _rounded_down(sizing.load_factors.get(name, 1)) for name in curves}
-        edits = {name: _with_load_factor(wanted, name, size) for name, size in sizes.items()}
-        trial = self.attempt(wanted, edits)._replace(splits=start.splits)
-        if start.beats(trial) or replicated(trial.plan) != replicated(start.plan):
-            return start, {}
-        return trial, {n: size for n, size in sizes.items() if n in trial.replayed.load_factors}
-
-
-def replicated(plan: Plan) -> set[str]:
-    return {table.name for table in plan.tables if table.sharding_type == DATA_PARALLEL}
-
-
-def _cache(constraints: Mapping[str, Any]) -> dict[str, Any]:
-    return constraints.get("cache_params") or {}
-
-
-def _with_load_factor(call: PlannerCall, table: str, size: float) -> dict[str, Any]:
-    return {"cache_params": _cache(call.constraints.get(table, {})) | {"load_factor": size}}
-
-
-def _rounded_down(load_factor: float) -> float:
-    return int(load_factor * 1e4 + 0.01) / 1e4
-
-
-def _edited(call: PlannerCall, edits: _Edits) -> PlannerCall:
-    constraints = copy.deepcopy(call.constraints)
-    for table, fields in edits.items():
-        constraints.setdefault(table, {}).update(fields)
-    return replace(call, constraints=constraints)
-
-
-def _most_values(plan: Plan) -> float:
-    values = dict.fromkeys((rank.rank for rank in plan.ranks), 0.0)
-    for table in plan.tables:
-        for shard in table.shards:
-            values[shard.rank] += (shard.lookups or 0) * table.dim
-    return max(values.values()) if plan.tables else float("inf")
+    return list(dict.fromkeys(replaced))
 
 
 def _placements(call: PlannerCall) -> object:

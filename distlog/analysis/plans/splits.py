@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from distlog.analysis.plans import ignored
+from distlog.analysis.plans.ignored import COLUMNS_STEP
 from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table
 from distlog.analysis.plans.why import candidates_by_key
 from distlog.events.sharding import DATA_PARALLEL
 
 COLUMN_WISE = "column_wise"
-_COLUMNS_STEP = 4  # FBGEMM's kernels take widths that are multiples of this
 _ROUNDING = 1.001  # so that a shard exactly at the limit is not taken to be above it
 
 
@@ -50,13 +51,16 @@ def _cut(
     recorded: SourcedPlan, tables: list[Table], limit: float, ranks: int
 ) -> Iterator[ColumnSplit]:
     offers = candidates_by_key(recorded.call) if recorded.call else {}
+    # An enumerator that has ignored the request for one cut would ignore the next.
+    if any(map(_asks_for_a_cut, ignored.of_plan(recorded))):
+        return
     for table in tables:
         offer, config = offers.get(table.key), recorded.configs.get(table.key)
         if (offer and COLUMN_WISE not in offer.offered) or (config and config.remapped_by == "zch"):
             continue
         widths = [
             width
-            for width in range(_COLUMNS_STEP, min(s.sizes[1] for s in table.shards), _COLUMNS_STEP)
+            for width in range(COLUMNS_STEP, min(s.sizes[1] for s in table.shards), COLUMNS_STEP)
             if table.dim % width == 0 and table.dim // width <= ranks
         ]
         if not widths:
@@ -72,6 +76,10 @@ def _cut(
         )
         forbidden_by = _forbidden_by(recorded.constraints_of_script.get(table.name, {}), width)
         yield ColumnSplit(table, width, forbidden_by, max(counts, default=1) >= table.dim // width)
+
+
+def _asks_for_a_cut(constraint: ignored.Ignored) -> bool:
+    return constraint.field == "min_partition" or constraint.value == [COLUMN_WISE]
 
 
 def _forbidden_by(constraints: dict[str, Any], width: int) -> str:

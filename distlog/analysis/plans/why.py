@@ -1,10 +1,12 @@
 """Tells from the record why a table was placed as it was."""
 
 import difflib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from distlog.analysis.plans import ignored
 from distlog.analysis.plans.shapes import Key, Plan, SourcedPlan, Table
 from distlog.analysis.wording import size
 from distlog.events.sharding import Candidates, PlannerCall, TableConfig
@@ -81,7 +83,7 @@ def of_table(
         module=table.module,
         options=sorted(options, key=lambda option: (option.estimated_ms, not option.chosen)),
         constraints=call.constraints.get(table.name, {}),
-        removed=removed_by_constraints(call, table),
+        removed=list(_removed(call, table, placed)),
         defaults=_defaults(call, config),
     )
 
@@ -94,15 +96,24 @@ def _offered(table: Candidates, constraints: dict[str, Any]) -> tuple[list[str],
     return types, sorted(k for k in kernels if not k.endswith(_OPT_IN_KERNELS))
 
 
-def removed_by_constraints(call: PlannerCall, table: Candidates) -> list[str]:
+def _removed(call: PlannerCall, table: Candidates, placed: Table | None) -> Iterator[str]:
+    """Goes by the options that there were, and so credits no constraint that had no effect."""
     constraints = call.constraints.get(table.name, {})
-    lines = []
+    unmet = list(ignored.of_table(constraints, placed)) if placed else []
+    yield from (one.text for one in unmet)
+    kept = {name for o in table.options for name in (o.sharding_type, o.compute_kernel)}
     fields = ("sharding_types", "compute_kernels")
     for field, offered in zip(fields, _offered(table, constraints), strict=True):
+        missing = [name for name in offered if name not in kept]
         allowed = constraints.get(field)
-        if allowed and (gone := [name for name in offered if name not in allowed]):
-            lines.append(f"{field}={allowed} removed {', '.join(gone)}")
-    return lines
+        is_obeyed = allowed and all(one.field != field for one in unmet)
+        gone = [name for name in missing if is_obeyed and name not in allowed]
+        if gone:
+            yield f"{field}={allowed} removed {', '.join(gone)}"
+        left_out = [name for name in missing if name not in gone]
+        enumerator = ignored.own_enumerator(call)
+        if field == "sharding_types" and enumerator and table.options and left_out:
+            yield f"the enumerator {enumerator} left out {', '.join(left_out)}"
 
 
 def has_no_option(call: PlannerCall, table: Candidates) -> bool:

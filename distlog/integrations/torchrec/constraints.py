@@ -44,7 +44,9 @@ def given(planner: Any, arguments: dict[str, Any], rehearse: Rehearse) -> Iterat
     features = _features_by_table(arguments)
     _check(path, file, features)
     of_script = {name: c for holder in holders for name, c in (holder._constraints or {}).items()}
-    merger = _Merger(file, features, _types_that_keep_replication(planner, of_script, rehearse))
+    keeps_replicas = (file.tables or file.batch_size) and not file.sets_replicas
+    types = _types_that_keep_replication(planner, rehearse) if keeps_replicas else {}
+    merger = _Merger(file, features, types)
     with contextlib.ExitStack() as undo:
         for holder in holders:
             undo.enter_context(_set(holder, _constraints=merger.merged(holder._constraints or {})))
@@ -135,9 +137,7 @@ def _check(path: str, file: ConstraintsFile, features: dict[str, list[str]]) -> 
             raise constraints_file.refusal(path, reason)
 
 
-def _types_that_keep_replication(
-    planner: Any, of_script: dict[str, Any], rehearse: Rehearse
-) -> dict[str, list[str]]:
+def _types_that_keep_replication(planner: Any, rehearse: Rehearse) -> dict[str, list[str]]:
     """A move to or from data_parallel changes a table's optimizer and its checkpoint keys.
 
     Only the script's own plan can tell which tables it would replicate, so that is made first.
@@ -157,7 +157,7 @@ def _types_that_keep_replication(
     return {
         option.name: [DATA_PARALLEL]
         if option.sharding_type == DATA_PARALLEL
-        else sorted(offered[option.name] - {DATA_PARALLEL})
+        else sorted(offered[option.name])
         for option in chosen
     }
 
@@ -209,7 +209,9 @@ class _Merger:
         if not kept:
             way = "from" if is_replicated else "to"
             self._overrule(table, "sharding_types", f"the file moves no table {way} data_parallel")
-        constraints.sharding_types = kept or types
+            kept = [kind for kind in types if (kind == DATA_PARALLEL) == is_replicated]
+        if is_replicated or kept != wanted:
+            constraints.sharding_types = kept
         # The dense kernel is data_parallel's, and its only one.
         if constraints.compute_kernels and not any(
             (k == "dense") == is_replicated for k in constraints.compute_kernels

@@ -1,16 +1,19 @@
-"""unused_constraint: what DISTLOG_CONSTRAINTS holds did not reach the planner."""
+"""unused_constraint: what DISTLOG_CONSTRAINTS holds did not reach the planner, or its plan."""
 
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
+from distlog.analysis.plans import SourcedPlan, ignored, plans_in_use
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.events.advice import GivenConstraints
 from distlog.events.job import Start
 from distlog.events.sharding import Sharding
 from distlog.settings import unquoted
+
+_SHOWN_CONSTRAINTS = 6
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -27,6 +30,8 @@ def find(record: Record) -> Iterator[Finding]:
             evidence=["The plan was built by hand or loaded, or torchrec.planner is disabled."],
             advice="Let a planner make the plan, as DistributedModelParallel does with plan=None.",
         )
+    for sourced in plans_in_use(record):
+        yield from _ignored(sourced)
     if not given:
         return
     # One file may serve several planners, each for a part of the model.
@@ -55,12 +60,37 @@ def find(record: Record) -> Iterator[Finding]:
         )
 
 
+def _ignored(sourced: SourcedPlan) -> Iterator[Finding]:
+    """The script's own constraints make a note, since its own enumerator may mean to skip them."""
+    if sourced.plan.applied_by == "reshard" or not (unmet := ignored.of_plan(sourced)):
+        return
+    of_script = sourced.constraints_of_script
+    of_file = [one for one in unmet if one.value != of_script.get(one.table, {}).get(one.field)]
+    source = sourced.given.path if sourced.given and of_file else "the script"
+    first, tables = (of_file or unmet)[0], list(dict.fromkeys(one.table for one in unmet))
+    enumerator = ignored.own_enumerator(sourced.call)
+    others = [name for name in tables if name != first.table]
+    yield Finding(
+        code="unused_constraint",
+        severity=WARNING if of_file else NOTE,
+        tables=tables,
+        attempt=sourced.plan.attempt,
+        summary=f"{first.table} {first.outcome}, though {source} asks for"
+        f" {first.field}={first.value}{f'; likewise {listing(others)}' if others else ''}.",
+        evidence=[f"{one.text}." for one in unmet[:_SHOWN_CONSTRAINTS]],
+        advice=f"The script's enumerator, {enumerator}, lists each table's options. Let it read the"
+        " constraints, or ask for that placement in the way that it expects."
+        if enumerator
+        else "Look for what changes the plan in the script: a proposer, a callback or an edit.",
+    )
+
+
 CHECK = Check(
     Stage.PLANNER_INPUTS,
     find,
     {
         "unused_constraint": Scope(
-            (facts.planner_calls,), "no constraint of DISTLOG_CONSTRAINTS went unused"
+            (facts.planner_calls,), "the plan keeps to every constraint that the planner was given"
         )
     },
 )
