@@ -1,5 +1,6 @@
 import click
 
+from distlog.analysis.training import remapping
 from distlog.analysis.training.evictions import TableEvictions, evictions
 from distlog.analysis.wording import listing, size
 from distlog.cli import terminal
@@ -15,13 +16,15 @@ _SHOWN_TABLES, _SHOWN_TIMELINES, _SHOWN_PASSES = 40, 3, 10
 @terminal.json_option
 def command(run: str | None, name: str | None, everything: bool, as_json: bool) -> None:
     """Show what ITEP and ZCH evicted from each table, pass by pass."""
-    known = evictions(terminal.open_record(run))
+    record = terminal.open_record(run)
+    known = evictions(record)
     tables = [table for table in known if name in (None, table.name)]
     if known and not tables:
         raise RunError(f"{name} is not a pruned table; there are {listing(t.name for t in known)}.")
     if as_json:
         terminal.print_json({"tables": tables})
         return
+    terminal.fields(remapping.described(record))
     if not tables:
         terminal.say("This run has no ITEP table, and no ZCH table has had an eviction pass.")
         return
@@ -82,7 +85,7 @@ def _print_timeline(table: TableEvictions, whole: bool) -> None:
     restarted = any(item.attempt for item in table.passes)
     resumed = any(item.step != item.iteration for item in table.passes)
     terminal.table(
-        ["attempt", "step", "iteration", "evicted", "of rows", "in use", "no own row"],
+        ["attempt", "step", "iteration", "evicted", "of rows", "in use", "no own row", "reset"],
         [
             [
                 item.attempt if restarted else "",
@@ -92,6 +95,7 @@ def _print_timeline(table: TableEvictions, whole: bool) -> None:
                 _percent(item.evicted_share),
                 _percent(item.occupancy),
                 _percent(item.unmapped_share),
+                {True: "yes", False: "no", None: ""}[item.resets_rows],
             ]
             for item in passes
         ],

@@ -12,6 +12,7 @@ from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
 from distlog.analysis.timing import split
+from distlog.analysis.training import remapping
 from distlog.analysis.training.evictions import evictions
 from distlog.cli import terminal
 from distlog.cli.doctor import headline
@@ -94,4 +95,4 @@ def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:
     evicted = [
         f"{table.evicted_rows:,} rows of {table.name}" for table in record.derived(evictions)
     ]
-    return [*lines, ("evicted", wording.listing(evicted))]
+    return [*lines, *remapping.described(record), ("evicted", wording.listing(evicted))]

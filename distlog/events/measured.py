@@ -44,6 +44,7 @@ class Inputs(Payload, kw_only=True):
     module: str
     samples: int
     ids: dict[str, int]  # by feature
+    bags: dict[str, int] = {}  # by feature, where the batch has a variable number of them
     evaluating: bool = False
 
 

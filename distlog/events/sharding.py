@@ -133,6 +133,15 @@ class Reservation(Part, kw_only=True):
     inputs: Storage | None = None
 
 
+class Proposals(Part, kw_only=True):
+    """Sums up one proposer's work. A proposal that an earlier one made does not count again."""
+
+    proposer: str
+    made: int
+    fitting: int
+    best_rating: float | None = None  # by the perf model, and lower is better
+
+
 class PlannerFailure(Part, kw_only=True):
     type: str
     message: str
@@ -150,6 +159,7 @@ class PlannerCall(Payload, kw_only=True):
     reservation: Reservation | None = None
     sharders: list[Component] = []
     proposers: list[Component] = []
+    proposals: list[Proposals] = []
     enumerator: Component | None = None
     estimators: list[Component] = []
     perf_model: Component | None = None

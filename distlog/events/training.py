@@ -26,6 +26,24 @@ class Itep(Payload, kw_only=True):
     tables: list[PrunedTable]
 
 
+class ItepState(Payload, kw_only=True):
+    """A row-wise ITEP module has put its mapping of ids into a state dict, or has loaded it."""
+
+    kind: ClassVar[str] = "torchrec.itep_state"
+    essential: ClassVar[bool] = False
+    saved_tables: list[str] = []
+    loaded_keys: int = 0
+    missing_keys: list[str] = []  # the first ten
+
+
+class Zch(Payload, kw_only=True):
+    """Holds the settings of the managed-collision modules of one collection."""
+
+    kind: ClassVar[str] = "torchrec.zch"
+    alike_on_ranks: ClassVar[bool] = True
+    tables: dict[str, dict[str, Any]]
+
+
 class ShardEviction(Part, kw_only=True):
     table: str
     row_offset: int  # column-wise shards share it, and report the same evictions
@@ -43,6 +61,7 @@ class Eviction(Payload, kw_only=True):
     method: str
     iteration: int
     shards: list[ShardEviction]
+    resets_rows: bool | None = None  # ITEP's early passes leave an evicted row its old weights
 
 
 class ZchEviction(Eviction, kw_only=True):

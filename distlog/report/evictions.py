@@ -3,15 +3,16 @@
 from collections.abc import Callable
 
 from distlog.analysis.record import Record
+from distlog.analysis.training import remapping
 from distlog.analysis.training.evictions import Pass, TableEvictions, evictions
 from distlog.analysis.wording import count, size
 from distlog.report import charts
-from distlog.report.blocks import Chart, Row, Section, View, figure, percent
+from distlog.report.blocks import Chart, Row, Section, View, facts, figure, percent
 
 _MOST_TABLES, _MOST_PASSES = 6, 500
 _COLUMNS = ["Table", "Method", "Rows", "Ids", "Passes", "Evicted", "In use", "No own row", "Saved"]
 _PASS_COLUMNS = ["Table", "Attempt", "Step", "Iteration", "Evicted", "Of rows", "In use"]
-_PASS_COLUMNS += ["No own row"]
+_PASS_COLUMNS += ["No own row", "Reset"]
 _COMMAND = "distlog evictions --all"
 
 
@@ -35,6 +36,8 @@ def section(record: Record) -> Section:
             f" one that evicted most. `{_COMMAND}` lists each."
         )
     made.add_grid("Pruned tables", _COLUMNS, map(_row, tables), command=_COMMAND)
+    if settings := remapping.described(record):
+        made.blocks.append(facts(settings))
     restarted = len(record.manifest.attempts) > 1
     passes = (_pass_row(t.name, item, restarted) for t in pruned for item in t.passes)
     made.add_grid("Each pass", _PASS_COLUMNS, passes, command=_COMMAND)
@@ -51,7 +54,8 @@ def _row(table: TableEvictions) -> Row:
 def _pass_row(table: str, item: Pass, restarted: bool) -> Row:
     counts = (item.attempt if restarted else None, item.step, item.iteration, item.evicted_rows)
     shares = (item.evicted_share, item.occupancy, item.unmapped_share)
-    return Row([table, *map(figure, counts), *(figure(share, percent) for share in shares)])
+    reset = {True: "yes", False: "no", None: ""}[item.resets_rows]
+    return Row([table, *map(figure, counts), *(figure(share, percent) for share in shares), reset])
 
 
 def _charts(tables: list[TableEvictions]) -> list[Chart]:

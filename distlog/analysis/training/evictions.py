@@ -23,6 +23,7 @@ class Pass(msgspec.Struct, kw_only=True):
     evicted_share: float  # of the physical rows
     occupancy: float | None = None
     unmapped_share: float | None = None  # of the ids sampled from this pass until the next
+    resets_rows: bool | None = None  # whether ITEP gave the evicted rows fresh weights
 
 
 class ShardUse(msgspec.Struct, kw_only=True):
@@ -55,6 +56,7 @@ class _Shards:
     step: int | None
     by_offset: dict[int, ShardEviction] = field(default_factory=dict)
     buffer_bytes: int = 0
+    resets_rows: bool | None = None
 
 
 def evictions(record: Record) -> list[TableEvictions]:
@@ -88,6 +90,7 @@ def evictions(record: Record) -> list[TableEvictions]:
                 evicted_rows=evicted,
                 evicted_share=evicted / max(rows, 1),
                 occupancy=table.occupancy,
+                resets_rows=seen.resets_rows if evicted else None,
             )
         )
     _add_unmapped(record, tables)
@@ -111,6 +114,7 @@ def _passes(record: Record) -> dict[tuple[_Key, int, int, object], _Shards]:
             repeat = max(repeats[place] for place in places)
             repeats.update(places)
             seen = found.setdefault((*key, (event.step, repeat)), _Shards(event.step))
+            seen.resets_rows = seen.resets_rows or event.data.resets_rows
             twin = seen.by_offset.get(shard.row_offset, shard)
             seen.by_offset[shard.row_offset] = max(twin, shard, key=lambda s: s.evicted_rows)
             seen.buffer_bytes += shard.buffer_bytes * len(event.ranks)

@@ -39,6 +39,15 @@ def fused_kernels(sharded: Any) -> Iterator[tuple[list[Any], Any, float]]:
             yield tables, kernel, as_float32(learning_rate(kernel))
 
 
+def readable_weights(sharded: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields each fused shard with its weights. Those of a UVM table may be stale or far away."""
+    for tables, kernel, fused in _kernels(sharded):
+        if fused:
+            for table, weight in zip(tables, kernel.split_embedding_weights(), strict=True):
+                if "uvm" not in table.compute_kernel.value and weight.numel():
+                    yield table, weight
+
+
 def learning_rates(sharded: Any) -> dict[str, float]:
     if INTEGRATION.is_disabled:
         return {}

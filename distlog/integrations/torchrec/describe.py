@@ -81,12 +81,19 @@ def _inner_fused_params(sharder: Any) -> dict[str, Any]:
     return {}
 
 
-def configs(module: Any) -> Iterator[tuple[Any, Any]]:
-    """Yields each table's config with its collection, also from inside ITEP, ZCH or a tower."""
+def own_configs(module: Any) -> list[Any]:
+    """Returns the configs of a collection's tables, and nothing for any other module."""
     for method in ("embedding_bag_configs", "embedding_configs"):
         if hasattr(type(module), method) and type(module).__name__ != "ManagedCollisionCollection":
-            yield from ((config, module) for config in getattr(module, method)())
-            return
+            return list(getattr(module, method)())
+    return []
+
+
+def configs(module: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields each table's config with its collection, also from inside ITEP, ZCH or a tower."""
+    if found := own_configs(module):
+        yield from ((config, module) for config in found)
+        return
     for child in module.children():
         yield from configs(child)
 

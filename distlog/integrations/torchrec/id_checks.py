@@ -1,14 +1,16 @@
-"""Checks a sharded module's batches: ids against their tables, and the layout of the features."""
+"""Checks a sharded module's batches: their ids, their lengths and the layout of the features."""
 
+import itertools
 import sys
 from typing import Any
 
 from distlog.events.job import Limit
 from distlog.events.sharding import UNBOUNDED_ROWS, Sharding, TableConfig
+from distlog.events.tables import BadLengths
 from distlog.events.tensors import BadIds, Features, FrequentOutOfRange, OutOfRange
-from distlog.integrations.torch import readback
+from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torch.tensors import leaves, pieces
-from distlog.integrations.torchrec import describe
+from distlog.integrations.torchrec import describe, jagged
 from distlog.recording.recorder import active
 
 _MAX_EVENTS = 30  # of one kind for a module, so that a fault in every batch cannot fill the disk
@@ -27,7 +29,8 @@ class IdChecks:
         self._tables = {f: t for t in by_size for f in t.features if _limit(t) < UNBOUNDED_ROWS}
         self._keys: list[str] | None = None
         self._dtypes: tuple[Any, ...] = ()
-        self._layouts = self._reports = 0
+        self._features = {feature for table in event.tables for feature in table.features}
+        self._layouts = self._reports = self._bad_lengths = 0
 
     def layout_changed(self, features: Any) -> bool:
         """Runs for every batch, since TorchRec works out its permutation only from the first."""
@@ -57,6 +60,15 @@ class IdChecks:
         if self._layouts > _MAX_EVENTS:
             active().observe(Limit(what="changes of a sharded module's keys or dtypes"), step)
 
+    def check_lengths(self, keys: list[str], ends: list[int], ids: int, step: int | None) -> None:
+        """Ids beyond the lengths are padding, and keys that the module skips do it no harm."""
+        pairs = zip(keys, ends, strict=True)
+        is_bad = any(end > ids for key, end in pairs if key in self._features)
+        if is_bad and self._bad_lengths < _MAX_EVENTS:
+            self._bad_lengths += 1
+            event = BadLengths(module=self._event.module, claimed_ids=max(ends), ids=ids)
+            active().observe(event, step)
+
     def check_range(self, features: Any, ends: Any, step: int | None) -> None:
         """Records ids outside their table, for which FBGEMM reads row 0 and names no table."""
         ids, keys = features.values(), list(features.keys())
@@ -78,6 +90,23 @@ class IdChecks:
                 active().observe(kind(module=self._event.module, features=bad), step)
 
         readback.later(_count_bad(ids, ends, limits), record)
+
+
+def suspect_ends(features: Any) -> list[int] | None:
+    """Returns the keys' ends if they lie beyond the ids. It runs for every batch, with no sync.
+
+    TorchRec has brought each key's total to the host by now, to size its all-to-all. Those totals
+    are stale if the lengths were written to later.
+    """
+    totals, lengths, ids = features._length_per_key, features._lengths, features._values.numel()
+    if totals and sum(totals) > ids:
+        return list(itertools.accumulate(totals))
+    may_be_stale = lengths is not None and lengths.is_cpu and not lengths.is_inference()
+    if may_be_stale and lengths._version and not module_calls.is_tracing():
+        with leaves.unseen():
+            if lengths.sum().item() > ids:
+                return list(jagged.key_ends(features).tolist())
+    return None
 
 
 def _all_within(ids: Any, ends: Any, limits: list[int]) -> bool:

@@ -1,17 +1,28 @@
 """Records in-training embedding pruning: its settings, and the rows that each pass evicts."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distlog.events.training import Eviction, Itep, PrunedTable, Remapping, ShardEviction, Unmapped
+from distlog.events.training import (
+    Eviction,
+    Itep,
+    ItepState,
+    PrunedTable,
+    Remapping,
+    ShardEviction,
+    Unmapped,
+)
 from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torch.tensors import pieces
 from distlog.integrations.torchrec import describe
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, wrap
+from distlog.recording.patching import after, before, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import itep_collections
+
+_have_reset: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules, in their current pass
 
 
 def _attach_collections(module: Any) -> None:
@@ -35,6 +46,27 @@ def _attach_passes(module: Any) -> None:
     wrap(module.GenericITEPModule, "__init__", after(_observe_calls))
     # Upstream's own figure per table, table_to_pruned_ratio, is always empty.
     wrap(module.GenericITEPModule, "print_itep_eviction_stats", after(_record_pass))
+    wrap(module.GenericITEPModule, "reset_weight_momentum", before(_note_reset))
+    if hasattr(module, "log_itep_checkpoint_load"):  # stubs from TorchRec 1.7 on, bound at import
+        wrap(module, "log_itep_checkpoint_save", before(_record_save))
+        wrap(module, "log_itep_checkpoint_load", before(_record_load))
+
+
+def _note_reset(itep: Any, *args: Any, **kwargs: Any) -> None:
+    _have_reset.add(itep)
+
+
+def _record_save(metadata: Any = None, *args: Any, **kwargs: Any) -> None:
+    """TorchRec reports each of a table's two buffers."""
+    if metadata and metadata["saved_tables"] and metadata["suffix"] == "_itp_address_lookup":
+        active().observe(ItepState(saved_tables=metadata["saved_tables"].split(",")))
+
+
+def _record_load(metadata: Any = None, *args: Any, **kwargs: Any) -> None:
+    if metadata:
+        missing = [key for key in metadata["missing_keys"].split(",") if key]
+        if (loaded := int(metadata["num_loaded_keys"])) or missing:
+            active().observe(ItepState(loaded_keys=loaded, missing_keys=missing))
 
 
 def _observe_calls(result: object, itep: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +84,8 @@ def _record_pass(result: object, itep: Any, *args: Any, **kwargs: Any) -> None:
     offsets, _, iteration, *_ = (*args, *kwargs.values())
     logical, step = itep.buffer_offsets_list, active().steps.number
     bytes_an_id = describe.itep_bytes_an_id(itep)
-    shards, used, indices = [], [], []
+    shards, used, indices, resets_rows = [], [], [], itep in _have_reset
+    _have_reset.discard(itep)
     for index, table in _pruned_shards(itep):
         start, end = int(logical[index]), int(logical[index + 1])
         used.append(_rows_in_use(itep.address_lookup[start:end], itep.row_util[start:end]))
@@ -72,7 +105,9 @@ def _record_pass(result: object, itep: Any, *args: Any, **kwargs: Any) -> None:
         counts, edges = numbers[: len(shards)], numbers[len(shards) :]
         for shard, count, index in zip(shards, counts, indices, strict=True):
             shard.used_rows, shard.evicted_rows = count, edges[index + 1] - edges[index]
-        active().observe(Eviction(method="itep", iteration=int(iteration), shards=shards), step)
+        event = Eviction(method="itep", iteration=int(iteration), shards=shards)
+        event.resets_rows = resets_rows
+        active().observe(event, step)
 
     torch = sys.modules["torch"]
     readback.later(torch.cat([torch.stack(used), offsets]), record)

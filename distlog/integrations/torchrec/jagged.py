@@ -24,6 +24,13 @@ def _bags_per_key(features: Any) -> list[int]:
     return [bags // keys] * keys
 
 
+def variable_bags(features: Any) -> dict[str, int]:
+    """Returns each key's bags, and nothing for the usual batch, with one for each sample."""
+    if not features.variable_stride_per_key():
+        return {}
+    return dict(zip(features.keys(), _bags_per_key(features), strict=True))
+
+
 def samples(features: Any) -> int:
     """Returns the batch size, before any deduplication into a variable number of bags."""
     inverse = features.inverse_indices_or_none()

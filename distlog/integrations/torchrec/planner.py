@@ -1,6 +1,7 @@
 """Records each planner call: its inputs, its search, and the plan or the error."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from distlog.integrations.torchrec import constraints, estimates
 from distlog.integrations.torchrec.search import Search
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, arguments_of, wrap_family
+from distlog.recording.patching import after, arguments_of, before, wrap, wrap_family
 from distlog.recording.recorder import active
 
 
@@ -29,6 +30,8 @@ def _attach(planners: Any) -> None:
     wrap_family(Enumerator, "enumerate", after(_note_options))
     wrap_family(Partitioner, "partition", _wrap_partition)
     wrap_family(StorageReservation, "reserve", after(_note_room))
+    if hasattr(planners, "log_proposer_result"):  # a stub from TorchRec 1.7 on, bound at import
+        wrap(planners, "log_proposer_result", before(_note_proposals))
 
 
 def _wrap_plan(original: Any) -> Any:
@@ -90,6 +93,12 @@ def _wrap_partition(original: Any) -> Any:
 def _note_options(options: Any, *args: Any, **kwargs: Any) -> None:
     if _running.search:
         _running.search.options = list(options)
+
+
+def _note_proposals(*args: Any, **kwargs: Any) -> None:
+    if _running.search:
+        stub = sys.modules["torchrec.distributed.logging_handlers"].log_proposer_result
+        _running.search.add_proposals(arguments_of(stub, args, kwargs))
 
 
 def _note_room(left: Any, *args: Any, **kwargs: Any) -> None:

@@ -4,7 +4,14 @@ import collections
 import time
 from typing import Any
 
-from distlog.events.sharding import Candidates, PlannerCall, PlannerFailure, Reservation, Storage
+from distlog.events.sharding import (
+    Candidates,
+    PlannerCall,
+    PlannerFailure,
+    Proposals,
+    Reservation,
+    Storage,
+)
 from distlog.integrations.torchrec import describe, estimates
 from distlog.recording.guard import guarded
 
@@ -19,9 +26,22 @@ class Search:
         self.available: list[Storage] = []
         self.options: list[Any] = []
         self.chosen: list[Any] = []
+        self.proposals: list[Proposals] = []
 
     def log(self, *args: Any, best_plan: Any = (), **kwargs: Any) -> None:
         self.chosen = list(best_plan)
+
+    def add_proposals(self, told: dict[str, Any]) -> None:
+        """Takes the arguments of TorchRec's `log_proposer_result`."""
+        rating = told.get("best_perf_rating")
+        self.proposals.append(
+            Proposals(
+                proposer=str(told["proposer_name"]),
+                made=int(told["num_proposals"]),
+                fitting=int(told["num_plans"]),
+                best_rating=None if rating is None else float(rating),
+            )
+        )
 
     def describe(self, model: Any, sharders: Any, error: Exception | None) -> PlannerCall:
         held = vars(self.planner)
@@ -29,6 +49,7 @@ class Search:
             planner=type(self.planner).__name__,
             duration_ms=round((time.perf_counter() - self.started) * 1000, 3),
             partitioner_calls=self.partitioner_calls,
+            proposals=self.proposals,
         )
         if error:
             reason = describe.value(getattr(error, "error_type", None))

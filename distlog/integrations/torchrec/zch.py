@@ -6,13 +6,17 @@ import weakref
 from typing import Any
 
 from distlog.events.sharding import UNBOUNDED_ROWS
-from distlog.events.training import Remapping, ShardEviction, Unmapped, ZchEviction
+from distlog.events.training import Remapping, ShardEviction, Unmapped, Zch, ZchEviction
 from distlog.integrations.torch import module_calls, readback
 from distlog.integrations.torch.tensors import pieces
+from distlog.integrations.torchrec import describe
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import wrap, wrap_family
+from distlog.recording.patching import after, wrap, wrap_family
 from distlog.recording.recorder import active
+
+_SIZES = ("zch_size", "total_num_buckets", "max_probe", "input_hash_size", "input_hash_func")
+_EVICTION = ("eviction_interval", "eviction_policy_name", "eviction_config")
 
 
 class _Pass(threading.local):
@@ -32,6 +36,22 @@ def _attach(module: Any) -> None:
     scores = module.MCHEvictionPolicy.update_metadata_and_generate_eviction_scores
     wrap_family(module.MCHEvictionPolicy, scores.__name__, _wrap_policy)
     wrap(module.MCHManagedCollisionModule, "_update_and_evict", _wrap_evict)
+    wrap(module.ManagedCollisionCollection, "__init__", after(_record_settings))
+
+
+def _record_settings(result: object, collection: Any, *args: Any, **kwargs: Any) -> None:
+    modules = collection._managed_collision_modules
+    active().observe(Zch(tables={name: _settings(zch) for name, zch in modules.items()}))
+
+
+def _settings(zch: Any) -> dict[str, Any]:
+    found = {k: v for k, v in describe.settings(zch).items() if k in (*_SIZES, *_EVICTION)}
+    if policy := vars(zch).get("_eviction_policy"):
+        found["eviction_policy"] = type(policy).__name__
+        found |= describe.settings(policy, skip=("metadata_info",))
+    if found.get("input_hash_size", 0) >= UNBOUNDED_ROWS:
+        del found["input_hash_size"]
+    return {name: value for name, value in found.items() if value is not None}
 
 
 @guarded
@@ -94,9 +114,9 @@ def _record_pass(zch: Any, open_before: Any) -> None:
     )
 
     def record(open_slots: list[int]) -> None:
-        before, after = (max(count, 0) for count in open_slots)
-        shard.evicted_rows = max(replaced - (before - after), 0)
-        shard.used_rows = shard.rows - 1 - after  # the last row is for the overflow
+        was_open, is_open = (max(count, 0) for count in open_slots)
+        shard.evicted_rows = max(replaced - (was_open - is_open), 0)
+        shard.used_rows = shard.rows - 1 - is_open  # the last row is for the overflow
         active().observe(ZchEviction(method="zch", iteration=iteration, shards=[shard]), step)
 
     active().open()

@@ -81,6 +81,7 @@ def test_timeline_and_savings_of_the_sample(sharding, copies):
     item = run.evictions[0]
     assert (item.name, item.evicted_rows, item.rows) == ("t_item_id", 623, 400)
     assert [p.step for p in item.passes] == [2, 5, 8, 19, 29, 39, 59, 79]
+    assert all(p.resets_rows == (p.step > 20) for p in item.passes if p.evicted_rows)
     assert sum(p.evicted_share for p in item.passes) == pytest.approx(623 / 400)
     # A row is 16 floats, and each shard has one more for its optimizer, and buffers of its own.
     assert item.saved_bytes == (8000 - 400) * (16 + copies) * 4 - copies * 8000 * 12
@@ -146,6 +147,27 @@ def test_sharded_zch_adds_up_its_shards_and_takes_any_hash():
     [table] = run.evictions
     assert (table.name, table.method, table.rows, table.occupancy) == ("t", "zch", 100, 0.2)
     assert (table.evicted_rows, table.unmapped_share, alarms(run)) == (0, 0, [])
+    shown = " ".join(cli("show", run.path).split())
+    assert "eviction_interval=1, eviction_policy=LRU_EvictionPolicy, zch_size=100" in shown
+
+
+@needs("torchrec", "1.7", "ITEP's reports of its state")
+def test_a_loaded_state_that_lacks_iteps_mapping_is_shown():
+    def job():
+        install_itep_cpu_ops()
+        tables = EmbeddingBagCollection(
+            [EmbeddingBagConfig(10, 8, "t", feature_names=["f"])], device=META
+        )
+        module = itep_embedding_modules.ITEPEmbeddingBagCollection(
+            tables, GenericITEPModule({"t": 100})
+        )
+        sharder = itep_embeddingbag.ITEPEmbeddingBagCollectionSharder()
+        model = sharded(module, sharder, by_hand.row_wise(compute_kernel="fused"))
+        state = {key: value for key, value in model.state_dict().items() if "row_util" not in key}
+        model.load_state_dict(state, strict=False)
+
+    text = " ".join(cli("evictions", run_ranks(job, 2).path).split())
+    assert "ranks 0-1 loaded had no t_itp_row_util" in text and "into a state dict" in text
 
 
 def test_a_users_pruning_logger_still_gets_its_events():

@@ -11,6 +11,7 @@ from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.findings.setup import bad_lengths
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing
 from distlog.events.collectives import CallSite
@@ -22,8 +23,14 @@ _SEE = "`distlog collectives` shows the calls side by side."
 
 def find(record: Record) -> Iterator[Finding]:
     for attempt, difference in reversed(record.derived(reading.differences).items()):
-        if not difference.ran_out:
-            yield in_its_attempt(finding_of(difference), record, attempt)
+        if difference.ran_out:
+            continue
+        finding, cause = finding_of(difference), record.derived(bad_lengths.by_attempt).get(attempt)
+        # The rank whose call looks odd is the one that was told to expect too many ids.
+        if cause and (finding.step or 0) >= (cause.step or 0) - bad_lengths.STEPS_AHEAD:
+            finding.ranks, finding.evidence = cause.ranks, finding.evidence[:1]
+            finding.advice = "Mend the lengths first, since this most likely follows from them."
+        yield in_its_attempt(finding, record, attempt)
 
 
 def finding_of(difference: Difference) -> Finding:

@@ -10,7 +10,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.failed import crash, hang, killed, launch, no_plan
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, NOTE, Finding
-from distlog.analysis.findings.setup import feature_types, model_mismatch
+from distlog.analysis.findings.setup import bad_lengths, feature_types, model_mismatch
 from distlog.analysis.record import Record
 from distlog.events.job import DEAD_THREAD_STEPS
 from distlog.events.ranks import name_ranks
@@ -31,7 +31,7 @@ def verdicts(record: Record) -> list[Finding]:
 
 def _found_by_comparing(record: Record, attempt: int) -> list[int] | None:
     """Returns the ranks of a finding that stands before the failure and is its cause."""
-    for by_attempt in (model_mismatch.by_attempt, feature_types.by_attempt):
+    for by_attempt in (model_mismatch.by_attempt, feature_types.by_attempt, bad_lengths.by_attempt):
         if finding := record.derived(by_attempt).get(attempt):
             return finding.ranks
     difference = record.derived(reading.differences).get(attempt)

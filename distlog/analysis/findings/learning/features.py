@@ -8,7 +8,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding
 from distlog.analysis.findings.setup import feature_types
 from distlog.analysis.record import Record
-from distlog.analysis.wording import at_step, listing
+from distlog.analysis.wording import at_step, count, listing
 from distlog.events.ranks import name_ranks
 from distlog.events.sharding import Sharding
 from distlog.events.tensors import Features
@@ -109,12 +109,9 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
     )
 
 
-CHECK = Check(
-    Stage.BAD_DATA,
-    find,
-    {
-        "feature_order": Scope(
-            (facts.feature_keys,), "the ranks gave their features in the same order"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    keys = {key for event in record.typed(Features) for key in event.data.keys}
+    return f"every batch of every rank had its {count(len(keys), 'feature')} in one order"
+
+
+CHECK = Check(Stage.BAD_DATA, find, {"feature_order": Scope((facts.feature_keys,), _compared)})

@@ -8,6 +8,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count, listing
+from distlog.events.measured import Inputs
 from distlog.events.ranks import name_ranks
 from distlog.events.tensors import OutOfRange
 
@@ -48,8 +49,9 @@ def find(record: Record) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(
-    Stage.BAD_DATA,
-    find,
-    {"id_out_of_range": Scope((facts.table_inputs,), "every sampled id was within its table")},
-)
+def _compared(record: Record) -> str:
+    steps = {(event.attempt, event.step) for event in record.typed(Inputs)}
+    return f"every id was within its table, in {count(len(steps), 'sampled step')}"
+
+
+CHECK = Check(Stage.BAD_DATA, find, {"id_out_of_range": Scope((facts.table_inputs,), _compared)})

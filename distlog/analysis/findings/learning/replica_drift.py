@@ -68,7 +68,9 @@ def _unequal_buffers(record: Record, attempt: int) -> Finding | None:
             held[name, event.data.model, event.data.ranks, values].append(
                 (total, norm, event.ranks)
             )
-    found = (_Difference(key[0], _sides(figures)) for key, figures in held.items() if figures[1:])
+    found = (
+        _Difference(key[0], equal_ranks(figures)) for key, figures in held.items() if figures[1:]
+    )
     if not (differences := [one for one in found if len(one.sides) > 1]):
         return None
     ranks, who = _parted(differences[0].sides)
@@ -122,7 +124,9 @@ def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
     if not any(sum(len(ranks) for *_, ranks in figures) > 1 for figures in held.values()):
         return None
     found = (
-        _Difference(name, _sides(figures)) for (name, _), figures in held.items() if figures[1:]
+        _Difference(name, equal_ranks(figures))
+        for (name, _), figures in held.items()
+        if figures[1:]
     )
     differences = [one for one in found if len(one.sides) > 1]
     return _Comparison(
@@ -134,7 +138,8 @@ def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
     )
 
 
-def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
+def equal_ranks(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
+    """Groups ranks by their sum and norm of one weight, the largest group first."""
     broken = [r for total, _, ranks in figures if not math.isfinite(total) for r in ranks]
     sides, previous = [broken] if broken else [], None
     for total, norm, ranks in sorted(item for item in figures if math.isfinite(item[0])):
@@ -145,14 +150,19 @@ def _sides(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
     return sorted(map(sorted, sides), key=len, reverse=True)
 
 
+def moves_weights(site: CallSite) -> bool:
+    """Says whether the call could copy or average weights."""
+    is_on_gradients = site.issuer or (site.via or "").endswith(".backward")
+    return not is_on_gradients and site.op in _MOVES_WEIGHTS and "float" in (site.dtype or "")
+
+
 def _averages(site: CallSite, described: CheckedWeights) -> bool:
     """The script makes this call itself, on as many values as one weight or all of them have."""
     callers = " ".join([site.via or "", *site.stack])
     if "post_localSGD" in callers or "model_averaging" in callers:
         return True
     is_split = bool(described.pieces)
-    is_on_gradients = site.issuer or (site.via or "").endswith(".backward")
-    if is_on_gradients or site.op not in _MOVES_WEIGHTS or "float" not in (site.dtype or ""):
+    if not moves_weights(site):
         return False
     if is_split and site.via and not site.via.startswith(_DIRECT):  # a layer or FSDP made the call
         return False
@@ -209,12 +219,15 @@ def _updated_replicas(record: Record) -> facts.Lack | None:
     return facts.Lack("no two ranks updated weights that are known to be replicas")
 
 
+def _compared(record: Record) -> str:
+    steps = {(at, one.step) for at, model in record.derived(_compared_models) for one in model}
+    return (
+        f"the replicas' weights were equal when last compared, after {count(len(steps), 'check')}"
+    )
+
+
 CHECK = Check(
     Stage.MODEL_QUALITY,
     find,
-    {
-        "replica_drift": Scope(
-            (facts.several_ranks, _updated_replicas), "the replicas' weights stayed equal"
-        )
-    },
+    {"replica_drift": Scope((facts.several_ranks, _updated_replicas), _compared)},
 )
