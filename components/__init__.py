@@ -1,4 +1,4 @@
-"""These TorchX components only set variables, and wrap `dist.ddp` and the `distlog` command."""
+"""These TorchX components only set variables, and wrap torchrun's and the `distlog` command."""
 
 import shlex
 from typing import Dict, List, Optional
@@ -25,9 +25,11 @@ def ddp(
     memMB: int = 1024,
     j: str = "1x2",
     env: Optional[Dict[str, str]] = None,
+    metadata: Optional[Dict[str, str]] = None,
     max_retries: int = 0,
     rdzv_port: int = 29500,
     rdzv_backend: str = "c10d",
+    rdzv_conf: Optional[str] = None,
     mounts: Optional[List[str]] = None,
     debug: bool = False,
     tee: int = 3,
@@ -44,8 +46,9 @@ def ddp(
     disable: Optional[str] = None,
     constraints: Optional[str] = None,
     ids: Optional[str] = None,
+    alert: Optional[str] = None,
 ) -> specs.AppDef:
-    """Runs dist.ddp with distlog on. The image must have torch-distlog installed.
+    """Runs torchrun with distlog on. The image must have torch-distlog installed.
 
     Args:
         script_args: arguments for the script or module
@@ -57,11 +60,13 @@ def ddp(
         cpu: CPUs for each node
         gpu: GPUs for each node
         memMB: host memory for each node, in MB
-        j: [{min_nodes}:]{nodes}x{processes on each}
+        j: [{min_nodes}:]{nodes}x{processes on each}; a bare number is processes on one node
         env: more variables, as A=1,B=2; DISTLOG_* ones work here too
+        metadata: what the scheduler is told of the job, as A=1,B=2
         max_retries: how often the scheduler may restart the job
         rdzv_port: the rendezvous port on rank 0's host, used with several nodes
         rdzv_backend: c10d or static
+        rdzv_conf: more settings of the rendezvous, such as join_timeout=600,timeout=600
         mounts: such as type=bind,src=/host,dst=/job
         debug: set torch's debug variables
         tee: what torchrun tees to files: 0 nothing, 1 stdout, 2 stderr, 3 both
@@ -78,6 +83,7 @@ def ddp(
         disable: integrations to leave out, such as torchrec.zch,logs.* (DISTLOG_DISABLE)
         constraints: a file from `distlog replan --save`, for the planner (DISTLOG_CONSTRAINTS)
         ids: 1 to profile every table's ids, or patterns of tables (DISTLOG_IDS)
+        alert: a URL or a program that gets findings as they arise (DISTLOG_ALERT)
     """
     settings = {
         "NAME": name.rpartition("/")[2],
@@ -94,6 +100,7 @@ def ddp(
         "DISABLE": disable,
         "CONSTRAINTS": constraints,
         "IDS": ids,
+        "ALERT": alert and _without_commas(alert),
     }
     chosen = {f"DISTLOG_{key}": value for key, value in settings.items() if value}
     variables = {"DISTLOG": "1", **(env or {}), **chosen}
@@ -104,7 +111,8 @@ def ddp(
         "DISTLOG_IDS",
     }:
         variables[key] = variables[key].replace(",", "+")  # Slurm splits variables at commas
-    return dist.ddp(
+    torchrun = getattr(dist, "torchrun", None) or dist.ddp  # TorchX 0.7 has only the second
+    app = torchrun(
         *script_args,
         script=script,
         m=m,
@@ -114,7 +122,8 @@ def ddp(
         cpu=cpu,
         gpu=gpu,
         memMB=memMB,
-        j=j,
+        # With a named host, `dist.torchrun` would take a bare number for the nodes.
+        j=f"1x{j}" if j.isdigit() else j,
         env=variables,
         max_retries=max_retries,
         rdzv_port=rdzv_port,
@@ -123,6 +132,26 @@ def ddp(
         debug=debug,
         tee=tee,
     )
+    # TorchX 0.7 takes neither of these two, so they are added here on every version.
+    app.metadata.update(metadata or {})
+    if rdzv_conf is not None:
+        [role] = app.roles
+        backend = shlex.join(["--rdzv_backend", rdzv_backend])
+        configured = f"{backend} --rdzv_conf {shlex.quote(rdzv_conf)}"
+        role.args[-1] = role.args[-1].replace(backend, configured, 1)
+    return app
+
+
+def _without_commas(alert: str) -> str:
+    """Slurm would cut the variable at a comma. The error leaves out the value, which is secret."""
+    if alert.lower().startswith(("http://", "https://")):
+        return alert.replace(",", "%2C")
+    if "," in alert:
+        raise ValueError(
+            "--alert names a program with a comma, which Slurm cannot pass on. Put the command"
+            " into a script, and name that script."
+        )
+    return alert
 
 
 def report(

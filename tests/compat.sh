@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # `make compat`: the integration tests on other versions of the stack. Arguments pick rows by name,
 # and WHOLE=1 runs all of those tests, not only the ones marked `every_torch`.
+# The row `torchx` runs the components' tests on TorchX's nightly.
 # INSTALL_ONLY=1 runs no test.
 # It needs python3.10 and python3.13 on PATH for their rows, and about 6 GB of disk for each row.
 set -u
@@ -17,6 +18,7 @@ ROWS="torch-2.5    python3     2.5.1   1.0.0   1.0.0
       torch-2.13   python3.13  2.13.0  1.8.0   1.8.0
       torch-2.14   python3     2.14.1  1.9.0   1.9.2
       torch-2.16   python3     2.16.0  none    none
+      torchx       python3     2.13.0  1.8.0   1.8.0
       floors       python3.10  2.6.0   1.1.0   1.1.0"
 
 # The newest torch has another NCCL backend than that of `make gpu`, so its row also runs these.
@@ -37,6 +39,11 @@ install() {
             pyre-extensions iopath && "${pip[@]}" --no-deps "torchrec==$torchrec" || return
     fi
     "${pip[@]}" -e ".[torchx,test]" "$@" || return
+    if [ "$name" = torchx ]; then
+        # The nightly is another distribution of the same package, so the release has to go first.
+        "$venv/bin/python" -m pip uninstall --quiet --yes torchx torchx-nightly &&
+            "${pip[@]}" torchx-nightly || return
+    fi
     # Installing distlog must have left torch alone.
     "$venv/bin/python" -c "import torch; assert torch.__version__.startswith('$torch')"
 }
@@ -64,6 +71,7 @@ while read -r name python torch fbgemm torchrec; do
         mapfile -t pins < <(floors)
         tests=(tests/{analysis,cli,export,merge,report,store} tests/integrations/logs)
     fi
+    [ "$name" != torchx ] || tests=(tests/components)
     if ! install "${pins[@]}" </dev/null; then
         results+=("$name: did not install")
     elif [ -n "${INSTALL_ONLY:-}" ]; then
