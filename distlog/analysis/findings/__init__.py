@@ -16,6 +16,7 @@ from distlog.analysis.findings.failed.driver_notes import add_driver_notes
 from distlog.analysis.findings.failed.effects import spare_victims
 from distlog.analysis.findings.failed.resuming import add_checkpoints
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
+from distlog.analysis.findings.learning import rise_effects
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.merge.excerpt import Extent
@@ -89,6 +90,11 @@ def _run_checks(record: Record, last_stage: Stage) -> Diagnosis:
     for check in all_checks():
         for checked in _run_check(record, check, last_stage, findings):
             by_code[checked.code].append(checked)
+    if last_stage >= Stage.MODEL_QUALITY:
+        try:
+            rise_effects.mark_effects(record, findings)
+        except Exception as error:
+            findings.append(_not_checked(["what made the loss rise"], _failure_text(error)))
     spare_victims(findings)
     hardware_fault.mark_effects(findings)
     findings.sort(key=lambda f: (SEVERITIES.index(f.severity), f.code == "incomplete"))

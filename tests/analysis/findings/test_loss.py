@@ -28,7 +28,6 @@ def alarms_of(*by_rank):
         ([11, *STEADY, 3.5], False),
         ([*EASY, 500], True),
         ([*EASY, 2], False),  # one hard sample
-        ([1.05**step for step in range(200)], False),
         ([-value for value in STEADY] + [50], True),
         ([0.0] * 30 + [0.7], False),  # a term that is switched on
         ([NOISE.lognormvariate(0, 1.5) for _ in range(2000)], False),
@@ -36,6 +35,10 @@ def alarms_of(*by_rank):
 )
 def test_a_spike_is_judged_by_the_losss_own_range(values, is_spike):
     assert alarms_of(values) == ([("loss_spike", [0])] if is_spike else [])
+
+
+def test_a_steady_climb_is_no_spike():
+    assert alarms_of([1.05**step for step in range(200)]) == [("diverging", [])]
 
 
 def test_a_spike_on_all_ranks_at_once_names_none():

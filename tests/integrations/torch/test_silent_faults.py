@@ -181,6 +181,7 @@ def test_a_schedule_that_ends_early_and_a_step_that_is_forgotten(factor, steps, 
             model(x).square().mean().backward()
             if factor:
                 optimizer.step()
+                optimizer.zero_grad()
                 schedule.step()
 
     assert words in only_alarm(job, 2).summary

@@ -1,0 +1,52 @@
+"""not_learning: each update also applies the gradients of the updates before it."""
+
+from collections.abc import Iterator
+
+from distlog.analysis.findings import facts
+from distlog.analysis.findings.check import Check, Scope, Stage
+from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.learning.diverging import divergences
+from distlog.analysis.findings.learning.rise_causes import never_zeroed
+from distlog.analysis.record import Record
+from distlog.analysis.training.zeroing import kept_gradients
+from distlog.events.learning import Optimizer
+from distlog.events.zeroing import Zeroing
+
+
+def find(record: Record) -> Iterator[Finding]:
+    attempts = record.manifest.attempts
+    attempt = attempts[-1].number
+    for kept in kept_gradients(record, attempt):
+        cause = never_zeroed(kept)
+        if any(cause in divergence.causes for divergence in record.derived(divergences)):
+            continue  # that finding tells of it
+        yield Finding(
+            code="not_learning",
+            severity=WARNING,
+            ranks=list(cause.ranks),
+            step=kept.first_step,
+            summary=f"{cause.clause}, so updates apply old gradients again.",
+            evidence=[cause.evidence],
+            advice=cause.advice,
+        ).of_attempt(attempt, len(attempts))
+
+
+def _followed_gradients(record: Record) -> facts.Lack | None:
+    attempt = record.manifest.attempts[-1].number
+    if kept_gradients(record, attempt):
+        return facts.Lack("`diverging` tells of the gradients", is_needless=True)
+    return (
+        facts.attached(record, "torch.zeroing")
+        or facts.applies(record, record.typed(Optimizer, attempt), "no optimizer made an update")
+        or facts.require(
+            any(not event.data.is_kept for event in record.typed(Zeroing, attempt)),
+            "the record does not show whether the gradients are zeroed",
+        )
+    )
+
+
+CHECK = Check(
+    Stage.MODEL_QUALITY,
+    find,
+    {"not_learning": Scope((_followed_gradients,), "gradients were cleared between updates")},
+)
