@@ -18,6 +18,7 @@ from distlog.cli.plan_text import (
     placement_text,
     used_bytes,
 )
+from distlog.cli.plan_times import print_times
 from distlog.events.ranks import format_ranks
 
 _SHOWN_TABLES = 40
@@ -63,6 +64,7 @@ def print_plan(sourced: SourcedPlan, everything: bool) -> None:
     print_tables(plan, None if everything else _SHOWN_TABLES)
     click.echo()
     _print_ranks(plan, None if everything else SHOWN_RANKS)
+    print_times(plan, everything)
 
 
 def _inputs(sourced: SourcedPlan) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from distlog.analysis.plans.diff import (
     ALLOCATED,
     ESTIMATED_SIZE,
     ESTIMATED_TIME,
+    LOOKUP_TIME,
     LOOKUPS,
     Move,
     RankChange,
@@ -54,6 +55,7 @@ def balance_text(plan: Plan) -> str:
         "memory": imbalance([used_bytes(rank) for rank in plan.ranks]),
         "estimated time": imbalance([rank.estimated_ms for rank in plan.ranks]),
         "lookups": imbalance([rank.lookups for rank in plan.ranks]),
+        "their time": imbalance([rank.lookup_ms for rank in plan.ranks]),
     }
     return ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio)
 
@@ -92,6 +94,7 @@ def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything
         "est. ms": (ESTIMATED_TIME, number),
         "allocated": (ALLOCATED, size),
         lookups: (LOOKUPS, number),
+        "their ms" if after.applied_by else "expected ms": (LOOKUP_TIME, number),
     }
 
     def cell(change: RankChange, field: str, show: Any) -> str:

@@ -9,7 +9,7 @@ from distlog.analysis.plans.shapes import Key, Table, total
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, duration, listing, number, size
 from distlog.events.ranks import format_ranks
-from distlog.report import plan_map
+from distlog.report import plan_map, plan_times
 from distlog.report.blocks import Cell, Facts, Grid, Row, Section, cut, facts, figure, grid
 
 _TABLES_BYTES = 5_000_000
@@ -35,6 +35,7 @@ def section(record: Record, sourced: SourcedPlan) -> Section:
         command="distlog plan --all",
         room=_TABLES_BYTES,
     )
+    plan_times.add(made, plan, names)
     if sourced.call:
         made.blocks.append(facts(_planner(sourced), folded="The planner's inputs"))
     if others := len(record.derived(all_plans)) - 1:

@@ -11,7 +11,7 @@ from distlog.events.sharding import DATA_PARALLEL, Component
 
 # What a comparison shows of each rank, and its field. Sizes are those on the device.
 ESTIMATED_SIZE, ALLOCATED = "estimated_device_bytes", "allocated_device_bytes"
-ESTIMATED_TIME, LOOKUPS = "estimated_ms", "lookups"
+ESTIMATED_TIME, LOOKUPS, LOOKUP_TIME = "estimated_ms", "lookups", "lookup_ms"
 
 
 class Change(msgspec.Struct):

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import TypeVar
 
-from distlog.analysis.plans import traffic
+from distlog.analysis.plans import times, traffic
 from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table, rank_totals
 from distlog.analysis.record import Record
 from distlog.analysis.timing import step_phases, stretches
@@ -40,11 +40,13 @@ def add(record: Record, sourced: SourcedPlan) -> None:
         senders = len({rank for group in groups for rank in parse_ranks(group)})
         traffic.add(tables.values(), inputs, served, last_step(record, plan.attempt), senders)
     plan.measured_batch_size = statistics.median(batch_sizes) if batch_sizes else None
+    terms_ms = times.add(record, sourced)
     plan.ranks = rank_totals(plan, sourced.call)
     medians = stretches.step_quantiles(record, plan.attempt, 0.5)
     phases_ms = step_phases.by_rank(record, plan.attempt)
     for rank in plan.ranks:
         rank.device_memory_bytes = memory.get(rank.rank)
+        rank.measured_terms_ms = terms_ms.get(rank.rank, {})
         if rank.rank in phases_ms:
             rank.phases_ms = phases_ms[rank.rank]
         if rank.rank in medians:

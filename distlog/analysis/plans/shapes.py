@@ -23,6 +23,7 @@ class Amounts(msgspec.Struct, kw_only=True, gc=False):
     optimizer_bytes: int | None = None  # this and the next are parts of allocated_bytes
     itep_bytes: int | None = None
     lookups: float | None = None  # ids a step, each weighted by the shard's share of the width
+    lookup_ms: float | None = None  # a step's lookups, their backward pass and the fused optimizer
 
 
 class Shard(Amounts, kw_only=True):
@@ -62,6 +63,7 @@ class Table(msgspec.Struct, kw_only=True):
     assumed_ids_per_sample: float | None = None  # by the planner, summed over the features
     ids_per_sample: dict[str, float] | None = None  # measured, by feature
     drift: Drift | None = None
+    is_apportioned: bool = False  # its `lookup_ms` is a part of a kernel's that has other tables
     shards: list[Shard]
 
     @property
@@ -80,6 +82,7 @@ class RankTotal(Amounts, kw_only=True):
     device_memory_bytes: int | None = None  # what there is; a host's ranks share its memory
     step_ms: float | None = None  # host time, like the phases
     phases_ms: dict[str, float] = {}
+    measured_terms_ms: dict[str, float] = {}  # named as in a shard's estimated_terms_ms
 
 
 class Partitioner(msgspec.Struct, kw_only=True):

@@ -1,0 +1,86 @@
+"""Puts the measured times of kernels and all-to-alls into a plan, and apportions them to shards."""
+
+import collections
+
+from distlog.analysis.plans.shapes import Shard, SourcedPlan, Table
+from distlog.analysis.plans.work import load_of
+from distlog.analysis.record import Record
+from distlog.events.lookup_times import BACKWARD, FORWARD, Kernels, LookupTimes
+from distlog.merge import tables
+
+LOOKUP_TIMES = tables.Table(
+    "lookup_times",
+    (LookupTimes,),
+    f"""WITH steps AS (
+        SELECT attempt, unnest(ranks) AS rank, step, from_json(data, '{{"call": "BIGINT",
+            "kernels_ms": [["DOUBLE"]], "exchanges_ms": "MAP(VARCHAR, DOUBLE)"}}') AS e
+        FROM events WHERE step IS NOT NULL
+    )
+    SELECT attempt, rank, step, e.call, k[1] AS kernel, unnest(['{FORWARD}', '{BACKWARD}']) AS term,
+        unnest([k[2], k[3]]) AS ms
+    FROM (SELECT *, unnest(e.kernels_ms) AS k FROM steps)
+    UNION ALL SELECT attempt, rank, step, e.call, NULL, unnest(map_keys(e.exchanges_ms)),
+        unnest(map_values(e.exchanges_ms)) FROM steps""",
+)
+_Terms = dict[str, float]  # ms, by the planner's name for the term
+_ByKernel = dict[tuple[int, int | None], _Terms]  # by rank and kernel; all-to-alls have no kernel
+
+
+def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
+    """Sets each shard's `lookup_ms`, and returns each rank's measured terms."""
+    plan = sourced.plan
+    by_call = record.derived(_medians).get(plan.attempt, {})
+    # A rank names its latest sharding call, which may have been for a second model.
+    own_call = max(part.call for part in sourced.applied)
+    medians = by_call.get(min((call for call in by_call if call >= own_call), default=-1), {})
+    terms = {rank: dict(ms) for (rank, kernel), ms in medians.items() if kernel is None}
+    shards: dict[tuple[str, str, int], list[tuple[Table, Shard]]] = collections.defaultdict(list)
+    for table in plan.tables:
+        for shard in table.shards:
+            shards[table.module, table.name, shard.rank].append((table, shard))
+    parts = {(part.call, part.module) for part in sourced.applied}
+    is_timed = False
+    for event in record.typed(Kernels, plan.attempt):
+        if (event.data.call, event.data.module) not in parts:
+            continue
+        for number, names in enumerate(event.data.tables, event.data.first):
+            for rank in event.ranks:
+                held = [
+                    pair for name in set(names) for pair in shards[event.data.module, name, rank]
+                ]
+                if held and (ms := medians.get((rank, number))):
+                    _apportion(sourced, held, sum(ms.values()))
+                    of_rank, is_timed = terms.setdefault(rank, {}), True
+                    of_rank |= {term: of_rank.get(term, 0) + ms[term] for term in ms}
+    return terms if is_timed else {}
+
+
+def _apportion(sourced: SourcedPlan, held: list[tuple[Table, Shard]], ms: float) -> None:
+    """A kernel is timed as a whole, so its shards divide its time by their work."""
+    works = [load_of(sourced, table, shard).work for table, shard in held]
+    whole, is_shared = sum(works), len({table.name for table, _ in held}) > 1
+    for (table, shard), work in zip(held, works, strict=True):
+        shard.lookup_ms = (shard.lookup_ms or 0) + ms * (work / whole if whole else 1 / len(held))
+        table.is_apportioned |= is_shared
+
+
+def _medians(record: Record) -> dict[int, dict[int, _ByKernel]]:
+    """Returns the median step's times, by attempt and call.
+
+    Samples thin out as a run goes on, so each weighs as much as the steps that are nearest to it.
+    """
+    series = "attempt, call, rank, kernel, term"
+    query = f"""SELECT {series}, min(ms) FILTER (2 * reached >= whole) FROM (
+        SELECT *, sum(weight) OVER (PARTITION BY {series} ORDER BY ms) AS reached,
+            sum(weight) OVER (PARTITION BY {series}) AS whole
+        FROM (
+            SELECT *, greatest(coalesce(lead(step) OVER in_order, step + 1)::DOUBLE
+                - coalesce(lag(step) OVER in_order, step - 1), 1) AS weight
+            FROM lookup_times WHERE isfinite(ms) AND ms >= 0
+            WINDOW in_order AS (PARTITION BY {series} ORDER BY step)
+        )
+    ) GROUP BY {series} ORDER BY {series}"""
+    found: dict[int, dict[int, _ByKernel]] = {}
+    for attempt, call, rank, kernel, term, ms in record.select(LOOKUP_TIMES, query):
+        found.setdefault(attempt, {}).setdefault(call, {}).setdefault((rank, kernel), {})[term] = ms
+    return found

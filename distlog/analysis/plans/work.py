@@ -1,0 +1,54 @@
+"""Counts what a shard reads and sends in a step. Times are apportioned by these counts."""
+
+from typing import NamedTuple
+
+from distlog.analysis.plans.shapes import Plan, Shard, SourcedPlan, Table
+from distlog.events.sharding import DATA_PARALLEL
+
+# Sorting an id and finding its row cost about as much as reading so many of the row's values. So
+# half of a table's columns cost more than half of its time.
+_VALUES_AN_ID_COSTS = 32
+
+
+class Load(NamedTuple):
+    ids: float
+    columns: int
+    outputs: float  # rows of the result: one for each bag, or in a sequence table for each id
+
+    @property
+    def work(self) -> float:
+        return self.ids * (self.columns + _VALUES_AN_ID_COSTS) + self.outputs * self.columns
+
+
+def samples_a_rank(plan: Plan) -> float:
+    return plan.measured_batch_size or plan.batch_size or 0
+
+
+def load_of(sourced: SourcedPlan, table: Table, shard: Shard) -> Load:
+    plan, config, columns = sourced.plan, sourced.configs.get(table.key), shard.sizes[1]
+    ids = (shard.lookups or 0) * table.dim / max(columns, 1)
+    if config and config.pooling is None:
+        return Load(ids, columns, ids)
+    senders = 1 if table.sharding_type == DATA_PARALLEL else plan.world_size
+    return Load(ids, columns, samples_a_rank(plan) * senders * len(table.features))
+
+
+class Exchanged(NamedTuple):
+    """The most that one rank sends and receives, which sets the time of an all-to-all."""
+
+    ids: float
+    values: float
+
+
+def exchanged(sourced: SourcedPlan) -> Exchanged:
+    ranks = [rank.rank for rank in sourced.plan.ranks]
+    ids, values = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0)
+    for table in sourced.plan.tables:
+        if table.sharding_type == DATA_PARALLEL:
+            continue
+        for shard in table.shards:
+            load = load_of(sourced, table, shard)
+            ids[shard.rank] += load.ids
+            values[shard.rank] += load.outputs * load.columns
+    # Each rank is also the other end for an even part of the whole.
+    return Exchanged(*(max(of.values()) + sum(of.values()) / len(of) for of in (ids, values)))
