@@ -139,8 +139,8 @@ def test_every_option_of_ours_is_a_setting_that_distlog_accepts(monkeypatch):
     values = {"dir": "d", "level": "info", "console": "merged", "stall_seconds": "5m"}
     values |= {"watch": "a,b", "watch_every": "5", "export": "perfetto,parquet", "upload": "/u"}
     values |= {"max_bytes": "1GiB", "exit_seconds": "9", "disable": "logs,torchrec.zch"}
-    values |= {"constraints": "better.json", "ids": "user*,item"}
-    others = {*options_of(dist.ddp), "metadata", "rdzv_conf", "alert"}
+    values |= {"constraints": "better.json", "ids": "user*,item", "alert": "echo found"}
+    others = {*options_of(dist.ddp), "metadata", "rdzv_conf"}
     assert options_of(COMPONENTS["ddp"]).keys() - others == values.keys()
     wanted = settings.read(values)
     for name, value in COMPONENTS["ddp"](script="t.py", **values).roles[0].env.items():
