@@ -124,6 +124,8 @@ def said(*arguments):
 
 def test_a_table_under_row_wise_adagrad_is_cut_only_for_a_fresh_start():
     before = case("resumed")
+    [finding] = [one for one in before.findings if one.code == "imbalance"]
+    assert "--fresh" in finding.advice and "ParameterConstraints" not in finding.advice
     text = said(before.path, "--save=safe.json")
     assert "With --fresh the planner cuts hot and reaches 1.0" in text
     assert "checkpoints load under this plan" in text

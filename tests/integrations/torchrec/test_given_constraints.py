@@ -136,6 +136,6 @@ def test_ranks_that_each_plan_for_themselves_still_agree():
         plan = planner.plan(Model(), [by_hand.EmbeddingBagCollectionSharder()])
         print([(own.sharding_type, own.ranks) for own in plan.plan["sparse"].values()])
     """)
-    path = saved()
+    path = saved(b={"pooling_factors": [1]})
     given = [python(job, PYTHONHASHSEED=seed, DISTLOG_CONSTRAINTS=path) for seed in (1, 2, 3)]
     assert {own.wait().stdout for own in given} == {python(job, DISTLOG=None).wait().stdout}

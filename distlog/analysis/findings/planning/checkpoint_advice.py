@@ -36,7 +36,7 @@ def _advice(finding: Finding, saved: Checkpoints) -> str:
         return f"{finding.advice} That can change the plan. {rule}"
     skew = avoidable_skew(saved.sourced)
     if skew and skew.uneven:
-        rule = f"Hashed ids would not find the rows that they were trained in. {rule}"
+        rule = f"Hashing would spread the ids, but part them from their trained rows. {rule}"
     if saved.sourced.call:  # constraints that are written by hand can move any other table too
         return f"{rule} {_REPLAN}"
     needs_cut = skew and any(saved.cutting_obstacle(split.table) for split in skew.splits)
