@@ -5,7 +5,15 @@ from unittest import mock
 
 from made_up import MadeUp
 
-from distlog.events.timing import PARTS, MemoryPoint, MemorySeries, Sampled
+from distlog.events.timing import (
+    COLLECTING,
+    PARTS,
+    PRUNING,
+    STARTING_WORKERS,
+    MemoryPoint,
+    MemorySeries,
+    Sampled,
+)
 from distlog.recording import timeline
 from distlog.recording.hot import core as cores
 from distlog.recording.steps import BY_MODEL, StepCounter
@@ -15,7 +23,11 @@ MIB, GIB = 1 << 20, 1 << 30
 
 
 def timed(spend, steps=200, ranks=2, made=None, batch=lambda step: 16, startup_ms=1000):
-    """`spend(step, rank)` gives ms by part. Each part's line is `train.py:1 in PART`."""
+    """`spend(step, rank)` gives ms by part. Each part's line is `train.py:1 in PART`.
+
+    It may also give `forward`, which is compute, and the number of `input_values`. `cpu_wait`,
+    `workers_cpu_wait` and the causes of pauses say how much of the parts' time was that.
+    """
     made = made or MadeUp(ranks)
     began = made.us / 1e6
     for rank in made.ranks:
@@ -24,7 +36,7 @@ def timed(spend, steps=200, ranks=2, made=None, batch=lambda step: 16, startup_m
 
 
 def _run(made, rank, began, spend, steps, batch, startup_ms):
-    now = began
+    now, cpu_wait = began, 0
 
     def emit(event, step):
         made.spool(rank).emit(event, step, round(now * 1e6))
@@ -40,11 +52,22 @@ def _run(made, rank, began, spend, steps, batch, startup_ms):
         core = cores.Core(threading.get_ident(), 0)
         line = timeline.Timeline(core, emit)
         counter = StepCounter(core, line)
+        line.delays.read_cpu_wait = lambda: cpu_wait
         now += startup_ms / 1000
         for step in range(steps):
             counter.begin(BY_MODEL, FORWARD)
             line.samples += batch(step)
-            for name, ms in spend(step, rank).items():
+            spent = dict(spend(step, rank))
+            cpu_wait += spent.pop("cpu_wait", 0) / 1000
+            line.tally.workers_cpu_wait += spent.pop("workers_cpu_wait", 0) / 1000
+            line.input_values = spent.pop("input_values", 0)
+            for cause in spent.keys() & {COLLECTING, PRUNING, STARTING_WORKERS}:
+                line.delays.add_pause(cause, spent.pop(cause) / 1000)
+            if "forward" in spent:
+                line.compute(True)
+                now += spent.pop("forward") / 1000
+                line.compute(False)
+            for name, ms in spent.items():
                 part = PARTS.index(name)
                 outer = core.enter_wait(0, False) if name == "communication" else core.enter(part)
                 now += ms / 1000

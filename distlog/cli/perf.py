@@ -7,7 +7,7 @@ from distlog.analysis.hardware import figures
 from distlog.analysis.layout import traffic
 from distlog.analysis.layout.throughput import throughput
 from distlog.analysis.record import Record
-from distlog.analysis.timing import checkpoints, memory, split, stretches, wording
+from distlog.analysis.timing import checkpoints, lost_time, memory, split, stretches, wording
 from distlog.analysis.timing.goodput import goodput
 from distlog.analysis.timing.split import SHOWN_PARTS, Split
 from distlog.analysis.timing.wording import span
@@ -17,6 +17,7 @@ from distlog.events.ranks import format_ranks
 from distlog.store.layout import RunError
 
 _SHOWN_RANKS, _SHOWN_PERIODS, _SHOWN_LINES, _SHOWN_TRANSFERS = 8, 8, 6, 5
+_SHOWN_CAUSES = 5
 _JSON_PERIODS = 100
 _BAR_COLUMNS = 40
 
@@ -38,6 +39,8 @@ def command(run: str | None, attempt: int | None, everything: bool, as_json: boo
     elif not found.ranks:
         terminal.say("No time was recorded: no rank made a step, or reached its end.")
     else:
+        _print_title(record, found)
+        _print_lost_time(lost_time.of_attempt(record, found.attempt), everything)
         _print_summary(record, found)
         _print_axes(traffic.costs(record, found.attempt))
         _print_ranks(found, everything)
@@ -49,8 +52,10 @@ def command(run: str | None, attempt: int | None, everything: bool, as_json: boo
 
 def _as_json(record: Record, found: Split) -> dict[str, object]:
     costs = traffic.costs(record, found.attempt)
+    lost = lost_time.of_attempt(record, found.attempt)
     return {
         "attempt": found.attempt,
+        "lost_time": lost and {"step_ms": round(lost.step_ms, 3), "causes": lost.causes},
         **msgspec.structs.asdict(throughput(record, found.attempt)),
         "axes": costs,
         "pipeline_bubble": traffic.bubble(costs),
@@ -67,12 +72,25 @@ def _as_json(record: Record, found: Split) -> dict[str, object]:
     }
 
 
-def _print_summary(record: Record, found: Split) -> None:
-    spent, steps = found.spent_ms, max(rank.steps for rank in found.ranks)
-    wall_ms, attempts = sum(spent.values()), len(record.manifest.attempts)
+def _print_title(record: Record, found: Split) -> None:
+    steps = max(rank.steps for rank in found.ranks)
+    wall_ms, attempts = sum(found.spent_ms.values()), len(record.manifest.attempts)
     which = f", attempt {found.attempt}" if attempts > 1 else ""
     what = f"{count(steps, 'step')} on {count(len(found.ranks), 'rank')} in {span(wall_ms)}"
     terminal.say(f"{record.manifest.name}{which}: {what}", bold=True)
+
+
+def _print_lost_time(lost: lost_time.LostTime | None, everything: bool) -> None:
+    if lost and lost.causes:
+        terminal.heading(wording.lost_title(lost))
+        headers = ["cause", "share", "step without it", "waited for"]
+        rows = [wording.lost_row(cause) for cause in lost.causes]
+        terminal.table(headers, rows, None if everything else _SHOWN_CAUSES)
+        click.echo()
+
+
+def _print_summary(record: Record, found: Split) -> None:
+    spent, wall_ms = found.spent_ms, sum(found.spent_ms.values())
     origin, kept = record.derived(checkpoints.origins).get(found.attempt), goodput(record)
     rates = throughput(record, found.attempt)
     phases = sorted(found.phases_ms.items(), key=lambda phase: -phase[1])
@@ -97,7 +115,8 @@ def _print_summary(record: Record, found: Split) -> None:
     terminal.table(["mean of the ranks", "time", "share", ""], rows)
     notes = [found.clock_text if stretches.is_divided(record) else wording.UNDIVIDED]
     notes.append(
-        "Start-up includes the first step, and a step leaves out evaluation and checkpoints."
+        "Start-up includes the first step, and a step leaves out evaluation, checkpoints and"
+        " compiling."
     )
     if (unrecorded_ms := max(rank.unrecorded_ms for rank in found.ranks)) > wall_ms / 100:
         notes.append(

@@ -7,7 +7,14 @@ from typing import Any, ClassVar, TypeVar
 
 from distlog.events.codec import Payload
 from distlog.events.metrics import MetricValues, SeriesPart, Window
-from distlog.events.timing import MOST_LENGTHS, DeviceStep, StepWaits, TimeWindow, folded
+from distlog.events.timing import (
+    MOST_LENGTHS,
+    DeviceStep,
+    StepWaits,
+    TimeWindow,
+    folded,
+    thinned_pauses,
+)
 
 _MOST_TIMED_STEPS, _TIMED_PERIOD = 16, 512
 Timed = TypeVar("Timed", StepWaits, DeviceStep)
@@ -42,6 +49,10 @@ def _join_times(earlier: TimeWindow, later: TimeWindow) -> TimeWindow:
         sampled=folded([*earlier.sampled, *later.sampled]),
         looks=earlier.looks + later.looks,
         waiting_looks=earlier.waiting_looks + later.waiting_looks,
+        pauses=thinned_pauses(earlier.pauses + later.pauses),
+        pauses_ms=_added(earlier.pauses_ms, later.pauses_ms),
+        cpu_wait_ms=round(earlier.cpu_wait_ms + later.cpu_wait_ms, 3),
+        workers_cpu_wait_ms=round(earlier.workers_cpu_wait_ms + later.workers_cpu_wait_ms, 3),
         waits=_thinned(earlier.waits + later.waits),
         device_steps=_thinned(earlier.device_steps + later.device_steps),
     )

@@ -5,13 +5,18 @@ from typing import ClassVar, NamedTuple
 
 from distlog.events.codec import Payload
 
-# What a rank can be doing. A call that is made in one of the last four belongs to it.
-PARTS = ("other", "compute", "data", "communication", "evaluation", "checkpoint")
-OTHER, COMPUTE, DATA, COMMUNICATION, EVALUATION, CHECKPOINT = range(len(PARTS))
+# What a rank can be doing. A call that is made in one of the last five belongs to it.
+PARTS = ("other", "compute", "data", "communication", "evaluation", "checkpoint", "compile")
+OTHER, COMPUTE, DATA, COMMUNICATION, EVALUATION, CHECKPOINT, COMPILE = range(len(PARTS))
 IN_A_STEP = (DATA, COMMUNICATION, COMPUTE, OTHER)
+BESIDE_A_STEP = (EVALUATION, CHECKPOINT, COMPILE)  # a step's length leaves these out
+# What can pause a rank in a step.
+COLLECTING, COMPILING, PRUNING = "garbage_collection", "compile", "itep_pass"
+STARTING_WORKERS = "starting_workers"
 HOST, DEVICE = "host", "device"  # whose clock it is
 SAVE, LOAD = "save", "load"
-MOST_LENGTHS, _MOST_LINES = 20, 12  # in one window
+MOST_LENGTHS, _MOST_LINES, _MOST_PAUSES = 20, 12, 32  # in one window; the last for each cause
+_GOLDEN = 0.6180339887  # its multiples are spread evenly, whatever the period of a pause
 
 
 class Sampled(NamedTuple):
@@ -39,12 +44,36 @@ def folded(samples: list[Sampled]) -> list[Sampled]:
 
 
 class StepWaits(NamedTuple):
-    """How long the rank waited for collectives in one timed step."""
+    """How long the rank waited for collectives in one timed step, and what else it did."""
 
     step: int
     clock: str
     step_ms: float
     groups_ms: dict[str, float]  # by the number of the `torch.group`
+    data_ms: float | None = None  # None in runs that have none of the following
+    forward_ms: float = 0  # these two are compute, and the second includes the optimizer's
+    backward_ms: float = 0
+    # The host's clock measures these two, whichever `clock` the others have.
+    paused_ms: float = 0  # its `Pause`s, but for compiling
+    cpu_wait_ms: float = 0
+    input_values: int = 0  # in the tensors that the root model was given
+
+
+class Pause(NamedTuple):
+    """Something held the rank up in a step, whether or not that step was timed."""
+
+    step: int
+    cause: str
+    ms: float
+    step_ms: float  # of the whole step, with the pause
+
+
+def thinned_pauses(pauses: list[Pause]) -> list[Pause]:
+    """Keeps pauses by their steps' numbers alone, so that the ranks keep the same steps."""
+    kept: dict[str, list[Pause]] = collections.defaultdict(list)
+    for pause in sorted(pauses, key=lambda pause: pause.step * _GOLDEN % 1):
+        kept[pause.cause].append(pause)
+    return sorted(pause for of_cause in kept.values() for pause in of_cause[:_MOST_PAUSES])
 
 
 class DeviceStep(NamedTuple):
@@ -65,17 +94,21 @@ class TimeWindow(Payload, kw_only=True):
     number: int
     end_us: int
     steps: int
-    spent_ms: list[float]  # by the host's clock, in the order of PARTS
-    # The steps less their own evaluation and checkpoints. Of many, evenly spaced quantiles.
+    spent_ms: list[float]  # by the host's clock, in the order of PARTS; older runs lack the last
+    # The steps less what is `BESIDE_A_STEP`. Of many, evenly spaced quantiles.
     lengths_ms: list[float] = []
-    longest_ms: float = 0  # the longest step, with its evaluation and checkpoints
-    phases_ms: dict[str, float] = {}  # such as forward, without evaluation and checkpoints
+    longest_ms: float = 0  # the longest step, with what is beside it
+    phases_ms: dict[str, float] = {}  # such as forward, without what is beside a step
     pipeline_ms: dict[str, float] = {}  # the phases that TorchRec names, in `pipeline_steps` steps
     pipeline_steps: int = 0
     samples: int = 0  # that it trained on
     sampled: list[Sampled] = []
     looks: int = 0  # at the stack, and no more than a few for each step
     waiting_looks: int = 0  # those of the `looks` that found it waiting in a collective
+    pauses: list[Pause] = []  # of many, a sample
+    pauses_ms: dict[str, float] = {}  # all of them, by cause
+    cpu_wait_ms: float = 0  # for which the training thread could have run, but had no CPU
+    workers_cpu_wait_ms: float = 0  # the same for one of its DataLoader's workers
     # A GPU's steps are read late, so these two may be of an earlier window's steps.
     waits: list[StepWaits] = []
     device_steps: list[DeviceStep] = []

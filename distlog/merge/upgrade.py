@@ -158,7 +158,7 @@ def _add_device_steps(windows: Windows, waits: list[WaitTimes]) -> None:
     )
     device_ms: list[float] = []
     for step, window in windows:
-        if len(window.device_ms) == len(PARTS):
+        if len(window.device_ms) > COMMUNICATION:
             device_ms = window.device_ms
         if sum(device_ms) <= 0 or not window.steps:
             continue

@@ -2,21 +2,35 @@
 
 from collections import Counter
 from operator import add
+from typing import NamedTuple
 
 from distlog.events.timing import (
     COMMUNICATION,
+    COMPUTE,
+    DATA,
     MOST_LENGTHS,
     PARTS,
     DeviceStep,
+    Pause,
     Sampled,
     StepWaits,
     TimeWindow,
     folded,
+    thinned_pauses,
 )
 from distlog.recording.hot.core import Lap
 from distlog.store.progress import PHASES, SETUP
 
 _LOOKS_A_STEP = 6  # no more count for waiting, so that one long step weighs like any other
+
+
+class TimedStep(NamedTuple):
+    """What only the host knows of a timed step, even if a GPU's clock divides it."""
+
+    number: int
+    paused: float
+    cpu_wait: float
+    input_values: int
 
 
 class Tally:
@@ -28,6 +42,8 @@ class Tally:
         self.steps = self.samples = 0
         self.lengths: list[float] = []
         self.lengths_sum = 0.0
+        self.cpu_wait = self.workers_cpu_wait = 0.0
+        self._pauses: list[Pause] = []
         self.looks: list[Sampled] = []
         self._parts, self._phases = [0.0] * len(PARTS), [0.0] * len(PHASES)
         self._longest = 0.0
@@ -49,9 +65,25 @@ class Tally:
         if length + paused > self._longest:
             self._longest = length + paused
 
-    def add_waits(self, step: int, clock: str, length: float, waits: dict[int, float]) -> None:
-        by_group = {str(group): _ms(seconds) for group, seconds in waits.items()}
-        self._waits.append(StepWaits(step, clock, _ms(length), by_group))
+    def add_pauses(self, step: int, pauses: dict[str, float], length: float) -> None:
+        for cause, seconds in pauses.items():
+            self._pauses.append(Pause(step, cause, _ms(seconds), _ms(length)))
+
+    def add_waits(self, step: TimedStep, clock: str, length: float, lap: Lap) -> None:
+        self._waits.append(
+            StepWaits(
+                step=step.number,
+                clock=clock,
+                step_ms=_ms(length),
+                groups_ms={str(group): _ms(seconds) for group, seconds in lap.waits.items()},
+                data_ms=_ms(lap.parts[DATA]),
+                forward_ms=_ms(lap.forward),
+                backward_ms=_ms(lap.parts[COMPUTE] - lap.forward),
+                paused_ms=_ms(step.paused),
+                cpu_wait_ms=_ms(step.cpu_wait),
+                input_values=step.input_values,
+            )
+        )
 
     def add_device_step(self, step: int, parts: list[float]) -> None:
         self._device_steps.append(DeviceStep(step, list(map(_ms, parts))))
@@ -60,6 +92,9 @@ class Tally:
         looks = min(len(self.looks), _LOOKS_A_STEP * self.steps) if is_past_startup else 0
         waiting = sum(look.told == COMMUNICATION for look in self.looks)
         phases = list(zip(PHASES, self._phases, strict=True))[SETUP + 1 :]
+        pauses_ms: dict[str, float] = {}
+        for pause in self._pauses:
+            pauses_ms[pause.cause] = round(pauses_ms.get(pause.cause, 0) + pause.ms, 3)
         return TimeWindow(
             number=number,
             end_us=end_us,
@@ -74,6 +109,10 @@ class Tally:
             sampled=folded(self.looks),
             looks=looks,
             waiting_looks=round(waiting * looks / max(len(self.looks), 1)),
+            pauses=thinned_pauses(self._pauses),
+            pauses_ms=pauses_ms,
+            cpu_wait_ms=_ms(self.cpu_wait),
+            workers_cpu_wait_ms=_ms(self.workers_cpu_wait),
             waits=self._waits,
             device_steps=self._device_steps,
         )

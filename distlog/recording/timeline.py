@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from distlog.events.timing import (
     CHECKPOINT,
+    COMPILE,
     COMPUTE,
     EVALUATION,
     HOST,
@@ -22,9 +23,10 @@ from distlog.events.timing import (
     TimeWindow,
 )
 from distlog.recording import schedule
+from distlog.recording.delays import Delays
 from distlog.recording.hot.core import Core, Lap
-from distlog.recording.time_tally import Tally
-from distlog.store.progress import BETWEEN, PHASES
+from distlog.recording.time_tally import Tally, TimedStep
+from distlog.store.progress import BETWEEN, FORWARD, PHASES
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 30  # of a window
 _WINDOWS_A_LIFE = 40  # a window lasts a fortieth of the time that the steps have taken so far
@@ -38,7 +40,7 @@ _MOST_LOOKS = 5000  # a job may never make another step
 class Device(Protocol):
     """A GPU's compute stream, which divides the timed steps in place of the host."""
 
-    def end_step(self, step: int | None, is_next_timed: bool) -> None:
+    def end_step(self, step: TimedStep | None, is_next_timed: bool) -> None:
         """`step` is None if what ends now is not to be kept."""
 
 
@@ -50,11 +52,14 @@ class Timeline:
         self.step_callers: set[CodeType] = set()  # the functions from which steps are made
         self.model: Callable[[], Any] = lambda: None  # a weak reference to the one that trains
         self.samples = self.batch_size = 0  # the examples of this step, and of one batch
+        self.input_values = 0  # that the root model has been given in this step, if it is timed
+        self.delays = Delays()
         self.tally = Tally()  # of the open window
         self._core, self._emit = core, emit
         self._evaluated: tuple[list[float], int] | None = (
             None  # the lap at the last evaluation call
         )
+        self._computed = 0.0  # the lap's compute when `compute` was last called, in a timed step
         self._window_ends = self._first_began = core.since
         self._windows, self._steps, self._spare = 0, 0, _SPARE_WINDOWS
 
@@ -77,6 +82,11 @@ class Timeline:
         if core.part <= COMPUTE and get_ident() == core.thread:
             core.leave(COMPUTE if is_on else OTHER)
             self._evaluated = None
+            if self.is_timed:
+                computed = core.lap.parts[COMPUTE]
+                if not is_on and core.phase == FORWARD:
+                    core.lap.forward += max(computed - self._computed, 0)
+                self._computed = computed
 
     def note_evaluation(self) -> None:
         """Notes a model's call with no gradients. The time since the last such call is evaluation,
@@ -105,33 +115,55 @@ class Timeline:
         """Runs as each step begins. `is_step` is false if no training step came before it."""
         core = self._core
         lap = core.end_lap()
-        paused = lap.parts[EVALUATION] + lap.parts[CHECKPOINT]
+        paused = lap.parts[EVALUATION] + lap.parts[CHECKPOINT] + lap.parts[COMPILE]
         length = sum(lap.parts) - paused
+        pauses = self.delays.take_pauses(lap, length, paused > 0)
         if is_step and (not self._steps or self._is_change(length, paused)):
             self._close()
+        if pauses and is_step and self._steps:
+            self.tally.add_pauses(core.step or 0, pauses, length + lap.parts[COMPILE])
         if paused and (is_step or self._steps):  # the longest phase is the one that had the pause
             lap.phases[lap.phases.index(max(lap.phases))] -= paused
         self._add(lap, is_step)
         if is_step:
             self.tally.add_length(length, paused)
-        is_kept = self.is_timed and is_step
-        if is_kept and not self.device:
-            self.tally.add_waits(core.step or 0, HOST, length, lap.waits)
+        was_timed, timed = self.is_timed, None
+        if was_timed:
+            timed = self._end_timed_step(
+                lap, is_step, length, 0 if paused else sum(pauses.values())
+            )
         if self._steps <= 1:  # the first step also sets things up
             self._first_began = core.since
-        if not self._windows or (is_step and self._steps <= _SINGLE_STEPS):
-            self._close()
-        elif self._steps and core.since > self._window_ends:
+        is_single = not self._windows or (is_step and self._steps <= _SINGLE_STEPS)
+        is_full = not is_single and self._steps > 0 and core.since > self._window_ends
+        if is_full:
             self._spare = min(self._spare + 2, _SPARE_WINDOWS)
+        steps_in_window = 0 if is_single or is_full else self.tally.steps
+        self.is_timed = schedule.is_timed(self._steps, steps_in_window, length)
+        if self.is_timed and not was_timed:  # a window's first step is timed, so none is left out
+            self.tally.cpu_wait += self.delays.take_cpu_wait()
+        if is_single or is_full:
             self._close()
-        self.is_timed = schedule.is_timed(self._steps, self.tally.steps, length)
         if self.device:
-            self.device.end_step(core.step if is_kept and not paused else None, self.is_timed)
+            self.device.end_step(None if paused else timed, self.is_timed)
+
+    def _end_timed_step(
+        self, lap: Lap, is_step: bool, length: float, paused: float
+    ) -> TimedStep | None:
+        cpu_wait, values, self.input_values = self.delays.take_cpu_wait(), self.input_values, 0
+        self.tally.cpu_wait += cpu_wait
+        if not is_step:
+            return None
+        timed = TimedStep(self._core.step or 0, paused, cpu_wait, values)
+        if not self.device:
+            self.tally.add_waits(timed, HOST, length, lap)
+        return timed
 
     def flush(self, is_step: bool) -> None:
         """Runs at the end. The last step's length is unknown, since no other follows it."""
         core = self._core
         core.on_switch, self.is_timed = None, False
+        self.tally.cpu_wait += self.delays.take_cpu_wait()
         self._close()
         phases = core.lap.phases.copy() if core.phase == BETWEEN else [0.0] * len(PHASES)
         lap = core.end_lap()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from distlog.merge.lines import printable
 from distlog.report.blocks import View
 
-COLOURS = tuple(f"--series-{number}" for number in range(1, 8))
+COLOURS = tuple(f"--series-{number}" for number in range(1, 9))
 SHARE = "share"  # as a unit, it is written in per cent
 _MOST_BARS = 64  # beyond this many ranks a bar is thinner than the gap beside it
 _MOST_MARKERS = 40

@@ -3,7 +3,15 @@
 import collections
 
 from distlog.analysis.record import Record
-from distlog.analysis.timing import checkpoints, memory, split, step_phases, stretches, wording
+from distlog.analysis.timing import (
+    checkpoints,
+    lost_time,
+    memory,
+    split,
+    step_phases,
+    stretches,
+    wording,
+)
 from distlog.analysis.timing.goodput import goodput
 from distlog.analysis.timing.memory import Peaks
 from distlog.analysis.timing.split import SHOWN_PARTS, RankTime, Split
@@ -16,6 +24,7 @@ from distlog.report.blocks import Chart, Row, Section, View, cut, facts, figure
 
 _PERIODS, _MOST_POINTS, _DRAWN_RANKS, _MOST_PHASES = 60, 300, 4, 5
 _COMMAND = "distlog perf --all"
+_CAUSE_COLUMNS = ["Cause", "Share", "Step without it", "Waited for"]
 _RANK_COLUMNS = ["Rank", "Steps", "Median", "95th percentile", "Slowest", "Samples a second"]
 # In every chart in this order, which gives each part one colour.
 DRAWN_PARTS = (*SHOWN_PARTS[1:], SHOWN_PARTS[0])
@@ -30,6 +39,9 @@ def section(record: Record) -> Section:
     if len(record.manifest.attempts) > 1:
         leads.insert(0, f"Of attempt {found.attempt}, the last.")
     made.lead = " ".join(leads)
+    if lost := record.derived(lost_time.of_last_attempt):
+        causes = map(_cause_row, lost.causes)
+        made.add_grid(wording.lost_title(lost), _CAUSE_COLUMNS, causes, command=_COMMAND)
     is_divided = stretches.is_divided(record)
     origin = record.derived(checkpoints.origins).get(found.attempt)
     told = [("Resumed from", origin.text if origin else "")]
@@ -52,6 +64,11 @@ def section(record: Record) -> Section:
     rows = (_row(one) for one in reversed(record.derived(checkpoints.transfers)) if one.is_state)
     made.add_grid("Checkpoints", columns, rows, command=_COMMAND, folded=True)
     return made
+
+
+def _cause_row(cause: lost_time.Cause) -> Row:
+    name, share, without, ranks = wording.lost_row(cause)
+    return Row([name, (share, cause.share_of_step), (without, cause.step_without_ms), ranks])
 
 
 def _rank_row(one: RankTime) -> Row:

@@ -12,7 +12,7 @@ from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
 from distlog.analysis.collectives.rank_calls import Call
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
-from distlog.analysis.timing.times import TIMES
+from distlog.analysis.timing import stretches
 from distlog.events.layout import PIPELINE
 from distlog.events.setup import TRAINED, Replica
 from distlog.events.timing import TimeWindow
@@ -73,7 +73,7 @@ def _waits(
     """Returns the length of the mean timed step, and its waits by axis."""
     waited_ms = collections.defaultdict[str, float](float)
     timed = f"""FROM group_waits WHERE attempt = {attempt}
-        AND step NOT IN (SELECT unnest('{_paused_steps(record, attempt)}'::BIGINT[]))"""
+        AND step NOT IN (SELECT unnest('{stretches.paused_steps(record, attempt)}'::BIGINT[]))"""
     totals = record.select(GROUP_WAITS, f"SELECT count(*), avg(step_ms) {timed}")
     steps, step_ms = next(totals, (0, 0))
     axis_by_number = {
@@ -84,13 +84,6 @@ def _waits(
     for rank, number, ms in record.select(GROUP_WAITS, query):
         waited_ms[axis_by_number.get((rank, number), OTHER)] += (ms or 0) / steps
     return step_ms or 0, waited_ms
-
-
-def _paused_steps(record: Record, attempt: int) -> list[int]:
-    """These steps also waited for an evaluation or a checkpoint, which is no part of a step."""
-    query = f"""SELECT DISTINCT unnest(range(first_step, first_step + steps)) FROM times
-        WHERE attempt = {attempt} AND waits_for_pause"""
-    return [step for (step,) in record.select(TIMES, query)]
 
 
 def _bytes_a_step(

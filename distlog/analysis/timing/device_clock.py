@@ -1,7 +1,7 @@
 """Divides a rank's windows as its GPU's compute stream spent their timed steps.
 
 This is a piece of the query in `times.py`. It makes `on_device` from `windows`. In its lists, 1 to
-4 are other, compute, data and communication, 5 is evaluation and 6 is checkpoint.
+4 are other, compute, data and communication, and 5 to 7 are evaluation, checkpoint and compile.
 """
 
 _STALL = 1.25  # steps that take this many times as long as the timed ones held a stall
@@ -10,7 +10,7 @@ ON_DEVICE = f"""
     timed AS MATERIALIZED (
         SELECT attempt, rank, TRY_CAST(one[1] AS BIGINT) AS timed_step,
             TRY_CAST(one[2] AS DOUBLE[]) AS ms, list_sum(ms) AS length_ms
-        FROM (SELECT attempt, rank, unnest(device_steps) AS one FROM windows) WHERE len(ms) = 6
+        FROM (SELECT attempt, rank, unnest(device_steps) AS one FROM windows) WHERE len(ms) >= 6
     ), stepping AS MATERIALIZED (
         SELECT attempt, rank, row, first_step, steps, host_ms, list_sum(host_ms[:4]) AS host_step_ms
         FROM windows SEMI JOIN timed USING (attempt, rank) WHERE steps > 0 AND NOT is_startup
@@ -64,7 +64,8 @@ ON_DEVICE = f"""
                 step_ms[4] * factor + for_peers,
                 -- An evaluation or a checkpoint begins with a wait for the steps before it.
                 greatest(host_ms[5] - left_ms, 0),
-                greatest(host_ms[6] - greatest(left_ms - host_ms[5], 0), 0)
+                greatest(host_ms[6] - greatest(left_ms - host_ms[5], 0), 0),
+                host_ms[7]
             ], NULL) AS device_ms
         FROM stalls
     )"""

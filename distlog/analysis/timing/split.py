@@ -25,8 +25,8 @@ from distlog.events.timing import (
 )
 
 STARTUP = "startup"
-SHOWN_PARTS = (STARTUP, "data", "communication", "compute", "evaluation", "checkpoint", "other")
-PAUSES = (STARTUP, "evaluation", "checkpoint")  # the parts that are no part of a step
+PAUSES = (STARTUP, "evaluation", "checkpoint", "compile")  # the parts that are no part of a step
+SHOWN_PARTS = (STARTUP, "data", "communication", "compute", *PAUSES[1:], "other")
 Spent = dict[str, float]  # ms, by the names in SHOWN_PARTS
 _TAIL = 0.95
 
@@ -38,7 +38,7 @@ class RankTime(msgspec.Struct, kw_only=True):
     spent_ms: Spent
     unrecorded_ms: float  # counted under other: its last moments, or what the byte budget removed
     clock: str  # of the parts within a step
-    # The rest leave out the first step, evaluation and checkpoints.
+    # The rest leave out the first step, evaluation, checkpoints and compiling.
     median_step_ms: float | None
     p95_step_ms: float | None
     max_step_ms: float | None
@@ -52,7 +52,7 @@ class Period(msgspec.Struct, kw_only=True):
 
     first_step: int
     last_step: int
-    step_ms: Spent  # evaluation and checkpoints included
+    step_ms: Spent  # evaluation, checkpoints and compiling included
 
 
 class CodeLine(msgspec.Struct, kw_only=True):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from distlog.analysis.record import Record
 from distlog.analysis.timing.times import TIMES
-from distlog.events.timing import CHECKPOINT, EVALUATION, IN_A_STEP, TimeWindow
+from distlog.events.timing import IN_A_STEP, TimeWindow
 
 
 class Stretch(msgspec.Struct, gc=False):
@@ -25,6 +25,8 @@ class Stretch(msgspec.Struct, gc=False):
     clock: str
     is_startup: bool  # all up to the end of the first step
     is_steady: bool  # its steps say how fast the job is
+    cpu_wait_ms: float
+    workers_cpu_wait_ms: float
 
     @property
     def first_step(self) -> int:
@@ -36,13 +38,14 @@ class Stretch(msgspec.Struct, gc=False):
 
     @property
     def stepping_ms(self) -> float:
-        return self.total_ms - self.spent_ms[EVALUATION] - self.spent_ms[CHECKPOINT]
+        return sum(self.spent_ms[part] for part in IN_A_STEP)
 
 
 def read(record: Record, attempt: int, where: str = "true") -> Iterator[tuple[int, list[Stretch]]]:
     """Yields each rank with its stretches, so that only one rank's are in memory."""
     query = f"""SELECT rank, [place], step, steps, us / 1e6, spent_ms, lengths_ms, samples, clock,
-        is_startup, is_steady FROM times WHERE attempt = {attempt} AND {where} ORDER BY place"""
+        is_startup, is_steady, cpu_wait_ms, workers_cpu_wait_ms
+        FROM times WHERE attempt = {attempt} AND {where} ORDER BY place"""
     for rank, rows in itertools.groupby(record.select(TIMES, query), lambda row: row[0]):
         yield rank, [Stretch(*row[1:]) for row in rows]
 
@@ -70,6 +73,20 @@ def longest_step_ms(record: Record, attempt: int) -> float:
     return next((ms for (ms,) in record.select(TIMES, query)), None) or 0
 
 
+def steady_steps(record: Record, attempt: int) -> int:
+    """Returns the most steady steps that a rank has."""
+    query = f"""SELECT sum(steps) AS steps FROM times WHERE attempt = {attempt} AND is_steady
+        GROUP BY rank ORDER BY steps DESC LIMIT 1"""
+    return next((steps for (steps,) in record.select(TIMES, query)), 0)
+
+
+def paused_steps(record: Record, attempt: int) -> list[int]:
+    """These steps also waited for a rank's evaluation, checkpoint or compiling."""
+    query = f"""SELECT DISTINCT unnest(range(first_step, first_step + steps)) FROM times
+        WHERE attempt = {attempt} AND waits_for_pause"""
+    return [step for (step,) in record.select(TIMES, query)]
+
+
 def is_divided(record: Record) -> bool:
     """The run recorded the parts of its steps, and not only their lengths."""
     return TimeWindow.kind in record.kinds
@@ -84,6 +101,8 @@ def joined(stretches: list[Stretch]) -> Stretch:
         spent_ms=list(map(sum, zip(*(one.spent_ms for one in stretches), strict=True))),
         lengths_ms=[] if median_ms is None else [median_ms],
         samples=sum(one.samples for one in stretches),
+        cpu_wait_ms=sum(one.cpu_wait_ms for one in stretches),
+        workers_cpu_wait_ms=sum(one.workers_cpu_wait_ms for one in stretches),
         places=places(stretches),
     )
 
@@ -97,6 +116,10 @@ def step_quantile(stretches: Iterable[Stretch], share: float) -> float | None:
 def ms_a_step(stretches: list[Stretch], *parts: int) -> float:
     spent = sum(one.spent_ms[part] for one in stretches for part in parts or IN_A_STEP)
     return spent / max(sum(one.steps for one in stretches), 1)
+
+
+def cpu_wait_a_step(stretches: list[Stretch]) -> float:
+    return sum(one.cpu_wait_ms for one in stretches) / max(sum(one.steps for one in stretches), 1)
 
 
 def places(stretches: list[Stretch]) -> list[int]:

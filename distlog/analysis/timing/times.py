@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from distlog.analysis.record import Record
 from distlog.analysis.timing.device_clock import ON_DEVICE
 from distlog.events.timing import (
-    CHECKPOINT,
+    BESIDE_A_STEP,
     COMMUNICATION,
+    COMPILE,
     COMPUTE,
     DATA,
     DEVICE,
@@ -27,7 +28,9 @@ from distlog.merge.tables import Table
 Line = tuple[int, str]  # a part, and a line of the user's code
 _ENOUGH_LOOKS = 8  # a stretch with fewer borrows those of the stretches that are like it
 _STARTUP_WINDOWS = 2  # the first step is in a window with no higher number
-_PAUSE_MS = 20  # the shortest evaluation or checkpoint that other ranks are taken to wait for
+_PAUSE_MS = (
+    20  # the shortest evaluation, checkpoint or compile that other ranks are taken to wait for
+)
 _PAUSED_STEPS = 2  # the most steps that wait for one
 _STARTUP_PARTS = (OTHER, COMPUTE, COMMUNICATION)  # up to the end of the first step
 
@@ -50,10 +53,13 @@ _WINDOWS = f"""
             "lengths_ms": ["DOUBLE"], "longest_ms": "DOUBLE", "samples": "BIGINT",
             "phases_ms": "JSON", "pipeline_ms": "JSON", "pipeline_steps": "BIGINT",
             "sampled": [["VARCHAR"]], "looks": "BIGINT", "waiting_looks": "BIGINT",
+            "cpu_wait_ms": "DOUBLE", "workers_cpu_wait_ms": "DOUBLE",
+            "pauses": [["VARCHAR"]], "pauses_ms": "MAP(VARCHAR, DOUBLE)",
             "device_steps": [["JSON"]]}}'))
         FROM events
     ), windows AS MATERIALIZED (
-        SELECT * EXCLUDE (spent_ms, sampled), [greatest(ms, 0) FOR ms IN spent_ms] AS host_ms,
+        SELECT * EXCLUDE (spent_ms, sampled),
+            [greatest(ms, 0) FOR ms IN list_resize(spent_ms, {len(PARTS)}, 0)] AS host_ms,
             greatest(coalesce(step, 0) - steps + 1, 0) AS first_step,
             [{{measured: TRY_CAST(s[1] AS INTEGER), told: TRY_CAST(s[2] AS INTEGER), line: s[3],
                 looks: TRY_CAST(s[4] AS BIGINT), ms: TRY_CAST(s[5] AS DOUBLE)}} FOR s IN sampled
@@ -63,7 +69,7 @@ _WINDOWS = f"""
                 max(if(number <= 0, row, NULL)) OVER earlier,
                 if(first(number) OVER so_far > {_STARTUP_WINDOWS}, -1, 0)
             ) AS is_startup
-        FROM parsed WHERE len(spent_ms) = {len(PARTS)}
+        FROM parsed WHERE len(spent_ms) BETWEEN {COMPILE} AND {len(PARTS)}
         WINDOW so_far AS (PARTITION BY attempt, rank ORDER BY row),
             earlier AS (so_far ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
     )"""
@@ -88,6 +94,7 @@ _SHARES = f"""
         FROM looks GROUP BY attempt, rank, likeness
     )"""
 
+_BESIDE_MS = _each("spent_ms[{index}]", BESIDE_A_STEP, " + ")
 _TOLD = _each(
     f"""if({{number}} = {OTHER}, measured_ms[{{index}}] - data_base_ms * data_share
         - rest_base_ms * rest_share, measured_ms[{{index}}])
@@ -120,23 +127,25 @@ TIMES = Table(
     ), parts AS MATERIALIZED (
         SELECT *, [greatest(ms, 0) FOR ms IN [{_TOLD}]] AS spent_ms FROM divided
     ), paused AS (
-        -- The others wait for a rank that saves or evaluates alone, in that step or the next.
+        -- The others wait for a rank that saves, evaluates or compiles alone, then or a step later.
         SELECT DISTINCT attempt, unnest(range(first_step, first_step + steps + 1)) AS step,
             true AS is_paused
         FROM parts
-        WHERE is_brief AND spent_ms[{EVALUATION} + 1] + spent_ms[{CHECKPOINT} + 1] > {_PAUSE_MS}
+        WHERE is_brief AND {_BESIDE_MS} > {_PAUSE_MS}
     )
     SELECT attempt, rank, step, first_step, steps, steps AS step_count, end_us AS us, clock,
         coalesce(samples, 0) AS samples, coalesce(looks, 0) AS looks, sampled, lengths_ms,
         coalesce(waiting_looks, 0) AS waiting_looks, coalesce(longest_ms, 0) AS longest_ms,
-        phases_ms, pipeline_ms, pipeline_steps, is_startup,
+        phases_ms, pipeline_ms, pipeline_steps, is_startup, pauses, pauses_ms,
+        coalesce(cpu_wait_ms, 0) AS cpu_wait_ms,
+        coalesce(workers_cpu_wait_ms, 0) AS workers_cpu_wait_ms,
         host_ms, measured_ms, data_base_ms, rest_base_ms, spent_ms,
         list_sum(spent_ms) AS total_ms,
-        total_ms - spent_ms[{EVALUATION} + 1] - spent_ms[{CHECKPOINT} + 1] AS stepping_ms,
+        total_ms - ({_BESIDE_MS}) AS stepping_ms,
         list_sort(lengths_ms)[(len(lengths_ms) + 1) // 2] AS median_step_ms,
         if(is_startup, {_each("spent_ms[{index}]", _STARTUP_PARTS, " + ")}, 0) AS startup_ms,
         {_each("if(is_startup, 0, spent_ms[{index}]) AS {name}_ms", _STARTUP_PARTS)},
-        {_each("spent_ms[{index}] AS {name}_ms", (DATA, EVALUATION, CHECKPOINT))},
+        {_each("spent_ms[{index}] AS {name}_ms", (DATA, *BESIDE_A_STEP))},
         is_waiting AND are_few_waiting AS waits_for_pause,
         -- Steady steps say how fast the job is.
         len(lengths_ms) > 0 AND NOT is_startup AND NOT waits_for_pause AS is_steady

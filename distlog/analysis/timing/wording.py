@@ -6,10 +6,13 @@ from distlog.analysis.layout.throughput import Throughput
 from distlog.analysis.timing import memory
 from distlog.analysis.timing.comparing import Comparison, Figure
 from distlog.analysis.timing.goodput import KEPT, Goodput
+from distlog.analysis.timing.lost_time import NAMES, Cause, LostTime
 from distlog.analysis.timing.split import PAUSES, Split
-from distlog.analysis.wording import duration, number, size
+from distlog.analysis.wording import count, duration, number, size
+from distlog.events.ranks import name_ranks
 
 UNDIVIDED = "An earlier release recorded this run, and did not divide its time."
+_NAMED_RANGES = 4  # of the ranks that were waited for
 _TIMES = {"median_step_ms": "median step", "p95_step_ms": "95th percentile"}
 
 
@@ -34,6 +37,18 @@ def pace(split: Split) -> str:
     text = f"{span(split.median_step_ms)} median, {span(split.p95_step_ms)} 95th percentile"
     rate = split.samples_per_second
     return f"{text}, {number(rate)} samples a second" if rate else text
+
+
+def lost_title(lost: LostTime) -> str:
+    return f"Lost time, of the mean step of {span(lost.step_ms)}"
+
+
+def lost_row(cause: Cause) -> list[str]:
+    """Gives the cause, its share of the step, the step without it, and whom the others awaited."""
+    ranks = name_ranks(cause.ranks) if cause.ranks else ""
+    if ranks.count(",") >= _NAMED_RANGES:
+        ranks = count(len(cause.ranks), "rank")
+    return [NAMES[cause.cause], f"{cause.share_of_step:.0%}", span(cause.step_without_ms), ranks]
 
 
 def batch(rates: Throughput) -> str:

@@ -10,7 +10,7 @@ import itertools
 import sys
 from typing import Any, NamedTuple
 
-from distlog.events.timing import DEVICE, OTHER
+from distlog.events.timing import COMPUTE, DEVICE, OTHER
 from distlog.integrations.torch import backward, module_calls, readback
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
@@ -18,7 +18,9 @@ from distlog.recording.hot.core import Lap
 from distlog.recording.integration import Integration
 from distlog.recording.patching import before_eager, between_graphs, wrap
 from distlog.recording.recorder import active
+from distlog.recording.time_tally import TimedStep
 from distlog.recording.torch_versions import never_compile
+from distlog.store.progress import FORWARD
 
 _MAX_MARKS = 1200  # a step with more is left out
 _MAX_UNREAD_STEPS = 40  # a host may be this far ahead, or its GPU may be stuck
@@ -28,6 +30,7 @@ _MAX_KNOWN_EVENTS = 4096
 class _Mark(NamedTuple):
     part: int  # that ended
     group: int | None  # that was waited for in it
+    phase: int
     event: Any
 
 
@@ -41,7 +44,7 @@ class ComputeStream:
         self._unread_steps = 0
 
     @guarded
-    def end_step(self, step: int | None, is_next_timed: bool) -> None:
+    def end_step(self, step: TimedStep | None, is_next_timed: bool) -> None:
         if not (is_next_timed or self._marks or self._unread_steps):
             return
         core, marks, self._marks = active().core, self._marks, []
@@ -67,20 +70,22 @@ class ComputeStream:
         if len(self._marks) < _MAX_MARKS and not module_calls.is_tracing():
             event = sys.modules["torch"].cuda.Event(enable_timing=True)
             event.record(self.stream)
-            self._marks.append(_Mark(part, group, event))
+            self._marks.append(_Mark(part, group, core.phase, event))
             core.on_switch = self._mark
 
-    def _read(self, step: int, marks: list[_Mark]) -> None:
+    def _read(self, step: TimedStep, marks: list[_Mark]) -> None:
         self._unread_steps -= 1
         lap = Lap()
         for start, end in itertools.pairwise(marks):
             seconds = start.event.elapsed_time(end.event) / 1000
             lap.parts[end.part] += seconds
+            if end.part == COMPUTE and end.phase == FORWARD:
+                lap.forward += seconds
             if end.group is not None:
                 lap.waits[end.group] += seconds
         tally = active().timeline.tally
-        tally.add_device_step(step, lap.parts)
-        tally.add_waits(step, DEVICE, sum(lap.parts), lap.waits)
+        tally.add_device_step(step.number, lap.parts)
+        tally.add_waits(step, DEVICE, sum(lap.parts), lap)
 
 
 def _compute_stream() -> ComputeStream | None:

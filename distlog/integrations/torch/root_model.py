@@ -17,6 +17,7 @@ from distlog.integrations.torch import (
     watching,
     weights,
 )
+from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, arguments_of, wrap
@@ -132,6 +133,8 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
             timeline.model = _roots[root]
         if is_counted and steps.pipeline is None:
             timeline.samples += timeline.batch_size
+            if timeline.is_timed:
+                timeline.input_values += _values_in([args, kwargs])
         if steps.pipeline is None:  # a pipeline's step is all compute
             timeline.compute(True)
         finish = functools.partial(_after_call, check=check) if check else _after_call
@@ -141,6 +144,11 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         finish = _after_evaluation
     _calling.root = id(root)
     return finish
+
+
+def _values_in(inputs: Any) -> int:
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        return sum(leaf.numel() for _, kind, leaf in leaves.leaves(inputs) if kind == leaves.TENSOR)
 
 
 def _after_evaluation(output: Any) -> None:

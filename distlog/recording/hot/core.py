@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from time import perf_counter, time_ns
 
-from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, OTHER, PARTS
+from distlog.events.timing import COMMUNICATION, COMPILE, COMPUTE, DATA, OTHER, PARTS
 from distlog.store import ring
 from distlog.store.progress import PHASES, SETUP
 from distlog.store.ring import CALLING, METRIC, PACKERS, SLOT_BYTES, SLOTS, STATE_AT
@@ -19,10 +19,11 @@ from distlog.store.ring import CALLING, METRIC, PACKERS, SLOT_BYTES, SLOTS, STAT
 class Lap:
     """The seconds since the last step began, divided in several ways."""
 
-    __slots__ = ("parts", "phases", "sections", "waits")
+    __slots__ = ("forward", "parts", "phases", "sections", "waits")
 
     def __init__(self) -> None:
         self.parts = [0.0] * len(PARTS)
+        self.forward = 0.0  # the compute of the forward passes, in a timed step
         self.phases = [0.0] * len(PHASES)
         self.waits: dict[int, float] = defaultdict(float)  # by the number of the group
         self.sections: dict[str, float] = defaultdict(float)  # as a TorchRec pipeline names them
@@ -96,6 +97,14 @@ class Core:
             return None
         self.leave(DATA if outer == DATA else COMMUNICATION)
         self._group = group
+        return outer
+
+    def enter_compile(self, in_backward: bool) -> int | None:
+        """A backward graph is compiled in its first pass, which on a GPU has its own thread."""
+        outer = self.part
+        if outer > COMPUTE or not (in_backward or get_ident() == self.thread):
+            return None
+        self.leave(COMPILE)
         return outer
 
     def leave(self, outer: int | None) -> None:

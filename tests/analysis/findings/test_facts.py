@@ -27,18 +27,20 @@ ENDINGS = {"out_of_memory", "crash", "killed", "hang"}
 NEEDED_BY = {
     "process.exceptions": "out_of_memory crash",
     "process.watchdog": "hang input_bound memory_growth",
+    "process.garbage": "uneven_work",
     "process.memory": "memory_growth",
     "process.setup": "setup_mismatch",
     "metrics.loss": "diverging loss_spike non_finite not_learning",
-    "torch.backward": "diverging loss_spike non_finite not_learning replica_drift straggler",
+    "torch.backward": "diverging loss_spike non_finite not_learning replica_drift straggler"
+    " uneven_work",
     "torch.batches": "repeated_data input_mismatch",
     "torch.context_parallel": "input_mismatch",
     "torch.layout": "input_mismatch",
     "torch.models": "input_mismatch",
     "torch.finiteness": "non_finite",
     "torch.gpus": "hardware_fault",
-    "torch.ledger.calls": "collective_mismatch straggler",
-    "torch.ledger.native": "straggler",
+    "torch.ledger.calls": "collective_mismatch straggler uneven_work",
+    "torch.ledger.native": "straggler uneven_work",
     "torch.loaders": "input_bound",
     "torch.optimizers": "not_learning replica_drift",
     "torch.replicas": "model_mismatch",
@@ -83,7 +85,7 @@ def add_training(made, steps=20):
         times = TimeWindow(
             number=step, end_us=made.us, steps=1, spent_ms=spent_ms, lengths_ms=[100]
         )
-        times.waits = [StepWaits(step, "host", 100, {"0": 5})]
+        times.waits = [StepWaits(step, "host", 100, {"0": 5}, 0, 30, 65)]
         made.add(times, step)
     points = [MemoryPoint(n * 10**6, n, 1 << 20, 0, 1 << 30, None, None) for n in range(steps)]
     return made.add(MemorySeries(points=points, limit_bytes=1 << 31, limited_by="host"))

@@ -21,6 +21,7 @@ from distlog.integrations.process import activity, watchdog
 from distlog.integrations.torch import checkpoints
 from distlog.integrations.torch.ledger import native
 from distlog.recording import timeline
+from distlog.recording.delays import Delays
 from distlog.recording.hot import core
 from distlog.recording.recorder import active
 from distlog.testing import run_ranks
@@ -54,6 +55,7 @@ def on_the_clock(job, ranks=2):
         for module in (core, timeline, native, checkpoints):
             module.perf_counter = lambda: clock.now
         timeline.time, watchdog.activity = clock, mock.Mock()
+        active().timeline.delays = Delays()  # the kernel's clocks are not this one
         job()
 
     run = run_ranks(main, ranks)
@@ -226,7 +228,7 @@ def test_waits_are_kept_for_each_group():
     run, _ = on_the_clock(job, 1)
     names = {str(event.data["number"]): event.data["name"] for event in run.events("torch.group")}
     timed = [waits for event in run.events("job.time") for waits in event.data.get("waits", [])]
-    assert [(step, {names[n]: ms for n, ms in by.items()}) for step, _, _, by in timed] == [
+    assert [(step, {names[n]: ms for n, ms in by.items()}) for step, _, _, by, *_ in timed] == [
         (step, {"tensor": 10, "data": 30}) for step in (1, 2)
     ]
 

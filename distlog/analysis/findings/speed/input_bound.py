@@ -6,10 +6,11 @@ from typing import NamedTuple
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.speed import busy_host
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, times
 from distlog.analysis.timing.stretches import Stretch
-from distlog.analysis.wording import duration, number
+from distlog.analysis.wording import count, duration, number
 from distlog.events.ranks import name_ranks
 from distlog.events.timing import DATA, DEVICE, Loader
 from distlog.events.training import Pipeline
@@ -51,6 +52,9 @@ def find(record: Record) -> Iterator[Finding]:
             since = None if found[0] is steady[0] else found[0].first_step
             waiting[rank] = _Waited(stretches.joined(found), since, found[-1] is steady[-1])
     if len(waiting) <= ranks / 2:
+        return
+    if sum(not _is_short_of_cpu(one.stretch) for one in waiting.values()) <= ranks / 2:
+        yield from busy_host.notes(record)
         return
     usual = sorted(waiting.values(), key=lambda one: one.since or 0)[len(waiting) // 2]
     pooled = [one.stretch for one in waiting.values()]
@@ -109,11 +113,22 @@ def _waiting(steady: list[Stretch]) -> list[Stretch]:
     is_slight = total_ms < _LEAST_SHARE_OF_RUN * sum(one.stepping_ms for one in steady)
     if steps < _LEAST_STEPS or is_one_pause or is_slight:
         return []
-    is_worth_it = any(
+    return found if _is_worth_it(total_ms, steps) else []
+
+
+def _is_worth_it(total_ms: float, steps: int) -> bool:
+    return any(
         total_ms / steps >= least.step_ms and total_ms >= least.total_ms
         for least in _WORTH_A_WARNING
     )
-    return found if is_worth_it else []
+
+
+def _is_short_of_cpu(waited: Stretch) -> bool:
+    """Says whether the wait would be too short to name, had rank and workers always had a CPU."""
+    cpu_wait_ms = waited.cpu_wait_ms + waited.workers_cpu_wait_ms
+    left_ms = waited.spent_ms[DATA] - cpu_wait_ms
+    is_slight = left_ms < _LEAST_SHARE * (waited.stepping_ms - cpu_wait_ms)
+    return is_slight or not _is_worth_it(left_ms, waited.steps)
 
 
 def _loader(record: Record, attempt: int, lines: list[str]) -> Loader | None:
@@ -138,8 +153,13 @@ def _advice(loader: Loader | None) -> str:
     return "Make reading a sample faster, or give the DataLoader more workers if cores are free."
 
 
+def _compared(record: Record) -> str:
+    steps = count(stretches.steady_steps(record, record.manifest.attempts[-1].number), "step")
+    return f"reading data held most ranks up for under a quarter of a step, or briefly, in {steps}"
+
+
 CHECK = Check(
     Stage.SPEED,
     find,
-    {"input_bound": Scope((facts.data_waits,), "little of a step went on waiting for data")},
+    {"input_bound": Scope((facts.data_waits,), _compared)},
 )

@@ -8,16 +8,20 @@ from typing import NamedTuple
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.speed import busy_host
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, times
-from distlog.analysis.timing.stretches import Stretch, ms_a_step
-from distlog.analysis.wording import duration, number
+from distlog.analysis.timing.stretches import Stretch, cpu_wait_a_step, ms_a_step
+from distlog.analysis.wording import count, duration, number
 from distlog.events.ranks import name_ranks
 from distlog.events.timing import COMMUNICATION, COMPUTE, DATA, IN_A_STEP, OTHER, PARTS
 
 _LEAST_STEPS = 10  # both before and after
 _MOSTLY = 0.8  # the share of the steps since a change that must be slow
 _OWN_PARTS = (DATA, COMPUTE, OTHER)
+# With this share of the growth in one thread's wait for a CPU, the waits of the other ranks and of
+# the threads that communicate can be the rest.
+_BUSIER_HOST_SHARE = 0.1
 
 
 class _Slowdown(NamedTuple):
@@ -26,7 +30,7 @@ class _Slowdown(NamedTuple):
     lost_ms: float  # in all
 
 
-# A busy host can do less than any of these.
+# Caches and clocks can do less than any of these.
 _WORTH_A_WARNING = (
     _Slowdown(ratio=2, extra_ms=25, lost_ms=2_000),
     _Slowdown(ratio=1.5, extra_ms=10, lost_ms=20_000),
@@ -55,6 +59,9 @@ def find(record: Record) -> Iterator[Finding]:
     before, after = (_median([s for r in ranks for s in side[r]]) for side in (early, late))
     # A rank that only waits for the others is as slow as they are.
     grown = {r: ms_a_step(late[r], *_OWN_PARTS) - ms_a_step(early[r], *_OWN_PARTS) for r in ranks}
+    if _is_short_of_cpu(slower, before, after, grown, early, late):
+        yield from busy_host.notes(record)
+        return
     causes = [rank for rank, ms in grown.items() if ms > (after - before) / 2]
     was, now = ([s for rank in causes or ranks for s in side[rank]] for side in (early, late))
     part = max(IN_A_STEP, key=lambda part: ms_a_step(now, part) - ms_a_step(was, part))
@@ -76,6 +83,41 @@ def find(record: Record) -> Iterator[Finding]:
             f"That has cost {duration(slower.lost_ms / 1000)}.",
         ],
         advice="See what grows or changed there. `distlog perf` shows the split over time.",
+    )
+
+
+def _is_short_of_cpu(
+    slower: _Slower,
+    before_ms: float,
+    after_ms: float,
+    grown_ms: dict[int, float],
+    early: dict[int, list[Stretch]],
+    late: dict[int, list[Stretch]],
+) -> bool:
+    """Says whether the host got busier, and no rank's own work grew by enough beyond that."""
+    busier_ms = {rank: _cpu_wait_ms(late[rank]) - _cpu_wait_ms(early[rank]) for rank in early}
+    if after_ms <= before_ms or max(busier_ms.values()) < _BUSIER_HOST_SHARE * (
+        after_ms - before_ms
+    ):
+        return False
+    extra_ms = max(grown_ms[rank] - max(busier_ms[rank], 0) for rank in early)
+    return not _is_worth_it(
+        1 + extra_ms / max(before_ms, 1e-9),
+        extra_ms,
+        slower.lost_ms * extra_ms / (after_ms - before_ms),
+    )
+
+
+def _cpu_wait_ms(steady: list[Stretch]) -> float:
+    """A rank waits for data while its loader's workers wait for a CPU."""
+    workers_ms = sum(min(one.workers_cpu_wait_ms, one.spent_ms[DATA]) for one in steady)
+    return cpu_wait_a_step(steady) + workers_ms / max(sum(one.steps for one in steady), 1)
+
+
+def _is_worth_it(ratio: float, extra_ms: float, lost_ms: float) -> bool:
+    return any(
+        ratio >= least.ratio and extra_ms >= least.extra_ms and lost_ms >= least.lost_ms
+        for least in _WORTH_A_WARNING
     )
 
 
@@ -143,11 +185,7 @@ def _slower(steady: list[Stretch]) -> _Slower | None:
         steady[steady.index(early[0]) :], before + min(before / 2, (after - before) / 2)
     )
     lost_ms = sum((min(_median([one]), after) - before) * one.steps for one in slow)
-    is_worth_it = any(
-        ratio >= least.ratio and after - before >= least.extra_ms and lost_ms >= least.lost_ms
-        for least in _WORTH_A_WARNING
-    )
-    if not is_worth_it or len(slow) < len(late):
+    if not _is_worth_it(ratio, after - before, lost_ms) or len(slow) < len(late):
         return None
     return _Slower(slow[0].first_step, _steps_of(early), _steps_of(late), lost_ms)
 
@@ -159,20 +197,20 @@ def _samples_a_step(steady: list[Stretch]) -> float:
 def _last_tenth(steady: list[Stretch]) -> list[Stretch]:
     """Returns the last tenth of the time, or more if that has too few steps."""
     left_ms, left_steps = sum(one.stepping_ms for one in steady) / 10, _LEAST_STEPS
-    for count, one in enumerate(reversed(steady), start=1):
+    for taken, one in enumerate(reversed(steady), start=1):
         left_ms, left_steps = left_ms - one.stepping_ms, left_steps - one.steps
         if left_ms <= 0 and left_steps <= 0:
-            return steady[-count:]
+            return steady[-taken:]
     return steady
 
 
 def _blocks(steady: list[Stretch], steps: int) -> list[list[Stretch]]:
-    blocks, block, count = [], [], 0
+    blocks, block, held = [], [], 0
     for one in steady:
         block.append(one)
-        if (count := count + one.steps) >= max(steps, _LEAST_STEPS):
+        if (held := held + one.steps) >= max(steps, _LEAST_STEPS):
             blocks.append(block)
-            block, count = [], 0
+            block, held = [], 0
     return blocks
 
 
@@ -204,6 +242,9 @@ _NAMES = {DATA: "waiting for data", OTHER: "code outside the model"}
 _NAMES |= {part: PARTS[part] for part in (COMMUNICATION, COMPUTE)}
 
 
-CHECK = Check(
-    Stage.SLOWDOWN, find, {"slowdown": Scope((facts.step_times,), "the steps did not get slower")}
-)
+def _compared(record: Record) -> str:
+    steps = count(stretches.steady_steps(record, record.manifest.attempts[-1].number), "step")
+    return f"the job's own work took little longer at the end than early on, over {steps}"
+
+
+CHECK = Check(Stage.SLOWDOWN, find, {"slowdown": Scope((facts.step_times,), _compared)})

@@ -1,6 +1,7 @@
 """straggler: the rank that the others wait for. All ranks have the same step time."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from distlog.analysis.failures import endings
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.speed import busy_host
 from distlog.analysis.findings.speed.throttling import with_gpu_cause
 from distlog.analysis.record import Record
 from distlog.analysis.timing import stretches, waits
@@ -27,6 +29,8 @@ _MIN_SHARE_OF_STEPS = 0.2  # gradients may be reduced in only some, but a checkp
 _MIN_SHARE_OF_DELAYS = 0.75  # where ranks take turns at being late, none is a straggler
 _MIN_SIGMAS = 4  # by which a share of looks must differ, to be no chance
 _RECENT_LOOKS = 400  # the fewest that stand for the last part of a run
+# The kernel does not say whether a peer waited for its CPU while it worked or while it waited.
+_CPU_WAIT_IN_WORK = 0.5
 _ALIKE_STEPS = 0.8  # with fewer of the furthest rank's steps, a rank counts in another way
 
 
@@ -45,6 +49,7 @@ class _RankTimes(NamedTuple):
     # To wait for a rank that saves or evaluates alone is no fault.
     paused_steps: list[int]
     paused_ms: float
+    cpu_wait_ms: float  # in a step, of the whole run or of its last part, whichever is more
 
 
 class _Late(NamedTuple):
@@ -52,6 +57,14 @@ class _Late(NamedTuple):
     lost_ms: float
     step_ms: float
     evidence: str
+    cpu_wait_ms: float  # in a step
+    usual_cpu_wait_ms: float
+
+    @property
+    def is_short_of_cpu(self) -> bool:
+        """Says whether the rank would not be late enough to name, had it always had a CPU."""
+        left_ms = self.lost_ms - self.cpu_wait_ms + _CPU_WAIT_IN_WORK * self.usual_cpu_wait_ms
+        return left_ms < max(_MIN_LOST_MS, _MIN_GAP * (self.step_ms - self.cpu_wait_ms))
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -78,7 +91,9 @@ def find(record: Record) -> Iterator[Finding]:
             late = [one for group in peers for one in _by_samples(group, step_ms)]
     steps = max([0, *reached, *(one.last_step for one in times.values())])
     late = [one for one in late if one.lost_ms * steps >= _MIN_TOTAL_MS]
-    if not late:
+    if any(one.is_short_of_cpu for one in late):
+        yield from busy_host.notes(record)
+    if not (late := [one for one in late if not one.is_short_of_cpu]):
         return
     ranks, slowest = sorted({one.rank for one in late}), max(late, key=lambda one: one.lost_ms)
     evidence = [slowest.evidence]
@@ -105,7 +120,11 @@ def _times_by_rank(record: Record) -> dict[int, _RankTimes]:
             [sum(steps * recent), sum(looks * recent), sum(waiting_looks * recent)],
             coalesce(last(step ORDER BY place), 0), sum(if(is_startup, 0, total_ms)),
             coalesce(flatten(list(range(first_step, first_step + steps)) FILTER (is_paused)), []),
-            sum(if(is_paused, stepping_ms, 0))
+            sum(if(is_paused, stepping_ms, 0)),
+            coalesce(greatest(
+                sum(cpu_wait_ms) FILTER (is_steady) / sum(steps) FILTER (is_steady),
+                sum(cpu_wait_ms * recent) FILTER (is_steady)
+                    / nullif(sum(steps * recent) FILTER (is_steady), 0)), 0)
         FROM (
             SELECT *, waits_for_pause AND NOT is_startup AS is_paused,
                 (sum(looks) OVER (whole ORDER BY place DESC) - looks
@@ -164,6 +183,8 @@ def _by_times(delays: list[waits.Delays]) -> list[_Late]:
             f"Rank {one.rank} was late for its collectives in {one.late_steps:,} of"
             f" {count(one.steps, 'timed step')},"
             f" by {number(one.late_ms / one.late_steps)} ms on average.",
+            one.cpu_wait_ms / one.steps,
+            one.usual_cpu_wait_ms / one.steps,
         )
         for one in lasting
         if not (one.is_recent and one.peers in late_throughout)
@@ -180,15 +201,20 @@ def _is_lasting(delays: waits.Delays) -> bool:
 def _by_samples(times: dict[int, _RankTimes], step_ms: float) -> list[_Late]:
     whole = {rank: one.looks for rank, one in times.items()}
     recent = {rank: one.recent_looks for rank, one in times.items()}
-    return _seldom_waiting(whole, step_ms) or _seldom_waiting(recent, step_ms)
+    cpu_wait_ms = {rank: one.cpu_wait_ms for rank, one in times.items()}
+    late = _seldom_waiting(whole, step_ms, cpu_wait_ms)
+    return late or _seldom_waiting(recent, step_ms, cpu_wait_ms)
 
 
-def _seldom_waiting(by_rank: dict[int, _Looks], step_ms: float) -> list[_Late]:
+def _seldom_waiting(
+    by_rank: dict[int, _Looks], step_ms: float, cpu_wait_ms: dict[int, float]
+) -> list[_Late]:
     samples = {rank: looks.total for rank, looks in by_rank.items() if looks.total}
     if len(samples) < 2:
         return []
     shares = {rank: by_rank[rank].waiting / total for rank, total in samples.items()}
     usual = sorted(shares.values())[len(shares) * 3 // 4]  # up to half of the ranks may be late
+    usual_cpu_wait_ms = statistics.median_low(cpu_wait_ms.values())
 
     def is_late(rank: int) -> bool:
         gap, pooled = usual - shares[rank], (usual + shares[rank]) / 2
@@ -202,6 +228,8 @@ def _seldom_waiting(by_rank: dict[int, _Looks], step_ms: float) -> list[_Late]:
             step_ms,
             f"Rank {rank} was waiting in a collective in {shares[rank]:.0%} of {samples[rank]}"
             f" samples, the others in {usual:.0%}.",
+            cpu_wait_ms[rank],
+            usual_cpu_wait_ms,
         )
         for rank in filter(is_late, shares)
     ]
@@ -239,8 +267,15 @@ def _waits_of_peers(record: Record) -> facts.Lack | None:
     )
 
 
+def _compared(record: Record) -> str:
+    attempt = record.manifest.attempts[-1].number
+    steps = max(waits.timed_steps(record, attempt, [DEVICE, HOST]).values(), default=0)
+    where = count(steps, "timed step") if steps >= _MIN_STEPS else "samples of the stacks"
+    return f"no one rank's own work kept its peers waiting, in {where}"
+
+
 CHECK = Check(
     Stage.SPEED,
     find,
-    {"straggler": Scope((facts.several_ranks, _waits_of_peers), "no rank kept the others waiting")},
+    {"straggler": Scope((facts.several_ranks, _waits_of_peers), _compared)},
 )

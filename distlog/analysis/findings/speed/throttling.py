@@ -4,11 +4,9 @@ import statistics
 
 from distlog.analysis.findings.finding import Finding
 from distlog.analysis.hardware import figures
+from distlog.analysis.hardware.throttled import is_throttled
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
-
-_LEAST_SHARE = 0.2  # of the samples; a rank may turn slow late in a run
-_MOST_CLOCK = 0.8  # of its peers' clock; healthy GPUs at their power caps differ by less
 
 
 def with_gpu_cause(finding: Finding, record: Record) -> Finding:
@@ -17,13 +15,7 @@ def with_gpu_cause(finding: Finding, record: Record) -> Finding:
     if not peers:
         return finding
     usual_mhz = statistics.median(peers)
-    slowed = [
-        gpu
-        for gpu in gpus
-        if gpu.rank in finding.ranks
-        and gpu.slowed_share >= _LEAST_SHARE
-        and (gpu.slowed_clock_mhz or usual_mhz) <= _MOST_CLOCK * usual_mhz
-    ]
+    slowed = [gpu for gpu in gpus if gpu.rank in finding.ranks and is_throttled(gpu, usual_mhz)]
     if not slowed:
         return finding
     worst = min(slowed, key=lambda gpu: gpu.slowed_clock_mhz or 0)
