@@ -12,6 +12,7 @@ from distlog.cli import terminal
 from distlog.cli.plan_text import (
     SHOWN_RANKS,
     balance_text,
+    busiest_first,
     choose,
     index_option,
     partitioner_text,
@@ -154,15 +155,7 @@ def print_tables(plan: Plan, most: int | None) -> None:
 
 
 def _print_ranks(plan: Plan, most: int | None) -> None:
-    ranks = plan.ranks
-    if most and len(ranks) > most:
-        top_bytes, top_lookups = max(map(used_bytes, ranks)), max(r.lookups or 0 for r in ranks)
-        ranks = sorted(
-            ranks,
-            key=lambda r: (
-                -max(used_bytes(r) / (top_bytes or 1), (r.lookups or 0) / (top_lookups or 1))
-            ),
-        )
+    ranks = busiest_first(plan) if most and len(plan.ranks) > most else plan.ranks
     headers = ["rank", "shards", "est. ms", "est. size", "allocated", "of capacity", "on host"]
     rows = [
         [

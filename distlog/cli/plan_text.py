@@ -1,5 +1,6 @@
 """Holds the wording and the tables that `plan`, `diff`, `replan` and `show` share."""
 
+from collections.abc import Collection
 from typing import Any
 
 import click
@@ -48,6 +49,21 @@ def placement_text(sharding_type: str, kernel: str) -> str:
 
 def used_bytes(rank: RankTotal) -> int:
     return max(rank.allocated_device_bytes or 0, rank.estimated_device_bytes or 0)
+
+
+def busiest_first(plan: Plan, wanted: Collection[int] = ()) -> list[RankTotal]:
+    """Orders the ranks for a shortened table, which also shows the fullest and those `wanted`."""
+
+    def load(rank: RankTotal) -> tuple[float, float, int]:
+        return rank.lookups or 0, rank.estimated_ms or 0, used_bytes(rank)
+
+    ranks = sorted(plan.ranks, key=load, reverse=True)
+    fullest = max(ranks, key=used_bytes, default=None)
+    needed = [rank for rank in ranks if rank is fullest or rank.rank in wanted]
+    others = [rank for rank in ranks if rank not in needed]
+    room = SHOWN_RANKS - len(needed)
+    shown = {rank.rank for rank in (*needed, *others[:room])}
+    return sorted(ranks, key=lambda rank: rank.rank not in shown)
 
 
 def balance_text(plan: Plan) -> str:
@@ -102,12 +118,10 @@ def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything
         is_unknown_after = change.after and new == "-"
         return new if old == new or is_unknown_after else f"{old} -> {new}"
 
-    def shift(change: RankChange) -> int:
-        old, new = (side.get("estimated_bytes") or 0 for side in (change.before, change.after))
-        return -abs(new - old)
-
     if len(changes) > SHOWN_RANKS and not everything:
-        changes = sorted(changes, key=shift)
+        was_busiest = [rank.rank for rank in busiest_first(before)[:1]]
+        place = {rank.rank: at for at, rank in enumerate(busiest_first(after, was_busiest))}
+        changes = sorted(changes, key=lambda change: place.get(change.rank, len(place)))
     rows = [[c.rank, *(cell(c, *column) for column in columns.values())] for c in changes]
     terminal.table(["rank", *columns], rows, None if everything else SHOWN_RANKS)
     terminal.say("Balance, the largest rank over the mean:")
