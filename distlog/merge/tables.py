@@ -17,7 +17,7 @@ from distlog.merge.rows import Rows
 class Table(NamedTuple):
     name: str
     kinds: tuple[type[Payload], ...]  # a run with no event of these has no rows
-    # This selects the rows, in order, from `events(row, attempt, ranks, step, data)`.
+    # This selects the rows, in order, from `events(row, attempt, ranks, seqs, step, data)`.
     query: str
     # This gives a record's events that no spool holds. They have no `row`.
     unwritten: Callable[[Any], Iterable[dict[str, Any]]] = lambda record: ()
@@ -26,7 +26,7 @@ class Table(NamedTuple):
 def build(table: Table, rows: Rows, unwritten: Iterable[dict[str, Any]]) -> Rows:
     with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
         more, target = Path(scratch, "unwritten.jsonl"), Path(scratch, "table.parquet")
-        events = f"""SELECT file_row_number AS row, attempt, ranks, step, data
+        events = f"""SELECT file_row_number AS row, attempt, ranks, seqs, step, data
             FROM {rows.source} WHERE {rows.readable(*table.kinds)}"""
         with open(more, "w") as file:
             # Unlike msgspec, json keeps NaN and infinity, and DuckDB reads them.

@@ -15,6 +15,7 @@ from distlog.analysis.findings.failed import hardware_fault, restart_advice
 from distlog.analysis.findings.failed.driver_notes import add_driver_notes
 from distlog.analysis.findings.failed.effects import spare_victims
 from distlog.analysis.findings.failed.resuming import add_checkpoints
+from distlog.analysis.findings.failed.short_evaluation import add_batch_counts
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
 from distlog.analysis.findings.learning import rise_effects
 from distlog.analysis.record import Record
@@ -67,6 +68,7 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
     findings = diagnosis.findings
     for subject, add in (
         ("NCCL's warnings", add_driver_notes),
+        ("its evaluations", add_batch_counts),
         ("its checkpoints", add_checkpoints),
     ):
         try:

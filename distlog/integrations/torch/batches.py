@@ -105,6 +105,13 @@ def record_fingerprint(inputs: Any, event: Batch | WholeBatch, step: int | None)
         readback.on_host(pieces.sample(tensor, _MAX_VALUES), add)
 
 
+@leaves.unseen()
+def fingerprint_on_host(batch: Any) -> int:
+    """Leaves out the tensors that are on a GPU."""
+    tensors = itertools.islice((one for one in _tensors(batch) if one.is_cpu), _MAX_TENSORS)
+    return sum(zlib.crc32(pieces.sample(tensor, _MAX_VALUES).numpy()) for tensor in tensors)
+
+
 def _tokens(root: Any, args: Any, kwargs: Any) -> int:
     """A model with an embedding is given tokens if its first input is a matrix of integers."""
     torch = sys.modules["torch"]

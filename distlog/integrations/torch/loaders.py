@@ -4,11 +4,13 @@ import itertools
 import os
 import sys
 import weakref
+from time import perf_counter
 from typing import Any
 
 from distlog.events.collectives import FrequentLoaderEnd, LoaderEnd
 from distlog.events.timing import DATA, Loader
 from distlog.integrations.process import stacks
+from distlog.integrations.torch import passes
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, subscribe, wrap
@@ -36,22 +38,25 @@ def _wrap_next(original: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
         core, timeline = active().core, active().timeline
-        outer = core.enter(DATA)
+        outer, began = core.enter(DATA), perf_counter()
         try:
             batch = original(self, *args, **kwargs)
         except StopIteration:
             _note_end(self)
+            passes.note_end(self, began, torch.is_grad_enabled())
             raise
         finally:
             core.leave(outer)
-        if outer is not None and not torch.is_grad_enabled():
+        has_gradients = torch.is_grad_enabled()
+        passes.note_batch(self, batch, began, has_gradients)
+        if outer is not None and not has_gradients:
             timeline.note_evaluation()
         elif not timeline.batch_size:  # there is no root model, whose inputs would say
             _count_samples(self)
         return batch
 
-    never_compile(_count_samples)
-    never_compile(_note_end)
+    for hook in (_count_samples, _note_end, passes.note_batch, passes.note_end):
+        never_compile(hook)
     return between_graphs(fetch)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from distlog.events.collectives import DataEnd, FrequentDataEnd
 from distlog.events.timing import COMPUTE, DATA, EVALUATION
 from distlog.events.training import Pipeline
-from distlog.integrations.torchrec import describe, phases, pipelining
+from distlog.integrations.torchrec import describe, feeding, phases, pipelining
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, arguments_of, subscribe, wrap_family
@@ -25,12 +25,18 @@ def _attach(module: Any) -> None:
     base = module.TrainPipeline
     wrap_family(base, "__init__", _wrap_init)
     wrap_family(base, "progress", _wrap_progress)
-    subscribe(base, "_next_batch", after=_note_end_of_data, part=DATA, wrap_with=wrap_family)
+    subscribe(base, "_next_batch", after=_note_fetch, part=DATA, wrap_with=wrap_family)
 
 
-def _note_end_of_data(batch: object, *args: Any, **kwargs: Any) -> None:
+def _note_fetch(batch: object, pipeline: Any, *args: Any, **kwargs: Any) -> None:
     if batch is None:
         active().observe(DataEnd() if next(_ends) < _ESSENTIAL_ENDS else FrequentDataEnd())
+    elif feed := feeding.feed_of(pipeline):
+        feed.note_fetch(_iterator_in(args, kwargs), batch)
+
+
+def _iterator_in(args: Any, kwargs: Any) -> Any:
+    return args[0] if args else kwargs.get("dataloader_iter")
 
 
 def _wrap_init(original: Any) -> Any:
@@ -60,6 +66,8 @@ def _wrap_progress(original: Any) -> Any:
             return original(self, *args, **kwargs)
         training = getattr(self.__dict__.get("_model"), "training", True) and is_grad_enabled()
         counted = steps.begin(BY_PIPELINE if training else BY_EVALUATION, RUNNING)
+        if feed := feeding.feed_of(self):
+            feed.before_call(self, training)
         steps.pipeline = self
         outer = core.enter(COMPUTE if training else EVALUATION)
         try:
@@ -72,10 +80,14 @@ def _wrap_progress(original: Any) -> Any:
         except StopIteration:
             if counted:
                 steps.cancel()
+            if feed:
+                feed.after_stop(self, _iterator_in(args, kwargs))
             raise
         finally:
             steps.pipeline = None
             core.leave(outer)
+        if feed:
+            feed.after_call()
         if training:
             timeline.samples += timeline.batch_size
         else:

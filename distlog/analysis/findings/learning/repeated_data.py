@@ -11,6 +11,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.batches import BATCHES
+from distlog.analysis.wording import count
 from distlog.events.learning import Epoch
 from distlog.events.ranks import name_ranks, parse_ranks
 
@@ -180,12 +181,16 @@ def _data_parallel_groups(record: Record) -> facts.Lack | None:
     )
 
 
+def _compared(record: Record) -> str:
+    sampled = record.derived(_by_rank)
+    steps = count(max((one.steps for one in sampled.values()), default=0), "sampled step")
+    if len(sampled) < 2:
+        return f"no shuffled epoch repeated its order, in {steps}"
+    return f"no two ranks had equal batches, at once or some steps apart, in {steps}"
+
+
 CHECK = Check(
     Stage.MODEL_QUALITY,
     find,
-    {
-        "repeated_data": Scope(
-            (facts.batches, _data_parallel_groups), "no two ranks had equal batches"
-        )
-    },
+    {"repeated_data": Scope((facts.batches, _data_parallel_groups), _compared)},
 )
