@@ -8,7 +8,7 @@ from distlog.analysis import wording
 from distlog.analysis.findings import diagnose
 from distlog.analysis.integrations import ATTACHED, DISABLED, UNAVAILABLE
 from distlog.analysis.layout import axes
-from distlog.analysis.plans import current_plan
+from distlog.analysis.plans import current_plan, whole_model
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary, summarise
 from distlog.analysis.timing import split
@@ -81,10 +81,12 @@ def _integrations(summary: Summary) -> list[tuple[str, str]]:
 def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:
     lines = [("model", ", ".join(summary.models)), ("layout", axes.of_last_attempt(record).text)]
     if sourced := current_plan(record):
-        types = collections.Counter(table.sharding_type for table in sourced.plan.tables)
+        plan = whole_model.with_unsharded(sourced)
+        types = collections.Counter(table.sharding_type for table in plan.tables)
         counted = ", ".join(f"{amount} {name}" for name, amount in types.most_common())
-        tables = f"{wording.count(len(sourced.plan.tables), 'table')}: {counted}"
+        tables = f"{wording.count(len(plan.tables), 'table')}: {counted}"
         lines.append(("plan", "none was found" if sourced.plan.error else tables))
+        lines += whole_model.described(sourced)
         lines.append(("partitioner", partitioner_text(sourced.plan)))
     for pipeline in summary.pipelines[:3]:
         given = {name: value for name, value in pipeline["arguments"].items() if value}

@@ -87,7 +87,7 @@ def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
         "Duration": wording.duration(summary.duration_seconds),
         "Steps": f"{summary.steps:,}" if summary.steps else "",
         "Mean step": f"{wording.number(pace)} ms" if pace else "",
-        "Tables": f"{len(sourced.configs):,}" if sourced else "",
+        "Tables": f"{len(sourced.configs) + len(sourced.unsharded):,}" if sourced else "",
         "Record": "complete" if summary.complete else unfinished,
     }
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from distlog.analysis.plans import measured
+from distlog.analysis.plans import measured, replication, uvm_caches
 from distlog.analysis.plans.shapes import (
     Key,
     Partitioner,
@@ -26,6 +26,7 @@ from distlog.events.sharding import (
     TableConfig,
     unpack,
 )
+from distlog.events.tables import Unsharded, UnshardedTable
 from distlog.merge.rows import Typed
 
 
@@ -35,11 +36,16 @@ def all_plans(record: Record) -> list[SourcedPlan]:
     for attempt in record.manifest.attempts:
         calls = record.typed(PlannerCall, attempt.number)
         used = []
+        unsharded: list[UnshardedTable] = []
         for at, route, parts in _applications(record.typed(Sharding, attempt.number)):
             sourced = _applied(attempt.number, route, parts, [call.data for call in calls])
             measured.add(record, sourced)
+            sourced.plan.replication = replication.of_plan(record, sourced)
+            sourced.plan.caches = uvm_caches.of_plan(record, sourced)
+            if route != "reshard":
+                unsharded = _unsharded(record, sourced)
             used.append(sourced.call)
-            found.append((at, sourced))
+            found.append((at, sourced._replace(unsharded=unsharded)))
         for call in calls:
             # Ranks that each plan for themselves make the same plan, in different times.
             same = (call.data.plan, call.data.error)
@@ -48,6 +54,13 @@ def all_plans(record: Record) -> list[SourcedPlan]:
                 found.append((call.time, planned(call.data, attempt.number)))
     found.sort(key=lambda pair: (pair[1].plan.attempt, pair[0]))
     return [sourced._replace(given=_given(record, sourced)) for _, sourced in found]
+
+
+def _unsharded(record: Record, sourced: SourcedPlan) -> list[UnshardedTable]:
+    """Returns the tables of the plan's model that it did not cover."""
+    attempt, call = sourced.plan.attempt, sourced.applied[-1].call
+    left = [event.data for event in record.typed(Unsharded, attempt) if event.data.call == call]
+    return left[0].tables if left else []
 
 
 def _given(record: Record, sourced: SourcedPlan) -> GivenConstraints | None:

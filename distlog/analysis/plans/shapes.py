@@ -8,6 +8,7 @@ import msgspec
 from distlog.analysis.wording import number
 from distlog.events.advice import GivenConstraints
 from distlog.events.sharding import PlannerCall, Sharding, Storage, TableConfig
+from distlog.events.tables import UnshardedTable
 
 Key = tuple[str, str]  # module and table
 
@@ -62,6 +63,8 @@ class Table(msgspec.Struct, kw_only=True):
     learning_rate: float | None = None
     assumed_ids_per_sample: float | None = None  # by the planner, summed over the features
     ids_per_sample: dict[str, float] | None = None  # measured, by feature
+    # The bags of each feature in a batch, where that is variable. A bag then counts as a sample.
+    batch_sizes: dict[str, float] | None = None
     drift: Drift | None = None
     is_apportioned: bool = False  # its `lookup_ms` is a part of a kernel's that has other tables
     shards: list[Shard]
@@ -91,6 +94,28 @@ class Partitioner(msgspec.Struct, kw_only=True):
     calls: int
 
 
+class Replication(msgspec.Struct, kw_only=True):
+    """Under 2D sharding each group holds all tables, and `sync()` averages the groups' copies."""
+
+    groups: list[list[int]]
+    settings: dict[str, Any] = {}
+    syncs: int | None = None
+    batches_per_sync: float | None = None
+    sync_ms: float | None = None  # the median call
+    sync_bytes: int | None = None  # of the rank that has most
+
+
+class Cache(msgspec.Struct, kw_only=True):
+    """Describes a UVM cache of these tables, over all ranks that have one."""
+
+    tables: list[str]
+    ranks: list[int]
+    load_factor: float
+    miss_rate: float | None  # rows fetched from the host, as a share of these tables' lookups
+    predicted_miss_rate: float
+    predicted_from: str  # "ids" with DISTLOG_IDS, and otherwise "load_factor"
+
+
 class Plan(msgspec.Struct, kw_only=True):
     attempt: int
     applied_by: str | None  # None for a plan that was only planned
@@ -103,6 +128,8 @@ class Plan(msgspec.Struct, kw_only=True):
     error: str | None = None
     tables: list[Table] = []
     ranks: list[RankTotal] = []
+    replication: Replication | None = None
+    caches: list[Cache] = []
 
 
 class SourcedPlan(NamedTuple):
@@ -113,6 +140,7 @@ class SourcedPlan(NamedTuple):
     configs: dict[Key, TableConfig]
     applied: list[Sharding]
     given: GivenConstraints | None = None  # through DISTLOG_CONSTRAINTS
+    unsharded: Sequence[UnshardedTable] = ()  # the model's other tables
 
     @property
     def constraints_of_script(self) -> dict[str, dict[str, Any]]:

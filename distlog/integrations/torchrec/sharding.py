@@ -13,7 +13,7 @@ from distlog.events.ranks import encode_ranks
 from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
 from distlog.integrations.metrics import fused_rates
 from distlog.integrations.torch import root_model
-from distlog.integrations.torchrec import allocation, describe, inputs
+from distlog.integrations.torchrec import allocation, describe, inputs, replication, unsharded
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, arguments_of, wrap, wrap_family
@@ -57,6 +57,8 @@ def _attach_model_parallel(module: Any) -> None:
                 result = original(self, *args, **kwargs)
             if outermost:
                 root_model.adopt_wrapper(self, type(self).__name__)
+                unsharded.record(self, _route.number)
+                replication.follow(self, _route.number)
             return result
 
         return init
@@ -72,6 +74,7 @@ def _attach_shard_modules(module: Any) -> None:
                 model = original(*args, **kwargs)
             if outermost:
                 root_model.adopt(model, model, "shard_modules")
+                unsharded.record(model, _route.number)
             return model
 
         return shard_modules

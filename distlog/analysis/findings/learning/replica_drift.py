@@ -138,12 +138,14 @@ def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
     )
 
 
-def equal_ranks(figures: list[tuple[float, float, list[int]]]) -> list[list[int]]:
+def equal_ranks(
+    figures: list[tuple[float, float, list[int]]], tolerance: float = _TOLERANCE
+) -> list[list[int]]:
     """Groups ranks by their sum and norm of one weight, the largest group first."""
     broken = [r for total, _, ranks in figures if not math.isfinite(total) for r in ranks]
     sides, previous = [broken] if broken else [], None
     for total, norm, ranks in sorted(item for item in figures if math.isfinite(item[0])):
-        if not previous or math.dist((total, norm), previous) > _TOLERANCE * norm:
+        if not previous or math.dist((total, norm), previous) > tolerance * norm:
             sides.append([])
         sides[-1] += ranks
         previous = total, norm
