@@ -22,7 +22,7 @@ class StepCounter:
         self.sampled = self.compared = self.checked = False  # as in `schedule`, for this step
         self.every = every
         # These do what only the job's thread may do.
-        self.at_next_step: Callable[[], object] | None = None
+        self.at_next_step: set[Callable[[], object]] = set()
         self.before_step: list[Callable[[], object]] = []
         self.beat = core.beat
         self._core, self._timeline = core, timeline
@@ -61,9 +61,10 @@ class StepCounter:
         core.begin_step(number, phase)
         if self.sampled:
             self._timeline.note_callers()
-        if task := self.at_next_step:
-            self.at_next_step = None
-            task()
+        if self.at_next_step:
+            for task in list(self.at_next_step):
+                self.at_next_step.discard(task)
+                task()
         return True
 
     @property

@@ -20,6 +20,7 @@ from distlog.integrations.torch.saved_contents import (
     is_named_like_state,
     is_only_tensors,
 )
+from distlog.integrations.torch.state import fingerprints
 from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -51,6 +52,8 @@ class _Call:
         self._inodes: set[int | None] = set()  # of what was saved, and of its folder
         if self.event.is_state:
             self._record()
+            if op == SAVE:
+                fingerprints.note_save()
 
     def take_stamp(self, error: BaseException | None) -> None:
         """A call that worked shows that its disk answers. One that failed may have timed out."""
@@ -214,6 +217,8 @@ def _loading(function: str, target: str) -> Wrapper:
 def _end_save(call: _Call, arguments: object, result: Any, error: BaseException | None) -> None:
     call.take_stamp(error)
     call.end(error)
+    if not error:
+        fingerprints.note_saved()
 
 
 def _end_load(call: _Call, arguments: object, result: Any, error: BaseException | None) -> None:
@@ -226,6 +231,7 @@ def _end_load(call: _Call, arguments: object, result: Any, error: BaseException 
         call.end(None, **contents_of(result, call.event.path)._asdict())
         if call.event.holds != NO_WEIGHTS:
             resuming.note_load(call.event.path, is_only_tensors(result))
+            fingerprints.note_load(call.event.path, result)
     timeline = active().timeline
     if (
         call.event.is_state
@@ -270,6 +276,13 @@ def _end_folder(
     call.end(error, size_bytes=sum(getattr(item, "length", 0) for item in items) or None)
     if call.event.op == LOAD and not error:
         resuming.note_load(call.event.path, is_only_weights=False)
+        # The load fills the given tensors in place, and may leave out those that it does not find.
+        planner = arguments.get("planner")
+        is_partial = getattr(planner, "allow_partial_load", False)
+        keys = planner.metadata.state_dict_metadata if planner and is_partial else None
+        fingerprints.note_load(call.event.path, arguments.get("state_dict"), keys)
+    elif not error:
+        fingerprints.note_saved()
 
 
 def _begin_background(arguments: dict[str, Any]) -> _Call:

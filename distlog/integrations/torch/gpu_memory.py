@@ -59,7 +59,7 @@ class GpuMemory:
         snapshot.cuda_allocated_bytes, snapshot.cuda_reserved_bytes = self.allocated, self.reserved
         if _uses_gpu() and time.monotonic() - self._asked > _INTERVAL_SECONDS:
             self._asked = time.monotonic()
-            active().steps.at_next_step = self._read
+            active().steps.at_next_step.add(self._read)
 
     @guarded
     def _read(self) -> None:

@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Any
 
+from distlog.integrations.torch.state import fingerprints
 from distlog.interruptions import ignoring
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -110,6 +111,8 @@ def _hear_rank_0() -> None:
             time.sleep(0.01)
         if is_told:
             _loads.first_step = int(store.get(_key()))
+    if _loads.first_step:  # rank 0 may have loaded the checkpoint for all
+        fingerprints.look_at_next_step()
 
 
 def _store() -> Any:

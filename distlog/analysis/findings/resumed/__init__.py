@@ -1,0 +1,1 @@
+"""Did the job go on from its checkpoint as if it had never stopped?"""

@@ -1,0 +1,181 @@
+"""Lays each attempt that loaded a checkpoint beside the attempt that saved it."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from distlog.analysis.record import Record
+from distlog.analysis.timing import checkpoints
+from distlog.analysis.timing.checkpoints import Origin
+from distlog.analysis.training.fingerprints import Comparison, Figures, Tensors, compare, gathered
+from distlog.events.resuming import FirstRates, LoadedTensors, Schedule, TrainingState
+from distlog.events.timing import LOAD, SAVE
+from distlog.merge.excerpt import Extent
+from distlog.merge.merged import takes_long
+from distlog.store.layout import RunError
+
+_MOST_EARLIER_RUNS = 8  # that are opened to find how the training began
+_ARGUMENTS_OF_A_PATH = 2  # as in `--resume PATH`
+
+
+class State:
+    """The state of the training on all ranks, at a save or at the first step after a load."""
+
+    def __init__(self, record: Record, attempt: int, op: str, step: int | None = None) -> None:
+        self.record, self.attempt = record, attempt
+        where = f"attempt = {attempt} AND (data ->> 'op') = '{op}'"
+        where += "" if step is None else f" AND step = {step}"
+        is_recorded = TrainingState.kind in record.kinds
+        events = list(record.rows.typed(TrainingState, where=where)) if is_recorded else []
+        # A script may load again after a first step that only sets up its optimizer.
+        self.step = max((event.step or 0 for event in events), default=0)
+        self.events = [event for event in events if (event.step or 0) == self.step]
+
+    @cached_property
+    def weights(self) -> Tensors:
+        return gathered((event.data.weights, event.ranks) for event in self.events)
+
+    @cached_property
+    def buffers(self) -> Tensors:
+        return gathered((event.data.buffers, event.ranks) for event in self.events)
+
+    @cached_property
+    def moments(self) -> Tensors:
+        return gathered((event.data.moments, event.ranks) for event in self.events)
+
+    @property
+    def of_first_rank(self) -> TrainingState:
+        return min(self.events, key=lambda event: min(event.ranks, default=0)).data
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return self.of_first_rank.schedules
+
+    @property
+    def first_rates(self) -> dict[int, FirstRates]:
+        return _first_rates(self.record, self.attempt)
+
+    @property
+    def world_size(self) -> int:
+        return next(a.world_size for a in self.record.manifest.attempts if a.number == self.attempt)
+
+    @property
+    def is_finite(self) -> bool:
+        of_weights = (one for event in self.events for one in event.data.weights)
+        return all(math.isfinite(one.sum) for one in of_weights)
+
+
+def _first_rates(record: Record, attempt: int) -> dict[int, FirstRates]:
+    return {event.data.optimizer: event.data for event in record.typed(FirstRates, attempt)}
+
+
+class Resume:
+    """An attempt has loaded a checkpoint, and then trained. It may be no more than fine-tuning."""
+
+    def __init__(self, now: State, origin: Origin) -> None:
+        self.now, self.origin = now, origin
+        self.loads = now.record.typed(LoadedTensors, now.attempt)
+
+    @cached_property
+    def saved(self) -> State | None:
+        origin, writer = self.origin, _writer(self.now.record, self.origin)
+        if not writer or origin.attempt is None or origin.step is None:
+            return None
+        state = State(writer, origin.attempt, SAVE, origin.step)
+        return state if state.events else None
+
+    @cached_property
+    def loaded(self) -> dict[Figures, str]:
+        """The key under which the files hold each tensor's figures."""
+        found: dict[Figures, str] = {}
+        for path in dict.fromkeys(event.data.path for event in self.loads):
+            of_file = ((e.data.tensors, e.ranks) for e in self.loads if e.data.path == path)
+            for (key, _), tensor in gathered(of_file).items():
+                found |= dict.fromkeys(tensor.figures, key)
+        return found
+
+    @property
+    def knows_all_loaded(self) -> bool:
+        return bool(self.loaded) and not any(event.data.is_cut for event in self.loads)
+
+    @cached_property
+    def weights(self) -> Comparison:
+        return compare(self.saved.weights if self.saved else {}, self.now.weights, set(self.loaded))
+
+    @cached_property
+    def buffers(self) -> Comparison:
+        return compare(self.saved.buffers if self.saved else {}, self.now.buffers, set(self.loaded))
+
+    @cached_property
+    def moments(self) -> Comparison:
+        return compare(self.saved.moments if self.saved else {}, self.now.moments, set())
+
+    @property
+    def schedule_goes_on(self) -> bool:
+        """A script may step its scheduler just before the save or just after it."""
+        saved = max((one.position for one in self.saved.schedules), default=0) if self.saved else 0
+        now = max((one.position for one in self.now.schedules), default=0)
+        return saved > 0 and now >= max(saved - 1, 1)
+
+    @cached_property
+    def is_meant_to_go_on(self) -> bool:
+        """Tells a resume from fine-tuning: by state that did carry on, or as the same job again."""
+        if not (saved := self.saved):
+            return False
+        if self.moments.filled or self.schedule_goes_on:
+            return True
+        if not _is_set_up_alike(saved, self.now):
+            return False
+        has_more_than_weights = any(not load.data.is_only_tensors for load in self.loads)
+        return saved.record is self.now.record or (has_more_than_weights and self.has_same_command)
+
+    @property
+    def has_same_command(self) -> bool:
+        """It may also name the checkpoint."""
+        if not self.saved:
+            return False
+        before, now = self.saved.record.manifest.command, self.now.record.manifest.command
+        return (
+            bool(before)
+            and set(before) <= set(now)
+            and len(now) <= len(before) + _ARGUMENTS_OF_A_PATH
+        )
+
+    def earlier_beginnings(self) -> Iterator[dict[int, FirstRates]]:
+        """Yields the first rates of the attempt that saved, then of the one that it resumed."""
+        record: Record | None = self.saved.record if self.saved else None
+        attempt = self.origin.attempt
+        for _ in range(_MOST_EARLIER_RUNS):
+            if not record or attempt is None:
+                return
+            yield _first_rates(record, attempt)
+            if not (origin := record.derived(checkpoints.origins).get(attempt)):
+                return
+            record, attempt = _writer(record, origin), origin.attempt
+
+
+def _is_set_up_alike(saved: State, now: State) -> bool:
+    names = [{name for name, _ in state.weights} for state in (saved, now)]
+    bases = [[rates.base for rates in state.first_rates.values()] for state in (saved, now)]
+    has_same_optimizers = saved.of_first_rank.optimizers == now.of_first_rank.optimizers
+    return names[0] <= names[1] and has_same_optimizers and bases[0] == bases[1]
+
+
+def _writer(record: Record, origin: Origin) -> Record | None:
+    """Opens the run that saved, without waiting for a long merge."""
+    if not origin.run_path:
+        return None
+    if (path := Path(origin.run_path)) == record.path:
+        return record
+    with contextlib.suppress(RunError, OSError):
+        return Record(path, Extent.ENDS if takes_long(path) else Extent.WHOLE)
+    return None
+
+
+def resumes(record: Record) -> list[Resume]:
+    """Returns the latest attempt's first."""
+    origins = record.derived(checkpoints.origins)
+    states = (State(record, attempt, LOAD) for attempt in sorted(origins, reverse=True))
+    return [Resume(state, origins[state.attempt]) for state in states if state.events]
