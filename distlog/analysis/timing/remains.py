@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -48,14 +49,16 @@ class Remains(NamedTuple):
         return self.saved.was_completed and self.has_weights
 
 
-def remains(record: Record, attempt: int) -> list[Remains]:
-    """Returns the newest first, and goes back as far as the last complete checkpoint."""
+def remains(
+    record: Record, attempt: int, is_spoilt: Callable[[int | None], object] = lambda step: False
+) -> list[Remains]:
+    """Returns the newest first, and goes back to the last complete one that is not spoilt."""
     [hosts] = [one.hosts for one in record.manifest.attempts if one.number == attempt]
     disk = _Disk(set(hosts.get(socket.gethostname(), ())))
     found: list[Remains] = []
     for saved in reversed(saved_steps(record, attempt)):
         found.append(Remains(saved, disk.look_for(saved.finished)))
-        if found[-1].is_complete:
+        if found[-1].is_complete and not is_spoilt(saved.step):
             break
         disk.written_later |= {save.path for save in saved.saves}
     return found

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from distlog.analysis.failures import endings
+from distlog.analysis.findings.failed.spoilt_saves import Harm
 from distlog.analysis.findings.finding import ERROR, OF_CHECKPOINTS, Finding
 from distlog.analysis.plans import current_plan
 from distlog.analysis.plans.diff import moves
@@ -28,17 +29,23 @@ def add_checkpoints(record: Record, findings: list[Finding]) -> None:
     outcome = record.derived(endings.by_attempt)[-1]
     attempt = outcome.attempt.number
     errors = [one for one in findings if one.severity == ERROR and one.attempt == attempt]
-    has_failed = outcome.failed or outcome.stop_signal
-    if has_failed and errors:
-        told = _failed_load(record, outcome) or _what_is_left(record, outcome)
+    harm = Harm(record, attempt, findings)
+    if errors and (outcome.failed or outcome.stop_signal or harm.is_known):
+        told = _failed_load(record, outcome) or _what_is_left(record, outcome, harm)
         errors[0].evidence = [*errors[0].evidence, *(f"{OF_CHECKPOINTS} {text}" for text in told)]
 
 
-def _what_is_left(record: Record, outcome: endings.Outcome) -> list[str]:
+def _what_is_left(record: Record, outcome: endings.Outcome, harm: Harm) -> list[str]:
     attempt = outcome.attempt.number
     states = [ending.state for ending in outcome.ranks.values() if ending.state]
     done = min((state.current_step or 0 for state in states), default=None)  # steps
-    found = remains(record, attempt)
+    found = remains(record, attempt, harm.to_save)
+    newest = next((one for one in found if one.is_complete), None)
+    if newest and (fault := harm.to_save(newest.saved.step)):
+        spoilt = f"{_names(newest, newest.left)} {fault}, so do not resume from it."
+        if found[-1].is_complete and not harm.to_save(found[-1].saved.step):
+            return [_describe(found[-1], done, "healthy one"), spoilt]
+        return ["no healthy one is left from this attempt.", spoilt]
     if found and found[-1].is_complete:
         *newer, last = found
         return [_describe(last, done), *filter(None, map(_fault, [last, *newer[:1]]))]
@@ -59,9 +66,9 @@ def _what_is_left(record: Record, outcome: endings.Outcome) -> list[str]:
     return [*faults, "no complete one is left from this attempt."]
 
 
-def _describe(last: Remains, steps_done: int | None) -> str:
+def _describe(last: Remains, steps_done: int | None, what: str = "complete one") -> str:
     holds_weights = any(save.holds == WEIGHTS for save in last.left)
-    what = "complete one" if holds_weights else "finished save"
+    what = what if holds_weights else "finished save"
     text = f"the last {what} is {_names(last, last.left)}, saved {_when(last)}."
     if steps_done is not None:
         steps_kept = 0 if last.saved.step is None else last.saved.step + 1

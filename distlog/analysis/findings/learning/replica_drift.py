@@ -61,6 +61,16 @@ def find(record: Record) -> Iterator[Finding]:
         raise CannotTell(doubt)
 
 
+def last_equal_step(record: Record, attempt: int) -> int | None:
+    """Returns the last step that began with equal weights, or None if they never parted."""
+    steps = [
+        max((one.step for one in compared if not one.differing), default=0)
+        for number, compared in record.derived(_compared_models)
+        if number == attempt and compared and compared[-1].differing
+    ]
+    return min(steps, default=None)
+
+
 def _unequal_buffers(record: Record, attempt: int) -> Finding | None:
     events, held = record.typed(BufferSums, attempt), collections.defaultdict(list)
     for event in events:
