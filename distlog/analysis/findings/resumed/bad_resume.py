@@ -83,4 +83,4 @@ def _compared(record: Record) -> str:
     return f"{text}, and the first {listing(others)} show no fresh start" if others else text
 
 
-CHECK = Check(Stage.SET_UP, find, {"bad_resume": Scope((_recorded_save,), _compared)})
+CHECK = Check(Stage.BAD_DATA, find, {"bad_resume": Scope((_recorded_save,), _compared)})
