@@ -59,8 +59,8 @@ def gathered(recorded: Iterable[tuple[list[Fingerprint], list[int]]]) -> Tensors
 
 class Change(NamedTuple):
     name: str
-    ranks: list[int]  # those that hold other values
-    is_zero: bool  # on those ranks
+    ranks: list[int]  # those that hold other values, if there are some that do not
+    is_zero: bool  # where it has changed
     saved: Tensor
 
 
@@ -84,7 +84,8 @@ def compare(saved: Tensors, now: Tensors, loaded: set[Figures]) -> Comparison:
         if (others := _other_values(before, tensor, loaded)) is None:
             continue
         if others:
-            ranks = sorted({rank for _, ranks in others for rank in ranks})
+            is_partly_kept = tensor.figures & before.figures - {figures for figures, _ in others}
+            ranks = sorted({rank for _, ranks in others for rank in ranks if is_partly_kept})
             changes.append(Change(name, ranks, all(one == _ZERO for one, _ in others), before))
         else:
             equal.append(name)

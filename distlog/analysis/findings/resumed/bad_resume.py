@@ -28,7 +28,7 @@ def _faults(resume: Resume) -> list[Finding]:
         return [unmatched] if unmatched else []
     weights = unmatched or lost_state.weights(resume, saved)
     faults = (
-        weights or lost_state.buffers(resume, saved),
+        weights or lost_state.buffers(resume),
         lost_state.moments(resume, saved),
         lost_place.schedule(resume, saved),
         lost_place.data(resume, saved),

@@ -1,6 +1,5 @@
 """Finds a schedule or data that begin again after a resume, and a loss that jumps."""
 
-import collections
 import math
 from typing import NamedTuple
 
@@ -9,8 +8,7 @@ from distlog.analysis.findings.resumed.lost_state import bad_resume
 from distlog.analysis.training.batches import BATCHES
 from distlog.analysis.training.metrics import METRICS
 from distlog.analysis.training.resumes import Resume, State
-from distlog.analysis.wording import count
-from distlog.events.metrics import LOSS
+from distlog.events.metrics import LOSS, RATE
 from distlog.events.resuming import PlaceInData
 
 _RATE_JUMP = 0.1  # of the higher rate; a schedule moves far less in a few updates
@@ -24,17 +22,21 @@ _SAVE_SCHEDULER = "Save the scheduler's `state_dict()`, and load it after the sc
 
 def schedule(resume: Resume, saved: State) -> Finding | None:
     """A schedule that was changed on purpose has other rates, or another length."""
-    if resume.schedule_goes_on or any(
-        0 < one.length <= one.position for one in saved.schedules if len(saved.schedules) == 1
-    ):
+    has_ended = bool(saved.schedules) and all(0 < s.length <= s.position for s in saved.schedules)
+    if resume.schedule_goes_on or has_ended:
         return None
+    return _first_rates_again(resume, saved) or _scheduler_at_zero(resume, saved)
+
+
+def _first_rates_again(resume: Resume, saved: State) -> Finding | None:
     for number, first in resume.now.first_rates.items():
         # The first update may still have the rate that was loaded with the optimizer.
         rates, at_save = first.rates[1:], saved.of_first_rank.rates.get(number)
         if not (rates and at_save) or math.isclose(rates[0], at_save, rel_tol=_RATE_JUMP):
             continue
         beginnings = (one.get(number) for one in resume.earlier_beginnings())
-        if any(one and one.rates[1:] == rates for one in beginnings):
+        is_repeated = any(one and one.rates[1:] == rates for one in beginnings)
+        if is_repeated and not _is_cyclic(saved, rates):
             how = "warms up again" if rates[-1] > rates[0] else "begins again"
             summary = f"the learning rate {how}: its schedule did not carry on from the checkpoint."
             evidence = (
@@ -42,12 +44,26 @@ def schedule(resume: Resume, saved: State) -> Finding | None:
                 f" {resume.now.step + 1}. The first rates are those that the training began with."
             )
             return bad_resume(resume, summary, [evidence], _SAVE_SCHEDULER)
+    return None
+
+
+def _is_cyclic(saved: State, rates: list[float]) -> bool:
+    """The job that saved came to these rates more than once by itself, as warm restarts do."""
+    query = f"""SELECT name FROM (
+            SELECT name, value, lead(value) OVER (PARTITION BY name ORDER BY place) AS next
+            FROM metrics WHERE source = '{RATE}' AND attempt = {saved.attempt} AND rank = 0
+        ) WHERE abs(value / '{rates[0]}'::DOUBLE - 1) < 1e-6
+            AND abs(next / '{rates[1]}'::DOUBLE - 1) < 1e-6
+        GROUP BY name HAVING count(*) > 1"""
+    return any(saved.record.select(METRICS, query))
+
+
+def _scheduler_at_zero(resume: Resume, saved: State) -> Finding | None:
+    """Some schedulers go on from the optimizer's loaded rate, so that the rate does not jump."""
     for before in saved.schedules:
-        if (
-            1 < before.position < before.length
-            and before._replace(position=0) in resume.now.schedules
-        ):
-            summary = "the learning rate's schedule begins again, and did not carry on from the checkpoint."
+        is_at_zero = before._replace(position=0) in resume.now.schedules
+        if is_at_zero and 1 < before.position < before.length:
+            summary = "the learning rate's schedule did not carry on from the checkpoint."
             evidence = (
                 f"{before.name} stood at {before.position:,} of {before.length:,} at the save, and"
                 " at 0 after the load."
@@ -59,53 +75,48 @@ def schedule(resume: Resume, saved: State) -> Finding | None:
 def first_batches(state: State) -> list[int]:
     """Returns the fingerprints of rank 0's first batches, if they are enough to compare."""
     query = f"""SELECT arg_min(fingerprint, place) FROM batches
-        WHERE attempt = {state.attempt} AND rank = 0 AND step BETWEEN {state.step} AND {state.step + _FIRST_STEPS}
-        GROUP BY step ORDER BY step"""
+        WHERE attempt = {state.attempt} AND rank = 0 AND step >= {state.step}
+        GROUP BY step ORDER BY step LIMIT {_FIRST_STEPS}"""
     found = [fingerprint for (fingerprint,) in state.record.select(BATCHES, query)]
-    return found if len(set(found)) >= _FIRST_STEPS else []
+    return found if len(set(found)) == _FIRST_STEPS else []
 
 
 def data(resume: Resume, saved: State) -> Finding | None:
-    if not (first := first_batches(resume.now)):
+    query = f"""SELECT fingerprint, list(DISTINCT step ORDER BY step) FROM batches
+        WHERE attempt = {saved.attempt} AND rank = 0 AND step <= {saved.step} GROUP BY fingerprint"""
+    seen: dict[int, list[int]] = dict(saved.record.select(BATCHES, query))
+    first = first_batches(resume.now)
+    if not first or not all(fingerprint in seen for fingerprint in first):
         return None
-    query = f"""SELECT DISTINCT fingerprint, step FROM batches
-        WHERE attempt = {saved.attempt} AND rank = 0 AND step <= {saved.step}"""
-    seen = collections.defaultdict(set)
-    for fingerprint, step in saved.record.select(BATCHES, query):
-        seen[fingerprint].add(step)
-    began = min((min(steps) for steps in seen.values()), default=0)
-    # A model with no wrapper is not seen in its first step, so the batches may be a step late.
-    if not all(fingerprint in seen for fingerprint in first[:_FIRST_STEPS]):
-        return None
-    steps, place = sorted(seen[first[0]]), saved.of_first_rank.data
-    is_repeating = sum(len(of_batch) > 1 for of_batch in seen.values()) > 0
+    steps, place, evidence = seen[first[0]], saved.of_first_rank.data, []
     if place:
-        is_from_start = any(step - place.first_step in (0, 1) for step in steps) or steps[0] <= 1
-        is_period_over = len(steps) > 1 and saved.step + 1 - place.first_step == steps[1] - steps[0]
-        is_again = is_from_start and not (_is_at_boundary(place) or is_period_over)
-    else:
-        is_again = steps[0] == began and not is_repeating
-    if not is_again:
-        return None
-    summary = f"the data is read again: from step {resume.now.step} on, it trains on the batches of step {steps[-1]} on."
-    evidence = []
-    if place:
+        is_again = _is_within_a_pass(place, steps, saved.step)
         length = f" of its {place.length:,}" if place.length else ""
-        evidence = [
-            f"At the save, the loader had delivered {count(place.batches, 'batch')}{length}.".replace(
-                "batchs", "batches"
-            )
-        ]
+        evidence = [f"At the save, the loader had delivered {place.batches:,}{length} batches."]
+    else:  # with no loader, only a batch that came twice shows that the data has epochs
+        has_epochs = any(len(of_batch) > 1 for of_batch in seen.values())
+        is_again = steps == min(seen.values()) and not has_epochs
+    summary = (
+        "the data is read again: the first batches after the load are those that were trained on"
+        f" from step {steps[-1]} on."
+    )
     advice = (
         "Save the place in the data and go on from it, as torchdata's `StatefulDataLoader` does, or"
         " seed the data by the step."
     )
-    return bad_resume(resume, summary, evidence, advice)
+    return bad_resume(resume, summary, evidence, advice) if is_again else None
 
 
-def _is_at_boundary(place: PlaceInData) -> bool:
-    has_ended = place.length is not None and place.batches >= place.length - _SPARE_BATCHES
-    return has_ended or place.passes_before >= _MANY_PASSES
+def _is_within_a_pass(place: PlaceInData, steps: list[int], saved_step: int) -> bool:
+    """Says whether the batch of these steps began a pass, and the save came before an end."""
+    # A model with no wrapper is first seen in its second step.
+    began_a_pass = steps[0] <= 1 or any(step - place.first_step in (0, 1) for step in steps)
+    is_at_end = place.length is not None and place.batches >= place.length - _SPARE_BATCHES
+    # A script may cut each of its passes short.
+    is_at_usual_end = len(steps) > 1 and saved_step + 1 - place.first_step == steps[1] - steps[0]
+    return (
+        began_a_pass and not (is_at_end or is_at_usual_end) and place.passes_before < _MANY_PASSES
+    )
 
 
 class Losses(NamedTuple):

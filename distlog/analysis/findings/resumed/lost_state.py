@@ -26,12 +26,10 @@ def bad_resume(resume: Resume, summary: str, evidence: list[str], advice: str) -
     )
 
 
-def of_ranks(finding: Finding, resume: Resume, ranks: Iterable[int]) -> Finding:
-    """Names the ranks only where others, which recorded their state too, have no such fault."""
-    looked = {rank for event in resume.now.events for rank in event.ranks}
-    if (at_fault := set(ranks)) < looked:
-        finding.ranks = sorted(at_fault)
-        finding.evidence.insert(0, f"This was seen on {name_ranks(at_fault)} only.")
+def _on_ranks(finding: Finding, ranks: Iterable[int]) -> Finding:
+    if at_fault := sorted(set(ranks)):
+        finding.ranks = at_fault
+        finding.evidence.insert(0, f"This was seen on {name_ranks(at_fault)}, and not on others.")
     return finding
 
 
@@ -60,7 +58,9 @@ def _example(keys: UnmatchedKeys) -> str:
 
 
 def weights(resume: Resume, saved: State) -> Finding | None:
-    if not (changes := resume.weights.changes):
+    # A schedule-free optimizer turns the weights into others between a load and the next step.
+    is_turned = any("ScheduleFree" in name for name in saved.of_first_rank.optimizers)
+    if not (changes := resume.weights.changes) or is_turned:
         return None
     summary = (
         f"{len(changes):,} of {count(resume.weights.count, 'compared weight')} did not carry on"
@@ -78,14 +78,14 @@ def weights(resume: Resume, saved: State) -> Finding | None:
     else:
         evidence = ["Their values are neither those that were saved, nor any that were loaded."]
         advice = "Check that they are saved, and that every rank loads its own part of them."
-    return of_ranks(bad_resume(resume, summary, evidence, advice), resume, _ranks(changes))
+    return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
 
 
 def _key_in_checkpoint(resume: Resume, change: Change) -> str | None:
     return next((resume.loaded[one] for one in change.saved.figures if one in resume.loaded), None)
 
 
-def buffers(resume: Resume, saved: State) -> Finding | None:
+def buffers(resume: Resume) -> Finding | None:
     """A forward pass before the first step may rightly have changed a buffer that was loaded."""
     changes = [
         change
@@ -101,7 +101,7 @@ def buffers(resume: Resume, saved: State) -> Finding | None:
         "Buffers hold running statistics, and the rows that ITEP and ZCH have given to ids."
     ]
     advice = "Save and load the model's whole `state_dict()`, not only its parameters."
-    return of_ranks(bad_resume(resume, summary, evidence, advice), resume, _ranks(changes))
+    return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
 
 
 def moments(resume: Resume, saved: State) -> Finding | None:
@@ -109,8 +109,9 @@ def moments(resume: Resume, saved: State) -> Finding | None:
     if optimizers != saved.of_first_rank.optimizers:  # another kind, on purpose
         return None
     had_moments = {_weight_of(name) for (name, _), one in saved.moments.items() if one.figures}
+    has_moments = {_weight_of(name) for (name, _), one in resume.now.moments.items() if one.figures}
     afresh = [
-        (name, event.ranks)
+        (name, event.ranks if name in has_moments else [])
         for event in resume.now.events
         for name in event.data.without_moments
         if name in had_moments
@@ -127,7 +128,7 @@ def moments(resume: Resume, saved: State) -> Finding | None:
             " use `get_state_dict` and `set_state_dict`."
         )
         ranks = [rank for _, of_weight in afresh for rank in of_weight]
-        return of_ranks(bad_resume(resume, summary, evidence, advice), resume, ranks)
+        return _on_ranks(bad_resume(resume, summary, evidence, advice), ranks)
     # A script may save a copy from an earlier step, and then its weights are of that step too.
     if changes and resume.weights.filled == len(resume.weights.equal) > 0:
         summary = "the optimizer's state is not the one that was saved."
@@ -136,7 +137,7 @@ def moments(resume: Resume, saved: State) -> Finding | None:
             "Give the optimizer its weights in the same order as before, and let every rank load"
             " its own part of the state."
         )
-        return of_ranks(bad_resume(resume, summary, evidence, advice), resume, _ranks(changes))
+        return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
     return None
 
 
