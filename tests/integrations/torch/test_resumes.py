@@ -7,25 +7,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ddp_job import BATCH, DDP, Net, batches, samples, spoilt, train
-from launching import told
+from resumed_runs import audit
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from distlog.analysis.findings import examine
 from distlog.analysis.findings.finding import verdict
-from distlog.analysis.record import Record
 from distlog.testing import run_ranks
 
 SAVED = 12  # steps
-
-
-def audit(run):
-    """Returns the warnings' texts, or else the check's outcome and words."""
-    diagnosis = examine(Record(run.path))
-    [checked] = [one for one in diagnosis.checked if one.code == "bad_resume"]
-    found = [told(one) for one in diagnosis.findings if one.code == "bad_resume"]
-    return found or f"{checked.outcome}: {checked.reason or checked.compared}"
 
 
 def job(path=None, forget=(), warm_up=8, steps=SAVED, lr=0.01):
@@ -59,19 +49,19 @@ def test_each_thing_that_a_resume_forgets_is_named():
     text = audit(run_ranks(job("last.pt"), 2))
     assert text.startswith("clear: 6 weights, ") and "12 moments carried on from step 11" in text
 
-    keys, data = audit(run_ranks(job("last.pt", ["model", "prefix", "data"]), 1))
-    assert "none of the checkpoint's 9 keys matched" in keys and "module.body.0.weight" in keys
-    assert "the data is read again: " in data and "trained on from step 0 on" in data
+    text = audit(run_ranks(job("last.pt", ["model", "prefix", "data"]), 1))
+    assert "none of the checkpoint's 9 keys matched" in text and "module.body.0.weight" in text
+    assert "the data is read again: " in text and "trained on from step 0 on" in text
 
-    buffers, moments = audit(run_ranks(job("last.pt", ["model", "buffers", "optimizer"]), 1))
-    assert "body.1.running_mean" in buffers and "the optimizer's state starts afresh" in moments
+    text = audit(run_ranks(job("last.pt", ["model", "buffers", "optimizer"]), 1))
+    assert "body.1.running_mean" in text and "the optimizer's state starts afresh" in text
 
 
 def test_a_second_resume_that_warms_up_again_is_known_by_the_first_run():
     run_ranks(job(), 1)
     run_ranks(job("last.pt"), 1)
 
-    [text] = audit(run_ranks(job("later.pt", ["scheduler"]), 1))
+    text = audit(run_ranks(job("later.pt", ["scheduler"]), 1))
     assert "warms up again" in text and "It was 0.01 at the save, and is 0.0025" in text
     assert audit(run_ranks(job("last.pt", ["scheduler"], warm_up=5), 1)).startswith("clear")
 
@@ -79,7 +69,7 @@ def test_a_second_resume_that_warms_up_again_is_known_by_the_first_run():
 def test_fine_tuning_and_evaluation_are_no_resumes():
     run_ranks(job(), 1)
     tuned = run_ranks(job("last.pt", ["optimizer", "scheduler", "data"], lr=0.001), 1)
-    assert audit(tuned).startswith("clear: the job takes only weights from")
+    assert audit(tuned).startswith("needless: the job takes only weights from")
 
     def evaluate():
         model = DDP(Net(norm=True)).eval()
@@ -88,7 +78,7 @@ def test_fine_tuning_and_evaluation_are_no_resumes():
             for x, _ in batches():
                 model(x)
 
-    assert audit(run_ranks(evaluate, 1)) == "clear: the job did not train after its load"
+    assert audit(run_ranks(evaluate, 1)) == "needless: the job did not train after its load"
 
 
 def test_an_averaged_copy_and_the_best_weights_at_the_end_are_no_faults():
@@ -135,7 +125,7 @@ def test_a_fixed_order_of_data_may_begin_again_only_at_the_end_of_an_epoch(steps
 
     run_ranks(epoch(False), 1)
     found = audit(run_ranks(epoch(True), 1))
-    assert found.startswith("clear") if steps == 20 else "delivered 7 of its 20" in found[0]
+    assert found.startswith("clear") if steps == 20 else "delivered 7 of its 20" in found
 
 
 def test_sharded_weights_and_moments_add_up_in_another_world_size():
@@ -164,7 +154,7 @@ def test_sharded_weights_and_moments_add_up_in_another_world_size():
 
     run_ranks(sharded(False), 2)
     assert audit(run_ranks(sharded(True), 3)).startswith("clear: 4 weights and 8 moments")
-    [text] = audit(run_ranks(sharded(True, spoils=True), 1))
+    text = audit(run_ranks(sharded(True, spoils=True), 1))
     assert "2 of 4 compared weights did not carry on from the checkpoint: head.weight and" in text
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from launching import told
+from resumed_runs import audit
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
@@ -18,8 +18,6 @@ from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
 from torchrec.modules.itep_modules import GenericITEPModule
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
-from distlog.analysis.findings import examine
-from distlog.analysis.record import Record
 from distlog.testing import install_itep_cpu_ops, run_ranks
 
 CPU = torch.device("cpu")
@@ -69,13 +67,6 @@ def job(kind, choice, loads=None):
     return run
 
 
-def audit(run):
-    diagnosis = examine(Record(run.path))
-    [checked] = [one for one in diagnosis.checked if one.code == "bad_resume"]
-    found = [told(one) for one in diagnosis.findings if one.code == "bad_resume"]
-    return " ".join(found) or f"{checked.outcome}: {checked.reason or checked.compared}"
-
-
 def test_a_table_and_its_moments_are_compared_under_another_plan():
     run_ranks(job("plain", by_hand.row_wise()), 2)
     by_columns = job("plain", by_hand.column_wise(ranks=[1, 0]), lambda key: True)
@@ -84,12 +75,10 @@ def test_a_table_and_its_moments_are_compared_under_another_plan():
     assert "state starts afresh" in text and "t had moments" in text
 
 
-@pytest.mark.parametrize(
-    ("kind", "choice", "left_out"),
-    [("itep", by_hand.table_wise(0), "_itp_"), ("zch", by_hand.row_wise(), "_mch_")],
-)
-def test_the_rows_that_ids_were_given_must_carry_on(kind, choice, left_out):
-    run_ranks(job(kind, choice), 2)
-    assert " buffers and " in audit(run_ranks(job(kind, choice, lambda key: True), 2))
-    text = audit(run_ranks(job(kind, choice, lambda key: left_out not in key), 2))
+@pytest.mark.parametrize(("kind", "ranks", "left_out"), [("itep", 1, "_itp_"), ("zch", 2, "_mch_")])
+def test_the_rows_that_ids_were_given_must_carry_on(kind, ranks, left_out):
+    choice = by_hand.table_wise(0) if kind == "itep" else by_hand.row_wise()
+    run_ranks(job(kind, choice), ranks)
+    assert " buffers and " in audit(run_ranks(job(kind, choice, lambda key: True), ranks))
+    text = audit(run_ranks(job(kind, choice, lambda key: left_out not in key), ranks))
     assert "buffers did not carry on" in text and left_out in text

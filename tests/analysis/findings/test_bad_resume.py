@@ -1,0 +1,76 @@
+"""Restarts inside one made-up run, which load what the first attempt saved after step 39."""
+
+import pytest
+from made_up import MadeUp
+from made_up_resumes import add_load, add_save, fingerprint
+from resumed_runs import audit
+
+from distlog.events.metrics import MetricValues, SeriesPart, Window
+from distlog.events.resuming import FirstRates, Schedule
+
+WARM_UP = [0.1, 0.2, 0.3, 0.4, 0.5]
+
+
+def add_series(made, name, values, first_step=0):
+    windows = [Window.of(first_step + at, made.us, value) for at, value in enumerate(values)]
+    made.add(MetricValues(series=[SeriesPart(name=name, source=name, serial=0, windows=windows)]))
+
+
+def restarted(before=None, after=None, ranks=2):
+    made = MadeUp()
+    add_save(made, 39, **(before or {}))
+    return add_load(made.restart(ranks), 40, **(after or {}))
+
+
+@pytest.mark.parametrize(
+    ("recent", "first", "outcome"),
+    [
+        ([1, 1.1] * 20, [5, 4.8, 4.7], "found: In attempt 1, the loss jumped"),
+        ([1, 1.1] * 20, [5, 1.1, 1], "clear"),  # one hard batch
+        ([0.2, 2] * 20, [5, 4.8, 4.7], "clear"),  # a noisy loss
+    ],
+)
+def test_a_loss_that_jumps_and_stays_up(recent, first, outcome):
+    made = MadeUp()
+    add_series(made, "loss", recent)
+    add_load(add_save(made, 39).restart(), 40)
+    add_series(made, "loss", first, 40)
+    assert audit(made.load()).startswith(outcome)
+
+
+@pytest.mark.parametrize(("cycles", "outcome"), [(1, "found"), (2, "clear")])
+def test_warm_restarts_by_hand_may_fall_on_the_save(cycles, outcome):
+    first = FirstRates(optimizer=0, rates=WARM_UP, base=0.1)
+    made = MadeUp().add(first)
+    add_series(made, "lr", [*WARM_UP, 0.9] * cycles)
+    add_load(add_save(made, 39, rates={0: 0.9}).restart(), 40).add(first)
+    assert audit(made.load()).startswith(outcome)
+
+
+@pytest.mark.parametrize(
+    ("saved_at", "now", "outcome"),
+    [(40, (0, 100), "found"), (40, (40, 100), "clear"), (40, (0, 60), "clear"), (100, (0, 100), "clear")],
+)
+def test_a_scheduler_at_zero_is_a_fault_unless_it_was_changed_or_had_ended(saved_at, now, outcome):
+    before, after = Schedule("Cosine", saved_at, 100), Schedule("Cosine", *now)
+    run = restarted({"schedules": [before]}, {"schedules": [after]}).load()
+    assert audit(run).startswith(outcome)
+
+
+def test_only_the_rank_whose_shard_is_lost_is_named():
+    def shard(rank, total):
+        return [fingerprint(total, piece=f"half {rank}", samples=2)]
+
+    made = MadeUp()
+    for rank in made.ranks:
+        add_save(made, 39, [rank], weights=shard(rank, rank + 1))
+    made.restart()
+    for rank in made.ranks:
+        add_load(made, 40, [rank], weights=shard(rank, 1))
+    assert ("bad_resume", [1]) in made.alarms()
+
+
+def test_pieces_that_do_not_add_up_are_unknown_in_another_world_size():
+    before = {"weights": [fingerprint(1, piece="rank 0 of 2", samples=0)]}
+    after = {"weights": [fingerprint(2, piece="rank 0 of 3", samples=0)]}
+    assert audit(restarted(before, after, ranks=3).load()).startswith("unknown: the weights are")
