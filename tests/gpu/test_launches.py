@@ -105,3 +105,27 @@ def test_no_kind_of_tensor_is_copied_whole(role):
     assert on.run.events("torch.checksums")
     for with_distlog, without in zip(on.results[0], off.results[0], strict=True):
         assert with_distlog - without <= 4 * MIB
+
+
+def test_a_save_and_a_resume_get_no_sync_and_little_memory():
+    def job(rank):
+        model = DDP(nn.Sequential(*(nn.Linear(1024, 1024, device=rank) for _ in range(6))))
+        optimizer = torch.optim.Adam(model.parameters())
+        x, before = torch.empty(8, 1024, device=rank), fake_gpu.counts()
+        torch.save(model.state_dict(), "first.pt")
+        model.load_state_dict(torch.load("first.pt"))
+        for step in range(40):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+            if step % 20 == 19:
+                torch.save(model.state_dict(), "last.pt")
+        made = fake_gpu.counts() - before
+        counts = {name: made[name] for name in ("launches", "syncs", "blocking_copies")}
+        return counts | {"reserved": torch.cuda.max_memory_reserved()}
+
+    on, off = (on_gpus(job, 1, recorded=recorded) for recorded in (True, False))
+    assert_few_more(on.results[0], off.results[0])
+    assert on.results[0]["reserved"] - off.results[0]["reserved"] <= 16 * MIB
+    states = [event.data["op"] for event in on.run.events("torch.training_state")]
+    assert states == ["load", "save", "save"]

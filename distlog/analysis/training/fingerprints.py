@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from distlog.events.resuming import Fingerprint, sampled_rows
@@ -74,6 +74,12 @@ class Comparison(NamedTuple):
         return len(self.equal) + len(self.changes)
 
 
+class _Piece(NamedTuple):
+    figures: Figures
+    ranks: list[int]
+    is_equal: bool
+
+
 def compare(saved: Tensors, now: Tensors, loaded: set[Figures]) -> Comparison:
     """Values that were `loaded` are no change: a job may save an average or a rounded copy."""
     equal, changes, filled = [], [], 0
@@ -81,40 +87,34 @@ def compare(saved: Tensors, now: Tensors, loaded: set[Figures]) -> Comparison:
         before = saved.get((name, shape))
         if not before or before.bits != tensor.bits:
             continue
-        if (others := _other_values(before, tensor, loaded)) is None:
-            continue
-        if others:
-            is_partly_kept = tensor.figures & before.figures - {figures for figures, _ in others}
-            ranks = sorted({rank for _, ranks in others for rank in ranks if is_partly_kept})
-            changes.append(Change(name, ranks, all(one == _ZERO for one, _ in others), before))
-        else:
+        pieces = list(_compared_pieces(before, tensor, loaded))
+        if others := [piece for piece in pieces if not piece.is_equal]:
+            is_partly_kept = any(piece.is_equal and piece.figures != _ZERO for piece in pieces)
+            ranks = sorted({rank for piece in others for rank in piece.ranks if is_partly_kept})
+            is_zero = all(piece.figures == _ZERO for piece in others)
+            changes.append(Change(name, ranks, is_zero, before))
+        elif pieces:
             equal.append(name)
             filled += bool(tensor.figures & before.figures)
     return Comparison(equal, changes, filled)
 
 
-def _other_values(
-    before: Tensor, now: Tensor, loaded: set[Figures]
-) -> list[tuple[Figures, list[int]]] | None:
-    """Returns None where no piece of the two can be compared."""
-    others, is_compared = [], False
+def _compared_pieces(before: Tensor, now: Tensor, loaded: set[Figures]) -> Iterator[_Piece]:
     whole, earlier_whole = now.whole, before.whole
     for piece, replicas in now.pieces.items():
+        adds_up = piece in now.parts and len(replicas) == 1
         for figures, ranks in replicas.items():
-            in_whole = whole if piece in now.parts and len(replicas) == 1 else None
-            if figures in loaded or in_whole in loaded:
-                is_equal = True
+            total = figures if not piece else whole if adds_up else None
+            if total in loaded:
+                yield _Piece(figures, ranks, True)
             elif piece in before.pieces:
-                is_equal = figures in before.pieces[piece]
-            elif in_whole and earlier_whole:
-                is_equal = in_whole == earlier_whole
-            elif piece in now.parts and not piece and earlier_whole:
-                is_equal = figures == earlier_whole
+                # A rank may have loaded another rank's shard.
+                is_misplaced = piece in now.parts and figures in before.figures
+                is_loaded = figures in loaded and not is_misplaced
+                yield _Piece(figures, ranks, figures in before.pieces[piece] or is_loaded)
+            elif figures in loaded:
+                yield _Piece(figures, ranks, True)
+            elif total and earlier_whole:
+                yield _Piece(figures, ranks, total == earlier_whole)
             elif now.shape == [1] and figures == _ZERO:  # a counter, under another plan
-                is_equal = not before.figures
-            else:
-                continue
-            is_compared = True
-            if not is_equal:
-                others.append((figures, ranks))
-    return others if is_compared else None
+                yield _Piece(figures, ranks, not before.figures)

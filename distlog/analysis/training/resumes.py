@@ -170,7 +170,7 @@ def _writer(record: Record, origin: Origin) -> Record | None:
     if (path := Path(origin.run_path)) == record.path:
         return record
     with contextlib.suppress(RunError, OSError):
-        return Record(path, Extent.ENDS if takes_long(path) else Extent.WHOLE)
+        return Record(path, Extent.RECENT if takes_long(path) else Extent.WHOLE)
     return None
 
 

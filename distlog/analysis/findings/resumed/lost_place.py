@@ -75,7 +75,8 @@ def _scheduler_at_zero(resume: Resume, saved: State) -> Finding | None:
 def first_batches(state: State) -> list[int]:
     """Returns the fingerprints of rank 0's first batches, if they are enough to compare."""
     query = f"""SELECT arg_min(fingerprint, place) FROM batches
-        WHERE attempt = {state.attempt} AND rank = 0 AND step >= {state.step}
+        WHERE attempt = {state.attempt} AND rank = 0
+        AND step BETWEEN {state.step} AND {state.step + _FIRST_STEPS}
         GROUP BY step ORDER BY step LIMIT {_FIRST_STEPS}"""
     found = [fingerprint for (fingerprint,) in state.record.select(BATCHES, query)]
     return found if len(set(found)) == _FIRST_STEPS else []
