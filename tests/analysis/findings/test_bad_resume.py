@@ -49,7 +49,12 @@ def test_warm_restarts_by_hand_may_fall_on_the_save(cycles, outcome):
 
 @pytest.mark.parametrize(
     ("saved_at", "now", "outcome"),
-    [(40, (0, 100), "found"), (40, (40, 100), "clear"), (40, (0, 60), "clear"), (100, (0, 100), "clear")],
+    [
+        (40, (0, 100), "found"),
+        (40, (40, 100), "clear"),
+        (40, (0, 60), "clear"),
+        (100, (0, 100), "clear"),
+    ],
 )
 def test_a_scheduler_at_zero_is_a_fault_unless_it_was_changed_or_had_ended(saved_at, now, outcome):
     before, after = Schedule("Cosine", saved_at, 100), Schedule("Cosine", *now)

@@ -84,7 +84,8 @@ def first_batches(state: State) -> list[int]:
 
 def data(resume: Resume, saved: State) -> Finding | None:
     query = f"""SELECT fingerprint, list(DISTINCT step ORDER BY step) FROM batches
-        WHERE attempt = {saved.attempt} AND rank = 0 AND step <= {saved.step} GROUP BY fingerprint"""
+        WHERE attempt = {saved.attempt} AND rank = 0 AND step <= {saved.step}
+        GROUP BY fingerprint"""
     seen: dict[int, list[int]] = dict(saved.record.select(BATCHES, query))
     first = first_batches(resume.now)
     if not first or not all(fingerprint in seen for fingerprint in first):
@@ -152,8 +153,9 @@ def losses(resume: Resume, saved: State) -> Losses | None:
 def _losses(state: State, first_step: int, last_step: int) -> list[tuple[float, float]]:
     """Returns the lowest and highest loss of each step or window, as means of the ranks."""
     query = f"""SELECT avg(min), avg(max) FROM metrics
-        WHERE name = '{LOSS}' AND source = '{LOSS}' AND attempt = {state.attempt} AND isfinite(value)
-        AND step >= {first_step} AND first_step <= {last_step} GROUP BY step ORDER BY step"""
+        WHERE name = '{LOSS}' AND source = '{LOSS}' AND attempt = {state.attempt}
+        AND isfinite(value) AND step >= {first_step} AND first_step <= {last_step}
+        GROUP BY step ORDER BY step"""
     return list(state.record.select(METRICS, query))
 
 
