@@ -51,7 +51,7 @@ def of_the_job(with_tables: bool, with_buffers: bool) -> Live:
             fused += [one for path, module in modules for one in _fused_moments(path, module)]
         if with_buffers:
             buffers += _buffers(modules)
-    plain = [one for one in optimizers.all_optimizers() if not optimizers.known_of(one).is_wrapper]
+    plain = [one for one in optimizers.all_optimizers() if not optimizers.Known(one).is_wrapper]
     moments, without = _moments(plain, weights)
     return Live(
         weights=_some(weights, _MAX_WEIGHTS) + _some(tables, _MAX_TABLES),
