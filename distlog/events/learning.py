@@ -63,6 +63,7 @@ class Checksums(Payload, kw_only=True):
     frozen: list[int] = []
     without_gradient: list[int] = []
     in_no_optimizer: list[int] = []
+    in_idle_optimizer: list[int] = []  # only optimizers that have made no step hold them
     is_wrapper_called: bool = True
 
 

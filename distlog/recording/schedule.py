@@ -20,6 +20,11 @@ def is_compared(count: int) -> bool:
     return count % min(1 << (count.bit_length() - 3), _LONGEST_GAP_STEPS) == 0
 
 
+def is_measured(count: int) -> bool:
+    """Updates are measured at the powers of two, and at the compared counts that 8 divides."""
+    return is_compared(count) and (count % 8 == 0 or count & (count - 1) == 0)
+
+
 def is_checked(count: int, number: int) -> bool:
     """The loss is one number, so it is checked at every 4th step, and later at every 16th."""
     return number % (4 if count < _OFTEN_CHECKED_STEPS else 16) == 0

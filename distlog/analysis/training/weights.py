@@ -28,6 +28,7 @@ class WeightHistory(NamedTuple):
     # The rest cover the checks that have the last one's weights.
     compared: int
     updates: int
+    steps: int
     unmoved: set[int]  # the places of trainable weights that never changed
 
 
@@ -84,6 +85,7 @@ def _history(ranks: list[int], checks: list[WeightCheck]) -> WeightHistory:
         last=last._replace(sums=replace(last.sums, sums=[], norms=[])),
         compared=len(alike),
         updates=last.sums.updates - alike[0].updates,
+        steps=last.step - next(check.step for check in checks if check.of is last.of),
         unmoved=unmoved - {place for one in alike for place in one.frozen},
     )
 

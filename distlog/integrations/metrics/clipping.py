@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from distlog.events.metrics import NORM
-from distlog.integrations.metrics import values
+from distlog.integrations.metrics import scaler, values
 from distlog.integrations.metrics.loss import losses
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after_eager, wrap
@@ -54,10 +54,11 @@ def _attach_torchrec(module: Any) -> None:
 
 
 def _record_given(result: object, *args: Any, **kwargs: Any) -> None:
-    _record(args[2] if len(args) > 2 else kwargs.get("total_norm"))
+    _record(args[2] if len(args) > 2 else kwargs.get("total_norm"), *args)
 
 
 def _record(norm: Any, *args: Any, **kwargs: Any) -> None:
+    scaler.note_clip(args[1] if len(args) > 1 else None)
     number = _norms.next_number()
     if number < _MAX_SERIES:  # beyond that, a script clips each weight by itself
         values.record(values.numbered("grad_norm", number), NORM, norm, active().steps.in_training)

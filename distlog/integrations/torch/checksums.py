@@ -45,6 +45,24 @@ def take(weights: list[Any], use: Callable[[list[float], list[float]], None]) ->
         readback.on_host(packed, functools.partial(add, number))
 
 
+def spaced_values(tensors: list[Any], most: int, use: Callable[[list[Any]], None]) -> None:
+    """Calls `use` with up to `most` evenly spaced values of each, as float64 copies on the host."""
+    torch = sys.modules["torch"]
+    samples = [_sample(tensor, most).reshape(-1) for tensor in tensors]
+    packs = list(_packs(samples))
+    sizes = [[samples[place].numel() for place in pack] for pack in packs]
+
+    def unpack(copies: list[Any]) -> None:
+        parts: dict[int, Any] = {}
+        for pack, of_parts, copy in zip(packs, sizes, copies, strict=True):
+            values = copy.to(torch.float64, copy=True)
+            parts.update(zip(pack, values.split_with_sizes(of_parts), strict=True))
+        use([parts[place] for place in range(len(parts))])
+
+    packed = [torch.cat([samples[at] for at in p]) if p[1:] else samples[p[0]] for p in packs]
+    readback.all_on_host(packed, unpack)
+
+
 def _figures(pack: Any, sizes: list[int]) -> tuple[list[float], list[float]]:
     """The sum and the norm of each of a pack's parts, on the host."""
     torch = sys.modules["torch"]

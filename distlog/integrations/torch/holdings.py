@@ -136,11 +136,11 @@ def whole_sizes(root: Any, model: Any) -> dict[int, tuple[int, bool]]:
         is_table = id(weight) in of_tables or hasattr(weight, "_original_tensor")
         is_flattened = getattr(weight, "_fsdp_flattened", False)
         if not (is_table or is_flattened or torch.nn.parameter.is_lazy(weight)):
-            sizes[id(weight)] = _whole_size(weight), weight.requires_grad
+            sizes[id(weight)] = whole_size(weight), weight.requires_grad
     return sizes
 
 
-def _whole_size(weight: Any) -> int:
+def whole_size(weight: Any) -> int:
     if hasattr(weight, "ds_numel"):
         return weight.ds_numel
     if spec := getattr(weight, "_st_info", None):

@@ -38,6 +38,7 @@ class _Stepped:
 
 
 before_step: list[Callable[[Any, Known], None]] = []  # of the optimizers that are no wrappers
+after_step: list[Callable[[Any, Known], None]] = []  # likewise
 stepped = _Stepped()
 updating: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those whose updates end steps
 new: "list[weakref.ref[Any]]" = []  # those that were made since the last backward pass
@@ -139,6 +140,15 @@ def all_weights() -> Iterator[Any]:
     return (weight for optimizer in list(_all) for weight in weights_of(optimizer))
 
 
+def idle_weights() -> set[int]:
+    """Returns the ids of the weights that only optimizers with no step so far hold."""
+    idle = [one for one in list(_all) if id(one) not in _known or not _known[id(one)].steps]
+    held = {id(weight) for optimizer in idle for weight in weights_of(optimizer)}
+    if held:
+        held -= {id(weight) for one in set(_all).difference(idle) for weight in weights_of(one)}
+    return held
+
+
 def _before_step(optimizer: Any) -> None:
     recorder, known = active(), _known.get(id(optimizer)) or known_of(optimizer)
     steps = recorder.steps
@@ -166,6 +176,8 @@ def _after_step(optimizer: Any) -> None:
         recorder.updates.leave_optimizer()
     else:
         recorder.updates.after_update(known.first_weight)
+        for observe in after_step:
+            observe(optimizer, known)
 
 
 def _wrap_zero_grad(original: Any) -> Any:

@@ -80,6 +80,17 @@ def of_followed_models() -> Iterator[Any]:
             yield from model.parameters()
 
 
+def with_names() -> Iterator[tuple[int, str, Any]]:
+    """Yields the followed models' weights, each after its model's number and its name."""
+    for followed in _models:
+        if (model := followed.model()) is not None:
+            # Each stage of a pipeline may number its layers from 0.
+            stage = layout.built.stages.get(model)
+            prefix = f"stage_{stage[1]}/" if stage else ""
+            for name, weight in holdings.named_weights(model):
+                yield 0 if stage else followed.number, prefix + name, weight
+
+
 def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
     if not known.steps:
@@ -155,6 +166,7 @@ def _check(followed: _Followed, model: Any) -> None:
     _announce(followed, model, named, tensors)
     followed.buffers.check(model)
     held, steps = set(map(id, optimizers.all_weights())), active().steps
+    idle = optimizers.idle_weights()
     trained = [(place, weight) for place, (_, weight) in enumerate(named) if weight.requires_grad]
     if followed.is_managed:
         trained = []
@@ -167,6 +179,7 @@ def _check(followed: _Followed, model: Any) -> None:
         frozen=[place for place, (_, weight) in enumerate(named) if not weight.requires_grad],
         without_gradient=[place for place, weight in trained if weight.grad is None],
         in_no_optimizer=[place for place, weight in trained if id(weight) not in held],
+        in_idle_optimizer=[place for place, weight in trained if id(weight) in idle],
         is_wrapper_called=steps.source >= BY_MODEL,
     )
     step = steps.in_training

@@ -9,12 +9,17 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import SourcedPlan, plans_in_use
 from distlog.analysis.record import Record
-from distlog.analysis.wording import listing
-from distlog.events.learning import FeaturesWithIds, Optimizer
+from distlog.analysis.training.metrics import all_metrics
+from distlog.analysis.wording import count, listing
+from distlog.events.learning import FeaturesWithIds, FusedRate, Optimizer
 from distlog.events.measured import AllocatedShard, Allocation, Inputs
+from distlog.events.metrics import FUSED_RATE, RATE
 
 # In fewer samples or batches than these, a rare feature may have no id by chance.
 _LEAST_SAMPLES, _LEAST_BATCHES = 500, 10
+_DEFAULT_RATE = 0.01  # FBGEMM's
+_RATE_RATIO = 20  # a dense rate over so many times the tables' leaves them far behind
+_SMALL_EPS = 1e-7  # the libraries' defaults differ below this, where they only keep 0 out
 # The dense optimizers that each of FBGEMM's stands for.
 _SAME_KIND = {
     "exact_sgd": ("SGD",),
@@ -35,9 +40,12 @@ def find(record: Record) -> Iterator[Finding]:
             if shard.optimizer
         }
         dense = [event.data for event in record.typed(Optimizer, attempt)]
+        in_vain = list(_given_in_vain(sourced, fused, dense))
+        named = {table for finding in in_vain for table in finding.tables}
         for finding in (
             *_without_ids(record, sourced),
-            *_given_in_vain(sourced, fused, dense),
+            *in_vain,
+            *_at_default_rate(record, sourced, {t: fused[t] for t in fused.keys() - named}),
             *_other_settings(fused, dense),
         ):
             finding.attempt = attempt
@@ -70,6 +78,42 @@ def _without_ids(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
         )
 
 
+def _given(sourced: SourcedPlan, setting: str) -> set[str]:
+    """Returns the tables whose script chose this setting of their kernel, or all of its settings."""
+    tables = {config.name for config in sourced.configs.values() if config.optimizer}
+    for part in sourced.applied:
+        if setting in (part.sharder.settings.get("fused_params") or {}):
+            tables |= {table.name for table in part.tables}
+    return tables
+
+
+def _at_default_rate(
+    record: Record, sourced: SourcedPlan, fused: dict[str, AllocatedShard]
+) -> Iterator[Finding]:
+    attempt = sourced.plan.attempt
+    metrics = [metric for metric in record.derived(all_metrics) if metric.attempt == attempt]
+    dense_rate = max((metric.max for metric in metrics if metric.source == RATE), default=0)
+    if not dense_rate > _RATE_RATIO * _DEFAULT_RATE:
+        return
+    # A script may set the rate after sharding, through the fused optimizer or a scheduler.
+    steady = {m.name for m in metrics if m.source == FUSED_RATE and m.min == m.max == _DEFAULT_RATE}
+    left: set[str] = set()
+    changed = _given(sourced, "learning_rate")
+    for event in record.typed(FusedRate, attempt):
+        (left if event.data.series in steady else changed).update(event.data.tables)
+    if tables := sorted(left.intersection(fused) - changed):
+        yield Finding(
+            code="not_learning",
+            severity=WARNING,
+            tables=tables,
+            summary=f"no learning rate was given for {listing(tables)}. The fused optimizer has the"
+            f" library's default of {_DEFAULT_RATE:g}, and the dense one {dense_rate:g}, which is"
+            f" {dense_rate / _DEFAULT_RATE:.3g} times as much.",
+            advice="Before sharding, give the tables their rate with apply_optimizer_in_backward,"
+            ' or set "learning_rate" in fused_params.',
+        )
+
+
 def _given_in_vain(
     sourced: SourcedPlan, fused: dict[str, AllocatedShard], dense: list[Optimizer]
 ) -> Iterator[Finding]:
@@ -77,11 +121,7 @@ def _given_in_vain(
 
     That is harmless if the kernel does the same, or the script chose the kernel's optimizer too.
     """
-    chosen = {config.name for config in sourced.configs.values() if config.optimizer}
-    for part in sourced.applied:
-        if "optimizer" in (part.sharder.settings.get("fused_params") or {}):
-            chosen |= {table.name for table in part.tables}
-    missed = collections.defaultdict(set)
+    chosen, missed = _given(sourced, "optimizer"), collections.defaultdict(set)
     for optimizer in dense:
         for table in fused.keys() & set(optimizer.fused_tables) - chosen:
             shard = fused[table]
@@ -111,7 +151,8 @@ def _other_settings(fused: dict[str, AllocatedShard], dense: list[Optimizer]) ->
             continue
         for name, value in shard.settings.items():
             theirs = alike[0].settings.get(name, value)
-            if not math.isclose(value, theirs, rel_tol=1e-4):
+            is_harmless = name == "eps" and max(value, theirs) <= _SMALL_EPS
+            if not (is_harmless or math.isclose(value, theirs, rel_tol=1e-4)):
                 differing[f"{name} {value:g} where {alike[0].name} has {theirs:g}"].add(table)
     if differing:
         tables = sorted(set().union(*differing.values()))
@@ -125,12 +166,9 @@ def _other_settings(fused: dict[str, AllocatedShard], dense: list[Optimizer]) ->
         )
 
 
-CHECK = Check(
-    Stage.MODEL_QUALITY,
-    find,
-    {
-        "not_learning": Scope(
-            (facts.table_inputs,), "the tables that were looked up have a rate above 0"
-        )
-    },
-)
+def _compared(record: Record) -> str:
+    tables = {table.name for sourced in plans_in_use(record) for table in sourced.plan.tables}
+    return f"the ids and optimizers of {count(len(tables), 'table')} showed no mistake"
+
+
+CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": Scope((facts.table_inputs,), _compared)})

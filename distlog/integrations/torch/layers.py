@@ -1,0 +1,116 @@
+"""Chooses the updates and the weights whose gradients and changes are measured."""
+
+import math
+from typing import Any
+
+from distlog.events.layers import Updated, UpdatedWeights
+from distlog.integrations.torch import holdings, module_calls, optimizers, weights
+from distlog.integrations.torch.update_norms import Held, Measurement
+from distlog.integrations.torch.tensors import leaves
+from distlog.recording.guard import guarded
+from distlog.recording.integration import Integration
+from distlog.recording.recorder import active
+from distlog.recording.schedule import is_measured
+
+_MAX_WEIGHTS, _MAX_OPTIMIZERS = 1024, 16
+_MAX_LISTS = 64  # a job may unfreeze other weights in every step
+# A step launches a few kernels for each weight. On a GPU, the updates between two measurements
+# must come to so many weights, which keeps distlog's kernels near 1% of the job's.
+_WEIGHTS_BETWEEN = 128
+
+
+class _Turn:
+    """What is kept about the optimizers of one set of weights, which a job may make anew."""
+
+    def __init__(self) -> None:
+        self.updates = 0
+        self.next_allowed = 0  # the count of updates
+        self.announced: UpdatedWeights | None = None
+
+
+_turns: dict[int, _Turn] = {}  # by the id of the first weight
+_under_way: dict[int, Measurement] = {}  # likewise
+_lists = 0
+
+
+def _attach(module: Any) -> None:
+    optimizers.before_step.append(_before_update)
+    optimizers.after_step.append(_after_update)
+    active().on_fork.extend([_turns.clear, _under_way.clear])
+
+
+def _before_update(optimizer: Any, known: optimizers.Known) -> None:
+    """Runs in every step."""
+    turn = _turns.get(known.first_weight)
+    if turn is None:
+        if not known.models or len(_turns) == _MAX_OPTIMIZERS:
+            return
+        turn = _turns[known.first_weight] = _Turn()
+    count, steps = turn.updates, active().steps
+    turn.updates += 1
+    is_asked_for = steps.every and (steps.number or 0) % steps.every == 0
+    if is_asked_for or (is_measured(count) and count >= turn.next_allowed):
+        _begin(optimizer, known, turn)
+
+
+@guarded
+def _begin(optimizer: Any, known: optimizers.Known, turn: _Turn) -> None:
+    _under_way.pop(known.first_weight, None)  # that update raised an error
+    if module_calls.is_tracing():
+        return
+    with leaves.unseen():
+        held = _trained_weights(optimizer)
+        if not held or not (listed := _announce(optimizer, turn, held)):
+            return
+        if held[0].local.is_cuda:
+            turn.next_allowed = turn.updates - 1 + _WEIGHTS_BETWEEN // len(held)
+        _under_way[known.first_weight] = Measurement(optimizer, listed.number, held)
+
+
+def _after_update(optimizer: Any, known: optimizers.Known) -> None:
+    """Runs in every step."""
+    if _under_way and (measurement := _under_way.pop(known.first_weight, None)):
+        with leaves.unseen():
+            measurement.finish()
+
+
+def _trained_weights(optimizer: Any) -> list[Held]:
+    """Leaves out what no model holds, such as float32 copies, since that has no name."""
+    groups = {
+        id(weight): number
+        for number, group in enumerate(optimizer.param_groups)
+        for weight in group["params"]
+        if weight.requires_grad
+    }
+    named = [one for one in weights.with_names() if id(one[2]) in groups]
+    held = []
+    # An odd stride does not fall in step with a layer's weight and bias.
+    for model, name, weight in named[:: math.ceil(len(named) / _MAX_WEIGHTS) | 1]:
+        local = None if holdings.is_fused(weight) else holdings.local(weight)
+        if local is not None and local.itemsize > 1 and id(weight) in groups:
+            group = groups.pop(id(weight))  # two models may share it
+            dtype = str(local.dtype).removeprefix("torch.")
+            about = Updated(name, model, group, dtype, local.numel(), _whole_values(weight))
+            held.append(Held(about, weight, local))
+    return held
+
+
+def _whole_values(weight: Any) -> int:
+    is_known = holdings.is_distributed(weight) or not holdings.is_piece(weight)
+    return holdings.whole_size(weight) if is_known else 0
+
+
+def _announce(optimizer: Any, turn: _Turn, held: list[Held]) -> UpdatedWeights | None:
+    global _lists
+    name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+    listed, last = [one.about for one in held], turn.announced
+    if not last or (last.optimizer, last.weights) != (name, listed):
+        if _lists == _MAX_LISTS:
+            return None
+        turn.announced = UpdatedWeights(number=_lists, optimizer=name, weights=listed)
+        _lists += 1
+        active().observe(turn.announced)
+    return turn.announced
+
+
+INTEGRATION = Integration("torch.layers", {"torch.optim.optimizer": _attach})
