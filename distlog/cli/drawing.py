@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable
 
+import click
+
 from distlog.analysis.training.metrics import Spread, wants_log_scale
+from distlog.cli import terminal
 
 MARGIN = 12
 _HEIGHT = 10
@@ -54,3 +57,10 @@ def chart(spreads: list[Spread], width: int) -> list[str]:
         legend.append("log scale")
     axis = f"{'step':>{MARGIN - 2}}  {first}".ljust(MARGIN + columns - len(str(last))) + str(last)
     return [*reversed(lines), axis, " " * MARGIN + "   ".join(legend)]
+
+
+def print_chart(title: str, spreads: list[Spread]) -> None:
+    terminal.say(title, bold=True)
+    for line in chart(spreads, terminal.width()):
+        click.echo(line)
+    click.echo()

@@ -25,6 +25,7 @@ from distlog.store.layout import RunError
 
 # Following a job ends after this, if it was killed with its launcher. A restart takes less.
 QUIET_SECONDS = 60
+_UNWRAPPED_COLUMNS = 10_000
 _NUMERIC = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?|nan|-?inf")
 
 
@@ -122,12 +123,24 @@ def fields(pairs: Iterable[tuple[str, str]]) -> None:
 
 
 def table(
-    headers: Sequence[str], rows: Sequence[Sequence[object]], most: int | None = None
+    headers: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    most: int | None = None,
+    whole_names: bool = False,
 ) -> None:
-    """Leaves out empty columns, and wraps the widest ones rather than cutting them."""
+    """Leaves out empty columns, and wraps the widest ones rather than cutting them.
+
+    With `whole_names` nothing wraps, and a first cell that does not fit gets a line of its own.
+    """
     cells = [[printable(str(c)).replace("\n", "\\n").expandtabs() for c in r] for r in rows[:most]]
     kept = [i for i in range(len(headers)) if any(row[i] not in ("", "-") for row in cells)]
     kept = kept or list(range(len(headers)))
+    above = {}  # by the number of the line
+    if whole_names:
+        others = sum(max(len(row[i]) for row in [headers, *cells]) + 2 for i in kept[1:])
+        for number, row in enumerate(cells, 1):
+            if len(row[0]) > max(width() - others, len(headers[0])):
+                above[number], row[0] = row[0], ""
     grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False)
     for i in kept:
         is_numeric = all(_NUMERIC.fullmatch(row[i] or "-") for row in cells)
@@ -136,8 +149,11 @@ def table(
     for row in cells:
         grid.add_row(*(Text(row[i]) for i in kept))  # as Text, a cell is never read as markup
     drawn = io.StringIO()
-    Console(file=drawn, width=width(), color_system=None, legacy_windows=False).print(grid)
+    columns = _UNWRAPPED_COLUMNS if whole_names else width()
+    Console(file=drawn, width=columns, color_system=None, legacy_windows=False).print(grid)
     for number, line in enumerate(drawn.getvalue().splitlines()):
+        if number in above:
+            click.echo(above[number])
         click.secho(line.rstrip(), dim=number == 0 or None)
     if len(rows) > len(cells):
         say(f"... and {len(rows) - len(cells):,} more; --all shows them.")

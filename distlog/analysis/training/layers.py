@@ -2,6 +2,7 @@
 
 import collections
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from distlog.merge.rows import Typed
 T = TypeVar("T")
 # A larger job's norms are estimated from so many of its ranks, and so many measured steps.
 _MOST_RANKS, _MOST_STEPS = 32, 64
+GRADIENT, UPDATE = "gradient norm", "relative update"
 _Key = tuple[int, str, int]  # a weight's model, name and whole size
 
 
@@ -39,6 +41,11 @@ class Layer(NamedTuple):
     values: int
     ranks: list[int]
     updates: list[Update]
+
+    def series(self, which: str) -> list[tuple[int, float]]:
+        """Returns the steps and values of GRADIENT or UPDATE."""
+        pairs = ((u.step, u.gradient if which == GRADIENT else u.relative) for u in self.updates)
+        return [(step, value) for step, value in pairs if value is not None]
 
 
 class _Sums:
@@ -106,6 +113,12 @@ def together(some: Iterable[Layer]) -> list[Update]:
     return joined
 
 
+def typical_update(updates: list[Update]) -> float:
+    """Returns the median of the relative updates."""
+    known = [one.relative for one in updates if one.relative is not None]
+    return statistics.median([share for share in known if not math.isnan(share)] or [0])
+
+
 def _key(weight: Updated) -> _Key:
     return weight.model, weight.name, weight.whole_values
 
@@ -117,7 +130,7 @@ def _values_by_rank(held: list[tuple[Updated, list[int]]]) -> dict[int, int]:
     return by_rank
 
 
-def _spaced(items: list[T], most: int) -> list[T]:
+def spaced(items: list[T], most: int) -> list[T]:
     """Keeps the first, the last, and evenly spaced items between them."""
     if len(items) <= most:
         return items
@@ -130,7 +143,7 @@ def _ranks_to_read(lists: list[Typed[UpdatedWeights]], wanted: set[int]) -> set[
     for event in lists:
         ranks = wanted.intersection(event.ranks) if wanted else event.ranks
         alike[tuple(weight.name for weight in event.data.weights)].update(ranks)
-    return {rank for ranks in alike.values() for rank in _spaced(sorted(ranks), _MOST_RANKS)}
+    return {rank for ranks in alike.values() for rank in spaced(sorted(ranks), _MOST_RANKS)}
 
 
 def _events(record: Record, attempt: int, ranks: set[int]) -> Iterable[Typed[WeightUpdate]]:
@@ -138,7 +151,7 @@ def _events(record: Record, attempt: int, ranks: set[int]) -> Iterable[Typed[Wei
     query = f"""SELECT list(DISTINCT step ORDER BY step) FROM {record.rows.source}
         WHERE kind = '{WeightUpdate.kind}' AND step IS NOT NULL AND {where}
         GROUP BY TRY_CAST(data ->> 'of' AS BIGINT)"""
-    steps = {step for (taken,) in record.rows.fetch(query) for step in _spaced(taken, _MOST_STEPS)}
+    steps = {step for (taken,) in record.rows.fetch(query) for step in spaced(taken, _MOST_STEPS)}
     if not steps:
         return ()
     return record.rows.typed(WeightUpdate, where=f"{where} AND step IN {sorted(steps)}")

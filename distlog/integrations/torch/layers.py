@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from distlog.events.layers import Updated, UpdatedWeights
-from distlog.integrations.torch import holdings, module_calls, optimizers, weights
-from distlog.integrations.torch.update_norms import Held, Measurement
+from distlog.integrations.torch import checksums, holdings, module_calls, optimizers, weights
 from distlog.integrations.torch.tensors import leaves
+from distlog.integrations.torch.update_norms import Held, Measurement
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
@@ -43,7 +43,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
     turn = _turns.get(known.first_weight)
     if turn is None:
-        if not known.models or len(_turns) == _MAX_OPTIMIZERS:
+        if len(_turns) == _MAX_OPTIMIZERS:
             return
         turn = _turns[known.first_weight] = _Turn()
     count, steps = turn.updates, active().steps
@@ -60,11 +60,15 @@ def _begin(optimizer: Any, known: optimizers.Known, turn: _Turn) -> None:
         return
     with leaves.unseen():
         held = _trained_weights(optimizer)
-        if not held or not (listed := _announce(optimizer, turn, held)):
+        if not held:
             return
+        is_first = not turn.next_allowed
         if held[0].local.is_cuda:
             turn.next_allowed = turn.updates - 1 + _WEIGHTS_BETWEEN // len(held)
-        _under_way[known.first_weight] = Measurement(optimizer, listed.number, held)
+        if is_first and checksums.is_costly([one.local for one in held]):
+            return  # the checksums of the first steps take all the kernels that there is room for
+        if listed := _announce(optimizer, turn, held):
+            _under_way[known.first_weight] = Measurement(optimizer, listed.number, held)
 
 
 def _after_update(optimizer: Any, known: optimizers.Known) -> None:

@@ -13,6 +13,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as by_hand
 from torchrec.metrics import metrics_config
 from torchrec.metrics.metric_module import RecMetricModule, generate_metric_module
+from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import distlog
@@ -75,12 +76,28 @@ def test_fused_settings_that_differ_from_the_dense_ones_are_a_note():
     def job():
         model = Model()
         fused = [model.sparse.embedding_bags[name].weight for name in "abc"]
-        _apply_optimizer_in_backward(torch.optim.Adagrad, fused, {"lr": 0.1})
+        _apply_optimizer_in_backward(torch.optim.Adagrad, fused, {"lr": 0.1, "eps": 0.5})
         model, dense = with_a_replicated_table(model)
         list(steps(model, torch.optim.Adagrad(dense, lr=0.1)))
 
     [note] = run_ranks(job, 2).findings
-    assert note.severity == "note" and "eps 1e-08 where Adagrad has 1e-10" in note.summary
+    assert note.severity == "note" and "eps 0.5 where Adagrad has 1e-10" in note.summary
+
+
+@pytest.mark.parametrize("rate", ["none", "given", "set later"])
+def test_tables_that_are_left_at_the_default_rate(rate):
+    def job():
+        model = Model()
+        if rate == "given":  # as in TorchRec's examples, where only the defaults of eps differ
+            _apply_optimizer_in_backward(RowWiseAdagrad, model.sparse.parameters(), {"lr": 0.01})
+        model, dense = with_a_replicated_table(model)
+        for group in model.fused_optimizer.param_groups if rate == "set later" else ():
+            group["lr"] = 0.3
+        model.fused_optimizer.step()
+        list(steps(model, torch.optim.Adagrad(dense, lr=0.3)))
+
+    found = [(one.code, one.tables) for one in run_ranks(job, 2).findings]
+    assert found == ([("not_learning", ["a", "b", "c"])] if rate == "none" else [])
 
 
 def test_a_fused_rate_is_recorded_from_the_step_in_which_it_holds():

@@ -20,10 +20,11 @@ from distlog.events.metrics import RATE
 _LEAST_STEPS, _LONG_STEPS = 10, 50
 _MOST_ACCUMULATED = 256  # backward passes before a first optimizer step
 _LEAST_UPDATES = 16  # before weights that an optimizer holds count as standing still
+_SOLVED_LOSS = 1e-6  # a model whose loss varies below this has nothing left to learn
 
 
 def find(record: Record) -> Iterator[Finding]:
-    """Names a cause where the record has one, and only otherwise the weights that it leaves still."""
+    """Names a cause where the record has one, and otherwise the weights that stand still."""
     attempts = record.manifest.attempts
     attempt = attempts[-1].number if attempts else 0
     rates, skipped = zero_rates.rates(record, attempt), skipped_steps(record, attempt)
@@ -35,7 +36,9 @@ def find(record: Record) -> Iterator[Finding]:
         found += small_updates.clipped_while_scaled(record, attempt)
     if skipped > max(steps / 2, _LONG_STEPS):
         found.append(_mostly_skipped(skipped, steps))
-    last_step = max((loss.last_step for loss in losses(record, attempt)), default=0)
+    of_loss = losses(record, attempt)
+    last_step = max((loss.last_step for loss in of_loss), default=0)
+    is_solved = bool(of_loss) and all(0 <= m.min < m.max < _SOLVED_LOSS for m in of_loss)
     is_held_back = _holds_back(rates, skipped, last_step)
     if not (_has_warning(found) or is_held_back):
         found += small_updates.rounded_away(record)
@@ -48,7 +51,7 @@ def find(record: Record) -> Iterator[Finding]:
             found += _outside_optimizers(model)
         if skipped <= checked_step / 4:
             found += _never_stepped(model)
-        if not (_has_warning(found) or _holds_back(rates, skipped, checked_step)):
+        if not (_has_warning(found) or is_solved or _holds_back(rates, skipped, checked_step)):
             found += _standing_still(model)
     if not (_has_warning(found) or is_held_back):
         found += small_updates.too_small(record, attempt)

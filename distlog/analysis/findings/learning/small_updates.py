@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.training.layers import Layer, Update, last_layers, together
+from distlog.analysis.training.layers import Layer, Update, last_layers, together, typical_update
 from distlog.analysis.training.metrics import all_metrics
 from distlog.analysis.wording import listing, number
 from distlog.events.layers import ClippedWhileScaled
@@ -43,10 +43,6 @@ def _ranks(layers: list[Layer]) -> list[int]:
     return sorted(set().union(*(layer.ranks for layer in layers)))
 
 
-def _typical(updates: list[Update]) -> float:
-    return statistics.median(one.relative or 0 for one in updates)
-
-
 def clipped_while_scaled(record: Record, attempt: int) -> Iterator[Finding]:
     """The order of the calls is the cause. The norms show that the clip took effect."""
     clips = record.typed(ClippedWhileScaled, attempt)
@@ -62,7 +58,7 @@ def clipped_while_scaled(record: Record, attempt: int) -> Iterator[Finding]:
         if gradient > min(_TINY_LIMIT, 100 * max_norm / scale):  # overflows may lower the scale
             continue
         # Adam and its kin divide by the gradient's own size, which undoes most of the harm.
-        is_slowed = "SGD" in updates[0].optimizer or _typical(updates) < _SLOW_UPDATE
+        is_slowed = "SGD" in updates[0].optimizer or typical_update(updates) < _SLOW_UPDATE
         effect = "updates are up to" if is_slowed else "the limit is"
         yield Finding(
             code="not_learning",
@@ -74,7 +70,7 @@ def clipped_while_scaled(record: Record, attempt: int) -> Iterator[Finding]:
             evidence=[
                 f"They are clipped to a norm of {max_norm:g} while scaled, and reach the optimizer"
                 f" with a norm of {gradient:.2g}.",
-                f"An update changes the weights by {_typical(updates):.1e} of their norm.",
+                f"An update changes the weights by {typical_update(updates):.1e} of their norm.",
             ],
             advice="Call `scaler.unscale_(optimizer)` before `clip_grad_norm_`.",
         )
@@ -121,7 +117,7 @@ def rounded_away(record: Record) -> Iterator[Finding]:
 
 
 def too_small(record: Record, attempt: int) -> Iterator[Finding]:
-    """Finds a model whose largest update is nothing, though its gradients say that it could learn."""
+    """Finds a model whose largest update is next to nothing, though its gradients are not."""
     rates = (m for m in record.derived(all_metrics) if (m.source, m.attempt) == (RATE, attempt))
     if any(rate.first_step > 0 and rate.last < rate.first for rate in rates):
         return  # a resumed run may have only the end of a decay

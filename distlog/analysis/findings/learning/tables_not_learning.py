@@ -79,7 +79,7 @@ def _without_ids(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
 
 
 def _given(sourced: SourcedPlan, setting: str) -> set[str]:
-    """Returns the tables whose script chose this setting of their kernel, or all of its settings."""
+    """Returns the tables whose script chose this setting of their kernel, or all settings."""
     tables = {config.name for config in sourced.configs.values() if config.optimizer}
     for part in sourced.applied:
         if setting in (part.sharder.settings.get("fused_params") or {}):
