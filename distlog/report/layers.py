@@ -1,5 +1,6 @@
 """Draws each weight's gradient norm and relative update over the sampled steps."""
 
+import collections
 import math
 
 from distlog.analysis.record import Record
@@ -45,15 +46,15 @@ def _view(layers: list[Layer], title: str) -> View:
     heatmap = {
         "type": "heatmap",
         "x": [str(step) for step in steps],
-        # Shortened names may be equal, and an axis of categories would join those.
-        "y": [f"{at + 1}. {charts.label(layer.name)}" for at, layer in enumerate(layers)],
+        "y": _labels(layers),
         "z": powers,
+        "text": [[f"{values.get(step, 0):.3g}" for step in steps] for values in series],
         "zmin": math.floor(min(known)),
         "zmax": math.floor(max(known)) + 1,
         "colorscale": "Viridis",
         "colorbar": {"tickprefix": "1e", "dtick": 1, "thickness": 12, "outlinewidth": 0},
         "hoverongaps": False,
-        "hovertemplate": "%{y}: 10<sup>%{z}</sup><extra></extra>",
+        "hovertemplate": "%{y}: %{text}<extra></extra>",
     }
     down = {"autorange": "reversed", "nticks": _MOST_LABELS, "showgrid": False}
     layout = {
@@ -62,6 +63,17 @@ def _view(layers: list[Layer], title: str) -> View:
     }
     caption = f"{_CAPTIONS[title]} A cell is empty where that is 0, not finite or not known."
     return View(title.capitalize(), [heatmap], layout, caption)
+
+
+def _labels(layers: list[Layer]) -> list[str]:
+    """Shortened names may be equal, and the axis would join their rows."""
+    seen: collections.Counter[str] = collections.Counter()
+    labels = []
+    for layer in layers:
+        label = charts.label(layer.name)
+        seen[label] += 1
+        labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+    return labels
 
 
 def _power(value: float) -> float | None:

@@ -90,14 +90,15 @@ def test_tables_that_are_left_at_the_default_rate(rate):
         model = Model()
         if rate == "given":  # as in TorchRec's examples, where only the defaults of eps differ
             _apply_optimizer_in_backward(RowWiseAdagrad, model.sparse.parameters(), {"lr": 0.01})
-        model, dense = with_a_replicated_table(model)
+        model = DistributedModelParallel(model, device=CPU, plan=planned(model))
+        dense = [torch.nn.Parameter(torch.ones(1))]
         for group in model.fused_optimizer.param_groups if rate == "set later" else ():
             group["lr"] = 0.3
         model.fused_optimizer.step()
         list(steps(model, torch.optim.Adagrad(dense, lr=0.3)))
 
     found = [(one.code, one.tables) for one in run_ranks(job, 2).findings]
-    assert found == ([("not_learning", ["a", "b", "c"])] if rate == "none" else [])
+    assert found == ([("not_learning", ["a", "b", "c", "d"])] if rate == "none" else [])
 
 
 def test_a_fused_rate_is_recorded_from_the_step_in_which_it_holds():
