@@ -13,7 +13,14 @@ from distlog.events.ranks import encode_ranks
 from distlog.events.sharding import Placement, Sharding, Shards, TableConfig, pack
 from distlog.integrations.metrics import fused_rates
 from distlog.integrations.torch import root_model
-from distlog.integrations.torchrec import allocation, describe, inputs, replication, unsharded
+from distlog.integrations.torchrec import (
+    allocation,
+    describe,
+    inputs,
+    lookup_times,
+    replication,
+    unsharded,
+)
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, arguments_of, wrap, wrap_family
@@ -169,6 +176,7 @@ def _measure(sharded: Any, event: Sharding) -> None:
     allocation.record(sharded, event)
     fused_rates.follow(sharded, event.module)
     inputs.track(sharded, event)
+    lookup_times.follow(sharded, event)
 
 
 def _group_ranks(env: Any) -> list[int]:
