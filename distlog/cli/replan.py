@@ -11,7 +11,7 @@ import msgspec
 from distlog.analysis.plans import SourcedPlan, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
 from distlog.analysis.wording import count, listing, number, size
-from distlog.cli import replan_advice, terminal
+from distlog.cli import replan_advice, replan_times, terminal
 from distlog.cli.plan_text import choose, index_option, print_moves, print_ranks
 from distlog.cli.replan_constraints import print_file, print_script
 from distlog.replan import saving
@@ -115,12 +115,15 @@ def command(
         extra = {"reproduced": result.reproduced, "replaced": result.replaced}
         extra |= {"constraints": result.best.replayed.source, "advice": advice}
         extra |= {"checkpoint_obstacles": result.obstacles(result.best)}
+        extra |= {"expected_step_ms": replan_times.expected_step_ms(recorded, result.best)}
+        extra |= {"fitted": result.fit.settings | {"reserved_bytes": result.fit.reserved_bytes}}
         terminal.print_json(msgspec.to_builtins(plan) | extra)
         return int(bool(plan.error))
     _print(recorded, result, changes, everything)
     if changes.observed and not plan.error:
         replan_advice.print_outcome(recorded, result, changes)
     replan_advice.print_further(result, changes, advice)
+    replan_times.print_fit(recorded, result)
     if save and file:
         print_file(save, file, changes)
     elif changes.observed and not save:

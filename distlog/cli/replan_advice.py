@@ -10,6 +10,7 @@ from distlog.analysis.plans.ignored import COLUMNS_STEP, own_enumerator
 from distlog.analysis.plans.shapes import Plan, total
 from distlog.analysis.wording import listing
 from distlog.cli import terminal
+from distlog.cli.replan_times import expected_step_ms, reached_text, step_text
 from distlog.events.sharding import ROW_WISE
 from distlog.replan.request import Changes
 from distlog.replan.search import Replanned
@@ -22,6 +23,7 @@ class Advice(msgspec.Struct, kw_only=True):
     summary: str
     tables: list[str]
     balance: float
+    expected_step_ms: float | None
     constraints: str  # all of them, in Python
 
 
@@ -34,28 +36,32 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
             f"The script's own {first.forbidden_by} for {first.table.name} stands in the way"
             f"{f', as do its constraints for {listing(more)}' if more else ''}. With {first.source}"
             f"{' and the like' if trial.splits[1:] else ''}, the planner reaches"
-            f" {trial.balance:.2f}. --override takes that."
+            f" {reached_text(recorded, trial)}. --override takes that."
         )
         found.append((summary, [split.table.name for split in blocked], trial))
     if trial := result.replicating:
         moved = sorted(replicated(trial.plan) ^ replicated(result.best.plan))
         summary = (
             f"Moving {listing(moved)} to or from data_parallel, the planner reaches"
-            f" {trial.balance:.2f}. That changes a table's optimizer and its keys in checkpoints,"
-            " so only the script can do it. --json has those constraints under advice."
+            f" {reached_text(recorded, trial)}. That changes a table's optimizer and its keys in"
+            " checkpoints, so only the script can do it. --json has those constraints under advice."
         )
         found.append((summary, moved, trial))
     if trial := result.fresh:
         cut = [split.table.name for split in trial.splits]
         summary = (
             f"With --fresh the planner {f'cuts {listing(cut)} and ' if cut else ''}reaches"
-            f" {trial.balance:.2f}. The run's checkpoints would then no longer load:"
+            f" {reached_text(recorded, trial)}. The run's checkpoints would then no longer load:"
             f" {result.obstacles(trial)[0]}."
         )
         found.append((summary, cut, trial))
     return [
         Advice(
-            summary=text, tables=tables, balance=better.balance, constraints=better.replayed.source
+            summary=text,
+            tables=tables,
+            balance=better.balance,
+            expected_step_ms=expected_step_ms(recorded, better),
+            constraints=better.replayed.source,
         )
         for text, tables, better in found
     ]
@@ -89,6 +95,7 @@ def print_further(result: Replanned, changes: Changes, further: list[Advice]) ->
 
 def _reasons(recorded: SourcedPlan, result: Replanned) -> Iterator[str]:
     best = result.best
+    yield step_text(recorded, best)
     if result.worse:
         yield (
             f"With the measured inputs the planner does worse, {result.worse:.2f}, so these are the"
@@ -96,7 +103,7 @@ def _reasons(recorded: SourcedPlan, result: Replanned) -> Iterator[str]:
         )
     if best.splits:
         cuts = (f"{s.table.name} into {s.pieces} of {s.min_partition} columns" for s in best.splits)
-        yield f"It cuts {listing(cuts)}. Each piece gets all the ids, so check the step's time."
+        yield f"It cuts {listing(cuts)}. Each piece gets all the ids."
         if enumerator := own_enumerator(recorded.call):
             yield (
                 f"The script's enumerator, {enumerator}, may ignore that. `distlog doctor` on the"

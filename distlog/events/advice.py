@@ -37,6 +37,8 @@ class Prediction(_Strict):
     run: str
     balance_before: float
     balance_after: float
+    step_ms_before: float | None = None  # as measured
+    step_ms_after: float | None = None
 
 
 class ConstraintsFile(_Strict):

@@ -1,12 +1,13 @@
-"""Predicts each rank's lookups under a new plan, from the ids that were measured."""
+"""Predicts each rank's lookups under a new plan, and their time, from what was measured."""
 
 import functools
 from collections.abc import Mapping
 
 import numpy as np
 
-from distlog.analysis.plans import Plan, SourcedPlan
+from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.shapes import Shard, Table, rank_totals
+from distlog.analysis.plans.step_cost import add_expected_lookup_ms
 from distlog.analysis.plans.traffic import set_lookups
 from distlog.analysis.training.ids import TableIds
 from distlog.events.sharding import ROW_WISE
@@ -14,12 +15,15 @@ from distlog.events.sharding import ROW_WISE
 _Spread = tuple[list[float], list[float]]  # shares of the rows, and of the lookups below each
 
 
-def add_lookups(sourced: SourcedPlan, recorded: Plan, ids: Mapping[str, TableIds]) -> list[str]:
+def add_lookups(
+    sourced: SourcedPlan, source: SourcedPlan, ids: Mapping[str, TableIds]
+) -> list[str]:
     """Returns the row-wise tables whose ids had to be taken as evenly spread."""
-    plan, guessed = sourced.plan, []
+    plan, recorded, guessed = sourced.plan, source.plan, []
     measured = {table.key: table for table in recorded.tables}
     changed = plan.batch_size != recorded.batch_size
     samples = (plan.batch_size if changed else recorded.measured_batch_size) or 0
+    plan.measured_batch_size = None if changed else recorded.measured_batch_size
     for table in plan.tables:
         old = measured.get(table.key) or measured.get(("", table.name))
         if not (old and old.ids_per_sample):
@@ -31,6 +35,7 @@ def add_lookups(sourced: SourcedPlan, recorded: Plan, ids: Mapping[str, TableIds
             guessed.append(table.name)
         reaching = functools.partial(_reaching, table, spread or ([0, 1], [0, 1]))
         set_lookups(table, plan.world_size, sent, {}, reaching)
+    add_expected_lookup_ms(sourced, source)
     plan.ranks = rank_totals(plan, sourced.call)
     return guessed
 

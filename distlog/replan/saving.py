@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from distlog.analysis.plans import SourcedPlan
+from distlog.analysis.plans.step_cost import expected_cost, step_cost
 from distlog.events.advice import ConstraintsFile, Prediction, TableAdvice
 from distlog.replan.search import Replanned
 from distlog.store.files import replace_file
@@ -18,6 +19,10 @@ def file_of(run: str, recorded: SourcedPlan, result: Replanned, override: bool) 
     if result.balance_before:
         before, after = round(result.balance_before, 3), round(result.best.balance, 3)
         predicted = Prediction(run=run, balance_before=before, balance_after=after)
+        now, then = step_cost(recorded.plan), expected_cost(result.best.replayed.sourced, recorded)
+        if now and then:
+            predicted.step_ms_before = round(now.step_ms, 2)
+            predicted.step_ms_after = round(then.step_ms, 2)
     earlier = recorded.given.file if recorded.given else ConstraintsFile()
     if result.constraints is None:
         return replace(earlier, predicted=predicted)

@@ -11,9 +11,12 @@ from msgspec.structs import replace
 from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.resuming import Checkpoints, checkpoints
 from distlog.analysis.plans.shapes import Table, lookup_balance
+from distlog.analysis.plans.step_cost import step_cost
 from distlog.analysis.plans.why import candidates_by_key
 from distlog.analysis.record import Record
 from distlog.events.sharding import PlannerCall
+from distlog.replan import fitting
+from distlog.replan.fitting import Fit
 from distlog.replan.replay import OnProgress
 from distlog.replan.request import Changes, wanted_call
 from distlog.replan.trials import Edits, Trial, Trials, edited, replica_pins, replicated
@@ -34,6 +37,8 @@ class Replanned(msgspec.Struct, kw_only=True):
     replicating: Trial | None = None  # better, but it moves tables to or from data_parallel
     fresh: Trial | None = None  # better, but the run's checkpoints would not load
     checkpoints: Checkpoints | None = None
+    fit: Fit = msgspec.field(default_factory=Fit)
+    fitted: Trial | None = None  # the best constraints, in a planner that has the fit
     reproduced: bool = False
     replaced: list[str] = []
 
@@ -50,6 +55,8 @@ def replan(
     trials = Trials(record, recorded, on_progress)
     # Tables of another size belong to another job, which has its own checkpoints.
     saved = checkpoints(record, recorded) if changes.keeps_tables else None
+    if changes.observed:
+        trials.fit = _fit(record, trials, recorded, changes)
     if not changes.observed:
         result = Replanned(best=trials.attempt(wanted))
     elif saved and not changes.fresh:
@@ -59,11 +66,31 @@ def replan(
             result.fresh = fresh
     else:
         result = _search(trials, recorded, changes, None)
+    if trials.fit != Fit():
+        result.fit = trials.fit
+        result.fitted = trials.attempt(trials.fit.applied_to(result.best.replayed.wanted))
+        if result.best.plan is not recorded.plan:
+            trials.fit.rescale(result.best.replayed.sourced)
     on_progress(1.0)
     result.checkpoints, result.replaced = saved, _replaced(record, recorded, result.best)
     if recorded.call and (call := result.best.replayed.sourced.call):
         result.reproduced = _placements(recorded.call) == _placements(call)
     return result
+
+
+def _fit(record: Record, trials: Trials, recorded: SourcedPlan, changes: Changes) -> Fit:
+    """Bandwidths hold for the same kind of device, and the reservation for the same batches."""
+    fit = Fit()
+    if changes.device not in (None, recorded.plan.device):
+        return fit
+    if step_cost(recorded.plan):
+        as_run = Changes(observed=True, is_for_a_file=changes.is_for_a_file)
+        observed = trials.attempt(wanted_call(recorded, as_run))
+        fit = fitting.bandwidths(observed.replayed.sourced, recorded)
+    if changes.batch_size or changes.scale_width != 1:
+        return fit
+    wanted, is_same_gpu = wanted_call(recorded, changes), not changes.memory_bytes
+    return fitting.with_reservation(fit, record, recorded, wanted, is_same_gpu)
 
 
 def _search(
@@ -108,7 +135,7 @@ def _improved(
     def may_cut(table: Table) -> bool:
         return table.name not in uncuttable
 
-    best = trials.with_splits(start, may_cut, changes.override)
+    best = trials.with_fitted_types(trials.with_splits(start, may_cut, changes.override))
     sized: dict[str, float] = {}
     if changes.scale_rows == 1:  # miss rates hold for the rows that they were measured on
         best, sized = trials.with_sized_caches(best, changes.override)

@@ -9,11 +9,14 @@ from msgspec.structs import replace
 
 from distlog.analysis.plans import Plan, SourcedPlan
 from distlog.analysis.plans.balance import CLEARLY
+from distlog.analysis.plans.diff import moves
 from distlog.analysis.plans.shapes import Table, lookup_balance
 from distlog.analysis.plans.splits import ColumnSplit, splits
+from distlog.analysis.plans.step_cost import expected_cost
 from distlog.analysis.record import Record
 from distlog.analysis.training.ids import table_ids
 from distlog.events.sharding import DATA_PARALLEL, UVM_CACHING, PlannerCall
+from distlog.replan.fitting import Fit
 from distlog.replan.predicting import add_lookups
 from distlog.replan.replay import OnProgress, Replayed, replay
 
@@ -47,6 +50,7 @@ class Trials:
         self._recorded, self._on_progress = recorded, on_progress
         self._ids = {table.name: table for table in record.derived(table_ids) if table.lookups}
         self._made: dict[bytes, Trial] = {}
+        self.fit = Fit()
 
     def attempt(self, call: PlannerCall, edits: Edits | None = None) -> Trial:
         call = edited(call, edits or {})
@@ -54,7 +58,7 @@ class Trials:
         if key not in self._made:
             replayed = replay(call, self._on_progress)
             replayed.sourced.plan.attempt = self._recorded.plan.attempt
-            evenly_spread = add_lookups(replayed.sourced, self._recorded.plan, self._ids)
+            evenly_spread = add_lookups(replayed.sourced, self._recorded, self._ids)
             self._made[key] = Trial(replayed, evenly_spread)
         return self._made[key]
 
@@ -79,6 +83,27 @@ class Trials:
                 trial = self.attempt(start.replayed.wanted, edits)._replace(splits=chosen)
                 best = trial if trial.beats(best) else best
         return best
+
+    def with_fitted_types(self, start: Trial) -> Trial:
+        """Asks for the sharding types that the planner picks when it knows the true bandwidths.
+
+        The job's planner has the script's own bandwidths, so only constraints can carry that over.
+        """
+        wanted, now = start.replayed.wanted, expected_cost(start.replayed.sourced, self._recorded)
+        if not (self.fit.settings and now):
+            return start
+        fitted = self.attempt(self.fit.applied_to(wanted)).plan
+        edits = {
+            move.name: {"sharding_types": [move.after["sharding_type"]]}
+            for move in moves(start.plan, fitted)
+            if move.after and move.after["sharding_type"] != move.before.get("sharding_type")
+        }
+        if fitted.error or not edits or replicated(fitted) != replicated(start.plan):
+            return start
+        trial = self.attempt(wanted, edits)._replace(splits=start.splits)
+        then = expected_cost(trial.replayed.sourced, self._recorded)
+        is_faster = then and now.is_worth(now.step_ms - then.step_ms)
+        return trial if is_faster and trial.balance <= start.balance else start
 
     def with_one_type_each(self, start: Trial) -> Trial:
         """Pins one type for each table, since ranks try a list of types in different orders."""

@@ -159,7 +159,7 @@ def test_diff_of_a_grown_table_is_one_input():
 
 def test_the_printed_constraints_balance_the_dlrm(tmp_path):
     torchrun(EXAMPLES / "dlrm.py", "--steps=4").wait()
-    assert [finding.code for finding in alarms(distlog.load())] == ["pooling_mismatch"]
+    assert "pooling_mismatch" in [finding.code for finding in distlog.load().findings]
     (tmp_path / "given.py").write_text(cli_json("replan", "--observed")["constraints"])
     assert runpy.run_path("given.py")["constraints"]["cat_20"].pooling_factors == [100]
     torchrun(EXAMPLES / "dlrm.py", "--steps=4", "--constraints=given.py").wait()

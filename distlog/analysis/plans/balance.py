@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from distlog.analysis.plans.shapes import (
     Key,
+    Plan,
     SourcedPlan,
     Table,
     imbalance,
@@ -65,6 +66,13 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
         if spared >= _WORTH_RESHAPING_IDS or not is_reshaping:
             return Skew(busiest, now, possible, cut, evened)
     return None
+
+
+def gain_ms(plan: Plan, skew: Skew) -> float:
+    """Returns what a step would save if the measured times were as even as the lookups can be."""
+    times = {rank.rank: rank.lookup_ms or 0 for rank in plan.ranks}
+    possible_ms = skew.possible * sum(times.values()) / len(times)
+    return max(max(times[rank] for rank in skew.busiest) - possible_ms, 0)
 
 
 def is_uneven(table: Table) -> bool:

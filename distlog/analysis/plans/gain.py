@@ -3,6 +3,7 @@
 import msgspec
 
 from distlog.analysis.plans.shapes import SourcedPlan, lookup_balance
+from distlog.analysis.plans.step_cost import step_ms
 from distlog.analysis.wording import number
 
 
@@ -13,6 +14,7 @@ class Gain(msgspec.Struct, kw_only=True):
     predicted_from: str
     predicted_balance: tuple[float, float]
     measured_balance: tuple[float | None, float | None]
+    predicted_step_ms: tuple[float | None, float | None]
     measured_step_ms: tuple[float | None, float | None]
 
     def facts(self) -> list[tuple[str, str]]:
@@ -26,8 +28,17 @@ class Gain(msgspec.Struct, kw_only=True):
         return [
             ("predicted balance", f"{change(*self.predicted_balance)}, from {self.predicted_from}"),
             ("measured balance", change(*self.measured_balance)),
+            ("predicted step", change(*self.predicted_step_ms, " ms")),
             ("measured step", change(*self.measured_step_ms, " ms")),
+            ("prediction", self._miss_text()),
         ]
+
+    def _miss_text(self) -> str:
+        predicted, measured = self.predicted_step_ms[1], self.measured_step_ms[1]
+        if not (predicted and measured):
+            return ""
+        miss = predicted / measured - 1
+        return f"{abs(miss):.0%} {'above' if miss > 0 else 'below'} B's measured step"
 
 
 def gain(before: SourcedPlan, after: SourcedPlan) -> Gain | None:
@@ -40,9 +51,6 @@ def gain(before: SourcedPlan, after: SourcedPlan) -> Gain | None:
         predicted_from=predicted.run,
         predicted_balance=(predicted.balance_before, predicted.balance_after),
         measured_balance=(lookup_balance(before.plan), lookup_balance(after.plan)),
-        measured_step_ms=(_step_ms(before), _step_ms(after)),
+        predicted_step_ms=(predicted.step_ms_before, predicted.step_ms_after),
+        measured_step_ms=(step_ms(before.plan), step_ms(after.plan)),
     )
-
-
-def _step_ms(sourced: SourcedPlan) -> float | None:
-    return max(filter(None, (rank.step_ms for rank in sourced.plan.ranks)), default=None)

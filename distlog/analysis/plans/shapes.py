@@ -123,6 +123,7 @@ class Plan(msgspec.Struct, kw_only=True):
     device: str
     batch_size: int | None = None
     measured_batch_size: float | None = None
+    lookup_spread: float | None = None  # of the lookups' time between steps: deviation over median
     partitioner: Partitioner | None = None
     estimators: list[str] = []
     error: str | None = None

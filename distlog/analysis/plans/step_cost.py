@@ -4,6 +4,7 @@ The ranks meet in each all-to-all, so a step waits for the rank with the slowest
 is the last to arrive and waits least, so the least time of any rank is the all-to-all's own.
 """
 
+import math
 import statistics
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from distlog.events.lookup_times import EXCHANGES
 
 # A smaller gain is within the noise between two runs, and is not worth a change of the plan.
 _WORTH_SHARE_OF_STEP, _WORTH_MS = 0.05, 1.0
+_NORMAL = statistics.NormalDist()
+_MOST_DEVIATIONS = 5  # the slowest of a million ranks is within so many standard deviations
 
 
 class StepCost(NamedTuple):
@@ -28,6 +31,13 @@ class StepCost(NamedTuple):
 
     def is_worth(self, gain_ms: float) -> bool:
         return gain_ms >= max(self.step_ms * _WORTH_SHARE_OF_STEP, _WORTH_MS)
+
+    @property
+    def verdict(self) -> str:
+        """Says why a better balance gains the step little."""
+        if self.lookup_ms + self.exchange_ms < self.step_ms / 2:
+            return "Sharding is not the bottleneck"
+        return "The balance of lookups is not the bottleneck"
 
     @property
     def text(self) -> str:
@@ -90,12 +100,32 @@ def expected_cost(new: SourcedPlan, recorded: SourcedPlan) -> StepCost | None:
     if not (now and _is_timed(new.plan) and _job(new.plan) == _job(recorded.plan)):
         return None
     before, after = exchanged(recorded), exchanged(new)
+    # One run cannot tell an all-to-all's latency from its bytes' time, so each is given half.
+    by_calls = after.calls / (before.calls or 1)
+    slowest_ms = [
+        _slowest_ms(one.plan, recorded.plan.lookup_spread or 0) for one in (recorded, new)
+    ]
     parts = (
-        max(rank.lookup_ms or 0 for rank in new.plan.ranks),
-        now.id_exchange_ms * after.ids / (before.ids or 1),
-        now.embedding_exchange_ms * after.values / (before.values or 1),
+        now.lookup_ms * slowest_ms[1] / slowest_ms[0],
+        now.id_exchange_ms * (after.ids / (before.ids or 1) + by_calls) / 2,
+        now.embedding_exchange_ms * (after.values / (before.values or 1) + by_calls) / 2,
     )
     return StepCost(now.step_ms - now.lookup_ms - now.exchange_ms + sum(parts), *parts)
+
+
+def _slowest_ms(plan: Plan, spread: float) -> float:
+    """Returns the median of the slowest rank's time, where each rank's varies by `spread`.
+
+    Of several level ranks one is always having a slow step, so that is more than any one's median.
+    """
+    medians = [rank.lookup_ms for rank in plan.ranks if rank.lookup_ms]
+    low = max(medians, default=0)
+    high = low * (1 + _MOST_DEVIATIONS * spread)
+    while high - low > low / 1000:
+        ms = (low + high) / 2
+        all_are_done = math.prod(_NORMAL.cdf((ms / median - 1) / spread) for median in medians)
+        low, high = (ms, high) if all_are_done < 0.5 else (low, ms)
+    return low
 
 
 def _job(plan: Plan) -> object:

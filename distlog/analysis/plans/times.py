@@ -2,6 +2,8 @@
 
 import collections
 
+import msgspec
+
 from distlog.analysis.plans.shapes import Shard, SourcedPlan, Table
 from distlog.analysis.plans.work import load_of
 from distlog.analysis.record import Record
@@ -23,7 +25,14 @@ LOOKUP_TIMES = tables.Table(
         unnest(map_values(e.exchanges_ms)) FROM steps""",
 )
 _Terms = dict[str, float]  # ms, by the planner's name for the term
-_ByKernel = dict[tuple[int, int | None], _Terms]  # by rank and kernel; all-to-alls have no kernel
+_QUARTILES_APART = 1.349  # standard deviations
+
+
+class _Medians(msgspec.Struct):
+    # These are by rank and kernel. The all-to-alls have no kernel.
+    ms: dict[tuple[int, int | None], _Terms] = {}
+    lookup_ms: float = 0  # the sum for all kernels
+    deviation_ms: float = 0  # likewise
 
 
 def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
@@ -32,7 +41,10 @@ def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
     by_call = record.derived(_medians).get(plan.attempt, {})
     # A rank names its latest sharding call, which may have been for a second model.
     own_call = max(part.call for part in sourced.applied)
-    medians = by_call.get(min((call for call in by_call if call >= own_call), default=-1), {})
+    if not (calls := [call for call in by_call if call >= own_call]):
+        return {}
+    measured = by_call[min(calls)]
+    medians = measured.ms
     terms = {rank: dict(ms) for (rank, kernel), ms in medians.items() if kernel is None}
     shards: dict[tuple[str, str, int], list[tuple[Table, Shard]]] = collections.defaultdict(list)
     for table in plan.tables:
@@ -52,7 +64,10 @@ def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
                     _apportion(sourced, held, sum(ms.values()))
                     of_rank, is_timed = terms.setdefault(rank, {}), True
                     of_rank |= {term: of_rank.get(term, 0) + ms[term] for term in ms}
-    return terms if is_timed else {}
+    if not (is_timed and measured.lookup_ms):
+        return {}
+    plan.lookup_spread = measured.deviation_ms / measured.lookup_ms
+    return terms
 
 
 def _apportion(sourced: SourcedPlan, held: list[tuple[Table, Shard]], ms: float) -> None:
@@ -64,13 +79,14 @@ def _apportion(sourced: SourcedPlan, held: list[tuple[Table, Shard]], ms: float)
         table.is_apportioned |= is_shared
 
 
-def _medians(record: Record) -> dict[int, dict[int, _ByKernel]]:
+def _medians(record: Record) -> dict[int, dict[int, _Medians]]:
     """Returns the median step's times, by attempt and call.
 
     Samples thin out as a run goes on, so each weighs as much as the steps that are nearest to it.
     """
     series = "attempt, call, rank, kernel, term"
-    query = f"""SELECT {series}, min(ms) FILTER (2 * reached >= whole) FROM (
+    quartiles = ", ".join(f"min(ms) FILTER (4 * reached >= {n} * whole)" for n in (1, 2, 3))
+    query = f"""SELECT {series}, {quartiles} FROM (
         SELECT *, sum(weight) OVER (PARTITION BY {series} ORDER BY ms) AS reached,
             sum(weight) OVER (PARTITION BY {series}) AS whole
         FROM (
@@ -80,7 +96,11 @@ def _medians(record: Record) -> dict[int, dict[int, _ByKernel]]:
             WINDOW in_order AS (PARTITION BY {series} ORDER BY step)
         )
     ) GROUP BY {series} ORDER BY {series}"""
-    found: dict[int, dict[int, _ByKernel]] = {}
-    for attempt, call, rank, kernel, term, ms in record.select(LOOKUP_TIMES, query):
-        found.setdefault(attempt, {}).setdefault(call, {}).setdefault((rank, kernel), {})[term] = ms
+    found: dict[int, dict[int, _Medians]] = {}
+    for attempt, call, rank, kernel, term, low, ms, high in record.select(LOOKUP_TIMES, query):
+        medians = found.setdefault(attempt, {}).setdefault(call, _Medians())
+        medians.ms.setdefault((rank, kernel), {})[term] = ms
+        if kernel is not None:
+            medians.lookup_ms += ms
+            medians.deviation_ms += (high - low) / _QUARTILES_APART
     return found

@@ -7,7 +7,7 @@ from distlog.events.sharding import DATA_PARALLEL
 
 # Sorting an id and finding its row cost about as much as reading so many of the row's values. So
 # half of a table's columns cost more than half of its time.
-_VALUES_AN_ID_COSTS = 32
+_VALUES_AN_ID_COSTS = 64
 
 
 class Load(NamedTuple):
@@ -34,21 +34,18 @@ def load_of(sourced: SourcedPlan, table: Table, shard: Shard) -> Load:
 
 
 class Exchanged(NamedTuple):
-    """The most that one rank sends and receives, which sets the time of an all-to-all."""
+    """Counts what all ranks put through all-to-alls in a step."""
 
     ids: float
     values: float
+    calls: int  # in each direction: a module makes one for each of its sharding types
 
 
 def exchanged(sourced: SourcedPlan) -> Exchanged:
-    ranks = [rank.rank for rank in sourced.plan.ranks]
-    ids, values = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0)
-    for table in sourced.plan.tables:
-        if table.sharding_type == DATA_PARALLEL:
-            continue
-        for shard in table.shards:
-            load = load_of(sourced, table, shard)
-            ids[shard.rank] += load.ids
-            values[shard.rank] += load.outputs * load.columns
-    # Each rank is also the other end for an even part of the whole.
-    return Exchanged(*(max(of.values()) + sum(of.values()) / len(of) for of in (ids, values)))
+    tables = [table for table in sourced.plan.tables if table.sharding_type != DATA_PARALLEL]
+    loads = [load_of(sourced, table, shard) for table in tables for shard in table.shards]
+    return Exchanged(
+        sum(load.ids for load in loads),
+        sum(load.outputs * load.columns for load in loads),
+        len({(table.module, table.sharding_type) for table in tables}),
+    )

@@ -88,4 +88,4 @@ def test_a_model_is_still_checked_after_a_second_one_is_sharded():
             teacher(faults.make_batch(0))
         faults.train(student, lambda step: faults.make_batch(step, (60, 1, 60, 1)))
 
-    assert [finding.code for finding in alarms(run_ranks(job, 2))] == ["pooling_mismatch"]
+    assert [finding.code for finding in run_ranks(job, 2).findings] == ["pooling_mismatch"]

@@ -22,7 +22,6 @@ pytestmark = pytest.mark.slow
     ("case", "code", "tables", "words"),
     [
         ("optimizer_bytes", "memory_underestimated", None, ["97.7 MiB", "48.9 MiB", "Adagrad"]),
-        ("pooling", "pooling_mismatch", ["t_shop", "t_user"], ["80", "pooling_factors=[80.0]"]),
         ("constraint_typo", "unused_constraint", ["t_user"], ["t_usr"]),
         ("not_pipelined", "not_pipelined", None, ["sparse", "permute"]),
     ],
@@ -32,6 +31,14 @@ def test_fault_gives_its_finding_and_no_other_alarm(case, code, tables, words):
     assert (finding.code, finding.severity) == (code, "warning")
     assert tables in (None, sorted(finding.tables))
     assert all(word in finding.summary + finding.advice for word in words)
+
+
+def test_wrong_pooling_factors_are_found_with_what_they_cost():
+    run = forked(JOBS / "faults.py", "pooling")
+    [finding] = [one for one in run.findings if one.code == "pooling_mismatch"]
+    assert alarms(run) in ([], [finding])  # by the times of this machine
+    assert sorted(finding.tables) == ["t_shop", "t_user"] and "ms of a step's" in finding.summary
+    assert "pooling_factors=[80.0]" in finding.advice
 
 
 @pytest.mark.parametrize("job", [("faults.py", "healthy"), ("click_model.py",)])
@@ -120,7 +127,7 @@ def test_hand_built_plan_with_an_idle_rank_is_imbalanced():
         model = Model()
         train(model, placed(model, **{name: by_hand.table_wise(rank=0) for name in FEATURES}))
 
-    [finding] = alarms(run_ranks(job, 2))
+    [finding] = run_ranks(job, 2).findings
     assert (finding.code, finding.ranks) == ("imbalance", [0])
 
 

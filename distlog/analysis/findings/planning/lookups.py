@@ -1,13 +1,15 @@
 """pooling_mismatch and imbalance: the lookups are not where the planner expected them."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
-from distlog.analysis.plans.balance import Skew, avoidable_skew
+from distlog.analysis.plans.balance import Skew, avoidable_skew, gain_ms
 from distlog.analysis.plans.shapes import Table, total
+from distlog.analysis.plans.step_cost import step_cost
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, number
 from distlog.events.ranks import name_ranks
@@ -62,6 +64,25 @@ def _of_plan(sourced: SourcedPlan) -> Iterator[Finding]:
         yield _pooling(plan, wrong, None)
 
 
+class _Stakes(NamedTuple):
+    """Says what a better balance would do for the step."""
+
+    severity: str
+    sentence: str  # for the summary
+    evidence: str
+
+
+def _stakes(plan: Plan, skew: Skew) -> _Stakes:
+    if not (cost := step_cost(plan)):
+        return _Stakes(WARNING, "", "The lookups were not timed, so the step's gain is not known.")
+    ms = min(gain_ms(plan, skew), cost.lookup_ms)
+    saving = f"{number(round(ms, 2))} ms of a step's {number(cost.step_ms)}"
+    if cost.is_worth(ms):
+        return _Stakes(WARNING, f" The better balance would save up to {saving}.", cost.text)
+    sentence = f" {cost.verdict}: the better balance would save only {saving}."
+    return _Stakes(NOTE, sentence, cost.text)
+
+
 def _skew_text(skew: Skew) -> str:
     return (
         f"{name_ranks(skew.busiest)} {'serves' if len(skew.busiest) == 1 else 'serve'}"
@@ -73,10 +94,13 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
     first = wrong[0]
     factors = [max(round(ids, 2), 0.01) for ids in (first.ids_per_sample or {}).values()]
     others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" if wrong[1:] else ""
-    effect = f"So {_skew_text(skew)}." if skew else "That alone costs no balance."
+    stakes = _stakes(plan, skew) if skew else None
+    effect = "That alone costs no balance."
+    if skew and stakes:
+        effect = f"So {_skew_text(skew)}.{stakes.sentence}"
     return Finding(
         code="pooling_mismatch",
-        severity=WARNING if skew else NOTE,
+        severity=stakes.severity if stakes else NOTE,
         ranks=skew.busiest if skew else [],
         tables=[table.name for table in wrong],
         attempt=plan.attempt,
@@ -88,7 +112,8 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
             f" {name_ranks(shard.rank for shard in table.shards)}."
             + (f" It {table.drift.text}." if table.drift else "")
             for table in wrong[:_SHOWN_TABLES]
-        ],
+        ]
+        + ([stakes.evidence] if stakes else []),
         advice=f"Tell the planner, as in {first.name!r}: ParameterConstraints(pooling_factors="
         f"{factors}). {_REPLAN} does so for every table, with no edit.",
     )
@@ -104,7 +129,7 @@ def _imbalance(plan: Plan, skew: Skew) -> Finding:
     mean = total(plan.ranks, "lookups") / len(plan.ranks)
     uneven = sorted(skew.uneven, key=lambda table: -held[table.name])
     forbidden = [split for split in skew.splits if split.forbidden_by]
-    cause = ""
+    stakes, cause = _stakes(plan, skew), ""
     if uneven:
         cause = f" The cause is skew: {_uneven_text(uneven[0])}."
     elif forbidden:
@@ -114,15 +139,16 @@ def _imbalance(plan: Plan, skew: Skew) -> Finding:
         cause = f" That takes splitting {listing(split.table.name for split in skew.splits)}."
     return Finding(
         code="imbalance",
-        severity=NOTE if forbidden and not uneven else WARNING,  # the script asked for it
+        severity=NOTE if forbidden and not uneven else stakes.severity,  # the script asked for it
         ranks=skew.busiest,
         tables=[table.name for table in uneven] or [s.table.name for s in skew.splits] or top,
         attempt=plan.attempt,
-        summary=f"{_skew_text(skew)}.{cause}",
+        summary=f"{_skew_text(skew)}.{cause}{stakes.sentence}",
         evidence=[
             f"Rank {busiest.rank} serves {number(busiest.lookups)} lookups a step, and the mean is"
             f" {number(mean)}. Most are for {listing(f'{n} ({number(held[n])})' for n in top)}.",
             *(f"{_uneven_text(table)}." for table in uneven[1:_SHOWN_TABLES]),
+            stakes.evidence,
         ],
         advice=_SPREAD if uneven else _placement_advice(plan, skew, top),
     )
@@ -159,10 +185,17 @@ CHECK = Check(
     {
         "pooling_mismatch": Scope(
             (facts.planner_calls, facts.table_inputs),
-            "the planner assumed about as many ids a sample as the batches had",
+            lambda record: (
+                f"the planner's ids a sample were near enough to the sampled batches', for"
+                f" {counts.tables(record)}"
+            ),
         ),
         "imbalance": Scope(
-            (facts.table_inputs,), "no rank served far more lookups than the others"
+            (facts.table_inputs,),
+            lambda record: (
+                f"no other placement of {counts.tables(record)} would spread the measured lookups"
+                f" clearly better over {counts.ranks(record)}"
+            ),
         ),
     },
 )
