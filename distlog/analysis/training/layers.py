@@ -139,7 +139,7 @@ def spaced(items: list[T], most: int) -> list[T]:
 
 def _ranks_to_read(lists: list[Typed[UpdatedWeights]], wanted: set[int]) -> set[int]:
     """Takes some of the ranks of each list of names, since a pipeline's stages have their own."""
-    alike = collections.defaultdict(set)
+    alike: dict[tuple[str, ...], set[int]] = collections.defaultdict(set)
     for event in lists:
         ranks = wanted.intersection(event.ranks) if wanted else event.ranks
         alike[tuple(weight.name for weight in event.data.weights)].update(ranks)

@@ -32,7 +32,8 @@ class Measurement:
         self._most = min(_VALUES_A_WEIGHT, _MAX_VALUES // len(held))
         rates = [group.get("lr") for group in optimizer.param_groups]
         self._rates = [float(rate) if isinstance(rate, int | float) else None for rate in rates]
-        self._number, self._step = number, None
+        self._number = number
+        self._step: int | None = None
         self._passes = active().updates.passes
         self._arrived: dict[str, dict[int, Any]] = {}  # what is on the host, by a weight's place
         self._waiting = 1  # `finish` counts too
@@ -148,7 +149,7 @@ def _norms(tensors: list[Any]) -> list[Any]:
     for place, one in enumerate(tensors):
         is_huge = one.numel() > _MAX_FUSED_VALUES
         batches[one.device, one.dtype, ~place if is_huge else place // _MAX_FUSED].append(place)
-    norms = {}
+    norms: dict[int, Any] = {}
     for (device, dtype, _), places in batches.items():
         # A norm can overflow float16. A CPU would first convert the whole tensor.
         wider = torch.float32 if device.type == "cuda" and dtype.itemsize == 2 else None

@@ -19,7 +19,8 @@ from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
 _REMEMBERED_FETCHES = 16  # the deepest of TorchRec's pipelines holds four batches
-_OF_SEQUENCES = (type(iter([])), type(iter(())))  # these know how many items they have left
+# These iterators know how many items they have left.
+_OF_SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 
 class _Fetch(NamedTuple):

@@ -41,7 +41,7 @@ class _Tracked:
         self.watchers = [watcher for watcher in watchers if watcher]
         self.is_checked = False  # the lengths of the batch that is being sent
         self.empty: set[str] | None = None  # the features that have had no id so far
-        self.batch_type: type | None = None
+        self.batch_type: Any = None
         self.inside = False  # a subclass calls its base
         # A sample has a count for each feature, so the ranks of a large group take turns.
         group, rank = parse_ranks(event.group), active().where().rank

@@ -112,7 +112,7 @@ def follow(root: Any, call: int) -> None:
     held = vars(root)
     if not hasattr(held.get("_env"), "sharding_pg") or INTEGRATION.is_disabled:
         return
-    model = _models[root] = _being_built.pop(call, None) or _Replicated(call)
+    model = _models[root] = _being_built.pop(call, _Replicated(call))
     active().on_finish.append(model.record_last_sync)
     names = ("sharding_strategy", "node_group_size", "use_inter_host_allreduce")
     settings = {name: describe.value(vars(root._env).get(name)) for name in names}
