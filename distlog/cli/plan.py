@@ -3,7 +3,7 @@ import statistics
 
 import click
 
-from distlog.analysis.plans import Plan, SourcedPlan, all_plans, why
+from distlog.analysis.plans import Plan, SourcedPlan, all_plans, proposals, whole_model, why
 from distlog.analysis.plans.shapes import RankTotal, Table, total
 from distlog.analysis.plans.why import capacity_text
 from distlog.analysis.training.steps import phases_text
@@ -39,7 +39,8 @@ def command(
     record = terminal.open_record(run)
     sourced = choose(record, index)
     if as_json:
-        terminal.print_json({"tables": why.explain(sourced, table)} if table else sourced.plan)
+        plan = whole_model.with_unsharded(sourced)
+        terminal.print_json({"tables": why.explain(sourced, table)} if table else plan)
     elif table:
         answers = why.explain(sourced, table)
         for answer in answers:
@@ -53,11 +54,11 @@ def command(
 
 
 def print_plan(sourced: SourcedPlan, everything: bool) -> None:
-    plan = sourced.plan
+    plan = whole_model.with_unsharded(sourced)
     how = f"applied by {plan.applied_by}" if plan.applied_by else "planned, not applied"
     title = f"{count(len(plan.tables), 'table')} on {count(plan.world_size, plan.device + ' rank')}"
     terminal.say("No plan was found" if plan.error else f"{title}, {how}", bold=True)
-    terminal.fields([*_inputs(sourced), *_measured(plan)])
+    terminal.fields([*_inputs(sourced), *_measured(plan), *whole_model.described(sourced)])
     if plan.error:
         terminal.say(plan.error.splitlines()[0].strip() + " `distlog doctor` says more.")
         return
@@ -65,7 +66,7 @@ def print_plan(sourced: SourcedPlan, everything: bool) -> None:
     print_tables(plan, None if everything else _SHOWN_TABLES)
     click.echo()
     _print_ranks(plan, None if everything else SHOWN_RANKS)
-    print_times(plan, everything)
+    print_times(sourced.plan, everything)
 
 
 def _inputs(sourced: SourcedPlan) -> list[tuple[str, str]]:
@@ -81,11 +82,12 @@ def _inputs(sourced: SourcedPlan) -> list[tuple[str, str]]:
     given = {k: v for k, v in policy.settings.items() if v is not None} if policy else {}
     told = f"{count(call.topology.world_size, 'rank')} and " if call.topology else ""
     took = duration(call.duration_ms / 1000)
+    proposers = proposals.results(sourced.plan) or [", ".join(p.name for p in call.proposers)]
     return [
         ("planner", f"{call.planner}, for {told}batch size {call.batch_size}, took {took}"),
         ("constraints", f"also from {sourced.given.path}" if sourced.given else ""),
         ("partitioner", partitioner_text(sourced.plan)),
-        ("proposers", ", ".join(proposer.name for proposer in call.proposers)),
+        *(("" if place else "proposers", line) for place, line in enumerate(proposers)),
         ("estimators", ", ".join(sourced.plan.estimators)),
         ("reservation", f"{policy.name}({terminal.arguments_text(given)})" if policy else ""),
     ]
@@ -205,6 +207,18 @@ def _print_phases(plan: Plan, ranks: list[RankTotal]) -> None:
 
 def _print_why(answer: why.Why, name: str) -> None:
     terminal.say(f"{name} had {count(len(answer.options), 'option')}", bold=True)
+    if answer.options:
+        _print_options(answer)
+    terminal.fields(
+        [
+            ("constraints", terminal.arguments_text(answer.constraints) or "none for this table"),
+            *(("", line) for line in answer.removed),
+            ("at default", "; ".join(answer.defaults)),
+        ]
+    )
+
+
+def _print_options(answer: why.Why) -> None:
     on_gpu = any(option.estimated_hbm_bytes for option in answer.options)
     terminal.table(
         [
@@ -243,10 +257,3 @@ def _print_why(answer: why.Why, name: str) -> None:
             " within memory, and the record does not hold the proposals that lost."
         )
     click.echo()
-    terminal.fields(
-        [
-            ("constraints", terminal.arguments_text(answer.constraints) or "none for this table"),
-            *(("", line) for line in answer.removed),
-            ("at default", "; ".join(answer.defaults)),
-        ]
-    )

@@ -29,7 +29,11 @@ def add_lookups(
         if not (old and old.ids_per_sample):
             continue
         table.ids_per_sample = old.ids_per_sample
-        sent = {feature: each * samples for feature, each in old.ids_per_sample.items()}
+        if old.batch_sizes:
+            growth = samples / (recorded.measured_batch_size or samples)
+            table.batch_sizes = {f: bags * growth for f, bags in old.batch_sizes.items()}
+        bags = table.batch_sizes or {}
+        sent = {f: each * bags.get(f, samples) for f, each in old.ids_per_sample.items()}
         spread = _spread(old, table, ids.get(table.name))
         if not spread and table.sharding_type in ROW_WISE and len(table.shards) > 1:
             guessed.append(table.name)

@@ -2,14 +2,14 @@
 
 import copy
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from distlog.analysis.findings.memory.memory_estimates import OPTIMIZER_CLASSES
 from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.ignored import COLUMNS_STEP
-from distlog.analysis.plans.shapes import of_rank
+from distlog.analysis.plans.shapes import Table, of_rank
 from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share
 from distlog.analysis.plans.why import DEFAULT_BATCH_SIZE, DEFAULT_DDR_BYTES, DEFAULT_HBM_BYTES
 from distlog.events.sharding import (
@@ -24,7 +24,7 @@ from distlog.store.layout import RunError
 
 _USUAL_GPUS_A_HOST = 8
 _MOST_VALUES = 1 << 56  # in one table; torch cannot count the bytes of many more
-_SAME_POOLING = 0.05  # a pooling factor that is off by less than this share needs no constraint
+_SAME_ESTIMATE = 0.05  # an estimate that is off by less than this share needs no constraint
 
 
 class Changes(NamedTuple):
@@ -84,11 +84,9 @@ def wanted_call(sourced: SourcedPlan, changes: Changes) -> PlannerCall:
     if not changes.keeps_tables:
         call.tables = [_scaled(table, changes) for table in call.tables]
     if changes.batch_size:
-        call.batch_size = changes.batch_size
-    if call.batch_size != before.batch_size:
+        scale, call.batch_size = changes.batch_size / (call.batch_size or 1), changes.batch_size
         for fields in call.constraints.values():
             if sizes := fields.get("batch_sizes"):
-                scale = (call.batch_size or 1) / (before.batch_size or 1)
                 fields["batch_sizes"] = [max(round(size * scale), 1) for size in sizes]
     call.topology = _topology(before, changes)
     if call.topology.compute_device != (before.topology and before.topology.compute_device):
@@ -107,23 +105,29 @@ def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
     measured = {table.name: table for table in plan.tables}
     for config in call.tables:
         table = measured.get(config.name)
-        if table and table.ids_per_sample:
-            factors = [max(round(ids, 2), 0.01) for ids in table.ids_per_sample.values()]
-            assumed = call.constraints.get(config.name, {}).get("pooling_factors", [1.0])
-            if _are_alike(factors, assumed):
-                continue
-            fields = call.constraints.setdefault(config.name, {})
-            fields["pooling_factors"] = factors
-            for name in ("batch_sizes", "num_poolings"):  # one entry for each pooling factor
-                if name in fields and len(fields[name]) != len(table.features):
-                    fields[name] = fields[name][:1] * len(table.features)
+        given = call.constraints.get(config.name, {})
+        if table and (fields := _corrections(table, given, call.batch_size)):
+            call.constraints[config.name] = given | fields
     names = {config.name for config in call.tables}
     call.constraints = {name: fields for name, fields in call.constraints.items() if name in names}
 
 
+def _corrections(table: Table, given: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    """Returns the estimates that differ from those in the constraints `given`."""
+    if not table.ids_per_sample:
+        return {}
+    usual = [batch_size] * len(table.features)
+    measured = {"batch_sizes": usual} | table.measured_constraints
+    assumed = {"pooling_factors": [1.0], "batch_sizes": usual} | given
+    fields = {name: now for name, now in measured.items() if not _are_alike(now, assumed[name])}
+    if len(given.get("num_poolings", usual)) != len(usual):  # it needs one entry for each factor
+        fields["num_poolings"] = given["num_poolings"][:1] * len(usual)
+    return fields
+
+
 def _are_alike(measured: list[float], assumed: list[float]) -> bool:
     return len(measured) == len(assumed) and all(
-        math.isclose(one, other, rel_tol=_SAME_POOLING)
+        math.isclose(one, other, rel_tol=_SAME_ESTIMATE)
         for one, other in zip(measured, assumed, strict=True)
     )
 

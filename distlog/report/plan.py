@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distlog.analysis.plans import SourcedPlan, all_plans, why
-from distlog.analysis.plans.shapes import Key, Table, total
+from distlog.analysis.plans import SourcedPlan, all_plans, proposals, whole_model, why
+from distlog.analysis.plans.shapes import Key, Plan, Table, total
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, duration, listing, number, size
 from distlog.events.ranks import format_ranks
@@ -20,8 +20,11 @@ _OPTION_COLUMNS += ["Est. ms", "Slowest shard"]
 
 
 def section(record: Record, sourced: SourcedPlan) -> Section:
-    plan = sourced.plan
-    made = Section("plan", "Plan", _lead(sourced))
+    plan = whole_model.with_unsharded(sourced)
+    made = Section("plan", "Plan", _lead(sourced, plan))
+    if (beyond := facts(whole_model.described(sourced))).pairs:
+        beyond.pairs = [(label[:1].upper() + label[1:], text) for label, text in beyond.pairs]
+        made.blocks.append(beyond)
     keys = list(dict.fromkeys([*(table.key for table in plan.tables), *sourced.configs]))
     uses = collections.Counter(name for _, name in keys)
     names = {key: cut(".".join(key) if uses[key[1]] > 1 else key[1], 200) for key in keys}
@@ -31,11 +34,11 @@ def section(record: Record, sourced: SourcedPlan) -> Section:
     made.add_grid(
         "Tables and their options" if sourced.call else "Tables",
         _COLUMNS,
-        _rows(sourced, names),
+        _rows(sourced, plan, names),
         command="distlog plan --all",
         room=_TABLES_BYTES,
     )
-    plan_times.add(made, plan, names)
+    plan_times.add(made, sourced.plan, names)
     if sourced.call:
         made.blocks.append(facts(_planner(sourced), folded="The planner's inputs"))
     if others := len(record.derived(all_plans)) - 1:
@@ -45,8 +48,7 @@ def section(record: Record, sourced: SourcedPlan) -> Section:
     return made
 
 
-def _lead(sourced: SourcedPlan) -> str:
-    plan = sourced.plan
+def _lead(sourced: SourcedPlan, plan: Plan) -> str:
     if plan.error:
         return f"The planner found no plan for {count(len(sourced.configs), 'table')}."
     kinds = collections.Counter(table.sharding_type for table in plan.tables).most_common()
@@ -80,11 +82,12 @@ def _planner(sourced: SourcedPlan) -> Iterator[tuple[str, str]]:
     }
     for title, used in parts.items():
         yield title, "\n".join(f"{part.name}({_settings(part.settings)})" for part in used)
+    yield "Proposals", "\n".join(proposals.results(plan))
 
 
-def _rows(sourced: SourcedPlan, names: dict[Key, str]) -> Iterator[Row]:
+def _rows(sourced: SourcedPlan, plan: Plan, names: dict[Key, str]) -> Iterator[Row]:
     """Yields a row for each table, largest first. Even with no plan, the tables had options."""
-    placed = {} if sourced.plan.error else {table.key: table for table in sourced.plan.tables}
+    placed = {} if plan.error else {table.key: table for table in plan.tables}
     shapes = {key: placed.get(key) or sourced.configs.get(key) for key in names}
     known = [(key, shape) for key, shape in shapes.items() if shape]
     answers = _answers(sourced, placed)

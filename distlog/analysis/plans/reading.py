@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from distlog.analysis.plans import measured, replication, uvm_caches
+from distlog.analysis.plans import measured, proposals, replication, uvm_caches
 from distlog.analysis.plans.shapes import (
     Key,
     Partitioner,
@@ -214,6 +214,7 @@ def _finish(sourced: SourcedPlan) -> SourcedPlan:
         for table in plan.tables:
             factors = call.constraints.get(table.name, {}).get("pooling_factors", [1.0])
             table.assumed_ids_per_sample = sum(factors)
+        plan.proposers = proposals.of_call(call)
         plan.estimators = [estimator.name for estimator in call.estimators]
         if used := call.partitioner:
             calls = call.partitioner_calls

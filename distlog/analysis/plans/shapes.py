@@ -77,6 +77,15 @@ class Table(msgspec.Struct, kw_only=True):
     def lookups(self) -> float:
         return total(self.shards, "lookups") or 0
 
+    @property
+    def measured_constraints(self) -> dict[str, list[float]]:
+        """Returns the fields of ParameterConstraints that tell a planner of the measured ids."""
+        factors = [max(round(ids, 2), 0.01) for ids in (self.ids_per_sample or {}).values()]
+        if not self.batch_sizes:
+            return {"pooling_factors": factors}
+        bags: list[float] = [max(round(size), 1) for size in self.batch_sizes.values()]
+        return {"pooling_factors": factors, "batch_sizes": bags}
+
 
 class RankTotal(Amounts, kw_only=True):
     rank: int
@@ -92,6 +101,14 @@ class Partitioner(msgspec.Struct, kw_only=True):
     name: str
     settings: dict[str, Any]
     calls: int
+
+
+class Proposer(msgspec.Struct, kw_only=True):
+    name: str
+    proposals: int  # without those that an earlier proposer made
+    fitting: int
+    best_rating: float | None  # by the perf model, and lower is better
+    has_won: bool
 
 
 class Replication(msgspec.Struct, kw_only=True):
@@ -125,6 +142,7 @@ class Plan(msgspec.Struct, kw_only=True):
     measured_batch_size: float | None = None
     lookup_spread: float | None = None  # of the lookups' time between steps: deviation over median
     partitioner: Partitioner | None = None
+    proposers: list[Proposer] = []  # from TorchRec 1.7 on
     estimators: list[str] = []
     error: str | None = None
     tables: list[Table] = []

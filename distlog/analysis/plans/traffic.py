@@ -18,6 +18,31 @@ _DRIFT_RATIO, _DRIFT_IDS = 1.5, 1.0
 _SETTLED_SAMPLES = 3  # the last ones must all agree, so that one odd batch is no drift
 
 
+class _Counts:
+    """Adds up batches. A feature has one bag for each sample, except in a variable batch."""
+
+    def __init__(self) -> None:
+        self.samples = 0.0
+        self.ids: dict[str, float] = collections.defaultdict(float)
+        self.fewer_bags: dict[str, float] = collections.defaultdict(float)  # than samples
+
+    def add(self, other: "Inputs | _Counts", times: float) -> None:
+        if isinstance(other, Inputs):
+            fewer: Mapping[str, float] = {f: other.samples - n for f, n in other.bags.items()}
+        else:
+            fewer = other.fewer_bags
+        self.samples += other.samples * times
+        for sums, counts in ((self.ids, other.ids), (self.fewer_bags, fewer)):
+            for feature, count in counts.items():
+                sums[feature] += count * times
+
+    def bags_of(self, feature: str) -> float:
+        return self.samples - self.fewer_bags.get(feature, 0)
+
+    def ids_a_bag(self, feature: str) -> float:
+        return self.ids.get(feature, 0) / (self.bags_of(feature) or 1)
+
+
 def add(
     tables: Collection[Table],
     inputs: list[Typed[Inputs]],
@@ -27,26 +52,24 @@ def add(
 ) -> None:
     """Sets each table's ids and lookups. All `ranks` send ids, even if only some were sampled."""
     weight = _steps_by_sample(inputs, last_step)
-    samples = sum(e.data.samples * len(e.ranks) * weight[e.step] for e in inputs)
-    if not samples:
+    by_step: dict[int | None, _Counts] = collections.defaultdict(_Counts)
+    for event in inputs:
+        by_step[event.step].add(event.data, len(event.ranks))
+    run = _Counts()
+    for step, counts in by_step.items():
+        run.add(counts, weight[step])
+    if not run.samples:
         return
-    ids_by_step = _ids_by_step(inputs)
-    ids: dict[str, float] = collections.defaultdict(float)
-    for step, by_feature in ids_by_step.items():
-        for feature, count in by_feature.items():
-            ids[feature] += count * weight[step]
     batches = sum(len(event.ranks) * weight[event.step] for event in inputs)
-    usual = {feature: count / batches for feature, count in ids.items()}
+    usual = {feature: count / batches for feature, count in run.ids.items()}
     replicated = [f for t in tables if t.sharding_type == DATA_PARALLEL for f in t.features]
     sent = means(inputs, last_step, set(replicated))
-    samples_by_step = collections.Counter[int]()
-    for event in inputs:
-        if event.step is not None and event.data.samples:
-            samples_by_step[event.step] += event.data.samples * len(event.ranks)
-    steps = sorted(samples_by_step.items())
+    steps = sorted(step for step, counts in by_step.items() if step is not None and counts.samples)
     for table in tables:
-        table.ids_per_sample = {f: round(ids[f] / samples, 9) for f in table.features}
-        table.drift = _drift({s: _of_table(table, ids_by_step[s]) / count for s, count in steps})
+        table.ids_per_sample = {f: round(run.ids_a_bag(f), 9) for f in table.features}
+        if any(run.fewer_bags.get(feature) for feature in table.features):
+            table.batch_sizes = {f: round(run.bags_of(f) / batches, 9) for f in table.features}
+        table.drift = _drift({s: sum(map(by_step[s].ids_a_bag, table.features)) for s in steps})
         set_lookups(table, ranks, usual, sent, _as_served(table, served))
 
 
@@ -76,15 +99,6 @@ def means(events: _Sampled, last_step: int | None, features: set[str]) -> ByRank
         r: {f: ids / steps for f, (ids, steps) in by_feature.items()}
         for r, by_feature in sums.items()
     }
-
-
-def _ids_by_step(inputs: list[Typed[Inputs]]) -> dict[int | None, dict[str, int]]:
-    ids: dict[int | None, dict[str, int]] = {}
-    for event in inputs:
-        by_feature, ranks = ids.setdefault(event.step, {}), len(event.ranks)
-        for feature, count in event.data.ids.items():
-            by_feature[feature] = by_feature.get(feature, 0) + count * ranks
-    return ids
 
 
 def _drift(by_step: dict[int, float]) -> Drift | None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from distlog.analysis.plans import replication, uvm_caches
 from distlog.analysis.plans.shapes import Plan, Shard, SourcedPlan, Table
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import listing, number
 from distlog.events.ranks import parse_ranks
 from distlog.events.tables import UnshardedTable
 
@@ -56,7 +56,14 @@ def described(sourced: SourcedPlan) -> list[tuple[str, str]]:
         ("unsharded", unsharded_text(sourced.unsharded)),
         *replication.described(sourced.plan),
         *uvm_caches.described(sourced.plan),
+        ("variable batch", _variable_text(sourced.plan)),
     ]
+
+
+def _variable_text(plan: Plan) -> str:
+    bags = {f: size for table in plan.tables for f, size in (table.batch_sizes or {}).items()}
+    told = listing(f"{number(size)} for {feature}" for feature, size in bags.items())
+    return f"bags in a batch: {told}. Their ids a sample are those of a bag" if bags else ""
 
 
 def unsharded_text(tables: Sequence[UnshardedTable]) -> str:

@@ -8,8 +8,10 @@ import msgspec
 
 from distlog.analysis.plans import ignored
 from distlog.analysis.plans.shapes import Key, Plan, SourcedPlan, Table
+from distlog.analysis.plans.whole_model import unsharded_text
 from distlog.analysis.wording import size
 from distlog.events.sharding import Candidates, PlannerCall, TableConfig
+from distlog.events.tables import UnshardedTable
 from distlog.store.layout import RunError
 
 DEFAULT_BATCH_SIZE, DEFAULT_HBM_BYTES, DEFAULT_DDR_BYTES = 512, 32 << 30, 128 << 30
@@ -47,8 +49,12 @@ def explain(sourced: SourcedPlan, name: str) -> list[Why]:
     call = sourced.call
     known = list(sourced.configs)
     keys = [key for key in known if name in (key[1], ".".join(key))]
+    left = [t for t in sourced.unsharded if name in (t.name, f"{t.module}.{t.name}")]
+    if left and not keys:
+        return [_of_unsharded(table) for table in left]
     if not keys:
-        near = difflib.get_close_matches(name, [table for _, table in known], n=1)
+        names = [table for _, table in known] + [table.name for table in sourced.unsharded]
+        near = difflib.get_close_matches(name, names, n=1)
         hint = f"; did you mean {near[0]}?" if near else "."
         raise RunError(f"the plan has no table {name}{hint}")
     candidates = candidates_by_key(call) if call else {}
@@ -58,6 +64,18 @@ def explain(sourced: SourcedPlan, name: str) -> list[Why]:
         )
     placed = {table.key: table for table in sourced.plan.tables}
     return [of_table(call, candidates[k], sourced.configs[k], placed.get(k)) for k in keys]
+
+
+def _of_unsharded(table: UnshardedTable) -> Why:
+    reason = [unsharded_text([table])]
+    return Why(
+        table=table.name,
+        module=table.module,
+        options=[],
+        constraints={},
+        removed=reason,
+        defaults=[],
+    )
 
 
 def of_table(

@@ -30,7 +30,8 @@ def load_of(sourced: SourcedPlan, table: Table, shard: Shard) -> Load:
     if config and config.pooling is None:
         return Load(ids, columns, ids)
     senders = 1 if table.sharding_type == DATA_PARALLEL else plan.world_size
-    return Load(ids, columns, samples_a_rank(plan) * senders * len(table.features))
+    bags = sum((table.batch_sizes or {}).values()) or samples_a_rank(plan) * len(table.features)
+    return Load(ids, columns, bags * senders)
 
 
 class Exchanged(NamedTuple):

@@ -92,7 +92,7 @@ def _skew_text(skew: Skew) -> str:
 
 def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
     first = wrong[0]
-    factors = [max(round(ids, 2), 0.01) for ids in (first.ids_per_sample or {}).values()]
+    fields = ", ".join(f"{name}={value}" for name, value in first.measured_constraints.items())
     others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" if wrong[1:] else ""
     stakes = _stakes(plan, skew) if skew else None
     effect = "That alone costs no balance."
@@ -114,8 +114,8 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
             for table in wrong[:_SHOWN_TABLES]
         ]
         + ([stakes.evidence] if stakes else []),
-        advice=f"Tell the planner, as in {first.name!r}: ParameterConstraints(pooling_factors="
-        f"{factors}). {_REPLAN} does so for every table, with no edit.",
+        advice=f"Tell the planner, as in {first.name!r}: ParameterConstraints({fields})."
+        f" {_REPLAN} does so for every table, with no edit.",
     )
 
 
