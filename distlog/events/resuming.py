@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
     name: str
     position: int  # how often it has been stepped
     length: int  # the position at which it ends, or 0 if it does not say
+    period: int = 0  # of one that lowers the rate at fixed distances
 
 
 class PlaceInData(NamedTuple):

@@ -18,6 +18,7 @@ from distlog.store.layout import RunError
 
 _MOST_EARLIER_RUNS = 8  # that are opened to find how the training began
 _ARGUMENTS_OF_A_PATH = 2  # as in `--resume PATH`
+RATE_JUMP = 0.1  # of the higher rate; a schedule moves far less in a few updates
 
 
 class State:
@@ -160,7 +161,13 @@ def _is_set_up_alike(saved: State, now: State) -> bool:
     names = [{name for name, _ in state.weights} for state in (saved, now)]
     bases = [[rates.base for rates in state.first_rates.values()] for state in (saved, now)]
     has_same_optimizers = saved.of_first_rank.optimizers == now.of_first_rank.optimizers
-    return names[0] <= names[1] and has_same_optimizers and bases[0] == bases[1]
+    # A script that sets each step's rate by hand has no base rate, but may go on where it was.
+    at_save = saved.of_first_rank.rates
+    goes_on = bool(now.first_rates) and all(
+        math.isclose(first.rates[0], at_save.get(number, 0), rel_tol=RATE_JUMP)
+        for number, first in now.first_rates.items()
+    )
+    return names[0] <= names[1] and has_same_optimizers and (bases[0] == bases[1] or goes_on)
 
 
 def _writer(record: Record, origin: Origin) -> Record | None:

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from distlog.events.passes import EVALUATION, EXHAUSTED, LEFT, TRAINING, LoaderPass
+from distlog.events.resuming import PlaceInData
 from distlog.integrations.process import stacks
 from distlog.integrations.torch.worker_batches import FirstBatches
 from distlog.interruptions import ignoring
@@ -37,6 +38,7 @@ class Dataset:
     def __init__(self, number: int) -> None:
         self.number = number
         self.trained_batches = 0  # in its last training pass
+        self.trained_passes = 0  # that have ended
         self.feeds_training = False  # a pipeline that was training has fetched from it
         self.held: Any = None  # a weak reference, which forgets this when the dataset goes
 
@@ -71,7 +73,7 @@ class Pass:
         self.is_asked = False
         self.batches = self.trained = self.evaluated = 0
         self.iterator = weakref.ref(iterator, never_compile(lambda _: _leave(key)))
-        self._step = _coming_step()
+        self._step, self._passes_before = _coming_step(), self.dataset.trained_passes
         self._is_due = event.number < _EARLY_PASSES or schedule.is_compared(event.number)
         self._first: FirstBatches | None = None
         if event.workers > 1 and event.number < _FINGERPRINTED_PASSES:
@@ -84,6 +86,16 @@ class Pass:
         if self.trained and self.trained >= self.evaluated:
             return TRAINING
         return EVALUATION if self.evaluated else None
+
+    @property
+    def place(self) -> PlaceInData:
+        length = self.batches if self.event.ending == EXHAUSTED else self.event.length
+        return PlaceInData(self._first_step(), self.batches, length, self._passes_before)
+
+    def _first_step(self) -> int:
+        """A pass that began before the job's first step learns its number only later."""
+        steps = active().steps
+        return (steps.number or 0) + 1 - steps.count if self._step is None else self._step
 
     def note_request(self, began: float, has_gradients: bool) -> None:
         event = self.event
@@ -111,10 +123,10 @@ class Pass:
         if event.use == TRAINING:
             steps = active().steps
             if steps.number is not None:
-                if self._step is None:
-                    self._step = steps.number + 1 - steps.count
+                self._step = self._first_step()
                 event.steps = max(steps.number + 1 - self._step, 0)
             self.dataset.trained_batches = self.batches
+            self.dataset.trained_passes += 1
         self._record_first_batches()
         outcome = ending, event.batches, event.use
         is_new = outcome != loop.last and schedule.is_compared(loop.changes)
@@ -140,6 +152,7 @@ class _State:
         self.waiting: dict[Pass, int] = {}  # their batches that no model has worked on yet
         self.newest: Pass | None = None  # the last that began
         self.delivering: Pass | None = None  # the last that gave a batch
+        self.training: Pass | None = None  # the last whose batch was trained on
         self.passes, self.began = 0, 0.0
         self._work = 0, 0, 0
 
@@ -157,6 +170,7 @@ class _State:
         for one, batches in list(waiting.items()):
             if work[0] > before[0] or has_updated:
                 one.trained += batches
+                self.training = one
             else:
                 one.evaluated += batches
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
-from distlog.analysis.findings.finding import Finding
+from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.findings.resumed import lost_place, lost_state
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints
@@ -37,10 +37,10 @@ def _faults(resume: Resume) -> list[Finding]:
     if (loss := lost_place.losses(resume, saved)) and loss.has_jumped:
         # Other arguments may name other data, and a loss may be summed over the ranks.
         is_same_job = resume.has_same_command and saved.world_size == resume.now.world_size
-        if found:
+        if found and found[0].severity == WARNING:
             found[0].evidence.insert(-1, loss.text)
         elif is_same_job:
-            found = [lost_place.loss_jump(resume, loss)]
+            found.append(lost_place.loss_jump(resume, loss))
     return found
 
 
@@ -76,7 +76,7 @@ def _compared(record: Record) -> str:
     others = []
     if resume.now.first_rates:
         others.append("rates")
-    if lost_place.first_batches(resume.now) and resume.saved.world_size == resume.now.world_size:
+    if lost_place.has_new_batches(resume, resume.saved):
         others.append("batches")
     if (found := lost_place.losses(resume, resume.saved)) and not found.has_jumped:
         others.append("losses")

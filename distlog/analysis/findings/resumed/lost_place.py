@@ -3,20 +3,20 @@
 import math
 from typing import NamedTuple
 
-from distlog.analysis.findings.finding import Finding
+from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.findings.resumed.lost_state import bad_resume
 from distlog.analysis.training.batches import BATCHES
 from distlog.analysis.training.metrics import METRICS
-from distlog.analysis.training.resumes import Resume, State
+from distlog.analysis.training.resumes import RATE_JUMP, Resume, State
 from distlog.events.metrics import LOSS, RATE
 from distlog.events.resuming import PlaceInData
 
-_RATE_JUMP = 0.1  # of the higher rate; a schedule moves far less in a few updates
 _FIRST_STEPS = 3  # so many are compared after the load, and all of them must show the fault
 _SPARE_BATCHES = 2  # a pass that is this near its end has ended
 _MANY_PASSES = 10  # after so many, a part of one more does no harm
 _RECENT_STEPS = 20  # whose losses are the range that a resumed job should go on in
-_LOSS_JUMP = 3  # times the width of that range
+_LOSS_JUMP, _LEAST_JUMP = 3, 0.25  # times the width of that range, and times its upper end
+_RATE_CHANGES = 2  # so many must repeat those of the beginning, since one may do so by chance
 _SAVE_SCHEDULER = "Save the scheduler's `state_dict()`, and load it after the scheduler is made."
 
 
@@ -32,7 +32,7 @@ def _first_rates_again(resume: Resume, saved: State) -> Finding | None:
     for number, first in resume.now.first_rates.items():
         # The first update may still have the rate that was loaded with the optimizer.
         rates, at_save = first.rates[1:], saved.of_first_rank.rates.get(number)
-        if not (rates and at_save) or math.isclose(rates[0], at_save, rel_tol=_RATE_JUMP):
+        if not (rates and at_save) or math.isclose(rates[0], at_save, rel_tol=RATE_JUMP):
             continue
         beginnings = (one.get(number) for one in resume.earlier_beginnings())
         is_repeated = any(one and one.rates[1:] == rates for one in beginnings)
@@ -61,18 +61,40 @@ def _is_cyclic(saved: State, rates: list[float]) -> bool:
 def _scheduler_at_zero(resume: Resume, saved: State) -> Finding | None:
     """Some schedulers go on from the optimizer's loaded rate, so that the rate does not jump."""
     for before in saved.schedules:
-        is_at_zero = before._replace(position=0) in resume.now.schedules
-        if is_at_zero and 1 < before.position < before.length:
+        if before.position <= 1 or before._replace(position=0) not in resume.now.schedules:
+            continue
+        if before.length:
+            matters = before.position < before.length
+        elif before.period:
+            matters = before.position % before.period > 1
+        else:  # it may be another function on purpose, so only the rates can tell
+            matters = _changes_as_at_first(resume.now, saved)
+        if matters:
             summary = "the learning rate's schedule did not carry on from the checkpoint."
+            length = f" of {before.length:,}" if before.length else ""
             evidence = (
-                f"{before.name} stood at {before.position:,} of {before.length:,} at the save, and"
-                " at 0 after the load."
+                f"{before.name} stood at {before.position:,}{length} at the save, and at 0 after"
+                " the load."
             )
             return bad_resume(resume, summary, [evidence], _SAVE_SCHEDULER)
     return None
 
 
-def first_batches(state: State) -> list[int]:
+def _changes_as_at_first(now: State, saved: State) -> bool:
+    """A scheduler that is stepped once an epoch shows its fresh start only after an epoch."""
+    rates = _first_changes(now)
+    is_repeated = len(rates) == _RATE_CHANGES and rates == _first_changes(saved)
+    return is_repeated and not _is_cyclic(saved, rates)
+
+
+def _first_changes(state: State) -> list[float]:
+    query = f"""SELECT value FROM metrics
+        WHERE name = 'lr' AND source = '{RATE}' AND attempt = {state.attempt} AND rank = 0
+        ORDER BY place LIMIT {_RATE_CHANGES} OFFSET 1"""
+    return [rate for (rate,) in state.record.select(METRICS, query)]
+
+
+def _first_batches(state: State) -> list[int]:
     """Returns the fingerprints of rank 0's first batches, if they are enough to compare."""
     query = f"""SELECT arg_min(fingerprint, place) FROM batches
         WHERE attempt = {state.attempt} AND rank = 0
@@ -82,12 +104,22 @@ def first_batches(state: State) -> list[int]:
     return found if len(set(found)) == _FIRST_STEPS else []
 
 
-def data(resume: Resume, saved: State) -> Finding | None:
+def has_new_batches(resume: Resume, saved: State) -> bool:
+    first = _first_batches(resume.now)
+    is_comparable = bool(first) and saved.world_size == resume.now.world_size
+    return is_comparable and _seen_batches(saved).keys().isdisjoint(first)
+
+
+def _seen_batches(saved: State) -> dict[int, list[int]]:
+    """Returns the steps of each fingerprint of rank 0's, up to the save."""
     query = f"""SELECT fingerprint, list(DISTINCT step ORDER BY step) FROM batches
         WHERE attempt = {saved.attempt} AND rank = 0 AND step <= {saved.step}
         GROUP BY fingerprint"""
-    seen: dict[int, list[int]] = dict(saved.record.select(BATCHES, query))
-    first = first_batches(resume.now)
+    return dict(saved.record.select(BATCHES, query))
+
+
+def data(resume: Resume, saved: State) -> Finding | None:
+    first, seen = _first_batches(resume.now), _seen_batches(saved)
     if not first or not all(fingerprint in seen for fingerprint in first):
         return None
     steps, place, evidence = seen[first[0]], saved.of_first_rank.data, []
@@ -106,7 +138,15 @@ def data(resume: Resume, saved: State) -> Finding | None:
         "Save the place in the data and go on from it, as torchdata's `StatefulDataLoader` does, or"
         " seed the data by the step."
     )
-    return bad_resume(resume, summary, evidence, advice) if is_again else None
+    finding = bad_resume(resume, summary, evidence, advice)
+    if is_again:
+        return finding
+    # After a single pass, nothing shows whether the loader held all the data or only its start.
+    if place and not place.passes_before and steps[0] <= 1:
+        finding.severity = NOTE
+        finding.advice = f"If this is meant to be a second epoch, nothing is wrong. {advice}"
+        return finding
+    return None
 
 
 def _is_within_a_pass(place: PlaceInData, steps: list[int], saved_step: int) -> bool:
@@ -128,9 +168,8 @@ class Losses(NamedTuple):
 
     @property
     def has_jumped(self) -> bool:
-        return min(self.first) - self.high > max(
-            abs(self.high), _LOSS_JUMP * (self.high - self.low)
-        )
+        margin = max(_LEAST_JUMP * abs(self.high), _LOSS_JUMP * (self.high - self.low))
+        return min(self.first) - self.high > margin
 
     @property
     def text(self) -> str:

@@ -15,7 +15,7 @@ from distlog.events.resuming import (
     UnmatchedKeys,
 )
 from distlog.events.timing import LOAD, SAVE
-from distlog.integrations.torch import module_calls, optimizers, readback, root_model
+from distlog.integrations.torch import module_calls, optimizers, passes, readback, root_model
 from distlog.integrations.torch.state import contents, sampling, schedules
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
@@ -160,6 +160,8 @@ def _record(op: str, step: int | None, with_buffers: bool = True, with_tables: b
         if is_recorded_rank:
             event.without_moments, event.optimizers = live.without_moments, live.optimizers
             event.rates, event.schedules = schedules.rates(), schedules.schedules()
+            if op == SAVE and passes.state.training:
+                event.data = passes.state.training.place
         sampling.take([live.weights, live.buffers, live.moments], record)
 
 

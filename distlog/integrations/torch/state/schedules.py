@@ -52,6 +52,7 @@ def schedules() -> list[Schedule]:
         fields = vars(scheduler)
         ends = [*(fields.get(name) for name in _LENGTHS), *fields.get("milestones", ())]
         length = max((end for end in ends if type(end) is int), default=0)
+        period = fields["step_size"] if type(fields.get("step_size")) is int else 0
         if type(position := fields.get("last_epoch")) is int:
-            found.append(Schedule(type(scheduler).__name__, position, length))
+            found.append(Schedule(type(scheduler).__name__, position, length, period))
     return found[:_MAX_SCHEDULES]
