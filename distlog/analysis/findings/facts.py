@@ -11,7 +11,7 @@ from distlog.analysis.timing.times import TIMES
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import losses
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import count, listing
 from distlog.events.learning import Batch
 from distlog.events.measured import Allocation, Inputs, Pipelining
 from distlog.events.ranks import name_ranks
@@ -110,6 +110,18 @@ def loss(record: Record) -> Lack | None:
     return attached(record, "metrics.loss", "torch.backward") or require(
         found, "no loss was recorded"
     )
+
+
+def trained_for(least_steps: int) -> Fact:
+    """Some attempt has a loss for so many steps."""
+
+    def fact(record: Record) -> Lack | None:
+        by_attempt = (losses(record, attempt.number) for attempt in record.manifest.attempts)
+        steps = max((one.values for each in by_attempt for one in each), default=0)
+        reason = f"the job trained for only {count(steps, 'step')}"
+        return loss(record) or require(steps >= least_steps, reason)
+
+    return fact
 
 
 def batches(record: Record) -> Lack | None:

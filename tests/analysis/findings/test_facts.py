@@ -2,6 +2,7 @@
 
 import pytest
 from made_up import WHERE, MadeUp, applied, at, batch, planned
+from made_up_resumes import add_load, add_save
 from msgspec.structs import replace
 
 from distlog.analysis.findings import all_checks, examine
@@ -11,11 +12,14 @@ from distlog.events import (
     hardware,
     ids,
     job,
+    layers,
     learning,
     measured,
+    passes,
     setup,
     tensors,
     training,
+    zeroing,
 )
 from distlog.events.layout import RankLayout, WholeBatch
 from distlog.events.metrics import MetricValues, SeriesPart, Window
@@ -34,26 +38,31 @@ NEEDED_BY = {
     "torch.backward": "diverging loss_spike non_finite not_learning replica_drift straggler"
     " uneven_work",
     "torch.batches": "repeated_data input_mismatch",
+    "torch.checkpoints": "bad_resume",
     "torch.context_parallel": "input_mismatch",
+    "torch.layers": "not_learning",
     "torch.layout": "input_mismatch",
     "torch.models": "input_mismatch",
     "torch.finiteness": "non_finite",
     "torch.gpus": "hardware_fault",
     "torch.ledger.calls": "collective_mismatch straggler uneven_work",
     "torch.ledger.native": "straggler uneven_work",
-    "torch.loaders": "input_bound",
+    "torch.loaders": "input_bound empty_epoch repeated_data",
     "torch.optimizers": "not_learning replica_drift",
+    "torch.passes": "empty_epoch repeated_data",
     "torch.replicas": "model_mismatch",
     "torch.root_model": "non_finite repeated_data input_mismatch",
+    "torch.state.fingerprints": "bad_resume",
     "torch.weights": "not_learning replica_drift",
     "torch.zeroing": "not_learning",
     "torchrec.allocation": "memory_underestimated",
+    "torchrec.feeding": "empty_epoch trained_on_eval",
     "torchrec.hash_zch": "zch_overflow",
     "torchrec.ids": "table_size",
     "torchrec.inputs": "feature_order id_out_of_range imbalance pooling_mismatch not_learning"
     " table_size",
     "torchrec.itep": "eviction_churn",
-    "torchrec.pipeline": "not_pipelined",
+    "torchrec.pipeline": "not_pipelined empty_epoch trained_on_eval",
     "torchrec.pipelining": "not_pipelined",
     "torchrec.planner": "no_plan unused_constraint topology_mismatch pooling_mismatch"
     " memory_underestimated",
@@ -74,6 +83,13 @@ def add_training(made, steps=20):
     made.add(WholeBatch(fingerprint=1), 0)
     checked = [learning.Checked("w", 4, 0)]
     made.add(learning.CheckedWeights(model=0, groups=["0-1"], weights=checked), 0)
+    made.add(learning.Optimizer(name="SGD", settings={}), 0)
+    made.add(zeroing.Zeroing(optimizer="SGD", number=0, is_kept=False), 1)
+    updated = [layers.Updated("w", 0, 0, "float32", 4, 4)]
+    made.add(layers.UpdatedWeights(number=0, optimizer="SGD", weights=updated), 0)
+    made.add(layers.WeightUpdate(of=0, rates=[0.1], gradients=[1], weights=[1], updates=[0.1]), 0)
+    epoch = {"ending": passes.EXHAUSTED, "use": passes.TRAINING, "batches": steps}
+    made.add(passes.LoaderPass(serial=0, loop=0, number=0, dataset=0, **epoch), 0)
     for step in range(steps):
         window = Window.of(step, made.us, 1 / (step + 1))
         loss = SeriesPart(name="loss", source="loss", serial=step, windows=[window])
@@ -93,10 +109,12 @@ def add_training(made, steps=20):
 
 def add_torchrec(made):
     plan = applied(a=0, b=1)
-    made.add(planned(plan), ranks=[0]).add(plan).add(batch(a=1, b=1), 0)
+    made.add(planned(plan, constraints={"a": {}}), ranks=[0]).add(plan).add(batch(a=1, b=1), 0)
     made.add(measured.Allocation(**WHERE, shards=[]))
     made.add(tensors.Features(**WHERE, first=True, keys=["a", "b"], dtypes={}), 0)
     made.add(measured.Pipelining(pipeline="P", pipelined=["sparse"], computed_by={}, untraced=[]))
+    made.add(training.Pipeline(name="P", module="torchrec", bases=[], arguments={}))
+    made.add(passes.Handover(turns=1), 9)
     seen = ids.ShardIds(table="a", row_offset=0, lookups=8, distinct_ids=8, by_lookups=[(1, 8)])
     made.add(ids.IdProfile(**WHERE, batches=1, shards=[seen]), 0, [0])
     shard = training.ShardEviction(table="a", row_offset=0, rows=1000, evicted_rows=0, used_rows=8)
@@ -114,7 +132,8 @@ def exit_with_ledgers(made):
 
 
 def healthy():
-    return exit_with_ledgers(add_torchrec(add_training(MadeUp())))
+    made = add_load(add_save(MadeUp(), 0), 1)
+    return exit_with_ledgers(add_torchrec(add_training(made)))
 
 
 def outcomes(made):
@@ -134,19 +153,22 @@ def test_each_clear_check_says_what_it_compared():
     assert all(compared.values())
     assert "in 20 steps" in compared["non_finite"]
     assert "20 calls in 1 group" in compared["collective_mismatch"]
+    assert "in 20 steps" in compared["loss_spike"]
+    assert "1 constraint " in compared["unused_constraint"]
     assert compared["plan_mismatch"] == "2 ranks applied the same plan for 2 tables"
 
 
 def test_a_trend_is_not_clear_after_two_steps():
     looked_at, needless = outcomes(exit_with_ledgers(add_training(MadeUp(), steps=2)))
-    assert "memory_growth" not in looked_at | needless
+    assert not {"memory_growth", "loss_spike", "diverging", "not_learning"} & (looked_at | needless)
 
 
 def test_a_record_of_nothing_but_exit_codes_clears_only_the_endings():
     looked_at, needless = outcomes(MadeUp())
     assert looked_at == ENDINGS | {"incomplete"}
     of_torchrec = {c for n in NEEDED_BY if n.startswith("torchrec") for c in NEEDED_BY[n].split()}
-    assert needless == of_torchrec - {"not_learning"} | {"setup_mismatch", "hardware_fault"}
+    others = {"setup_mismatch", "hardware_fault", "bad_resume"}
+    assert needless == of_torchrec - {"not_learning", "empty_epoch"} | others
 
 
 def test_a_job_without_torchrec_has_no_unknown_code():

@@ -8,14 +8,13 @@ any of those. Other large rises are notes.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.findings.learning.rise_causes import Cause, causes_of
 from distlog.analysis.record import Record
 from distlog.analysis.training.loss_rise import LEAST_STEPS, Rise, curve_of, rise_of
 from distlog.analysis.training.metrics import Metric, losses
-from distlog.analysis.wording import count
 
 _CLEAR_RISE = 0.5  # of the lowest level's size
 _LOST_SHARE = 0.25  # of what training had gained; a warm restart loses less
@@ -117,19 +116,9 @@ def _finding(divergence: Divergence) -> Finding:
     return finding
 
 
-def _steps(record: Record) -> int:
-    attempts = record.manifest.attempts
-    return max((loss.values for one in attempts for loss in losses(record, one.number)), default=0)
-
-
-def _long_loss(record: Record) -> facts.Lack | None:
-    steps = _steps(record)
-    reason = f"the loss has only {count(steps, 'step')}, and a lasting rise takes {LEAST_STEPS}"
-    return facts.require(steps >= LEAST_STEPS, reason)
-
-
 def _compared(record: Record) -> str:
-    return f"the loss showed no sign of diverging, in {count(_steps(record), 'step')}"
+    return f"the loss did not rise for good, in {counts.loss_steps(record)}"
 
 
-CHECK = Check(Stage.MODEL_QUALITY, find, {"diverging": Scope((facts.loss, _long_loss), _compared)})
+_SCOPE = Scope((facts.trained_for(LEAST_STEPS),), _compared)
+CHECK = Check(Stage.MODEL_QUALITY, find, {"diverging": _SCOPE})

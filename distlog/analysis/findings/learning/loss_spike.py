@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distlog.analysis.findings import facts
+from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
@@ -121,6 +121,9 @@ def _finding(loss: Metric, spikes: list[_Spike]) -> Finding:
     )
 
 
-CHECK = Check(
-    Stage.MODEL_QUALITY, find, {"loss_spike": Scope((facts.loss,), "the loss made no jump")}
-)
+def _compared(record: Record) -> str:
+    return f"no rank's loss jumped far above its recent values, in {counts.loss_steps(record)}"
+
+
+_SCOPE = Scope((facts.trained_for(_LEAST_VALUES + 1),), _compared)
+CHECK = Check(Stage.MODEL_QUALITY, find, {"loss_spike": _SCOPE})

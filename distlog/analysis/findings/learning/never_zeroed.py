@@ -9,6 +9,7 @@ from distlog.analysis.findings.learning.diverging import divergences
 from distlog.analysis.findings.learning.rise_causes import never_zeroed
 from distlog.analysis.record import Record
 from distlog.analysis.training.zeroing import kept_gradients
+from distlog.analysis.wording import count
 from distlog.events.learning import Optimizer
 from distlog.events.zeroing import Zeroing
 
@@ -40,13 +41,15 @@ def _followed_gradients(record: Record) -> facts.Lack | None:
         or facts.applies(record, record.typed(Optimizer, attempt), "no optimizer made an update")
         or facts.require(
             any(not event.data.is_kept for event in record.typed(Zeroing, attempt)),
-            "the record does not show whether the gradients are zeroed",
+            "no dense gradient could be followed from one update to the next",
         )
     )
 
 
-CHECK = Check(
-    Stage.MODEL_QUALITY,
-    find,
-    {"not_learning": Scope((_followed_gradients,), "gradients were cleared between updates")},
-)
+def _compared(record: Record) -> str:
+    events = record.typed(Zeroing, record.manifest.attempts[-1].number)
+    numbers = {event.data.number for event in events if not event.data.is_kept}
+    return f"the gradients of {count(len(numbers), 'optimizer')} were zeroed"
+
+
+CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": Scope((_followed_gradients,), _compared)})

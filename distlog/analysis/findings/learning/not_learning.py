@@ -182,7 +182,7 @@ def _compared(record: Record) -> str:
         return "the weights changed, though the size of their updates could not be measured"
     steps = {update.step for layer in measured for update in layer.updates}
     return (
-        f"the weights changed, by the updates of {count(len(measured), 'weight')} in"
+        f"the updates of {count(len(measured), 'weight')} were large enough, in"
         f" {count(len(steps), 'sampled step')}"
     )
 

@@ -58,12 +58,20 @@ def _near_miss(name: str, tables: list[TableConfig]) -> str | None:
     return by_lower[close[0]] if close else None
 
 
-CHECK = Check(
-    Stage.PLANNER_INPUTS,
-    find,
-    {
-        "unused_constraint": Scope(
-            (facts.planner_calls,), "every constraint that the planner was given names a table"
-        )
-    },
-)
+def _constrained(record: Record) -> set[str]:
+    return {name for event in record.typed(PlannerCall) for name in event.data.constraints}
+
+
+def _constraints(record: Record) -> facts.Lack | None:
+    reason = "the planner was given no constraint"
+    return facts.planner_calls(record) or facts.applies(record, _constrained(record), reason)
+
+
+def _compared(record: Record) -> str:
+    given = count(len(_constrained(record)), "constraint")
+    return f"the planner's {given} matched the tables and the plan"
+
+
+# `given_constraints` compares the plan with the same constraints.
+SCOPE = Scope((_constraints,), _compared)
+CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": SCOPE})

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Scope, Stage
+from distlog.analysis.findings.check import Check, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
+from distlog.analysis.findings.planning.constraints import SCOPE
 from distlog.analysis.plans import SourcedPlan, ignored, plans_in_use
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
@@ -85,12 +85,4 @@ def _ignored(sourced: SourcedPlan) -> Iterator[Finding]:
     )
 
 
-CHECK = Check(
-    Stage.PLANNER_INPUTS,
-    find,
-    {
-        "unused_constraint": Scope(
-            (facts.planner_calls,), "the plan keeps to every constraint that the planner was given"
-        )
-    },
-)
+CHECK = Check(Stage.PLANNER_INPUTS, find, {"unused_constraint": SCOPE})
