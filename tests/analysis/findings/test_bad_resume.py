@@ -26,6 +26,8 @@ def restarted(before=None, after=None, ranks=2):
     ("recent", "first", "outcome"),
     [
         ([1, 1.1] * 20, [5, 4.8, 4.7], "found: In attempt 1, the loss jumped"),
+        ([3, 3.1] * 20, [4.2, 4.1, 4], "found: In attempt 1, the loss jumped"),
+        ([3, 3.01] * 20, [3.2, 3.2, 3.2], "clear"),  # another shard of the data
         ([1, 1.1] * 20, [5, 1.1, 1], "clear"),  # one hard batch
         ([0.2, 2] * 20, [5, 4.8, 4.7], "clear"),  # a noisy loss
     ],
@@ -60,6 +62,23 @@ def test_a_scheduler_at_zero_is_a_fault_unless_it_was_changed_or_had_ended(saved
     before, after = Schedule("Cosine", saved_at, 100), Schedule("Cosine", *now)
     run = restarted({"schedules": [before]}, {"schedules": [after]}).load()
     assert audit(run).startswith(outcome)
+
+
+@pytest.mark.parametrize(("saved_at", "outcome"), [(25, "found"), (45, "found"), (60, "clear")])
+def test_a_stepwise_decay_at_zero_is_a_fault_unless_it_keeps_its_turns(saved_at, outcome):
+    before, after = Schedule("StepLR", saved_at, 0, 30), Schedule("StepLR", 0, 0, 30)
+    run = restarted({"schedules": [before]}, {"schedules": [after]}).load()
+    assert audit(run).startswith(outcome)
+
+
+@pytest.mark.parametrize(("rates", "outcome"), [([0.9, 0.8], "found"), ([0.95, 0.9], "clear")])
+def test_a_function_of_the_epoch_begins_again_if_its_rates_do(rates, outcome):
+    made = MadeUp()
+    add_series(made, "lr", [1, 0.9, 0.8, 0.7])
+    add_save(made, 39, schedules=[Schedule("LambdaLR", 4, 0)]).restart()
+    add_load(made, 40, schedules=[Schedule("LambdaLR", 0, 0)])
+    add_series(made, "lr", [0.6, *rates], 40)
+    assert audit(made.load()).startswith(outcome)
 
 
 def test_only_the_rank_whose_shard_is_lost_is_named():

@@ -131,8 +131,8 @@ def exit_with_ledgers(made):
     return made
 
 
-def healthy():
-    made = add_load(add_save(MadeUp(), 0), 1)
+def healthy(made=None):
+    made = add_load(add_save(made or MadeUp(), 0), 1)
     return exit_with_ledgers(add_torchrec(add_training(made)))
 
 
@@ -210,4 +210,4 @@ def test_nothing_is_clear_where_a_rank_is_missing():
     for path in made.folder.glob("a1-r2-*"):
         path.unlink()
     made.ranks = range(2)
-    assert outcomes(exit_with_ledgers(add_torchrec(add_training(made)))) == (set(), set())
+    assert outcomes(healthy(made)) == (set(), set())

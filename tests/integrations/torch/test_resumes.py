@@ -124,8 +124,9 @@ def test_a_fixed_order_of_data_may_begin_again_only_at_the_end_of_an_epoch(steps
         return run
 
     run_ranks(epoch(False), 1)
-    found = audit(run_ranks(epoch(True), 1))
-    assert found.startswith("clear") if steps == 20 else "delivered 7 of its 20" in found
+    [found] = (one for one in run_ranks(epoch(True), 1).findings if one.code == "bad_resume")
+    assert found.severity == ("note" if steps == 20 else "warning")
+    assert f"delivered {steps} of its 20" in found.evidence[0]
 
 
 def test_sharded_weights_and_moments_add_up_in_another_world_size():

@@ -64,7 +64,8 @@ def _recorded_save(record: Record) -> facts.Lack | None:
     if not resume.is_meant_to_go_on:
         reason = f"the job takes only weights from {resume.origin.run}, as fine-tuning does"
         return facts.Lack(reason, is_needless=True)
-    return facts.require(resume.weights.count, "the weights are divided otherwise than at the save")
+    reason = "the weights are sharded differently than at the save, in pieces that do not add up"
+    return facts.require(resume.weights.count, reason)
 
 
 def _compared(record: Record) -> str:
