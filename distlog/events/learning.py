@@ -67,6 +67,16 @@ class Checksums(Payload, kw_only=True):
     is_wrapper_called: bool = True
 
 
+class SpotCheck(Payload, kw_only=True):
+    """Holds the checksums of a few replicated weights, where full ones lie minutes apart."""
+
+    kind: ClassVar[str] = "torch.spot_check"
+    essential: ClassVar[bool] = False
+    model: int
+    updates: int
+    weights: list[tuple[int, float, float]]  # a place in `CheckedWeights`, the sum and the norm
+
+
 class Batch(Payload, kw_only=True):
     """Holds a fingerprint of the root model's inputs in one training call."""
 

@@ -6,6 +6,7 @@ _OFTEN_CHECKED_STEPS = 256
 _BURST_STEPS = 8  # steps in a row, since gradients may be reduced in only some
 _STEPS_OF_A_WINDOW = 4
 _SLOW_STEP_SECONDS = 0.2  # timing each of these costs nothing to speak of
+_SPOT_CHECK_SECONDS = 20.0  # with a round of live checks, parted replicas are told within a minute
 
 
 def is_sampled(count: int) -> bool:
@@ -23,6 +24,12 @@ def is_compared(count: int) -> bool:
 def is_measured(count: int) -> bool:
     """Updates are measured at the powers of two, and at the compared counts that 8 divides."""
     return is_compared(count) and (count % 8 == 0 or count & (count - 1) == 0)
+
+
+def spot_check_gap(step_seconds: float) -> int:
+    """Returns a power of two, so that ranks whose clocks disagree still share most of the steps."""
+    steps = int(_SPOT_CHECK_SECONDS / max(step_seconds, _SPOT_CHECK_SECONDS / _LONGEST_GAP_STEPS))
+    return 1 << max(steps.bit_length() - 1, 0)
 
 
 def is_checked(count: int, number: int) -> bool:

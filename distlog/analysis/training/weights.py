@@ -8,8 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from distlog.analysis.record import Record
-from distlog.events.learning import CheckedWeights, Checksums
+from distlog.events.learning import CheckedWeights, Checksums, SpotCheck
 from distlog.merge.rows import Typed
+
+_BY_UPDATES = "TRY_CAST(data ->> 'updates' AS BIGINT), step"
 
 
 class WeightCheck(NamedTuple):
@@ -92,11 +94,36 @@ def _history(ranks: list[int], checks: list[WeightCheck]) -> WeightHistory:
 
 def by_updates(record: Record, attempt: int, model: int) -> Iterator[dict[int, WeightCheck]]:
     """Yields each rank's first check after each number of updates, in order."""
-    events = record.rows.typed(
-        Checksums,
-        where=f"attempt = {attempt} AND TRY_CAST(data ->> 'model' AS BIGINT) = {model}",
-        order="TRY_CAST(data ->> 'updates' AS BIGINT), step",
-    )
+    events = record.rows.typed(Checksums, where=_of_model(attempt, model), order=_BY_UPDATES)
+    return _by_rank(record, events)
+
+
+def spot_checks(
+    record: Record, attempt: int, model: int, after_step: int
+) -> Iterator[dict[int, WeightCheck]]:
+    """Yields them as checks of all weights, in which the weights that were left out are 0."""
+
+    def filled_in(event: Typed[SpotCheck]) -> Typed[Checksums]:
+        described = _described(record, event.attempt, model, event.ranks[0], event.step)
+        size = len(described.weights) if described else 0
+        figures = {place: (total, norm) for place, total, norm in event.data.weights}
+        sums, norms = ([figures.get(at, (0, 0))[part] for at in range(size)] for part in (0, 1))
+        data = Checksums(model=model, updates=event.data.updates, sums=sums, norms=norms)
+        return Typed(event.time, event.attempt, event.ranks, event.step, data)
+
+    if SpotCheck.kind in record.kinds:
+        where = f"{_of_model(attempt, model)} AND step > {after_step}"
+        events = record.rows.typed(SpotCheck, where=where, order=_BY_UPDATES)
+        yield from _by_rank(record, map(filled_in, events))
+
+
+def _of_model(attempt: int, model: int) -> str:
+    return f"attempt = {attempt} AND TRY_CAST(data ->> 'model' AS BIGINT) = {model}"
+
+
+def _by_rank(
+    record: Record, events: Iterator[Typed[Checksums]]
+) -> Iterator[dict[int, WeightCheck]]:
     for _, at_once in itertools.groupby(events, lambda event: event.data.updates):
         checks: dict[int, WeightCheck] = {}
         for event in at_once:
@@ -115,9 +142,15 @@ def _names(record: Record) -> dict[tuple[int, int, int], list[Typed[CheckedWeigh
     return found
 
 
+def _described(
+    record: Record, attempt: int, model: int, rank: int, step: int | None
+) -> CheckedWeights | None:
+    names = record.derived(_names)[attempt, model, rank]
+    return next((one.data for one in reversed(names) if (one.step or 0) <= (step or 0)), None)
+
+
 def _named(record: Record, event: Typed[Checksums], rank: int) -> WeightCheck | None:
-    step, names = event.step or 0, record.derived(_names)[event.attempt, event.data.model, rank]
-    latest = next((one.data for one in reversed(names) if (one.step or 0) <= step), None)
+    latest = _described(record, event.attempt, event.data.model, rank, event.step)
     if latest and len(latest.weights) == len(event.data.sums):
-        return WeightCheck(step, latest, event.data)
+        return WeightCheck(event.step or 0, latest, event.data)
     return None

@@ -2,11 +2,12 @@
 
 import itertools
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from distlog.events.learning import Checked, CheckedWeights, Checksums, Optimizer
+from distlog.events.learning import Checked, CheckedWeights, Checksums, Optimizer, SpotCheck
 from distlog.events.ranks import encode_ranks
 from distlog.integrations.torch import (
     backward,
@@ -22,13 +23,14 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import subscribe
 from distlog.recording.recorder import active
-from distlog.recording.schedule import is_compared
+from distlog.recording.schedule import is_compared, spot_check_gap
 from distlog.recording.steps import BY_MODEL
 
 _MAX_WEIGHTS, _MAX_MODELS = 256, 8
 _MOST_ACCUMULATED = 128
 # A costly check follows each of the first updates, and then every fourth at most.
 _FIRST_UPDATES, _COSTLY_EVERY = 10, 4
+_SPOT_CHECKED = 4  # few weights, since a long job stores them several times a minute
 _SETTINGS = ("lr", "eps", "weight_decay")
 
 
@@ -42,6 +44,14 @@ class _Followed:
         self.is_managed = False  # an engine takes its gradients away, and updates it through copies
         self.buffers = buffers.Buffers(number)
         self.announced: CheckedWeights | None = None
+        self.spot_gap = spot_check_gap(0)
+        self._looked = (0, time.monotonic())  # the updates and the time of the last check
+
+    def space_spot_checks(self) -> None:
+        (updates, began), now = self._looked, time.monotonic()
+        if self.updates > updates:
+            self.spot_gap = spot_check_gap((now - began) / (self.updates - updates))
+        self._looked = self.updates, now
 
 
 _models: list[_Followed] = []
@@ -112,7 +122,8 @@ def note_managed_update(model: Any) -> None:
 def _count_update(followed: _Followed) -> None:
     followed.updates, followed.passes = followed.updates + 1, 0
     every = _COSTLY_EVERY if followed.is_costly and followed.updates > _FIRST_UPDATES else 1
-    followed.is_due = is_compared(followed.updates) and followed.updates % every == 0
+    is_scheduled = is_compared(followed.updates) or followed.updates % followed.spot_gap == 0
+    followed.is_due = is_scheduled and followed.updates % every == 0
 
 
 def _meet(optimizer: Any, known: optimizers.Known) -> None:
@@ -163,7 +174,11 @@ def _check(followed: _Followed, model: Any) -> None:
     named = [(name, weight) for name, weight, _ in readable]
     tensors = [local for _, _, local in readable]
     followed.is_costly = checksums.is_costly(tensors)
-    _announce(followed, model, named, tensors)
+    described = _announce(followed, model, named, tensors)
+    followed.space_spot_checks()
+    if followed.passes <= _MOST_ACCUMULATED and not is_compared(followed.updates):
+        _spot_check(followed, described, readable)
+        return
     followed.buffers.check(model)
     held, steps = set(map(id, optimizers.all_weights())), active().steps
     idle = optimizers.idle_weights()
@@ -191,12 +206,26 @@ def _check(followed: _Followed, model: Any) -> None:
     checksums.take(tensors, record)
 
 
+def _spot_check(followed: _Followed, described: CheckedWeights, readable: list[Any]) -> None:
+    replicated = [at for at, one in enumerate(described.weights) if one.group >= 0 and one.values]
+    trained = [at for at in replicated if readable[at][1].requires_grad]
+    places = trained[:: -(len(trained) // _SPOT_CHECKED + 1)]  # from the last layer backwards
+    updates, step = followed.updates, active().steps.in_training
+
+    def record(sums: list[float], norms: list[float]) -> None:
+        figures = list(zip(places, sums, norms, strict=True))
+        active().observe(SpotCheck(model=followed.number, updates=updates, weights=figures), step)
+
+    if places:
+        checksums.take([readable[at][2] for at in places], record)
+
+
 def _announce(
     followed: _Followed, model: Any, named: list[tuple[str, Any]], tensors: list[Any]
-) -> None:
+) -> CheckedWeights:
     names = [name for name, _ in named]
     if followed.announced and names == [weight.name for weight in followed.announced.weights]:
-        return
+        return followed.announced
     by_wrapper, (tensor_group, _) = holdings.wrapper_replicas(), layout.tensor_group(model)
     replicas = (holdings.replicas(weight, by_wrapper, tensor_group) for _, weight in named)
     ranks = [encode_ranks(group) if len(group) > 1 else "" for group in replicas]
@@ -210,6 +239,7 @@ def _announce(
         model=followed.number, groups=groups, weights=weights, pieces=pieces
     )
     active().observe(followed.announced, active().steps.in_training)
+    return followed.announced
 
 
 INTEGRATION = Integration(

@@ -8,6 +8,8 @@ from ddp_job import BATCH, DDP, Net, batches, samples, spoilt, train
 from launching import alarms, told
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from distlog.integrations.torch import weights
+from distlog.recording import schedule
 from distlog.testing import run_ranks
 
 
@@ -38,6 +40,31 @@ def test_a_rank_that_alone_changes_a_weight(at, between):
     found = only_alarm(job)
     assert (found.code, found.ranks) == ("replica_drift", [2])
     assert f"between steps {between}, first in head.weight" in found.summary
+
+
+@pytest.mark.parametrize("skipping_rank", [1, None])
+def test_slow_steps_are_spot_checked_between_two_full_checks(monkeypatch, skipping_rank):
+    def job(rank):
+        # The ranks' clocks disagree about the length of a step.
+        monkeypatch.setattr(weights, "spot_check_gap", lambda seconds: 2 if rank else 4)
+        model = DDP(Net())
+
+        def nudge(step):
+            if (rank, step) == (skipping_rank, 70):
+                for weight in model.parameters():
+                    weight.data *= 1.01
+
+        train(model, batches(76), after_step=nudge)
+
+    run = run_ranks(job, 3)
+    assert max(event.data["updates"] for event in run.events("torch.checksums")) == 64
+    found = [(one.code, one.ranks, "between steps 64 and 72" in one.summary) for one in alarms(run)]
+    assert found == ([("replica_drift", [1], True)] if skipping_rank else [])
+
+
+@pytest.mark.parametrize(("seconds", "gap"), [(0, 512), (0.03, 512), (0.3, 64), (2, 8), (60, 1)])
+def test_spot_checks_are_at_most_twenty_seconds_apart(seconds, gap):
+    assert schedule.spot_check_gap(seconds) == gap
 
 
 def test_a_rank_that_alone_loads_weights_into_a_large_model():

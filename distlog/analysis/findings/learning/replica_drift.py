@@ -10,7 +10,7 @@ from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
-from distlog.analysis.training.weights import WeightCheck, by_updates, histories
+from distlog.analysis.training.weights import WeightCheck, by_updates, histories, spot_checks
 from distlog.analysis.wording import count, listing
 from distlog.events.collectives import CallSite
 from distlog.events.layout import UNKNOWN
@@ -37,6 +37,7 @@ class _Comparison(NamedTuple):
     is_wrapper_called: bool
     differing: int  # weights
     first: _Difference | None
+    is_spot_check: bool = False
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -113,7 +114,11 @@ def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:
         sites = record.typed(CallSite, attempt)
         # After `join()`, ranks have had different numbers of updates.
         end = min((site.step or 0 for site in sites if site.data.joined), default=math.inf)
-        compared = filter(None, map(_compare, by_updates(record, attempt, model)))
+        compared = list(filter(None, map(_compare, by_updates(record, attempt, model))))
+        if compared and not compared[-1].differing:
+            # A spot check can show that the replicas have parted since, not that they are equal.
+            later = map(_compare, spot_checks(record, attempt, model, compared[-1].step))
+            compared += [one._replace(is_spot_check=True) for one in later if one and one.differing]
         models.append((attempt, [one for one in compared if one.step < end]))
     return models
 
@@ -195,9 +200,11 @@ def _finding(compared: list[_Comparison]) -> Finding:
         "Look for code that changes or loads weights, or skips the optimizer's step, on some ranks"
         " only; and for gradients that change after the backward pass, or are never reduced."
     )
+    last = compared[-1]
+    at_least = "at least " if last.is_spot_check else ""
     evidence = [
-        f"At step {compared[-1].step}, the last that was compared,"
-        f" {count(compared[-1].differing, 'weight')} still differed."
+        f"At step {last.step}, the last that was compared,"
+        f" {at_least}{count(last.differing, 'weight')} still differed."
     ]
     if not equal:
         advice = f"Seed every rank alike while the model is built. {advice}"
