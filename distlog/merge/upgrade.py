@@ -77,8 +77,8 @@ def trimmed_lanes(format: int, stored: list[Segment]) -> dict[str, list[str]]:
 _TIMES = Table(
     "times",
     (TimeWindow,),
-    f"""SELECT (data ->> 'end_us')::BIGINT AS us, attempt, ranks, step, '{TimeWindow.kind}' AS kind,
-        data::VARCHAR AS data FROM events WHERE row IS NULL""",
+    f"""SELECT (data ->> 'end_us')::BIGINT AS us, attempt, ranks, seqs, step,
+        '{TimeWindow.kind}' AS kind, data::VARCHAR AS data FROM events WHERE row IS NULL""",
 )
 
 
