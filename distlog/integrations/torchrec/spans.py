@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from distlog.integrations.torch import module_calls, readback
 from distlog.recording.guard import guarded
+from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
 
@@ -29,13 +30,13 @@ class Spans:
         if module_calls.is_tracing():
             self.is_whole = False
             return None
-        return Start(device, _event(device) if device.type == "cuda" else perf_counter())
+        return Start(device, _event(device) if device.type == "cuda" else _host_seconds())
 
     def stop(self, name: Hashable, start: Start | None) -> None:
         if not start:
             return
         if start.device.type != "cuda":
-            self.ms[name] += (perf_counter() - start.at) * 1000
+            self.ms[name] += max(_host_seconds() - start.at, 0) * 1000
             return
         end = _event(start.device)
 
@@ -64,6 +65,11 @@ class Spans:
     def remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _host_seconds() -> float:
+    """This clock stands still while the thread waits for a CPU, which is no fault of a table's."""
+    return perf_counter() - (active().timeline.delays.read_cpu_wait() or 0)
 
 
 def _event(device: Any) -> Any:
