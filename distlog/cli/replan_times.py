@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from distlog.analysis.plans import Plan, SourcedPlan
-from distlog.analysis.plans.step_cost import expected_cost, step_cost
+from distlog.analysis.plans.shapes import total
+from distlog.analysis.plans.step_cost import doubt, expected_cost, step_cost, unhindered_cost
 from distlog.analysis.wording import listing, number, size
 from distlog.cli import terminal
 from distlog.replan.fitting import IN_DEVICE_MEMORY
@@ -24,6 +25,8 @@ def reached_text(recorded: SourcedPlan, trial: Trial) -> str:
 def step_text(recorded: SourcedPlan, best: Trial) -> str:
     if not (now := step_cost(recorded.plan)):
         return "The run's lookups were not timed, so the step's time cannot be predicted."
+    if reason := doubt(recorded.plan):
+        return f"No step time is predicted: {reason}.{_bottleneck_text(recorded.plan)}"
     if not (ms := expected_step_ms(recorded, best)):
         return "No step time is predicted, since the run had other ranks, batches or kernels."
     change = f"from {number(now.step_ms)} ms to about {number(ms)} ms"
@@ -32,6 +35,13 @@ def step_text(recorded: SourcedPlan, best: Trial) -> str:
     if now.is_worth(ms - now.step_ms):
         return f"The step would get slower, {change}, so keep the recorded plan. {now.text}"
     return f"{now.verdict}: the step should go {change}. {now.text}"
+
+
+def _bottleneck_text(plan: Plan) -> str:
+    """Times that allow no prediction may still show that level ranks would gain little."""
+    cost = unhindered_cost(plan)
+    mean_ms = total(plan.ranks, "lookup_ms") / len(plan.ranks)
+    return f" {cost.verdict}." if cost and not cost.is_worth(cost.lookup_ms - mean_ms) else ""
 
 
 def print_fit(recorded: SourcedPlan, result: Replanned) -> None:

@@ -1,5 +1,7 @@
 """What is made of timed lookups: each table's share, the findings, the fit and the next step."""
 
+from types import SimpleNamespace
+
 import pytest
 from launching import cli, cli_json
 from made_up import WHERE, MadeUp, applied, batch, planned
@@ -8,18 +10,33 @@ from made_up_times import GIB, MIB, timed, with_memory
 from distlog.analysis.plans import current_plan
 from distlog.analysis.plans.shapes import rank_totals
 from distlog.analysis.plans.step_cost import add_expected_lookup_ms, expected_cost
+from distlog.cli.replan_times import step_text
 from distlog.cli.terminal import open_record
 from distlog.events import measured
 from distlog.events.advice import ConstraintsFile, GivenConstraints, Prediction
 from distlog.events.lookup_times import Kernels, LookupTimes
+from distlog.events.timing import Loader
 from distlog.replan import fitting
+from distlog.replan.trials import Trial
 
 LOPSIDED, LEVEL = {"a": 0, "b": 0, "c": 1, "d": 1}, {"a": 0, "b": 1, "c": 0, "d": 1}
 
 
-def job(lookup_ms, step_ms, owners=LOPSIDED, ids=(50, 50, 1, 1), has_planner=True, given=None):
+def job(
+    lookup_ms,
+    step_ms,
+    owners=LOPSIDED,
+    ids=(50, 50, 1, 1),
+    has_planner=True,
+    given=None,
+    steps=(1, 2, 3, 4, 5, 16, 32),
+    workers=0,
+    cpu_wait=0,
+    data=0,
+):
     """`lookup_ms(step)` gives each rank's time, of which a third is the forward pass."""
-    plan, made = applied(**owners), MadeUp()
+    plan, made = applied(**owners), MadeUp().add(Loader(dataset="Clicks", workers=workers))
+    spent = {"compute": step_ms - data, "data": data, "cpu_wait": cpu_wait}
     if given:
         made.add(given, ranks=[0])
     if has_planner:
@@ -28,13 +45,13 @@ def job(lookup_ms, step_ms, owners=LOPSIDED, ids=(50, 50, 1, 1), has_planner=Tru
     for rank in made.ranks:
         held = [name for name, owner in owners.items() if owner == rank]
         made.add(Kernels(**WHERE, first=0, tables=[held]), ranks=[rank])
-        for step in (1, 2, 3, 4, 5, 16, 32):
+        for step in steps:
             times = lookup_ms(step)
             own, waited = times[rank], max(times) - times[rank]
             exchanges = {"input_dist_comms": 1, "fwd_comms": 2 + waited, "bwd_comms": 3}
             kernels = [(0, own / 3, own * 2 / 3)]
             made.add(LookupTimes(call=0, kernels_ms=kernels, exchanges_ms=exchanges), step, [rank])
-    return timed(lambda step, rank: {"compute": step_ms}, steps=40, made=made).load()
+    return timed(lambda step, rank: spent, steps=40, made=made).load()
 
 
 def plan_of(run):
@@ -58,6 +75,23 @@ def test_a_finding_warns_by_what_the_step_would_gain(code, lookup_ms, step_ms, s
     assert words in finding.summary
 
 
+@pytest.mark.parametrize(
+    ("lookup_ms", "step_ms", "waits", "severity", "words"),
+    [
+        ((60, 2), 1000, {"cpu_wait": 900}, "warning", "29 ms a step, on a host that is not busy"),
+        ((6, 0.2), 1000, {"cpu_wait": 740}, "note", "Sharding is not the bottleneck"),
+        ((60, 2), 200, {"data": 100, "workers": 2}, "note", "The DataLoader is the bottleneck"),
+        ((60, 2), 200, {"data": 100}, "warning", "up to 29 ms"),  # the rank makes its own batches
+    ],
+)
+def test_a_step_that_waits_is_judged_by_what_it_waits_for(
+    lookup_ms, step_ms, waits, severity, words
+):
+    run = job(lambda step: lookup_ms, step_ms, **waits)
+    [finding] = [one for one in run.findings if one.code == "pooling_mismatch"]
+    assert finding.severity == severity and words in finding.summary
+
+
 def test_later_steps_weigh_as_many_steps_as_they_stand_for():
     run = job(lambda step: (60 if step > 10 else 3, 3), 100)
     assert [rank.lookup_ms for rank in run.plans[-1].ranks] == pytest.approx([60, 3])
@@ -73,11 +107,15 @@ def test_tables_of_one_kernel_divide_its_time_and_a_lone_table_keeps_it():
     assert "lookups take 60 ms (60%) and the all-to-alls 6 ms (6%)" in printed
 
 
-def expected_ms(recorded, **options):
-    new = plan_of(job(lambda step: (1, 1), 1, LEVEL, **options))
+def levelled(recorded):
+    new = plan_of(job(lambda step: (1, 1), 1, LEVEL))
     add_expected_lookup_ms(new, recorded)
     new.plan.ranks = rank_totals(new.plan, new.call)
-    return expected_cost(new, recorded).step_ms
+    return new
+
+
+def expected_ms(recorded):
+    return expected_cost(levelled(recorded), recorded).step_ms
 
 
 def test_the_step_is_expected_to_lose_what_the_slowest_rank_loses():
@@ -86,6 +124,22 @@ def test_the_step_is_expected_to_lose_what_the_slowest_rank_loses():
     # Where times vary, one of two level ranks is usually slower than its median.
     noisy = plan_of(job(lambda step: ({16: 60, 32: 70}.get(step, 50), 2), 100))
     assert 73 < expected_ms(noisy) < 78
+
+
+@pytest.mark.parametrize(
+    ("options", "is_predicted", "words"),
+    [
+        ({"cpu_wait": 15}, True, "a rank waited for a CPU for 15% of its time"),
+        ({"cpu_wait": 35}, False, "the host was busy"),
+        ({"data": 15, "workers": 2}, False, "its DataLoader's workers for 15% of the step"),
+        ({"steps": (2, 3)}, False, "timed in only 2 steps"),
+    ],
+)
+def test_a_run_whose_step_would_not_repeat_promises_none(options, is_predicted, words):
+    recorded = plan_of(job(lambda step: (60, 2), 100, **options))
+    new = levelled(recorded)
+    assert (expected_cost(new, recorded) is not None) == is_predicted
+    assert words in step_text(recorded, Trial(SimpleNamespace(sourced=new), []))
 
 
 def test_no_step_is_expected_of_another_number_of_ranks():
@@ -104,6 +158,8 @@ def test_diff_holds_the_expected_step_against_the_measured_one():
     assert gain["predicted_step_ms"] == [100, 72]
     assert gain["measured_step_ms"] == pytest.approx([100, 80])
     assert "10% below B's measured step" in cli("diff", *(run.path for run in runs))
+    hindered = job(lambda step: (31, 31), 160, LEVEL, given=given, cpu_wait=80)
+    assert "not tested by B: the host was busy" in cli("diff", runs[0].path, hindered.path)
 
 
 @pytest.mark.parametrize(("is_same_gpu", "left_gib"), [(True, 32), (False, 32 - 12)])

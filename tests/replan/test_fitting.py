@@ -22,7 +22,8 @@ def summed(plan, *terms):
 
 @pytest.mark.every_torch
 def test_the_fitted_planner_estimates_what_was_measured():
-    run = forked(JOBS / "faults.py", "pooling")
+    # A run that knows of a busy host is not fitted.
+    run = forked(JOBS / "faults.py", "pooling", disable="process.cpu_waits")
     record = open_record(run.path)
     recorded = current_plan(record)
     result = replan(record, recorded, Changes(observed=True), lambda done: None)

@@ -3,7 +3,7 @@
 import msgspec
 
 from distlog.analysis.plans.shapes import SourcedPlan, lookup_balance
-from distlog.analysis.plans.step_cost import step_ms
+from distlog.analysis.plans.step_cost import doubt, step_ms
 from distlog.analysis.wording import number
 
 
@@ -16,6 +16,7 @@ class Gain(msgspec.Struct, kw_only=True):
     measured_balance: tuple[float | None, float | None]
     predicted_step_ms: tuple[float | None, float | None]
     measured_step_ms: tuple[float | None, float | None]
+    doubt: str | None  # why the step that was measured afterwards is no test of the prediction
 
     def facts(self) -> list[tuple[str, str]]:
         def change(before: float | None, after: float | None, unit: str = "") -> str:
@@ -37,6 +38,8 @@ class Gain(msgspec.Struct, kw_only=True):
         predicted, measured = self.predicted_step_ms[1], self.measured_step_ms[1]
         if not (predicted and measured):
             return ""
+        if self.doubt:
+            return f"not tested by B: {self.doubt}"
         miss = predicted / measured - 1
         return f"{abs(miss):.0%} {'above' if miss > 0 else 'below'} B's measured step"
 
@@ -53,4 +56,5 @@ def gain(before: SourcedPlan, after: SourcedPlan) -> Gain | None:
         measured_balance=(lookup_balance(before.plan), lookup_balance(after.plan)),
         predicted_step_ms=(predicted.step_ms_before, predicted.step_ms_after),
         measured_step_ms=(step_ms(before.plan), step_ms(after.plan)),
+        doubt=doubt(after.plan),
     )

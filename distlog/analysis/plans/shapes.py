@@ -133,6 +133,17 @@ class Cache(msgspec.Struct, kw_only=True):
     predicted_from: str  # "ids" with DISTLOG_IDS, and otherwise "load_factor"
 
 
+class Timing(msgspec.Struct, kw_only=True):
+    """Describes the steps in which lookups were timed, which says how far those times hold."""
+
+    steps: int
+    spread: float  # of the lookups' time between steps: the standard deviation over the median
+    # These shares of a rank's time are the largest that any rank has.
+    cpu_wait_share: float
+    loader_wait_share: float  # spent on waiting for batches that a loader's workers make
+    is_only_plan: bool  # the job trained under no other plan
+
+
 class Plan(msgspec.Struct, kw_only=True):
     attempt: int
     applied_by: str | None  # None for a plan that was only planned
@@ -140,7 +151,7 @@ class Plan(msgspec.Struct, kw_only=True):
     device: str
     batch_size: int | None = None
     measured_batch_size: float | None = None
-    lookup_spread: float | None = None  # of the lookups' time between steps: deviation over median
+    timing: Timing | None = None
     partitioner: Partitioner | None = None
     proposers: list[Proposer] = []  # from TorchRec 1.7 on
     estimators: list[str] = []

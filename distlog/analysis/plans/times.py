@@ -4,10 +4,12 @@ import collections
 
 import msgspec
 
-from distlog.analysis.plans.shapes import Shard, SourcedPlan, Table
+from distlog.analysis.plans.shapes import Shard, SourcedPlan, Table, Timing
 from distlog.analysis.plans.work import load_of
 from distlog.analysis.record import Record
+from distlog.analysis.timing.times import TIMES
 from distlog.events.lookup_times import BACKWARD, FORWARD, Kernels, LookupTimes
+from distlog.events.timing import Loader
 from distlog.merge import tables
 
 LOOKUP_TIMES = tables.Table(
@@ -33,6 +35,7 @@ class _Medians(msgspec.Struct):
     ms: dict[tuple[int, int | None], _Terms] = {}
     lookup_ms: float = 0  # the sum for all kernels
     deviation_ms: float = 0  # likewise
+    steps: int = 0
 
 
 def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
@@ -66,8 +69,27 @@ def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
                     of_rank |= {term: of_rank.get(term, 0) + ms[term] for term in ms}
     if not (is_timed and measured.lookup_ms):
         return {}
-    plan.lookup_spread = measured.deviation_ms / measured.lookup_ms
+    cpu_wait_share, data_wait_share = _wait_shares(record, plan.attempt)
+    has_workers = any(loader.data.workers for loader in record.typed(Loader, plan.attempt))
+    plan.timing = Timing(
+        steps=measured.steps,
+        spread=measured.deviation_ms / measured.lookup_ms,
+        cpu_wait_share=cpu_wait_share,
+        loader_wait_share=data_wait_share if has_workers else 0,
+        is_only_plan=len(by_call) == 1,
+    )
     return terms
+
+
+def _wait_shares(record: Record, attempt: int) -> tuple[float, float]:
+    """Returns the largest shares of a rank's time that it waited for a CPU, and for data."""
+    query = f"""SELECT least(coalesce(max(for_cpu), 0), 1), coalesce(max(for_data), 0) FROM (
+        SELECT sum(cpu_wait_ms) / sum(total_ms) AS for_cpu,
+            sum(data_ms) / sum(stepping_ms) AS for_data
+        FROM times WHERE attempt = {attempt} AND is_steady GROUP BY rank
+        HAVING sum(stepping_ms) > 0)"""
+    [(for_cpu, for_data)] = record.select(TIMES, query)
+    return for_cpu, for_data
 
 
 def _apportion(sourced: SourcedPlan, held: list[tuple[Table, Shard]], ms: float) -> None:
@@ -86,7 +108,7 @@ def _medians(record: Record) -> dict[int, dict[int, _Medians]]:
     """
     series = "attempt, call, rank, kernel, term"
     quartiles = ", ".join(f"min(ms) FILTER (4 * reached >= {n} * whole)" for n in (1, 2, 3))
-    query = f"""SELECT {series}, {quartiles} FROM (
+    query = f"""SELECT {series}, count(*), {quartiles} FROM (
         SELECT *, sum(weight) OVER (PARTITION BY {series} ORDER BY ms) AS reached,
             sum(weight) OVER (PARTITION BY {series}) AS whole
         FROM (
@@ -97,10 +119,12 @@ def _medians(record: Record) -> dict[int, dict[int, _Medians]]:
         )
     ) GROUP BY {series} ORDER BY {series}"""
     found: dict[int, dict[int, _Medians]] = {}
-    for attempt, call, rank, kernel, term, low, ms, high in record.select(LOOKUP_TIMES, query):
+    rows = record.select(LOOKUP_TIMES, query)
+    for attempt, call, rank, kernel, term, steps, low, ms, high in rows:
         medians = found.setdefault(attempt, {}).setdefault(call, _Medians())
         medians.ms.setdefault((rank, kernel), {})[term] = ms
         if kernel is not None:
+            medians.steps = max(medians.steps, steps)
             medians.lookup_ms += ms
             medians.deviation_ms += (high - low) / _QUARTILES_APART
     return found

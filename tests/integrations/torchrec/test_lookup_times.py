@@ -1,6 +1,7 @@
 """Kernels and all-to-alls are timed in real jobs. A sleep gives each time a lower bound."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as by_hand
 from versions import needs
 
-from distlog.integrations.torchrec import lookup_times
+from distlog.integrations.torchrec import lookup_times, spans
 from distlog.testing import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -55,7 +56,7 @@ def test_a_kernel_is_timed_forward_and_backward_and_evaluation_is_not():
             for _ in range(4):
                 model(features())
 
-    run = run_ranks(job, 2)
+    run = run_ranks(job, 2, disable="process.cpu_waits")  # so that the clock is the sleep's
     assert max(event.step for event in run.events("torchrec.lookup_times")) <= 5
     plan = cli_json("plan", run.path)
     slow, other = (rank["measured_terms_ms"] for rank in plan["ranks"])
@@ -65,6 +66,16 @@ def test_a_kernel_is_timed_forward_and_backward_and_evaluation_is_not():
     assert [name for name in tables if not tables[name]["is_apportioned"]] == ["a"]
     assert tables["a"]["shards"][0]["lookup_ms"] == slow["fwd_compute"] + slow["bwd_compute"]
     assert "Milliseconds a step, measured by the host's clock" in cli("plan", run.path)
+
+
+def test_a_wait_for_a_cpu_is_no_part_of_a_span(monkeypatch):
+    delays = SimpleNamespace(read_cpu_wait=iter([7.0, 7.09]).__next__)
+    recorder = SimpleNamespace(timeline=SimpleNamespace(delays=delays))
+    monkeypatch.setattr(spans, "active", lambda: recorder)
+    monkeypatch.setattr(spans, "perf_counter", iter([100.0, 100.1]).__next__)
+    step = spans.Spans()
+    step.stop("lookup", step.start(CPU))
+    assert step.ms["lookup"] == pytest.approx(10)
 
 
 @pytest.mark.every_torch

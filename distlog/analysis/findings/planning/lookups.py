@@ -9,7 +9,7 @@ from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
 from distlog.analysis.plans.balance import Skew, avoidable_skew, gain_ms
 from distlog.analysis.plans.shapes import Table, total
-from distlog.analysis.plans.step_cost import step_cost
+from distlog.analysis.plans.step_cost import step_cost, unhindered_cost
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing, number
 from distlog.events.ranks import name_ranks
@@ -73,14 +73,17 @@ class _Stakes(NamedTuple):
 
 
 def _stakes(plan: Plan, skew: Skew) -> _Stakes:
-    if not (cost := step_cost(plan)):
+    cost, unhindered = step_cost(plan), unhindered_cost(plan)
+    if not (cost and unhindered):
         return _Stakes(WARNING, "", "The lookups were not timed, so the step's gain is not known.")
     ms = min(gain_ms(plan, skew), cost.lookup_ms)
     saving = f"{number(round(ms, 2))} ms of a step's {number(cost.step_ms)}"
-    if cost.is_worth(ms):
+    if unhindered != cost:
+        saving = f"{number(round(ms, 2))} ms a step, on a host that is not busy"
+    if unhindered.is_worth(ms):
         return _Stakes(WARNING, f" The better balance would save up to {saving}.", cost.text)
-    sentence = f" {cost.verdict}: the better balance would save only {saving}."
-    return _Stakes(NOTE, sentence, cost.text)
+    gain = "only make the ranks wait longer" if cost.is_input_bound else f"save only {saving}"
+    return _Stakes(NOTE, f" {unhindered.verdict}: the better balance would {gain}.", cost.text)
 
 
 def _skew_text(skew: Skew) -> str:
