@@ -16,6 +16,19 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def metric_value(value: float | None) -> str:
+    """Gives four digits, or all before the point, so that a large counter is seen to rise."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e13 else f"{value:.4g}"
+
+
+def agreeing(ranks: Iterable[int], of_one: str, of_several: str) -> str:
+    """Names the ranks, with the words that agree with their number."""
+    unique = set(ranks)
+    return f"{name_ranks(unique)} {of_one if len(unique) == 1 else of_several}"
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 

@@ -92,14 +92,11 @@ def _print_lost_time(lost: lost_time.LostTime | None, everything: bool) -> None:
 def _print_summary(record: Record, found: Split) -> None:
     spent, wall_ms = found.spent_ms, sum(found.spent_ms.values())
     origin, kept = record.derived(checkpoints.origins).get(found.attempt), goodput(record)
-    rates = throughput(record, found.attempt)
     phases = sorted(found.phases_ms.items(), key=lambda phase: -phase[1])
     terminal.fields(
         [
             ("step", wording.pace(found)),
-            ("batch", wording.batch(rates)),
-            ("tokens", wording.tokens(rates)),
-            ("MFU", wording.utilisation(rates)),
+            *wording.rates(throughput(record, found.attempt)),
             ("in a step", wording.shares(found.step_ms)),
             ("pipeline", ", ".join(f"{name} {span(ms)}" for name, ms in phases)),
             ("peak memory", wording.peak_memory(memory.peaks(record, found.attempt))),
@@ -129,19 +126,9 @@ def _print_axes(costs: list[traffic.AxisCost]) -> None:
     if not costs:
         return
     terminal.heading("Communication in a step, by axis")
-    rows = [
-        [
-            cost.axis,
-            cost.size or "-",
-            span(cost.waited_ms_per_step),
-            f"{cost.share_of_step:.1%}",
-            size(cost.bytes_per_step),
-        ]
-        for cost in costs
-    ]
-    terminal.table(["axis", "ranks", "waited", "share", "bytes"], rows)
-    if (bubble := traffic.bubble(costs)) is not None:
-        terminal.say(f"The pipeline's bubble takes {bubble:.0%} of the mean stage's step.")
+    terminal.table(["axis", "ranks", "waited", "share", "bytes"], [*map(wording.axis_row, costs)])
+    if bubble := wording.bubble(costs):
+        terminal.say(bubble)
 
 
 def _print_ranks(found: Split, everything: bool) -> None:

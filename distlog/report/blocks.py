@@ -1,7 +1,7 @@
 """Defines the blocks that sections are made of. The template and the scripts draw blocks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -43,13 +43,41 @@ class Grid(Block):
     folded: bool = False
 
 
-class View(msgspec.Struct):
-    """A view is one Plotly figure. Its colours are names of the style sheet's variables."""
+class Line(msgspec.Struct, omit_defaults=True):
+    """A series over the steps. None breaks the line, and a value that is not finite is a word."""
+
+    name: str
+    colour: str
+    x: Sequence[int | None]
+    y: Sequence[float | str | None]
+    spans: Sequence[tuple[int, int]] = ()  # each point's first and last step, if any is a mean
+    low: Sequence[float | None] = ()  # this and the next are the edges of its band
+    high: Sequence[float | None] = ()
+    ranks: dict[int, list[float | str | None]] = {}  # single ranks' values at the same points
+    holds: bool = False  # a value lasts until the next
+    dashed: bool = False
+    symbol: str = ""  # Plotly's name of a marker, for points that are not joined
+
+
+class Mark(NamedTuple):
+    step: int
+    text: str
+    colour: str
+
+
+class View(msgspec.Struct, omit_defaults=True):
+    """A view is one Plotly figure. Its colours are names of the style sheet's variables.
+
+    It has either Plotly's own `data`, or `lines`, which the reader can zoom, smooth and read off.
+    """
 
     name: str
     data: list[dict[str, Any]]
     layout: dict[str, Any]
     caption: str = ""  # in place of the chart's
+    lines: list[Line] = []
+    marks: list[Mark] = []
+    shown_ranks: list[int] = []  # until the reader asks for others
 
 
 class Chart(Block):
@@ -57,6 +85,7 @@ class Chart(Block):
     caption: str
     views: list[View]
     menu: bool = False  # the views are named by the run, so they may be many and long
+    smooths: bool = False
 
 
 class Section(msgspec.Struct):

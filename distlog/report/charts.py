@@ -2,16 +2,17 @@
 
 import html
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from distlog.merge.lines import printable
-from distlog.report.blocks import View
+from distlog.report.blocks import Line, View
 
 COLOURS = tuple(f"--series-{number}" for number in range(1, 9))
 SHARE = "share"  # as a unit, it is written in per cent
 _MOST_BARS = 64  # beyond this many ranks a bar is thinner than the gap beside it
-_MOST_MARKERS = 40
+_DIGITS, _MOST_DIGITS = 5, 15
 _LABEL_CHARACTERS = 48
 
 T = TypeVar("T")
@@ -25,14 +26,30 @@ def label(text: str) -> str:
     return html.escape(printable(short), quote=False)
 
 
-def _rounded(values: Values, scale: float = 1) -> Values:
-    """Rounds to five digits, to keep the page small. A count stays exact."""
-    return [
-        value
-        if value is None or (type(value), scale) == (int, 1)
-        else float(f"{value / scale:.5g}")
-        for value in values
-    ]
+def rounded(values: Values, scale: float = 1) -> list[float | None]:
+    """Rounds to keep the page small, and gives None for a value that is not finite.
+
+    It keeps five digits of the values' range, and all before the point, so that a slow rise shows.
+    """
+    finite = [v / scale if v is not None and math.isfinite(v) else None for v in values]
+    known = [value for value in finite if value is not None] or [0]
+    largest, extent = max(map(abs, known)), max(known) - min(known)
+    varies = largest * 10**-_MOST_DIGITS < extent < largest  # less is the rounding of a mean
+    digits = _DIGITS + (round(math.log10(largest / extent)) if varies else 0)
+
+    def short(value: float) -> float:
+        if 10**digits <= abs(value) < 10**_MOST_DIGITS:
+            return round(value)
+        return float(f"{value:.{min(digits, _MOST_DIGITS)}g}")
+
+    return [None if value is None else short(value) for value in finite]
+
+
+def with_words(values: Values) -> list[float | str | None]:
+    """Rounds the values, and names those that are not finite, which JSON cannot hold."""
+    words = {"nan": "NaN", "inf": "infinity", "-inf": "-infinity"}
+    pairs = zip(values, rounded(values), strict=True)
+    return [words.get(str(value)) if short is None else short for value, short in pairs]
 
 
 def _layout(x_title: str, unit: str, legend: bool) -> dict[str, Any]:
@@ -66,12 +83,12 @@ def by_rank(
             trace = {"mode": "lines", "line": {"color": colour, "width": 1.3, "shape": "hvh"}}
             trace |= {"stackgroup": "all"} if stacked else {}
         if any(value is not None for value in values):
-            data.append(trace | {"name": label(title), "x": ranks, "y": _rounded(values, scale)})
+            data.append(trace | {"name": label(title), "x": ranks, "y": rounded(values, scale)})
     edges = [ranks[0] - 0.5, ranks[-1] + 0.5]
     for (title, values), colour in zip((limits or {}).items(), ("--error", "--soft"), strict=False):
         if any(values):
             line = {"color": colour, "width": 1.5, "dash": "dash", "shape": "hvh"}
-            x, y = [edges[0], *ranks, edges[1]], _rounded([values[0], *values, values[-1]], scale)
+            x, y = [edges[0], *ranks, edges[1]], rounded([values[0], *values, values[-1]], scale)
             data.append({"name": title, "mode": "lines", "line": line, "x": x, "y": y})
             data[-1]["hoverinfo"] = "skip"
     layout = _layout("rank", unit, len(data) > 1)
@@ -88,7 +105,7 @@ def stacked(
 ) -> View:
     """Draws a bar at each place. A series with no values is left out, but keeps its colour."""
     data = [
-        {"type": "bar", "marker": {"color": colour}, "name": part, "x": places, "y": _rounded(y)}
+        {"type": "bar", "marker": {"color": colour}, "name": part, "x": places, "y": rounded(y)}
         for (part, y), colour in zip(series.items(), COLOURS, strict=False)
         if any(y)
     ]
@@ -97,24 +114,14 @@ def stacked(
 
 
 def over_steps(name: str, series: Mapping[str, Points], unit: str, along: str = "step") -> View:
-    data = [
-        {
-            "name": label(title),
-            "mode": "lines+markers" if len(points) <= _MOST_MARKERS else "lines",
-            "line": {"color": colour, "width": 2},
-            "marker": {"size": 5},
-            "x": [step for step, _ in points],
-            "y": _rounded([value for _, value in points]),
-        }
+    lines = [
+        Line(printable(title), colour, [x for x, _ in points], with_words([y for _, y in points]))
         for (title, points), colour in zip(series.items(), COLOURS, strict=False)
     ]
-    layout = _layout(along, unit, True)
-    steps = [step for points in series.values() for step, _ in points if step is not None]
-    if steps and max(steps) - min(steps) < 10:
-        layout["xaxis"]["dtick"] = 1
+    layout = _layout(along, unit, False)
     if unit == SHARE:
-        layout["yaxis"] |= {"tickformat": ".2~%", "hoverformat": ".2%"}
-    return View(name, data, layout)
+        layout["yaxis"] |= {"tickformat": ".2~%"}
+    return View(name, [], layout, lines=lines)
 
 
 def thinned(items: list[T], most: int, weight: Callable[[T], float]) -> list[T]:

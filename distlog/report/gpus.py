@@ -28,7 +28,7 @@ def section(record: Record) -> Section:
     made.lead = f"The GPUs were {figures.overview(gpus)}."
     drawn = sorted(gpus[:_DRAWN_GPUS], key=lambda gpu: gpu.rank)
     views = [_view(record, attempt.number, name, drawn) for name in figures.FIGURES]
-    if views := [view for view in views if any(len(trace["x"]) > 1 for trace in view.data)]:
+    if views := [view for view in views if any(len(line.x) > 1 for line in view.lines)]:
         caption = "A GPU that waits in a collective counts as utilised, and draws little power."
         if len(gpus) > _DRAWN_GPUS:
             caption += f" The {_DRAWN_GPUS} slowest or hottest GPUs are drawn."

@@ -26,7 +26,7 @@ def section(record: Record) -> Section:
 
 def _miss_rates(tables: list[TableIds]) -> View:
     view = charts.over_steps("Miss rate", {t.name: [*t.miss_rate] for t in tables}, charts.SHARE)
-    view.layout["xaxis"] = {"title": {"text": "cached rows"}, "type": "log", "hoverformat": ",d"}
+    view.layout["xaxis"] = {"title": {"text": "cached rows"}, "type": "log"}
     return view
 
 

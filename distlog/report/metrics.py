@@ -1,13 +1,15 @@
-"""Draws the loss and other metrics over the steps, with the band across ranks."""
+"""Draws the loss and other metrics over the steps: their mean, their range and single ranks."""
 
+import bisect
 import collections
-import itertools
 import math
-from typing import Any
+from typing import NamedTuple
 
 from distlog.analysis.findings import diagnose
 from distlog.analysis.findings.finding import NOTE
 from distlog.analysis.record import Record
+from distlog.analysis.timing import checkpoints
+from distlog.analysis.training import rank_curves
 from distlog.analysis.training.metrics import (
     Metric,
     Spread,
@@ -16,114 +18,187 @@ from distlog.analysis.training.metrics import (
     wants_log_scale,
 )
 from distlog.analysis.training.steps import last_step
-from distlog.analysis.wording import count
+from distlog.analysis.wording import agreeing, count
 from distlog.events.metrics import LOSS, UNTIL_CHANGED
+from distlog.merge.lines import printable
 from distlog.report import charts
-from distlog.report.blocks import Chart, Section, View, fit
+from distlog.report.blocks import Chart, Line, Mark, Section, View, fit
+from distlog.report.chosen_ranks import at_fault
 
-_MOST_POINTS, _MOST_MARKS, _VIEWS_BYTES = 400, 10, 1_500_000
-_CAPTION = "The line is the mean, and the band the range over ranks and nearby steps."
-_Mark = tuple[int, str, str]  # step, label and colour
+_MOST_FINDINGS, _MOST_MARKS = 5, 10
+_DETAILED_ATTEMPTS = 4  # more attempts share the points of so many
+_DRAWN_RANKS = len(charts.COLOURS)
+_METRICS_WITH_RANKS = 24  # in one chart; the menu's later ones have only their mean and range
+_RANK_VALUES = 64_000  # in one chart, at about 8 bytes each
+_VIEWS_BYTES = 1_400_000  # in one chart
+_ByRank = dict[int, list[tuple[int, float]]]
 
 
-def section(record: Record) -> Section:
-    groups, curves = collections.defaultdict(list), across_ranks(record, _MOST_POINTS)
-    for metric in record.derived(all_metrics):
-        groups[metric.name].append((metric, curves[metric.name, metric.attempt]))
-    made = Section("metrics", "Metrics", f"{count(len(groups), 'metric')} over the steps.")
-    found = [f for f in diagnose(record) if f.severity != NOTE] if groups else []
-    label = "{0.code}, attempt {0.attempt}" if len(record.manifest.attempts) > 1 else "{0.code}"
-    marks = [(f.step, label.format(f), "--error") for f in found if f.step is not None]
-    of_loss = [name for name, [(metric, _), *_] in groups.items() if metric.source == LOSS]
-    others = [name for name in groups if name not in of_loss]
-    for title, names in (("Loss", of_loss), ("Other metrics" if of_loss else "Metrics", others)):
-        if views := fit((_view(record, name, groups[name], marks) for name in names), _VIEWS_BYTES):
-            made.blocks.append(Chart(title, _CAPTION, views, menu=len(views) > 1))
-        if len(views) < len(names):
+class _Curve(NamedTuple):
+    """One attempt's values of a metric."""
+
+    metric: Metric
+    spreads: list[Spread]
+
+
+class _Ranks(NamedTuple):
+    """The single ranks that the page has of a metric."""
+
+    by_attempt: dict[int, _ByRank]
+    standing_out: list[int]
+
+
+def section(record: Record, against: Record | None = None) -> Section:
+    sources = {metric.name: metric.source for metric in record.derived(all_metrics)}
+    made = Section("metrics", "Metrics", f"{count(len(sources), 'metric')} over the steps.")
+    if not sources:
+        return made
+    of_loss = LOSS in sources.values()
+    attempts = max(len(one.manifest.attempts) for one in (record, against or record))
+    for title, where, most in (
+        ("Loss", f"source = '{LOSS}'", 1000),  # a series keeps each of its first 1,000 steps
+        ("Other metrics" if of_loss else "Metrics", f"source != '{LOSS}'", 400),
+    ):
+        points = max(min(most, most * _DETAILED_ATTEMPTS // attempts), 1)
+        curves = _curves(record, where, points)
+        others = _curves(against, where, points) if against else {}
+        ranks = _single_ranks(record, curves, points)
+        views = (
+            _view(record, of_name, ranks.get(name), others.get(name, []))
+            for name, of_name in curves.items()
+        )
+        if kept := fit(views, _VIEWS_BYTES):
+            made.blocks.append(Chart(title, "", kept, menu=len(kept) > 1, smooths=True))
+        if len(kept) < len(curves):
             made.left_out.append(
-                f"{len(views):,} of {len(names):,} metrics are drawn. `distlog metrics` has all."
+                f"{len(kept):,} of {len(curves):,} metrics are drawn. `distlog metrics` has all."
             )
     return made
 
 
-def _view(
-    record: Record, name: str, attempts: list[tuple[Metric, list[Spread]]], marks: list[_Mark]
-) -> View:
-    holds = attempts[0][0].source in UNTIL_CHANGED
-    data: list[dict[str, Any]] = []
-    restarts: list[_Mark] = []
-    spreads: list[Spread] = []
-    for (metric, drawn), colour in zip(attempts, itertools.cycle(charts.COLOURS)):
-        attempt = metric.attempt
-        if holds:
-            drawn.append(
-                drawn[-1]._replace(step=max(last_step(record, attempt) or 0, drawn[-1].step))
-            )
-        if spreads:
-            restarts.append((drawn[0].step, f"restart {attempt}", "--soft"))
-        spreads += drawn
-        label = f"attempt {attempt}" if len(attempts) > 1 else name
-        data += _traces(drawn, label, colour, holds)
-    if bad := [spread.step for spread in spreads if not math.isfinite(spread.mean)]:
-        restarts.insert(0, (bad[0], "not finite", "--error"))
-    view = charts.over_steps(
-        name, {name: [(spread.step, None) for spread in spreads]}, charts.label(name)
-    )
-    view.data = data
-    if marks:  # they widen the axis
-        view.layout["xaxis"].pop("dtick", None)
-    shown = [*marks[: _MOST_MARKS // 2], *restarts][:_MOST_MARKS]
-    view.layout |= {"showlegend": len(data) > 3} | _marks(shown, spreads)
-    finite = [spread for spread in spreads if math.isfinite(spread.min)]
-    is_log = finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite))
-    if is_log:
-        view.layout["yaxis"] |= {"type": "log", "dtick": 1}
-    elif not holds:
+def _curves(record: Record, where: str, points: int) -> dict[str, list[_Curve]]:
+    spreads, curves = across_ranks(record, points, where), collections.defaultdict(list)
+    for metric in record.derived(all_metrics):
+        if drawn := spreads.get((metric.name, metric.attempt)):
+            end = last_step(record, metric.attempt) or 0
+            if metric.source in UNTIL_CHANGED and end > drawn[-1].step:
+                drawn.append(drawn[-1]._replace(step=end, first_step=end, last_step=end))
+            curves[metric.name].append(_Curve(metric, drawn))
+    return curves
+
+
+def _ranks_of(curves: list[_Curve]) -> list[int]:
+    return sorted(set().union(*(curve.metric.ranks for curve in curves)))
+
+
+def _single_ranks(
+    record: Record, curves: dict[str, list[_Curve]], points: int
+) -> dict[str, _Ranks]:
+    """Reads the ranks that stand out or are at fault, and then the lowest that have room."""
+    names = [name for name in curves if any(curve.metric.ranks[1:] for curve in curves[name])]
+    if not (names := names[:_METRICS_WITH_RANKS]):
+        return {}
+    ranks = {name: _ranks_of(curves[name]) for name in names}
+    standing = collections.defaultdict[str, list[int]](list)
+    if crowded := [name for name in names if len(ranks[name]) > _DRAWN_RANKS]:
+        found = rank_curves.standing_out(record, crowded, points, _DRAWN_RANKS)
+        for (name, _), odd in sorted(found.items(), reverse=True):  # the last attempt's first
+            standing[name] = list(dict.fromkeys([*standing[name], *odd]))[:_DRAWN_RANKS]
+    for name in names:
+        room = _RANK_VALUES // len(names) // sum(len(curve.spreads) for curve in curves[name])
+        if name in crowded:
+            wanted = dict.fromkeys([*standing[name], *at_fault(record), *ranks[name]])
+            ranks[name] = list(wanted)[: max(room, _DRAWN_RANKS)]
+    values = rank_curves.of_ranks(record, ranks, points)
+    differing = {}
+    for name in names:
+        by_attempt = {c.metric.attempt: values[name, c.metric.attempt] for c in curves[name]}
+        distinct = max(len(set(map(tuple, by_rank.values()))) for by_rank in by_attempt.values())
+        if distinct > 1 or standing[name]:  # else the mean says it all, as of a learning rate
+            differing[name] = _Ranks(by_attempt, standing[name])
+    return differing
+
+
+def _view(record: Record, curves: list[_Curve], ranks: _Ranks | None, other: list[_Curve]) -> View:
+    metric, all_ranks = curves[0].metric, _ranks_of(curves)
+    view = charts.over_steps(metric.name, {}, charts.label(metric.name))
+    captions = []
+    if ranks:
+        is_few = len(all_ranks) <= _DRAWN_RANKS
+        view.shown_ranks = all_ranks if is_few else sorted(ranks.standing_out)
+        if ranks.standing_out:
+            captions.append(agreeing(view.shown_ranks, "stands", "stand").capitalize() + " out.")
+        elif not is_few:
+            captions.append("No rank stands out.")
+    name = "mean" if ranks else printable(metric.name)
+    for curve in curves:
+        colour = "--ink" if view.shown_ranks else charts.COLOURS[0]
+        line = _line(curve, name, colour if curve is curves[-1] else "--soft", len(curves) > 1)
+        line.low = charts.rounded([spread.min for spread in curve.spreads])
+        line.high = charts.rounded([spread.max for spread in curve.spreads])
+        if all(spread.min == spread.max for spread in curve.spreads):
+            line.low = line.high = ()
+        if ranks:
+            by_rank = ranks.by_attempt[curve.metric.attempt].items()
+            line.ranks = {rank: _aligned(values, curve) for rank, values in by_rank}
+        view.lines.append(line)
+    if any(line.low for line in view.lines):
+        captions.append("The band is the range over all ranks, and over the steps of a point.")
+    for curve in other:
+        view.lines.append(_line(curve, "other run", "--warning", len(other) > 1))
+        view.lines[-1].dashed = True
+    view.caption, view.marks = " ".join(captions), _marks(record, curves)
+    finite = [s for curve in curves for s in curve.spreads if math.isfinite(s.min)]
+    if finite and wants_log_scale(min(s.min for s in finite), max(s.max for s in finite)):
+        view.layout["yaxis"]["type"] = "log"
+    if metric.source not in UNTIL_CHANGED:
         view.layout["yaxis"]["rangemode"] = "normal"
     return view
 
 
-def _traces(spreads: list[Spread], label: str, colour: str, holds: bool) -> list[dict[str, Any]]:
-    """`holds` is for a series that is recorded only when it changes."""
-    shape = "hv" if holds else "linear"
-
-    def trace(field: str, name: str, width: int) -> dict[str, Any]:
-        values = (getattr(spread, field) for spread in spreads)
-        return {
-            "name": name,
-            "x": [spread.step for spread in spreads],
-            "y": [float(f"{value:.5g}") if math.isfinite(value) else None for value in values],
-            "mode": "lines+markers" if width and len(spreads) < 30 else "lines",
-            "line": {"color": colour, "width": width, "shape": shape},
-            "showlegend": bool(width),
-        }
-
-    band = trace("max", "highest", 0) | {"fill": "tonexty"}
-    return [trace("min", "lowest", 0), band, trace("mean", charts.label(label), 2)]
+def _line(curve: _Curve, name: str, colour: str, names_attempt: bool) -> Line:
+    spreads = curve.spreads
+    line = Line(
+        f"{name}, attempt {curve.metric.attempt}" if names_attempt else name,
+        colour,
+        [spread.step for spread in spreads],
+        charts.with_words([spread.mean for spread in spreads]),
+        holds=curve.metric.source in UNTIL_CHANGED,
+    )
+    if any(spread.first_step < spread.last_step for spread in spreads):
+        line.spans = [(spread.first_step, spread.last_step) for spread in spreads]
+    return line
 
 
-def _marks(marks: list[_Mark], spreads: list[Spread]) -> dict[str, Any]:
-    steps = [spread.step for spread in spreads]
-    middle = (min(steps) + max(steps)) / 2
-    by_step: dict[int, _Mark] = {}
+def _aligned(values: list[tuple[int, float]], curve: _Curve) -> list[float | str | None]:
+    """Gives a rank's value at each point of the mean's line, or None where it has none."""
+    ends = [spread.last_step for spread in curve.spreads]
+    aligned: list[float | None] = [None] * len(ends)
+    for step, value in values:
+        aligned[bisect.bisect_left(ends, step)] = value
+    if curve.metric.source in UNTIL_CHANGED:
+        for place in range(1, len(aligned)):
+            if aligned[place] is None:
+                aligned[place] = aligned[place - 1]
+    return charts.with_words(aligned)
+
+
+def _marks(record: Record, curves: list[_Curve]) -> list[Mark]:
+    """Keeps one mark at a step: a finding's before the others."""
+    label = "{0.code}, attempt {0.attempt}" if len(record.manifest.attempts) > 1 else "{0.code}"
+    found = (finding for finding in diagnose(record) if finding.severity != NOTE)
+    marks = [Mark(f.step, label.format(f), "--error") for f in found if f.step is not None]
+    del marks[_MOST_FINDINGS:]
+    bad = (s.step for curve in curves for s in curve.spreads if not math.isfinite(s.mean))
+    if (first_bad := next(bad, None)) is not None:
+        marks.append(Mark(first_bad, "not finite", "--error"))
+    for metric, _ in curves:
+        words = [f"restart {metric.attempt}"] if metric.attempt else []
+        if metric.attempt in record.derived(checkpoints.origins):
+            words.append("resumed")
+        if words:
+            marks.append(Mark(metric.first_step, ", ".join(words), "--soft"))
+    by_step: dict[int, Mark] = {}
     for mark in marks:
-        by_step.setdefault(mark[0], mark)
-    shapes, labels = [], []
-    for place, (step, text, colour) in enumerate(by_step.values()):
-        line = {"color": colour, "width": 1, "dash": "dot"}
-        shapes.append(
-            {
-                "type": "line",
-                "x0": step,
-                "x1": step,
-                "y0": 0,
-                "y1": 1,
-                "yref": "paper",
-                "line": line,
-            }
-        )
-        side = "left" if step < middle else "right"  # so that the label stays inside the chart
-        where = {"x": step, "y": 0.92 - 0.09 * place, "yref": "paper", "xanchor": side}
-        look = {"showarrow": False, "font": {"color": colour}, "bgcolor": "--card", "opacity": 0.9}
-        labels.append(where | look | {"text": text, "yanchor": "top"})
-    return {"shapes": shapes, "annotations": labels}
+        by_step.setdefault(mark.step, mark)
+    return list(by_step.values())[:_MOST_MARKS]

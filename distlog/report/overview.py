@@ -6,14 +6,16 @@ import shlex
 import msgspec
 
 from distlog.analysis import wording
-from distlog.analysis.findings import diagnose
+from distlog.analysis.findings import CLEAR, UNKNOWN, diagnose, examine
 from distlog.analysis.findings.finding import ERROR, NOTE, Finding
+from distlog.analysis.layout import axes
+from distlog.analysis.layout.throughput import throughput
 from distlog.analysis.plans import current_plan
 from distlog.analysis.record import Record
 from distlog.analysis.summary import Summary
 from distlog.analysis.timing import split
 from distlog.events.ranks import format_ranks
-from distlog.report.blocks import Block, Section, cut, facts, fit
+from distlog.report.blocks import Block, Row, Section, cut, facts, fit
 
 _FINDINGS_BYTES = 300_000
 _MOST_EVIDENCE, _MOST_HOSTS = 20, 16
@@ -37,12 +39,26 @@ def section(record: Record, summary: Summary) -> Section:
     blocks: list[Block] = [
         Findings(*_verdict(summary, found), kept),
         Tiles(_tiles(record, summary, found)),
-        facts(_details(summary), folded="Command, hosts and versions"),
     ]
+    model = [("Model", ", ".join(summary.models)), ("Layout", axes.of_last_attempt(record).text)]
+    if (known := facts(model)).pairs:
+        blocks.append(known)
+    blocks.append(facts(_details(summary), folded="Command, hosts and versions"))
     made = Section("findings", "Findings", blocks=blocks)
+    _add_checks(made, record)
     if kept != found:
         made.left_out.append("Long findings are cut. `distlog doctor` prints them whole.")
     return made
+
+
+def _add_checks(made: Section, record: Record) -> None:
+    """Lists what `doctor` does: what each clear check compared, and why the others are unknown."""
+    checked = record.derived(examine).checked
+    clear = [Row([c.code, CLEAR, cut(c.compared)]) for c in checked if c.compared]
+    unknown = [Row([c.code, "not checked", cut(c.reason)]) for c in checked if c.outcome == UNKNOWN]
+    title = f"Checks: {len(clear)} clear, {len(unknown)} not checked"
+    columns = ["Check", "Outcome", "What it compared, or why it could not"]
+    made.add_grid(title, columns, clear + unknown, command="distlog doctor", folded=True)
 
 
 def _tiles(record: Record, summary: Summary, findings: list[Finding]) -> list[tuple[str, str]]:
@@ -80,13 +96,16 @@ def _verdict(summary: Summary, findings: list[Finding]) -> tuple[str, str]:
 def headline_figures(record: Record, summary: Summary) -> dict[str, str]:
     """A figure that the run lacks is empty."""
     pace, sourced = split.of_last_attempt(record).median_step_ms, current_plan(record)
+    rates = throughput(record, record.manifest.attempts[-1].number)
     unfinished = "growing" if summary.status == "running" else "incomplete"
     return {
         "Ranks": f"{summary.world_size:,}",
         "Attempts": f"{summary.attempts:,}" if summary.attempts > 1 else "",
         "Duration": wording.duration(summary.duration_seconds),
         "Steps": f"{summary.steps:,}" if summary.steps else "",
-        "Mean step": f"{wording.number(pace)} ms" if pace else "",
+        "Median step": f"{wording.number(pace)} ms" if pace else "",
+        "Tokens a second": wording.number(tokens) if (tokens := rates.tokens_per_second) else "",
+        "MFU, estimated": f"{rates.mfu:.1%}" if rates.mfu else "",
         "Tables": f"{len(sourced.configs) + len(sourced.unsharded):,}" if sourced else "",
         "Record": "complete" if summary.complete else unfinished,
     }
@@ -98,7 +117,6 @@ def _details(summary: Summary) -> list[tuple[str, str]]:
         ("Command", shlex.join(summary.command)),
         ("Hosts", wording.listing(hosts, _MOST_HOSTS)),
         ("Exit codes", wording.exit_codes(summary.exit_codes)),
-        ("Model", ", ".join(summary.models)),
         ("Pipeline", ", ".join(dict.fromkeys(pipeline["name"] for pipeline in summary.pipelines))),
         ("Versions", ", ".join(" ".join(pair) for pair in summary.versions.items())),
         ("Events", f"{summary.events:,}"),

@@ -22,6 +22,7 @@ from distlog.report import (
     gpus,
     ids,
     layers,
+    loaders,
     log,
     metrics,
     overview,
@@ -32,7 +33,7 @@ from distlog.report import (
 )
 from distlog.report.blocks import Chart, to_json
 
-_SCRIPTS = ("elements.js", "charts.js", "tables.js", "log.js", "page.js")
+_SCRIPTS = ("elements.js", "charts.js", "lines.js", "readout.js", "tables.js", "log.js", "page.js")
 
 
 def render(record: Record, against: Record | None = None) -> bytes:
@@ -41,9 +42,10 @@ def render(record: Record, against: Record | None = None) -> bytes:
         overview.section(record, summary),
         collectives.section(record),
         comparison.section(against, record) if against else None,
-        metrics.section(record),
+        metrics.section(record, against),
         layers.section(record),
         timing.section(record),
+        loaders.section(record),
         gpus.section(record),
         plan.section(record, sourced) if sourced else None,
         ranks.section(sourced.plan) if sourced else None,

@@ -36,7 +36,8 @@ def _memory(totals: list[RankTotal], on_gpu: bool) -> Chart | None:
         "estimated": [total.estimated_device_bytes for total in totals],
         "allocated": [total.allocated_device_bytes for total in totals],
     }
-    used = [max(a or 0, b or 0) for a, b in zip(*series.values(), strict=True)]
+    is_measured = any(series["allocated"])
+    used = [amount or 0 for amount in series["allocated" if is_measured else "estimated"]]
     if not any(used):
         return None
     ranks, peak = [total.rank for total in totals], max(used)
@@ -49,9 +50,9 @@ def _memory(totals: list[RankTotal], on_gpu: bool) -> Chart | None:
     }
     unit, scale = byte_unit(peak)
     views = [charts.by_rank("Tables", ranks, series, unit, scale=scale)]
-    caption = f"Rank {fullest.rank} holds most: {size(peak)} of tables" + (
-        " in HBM" if on_gpu else ""
-    )
+    holds = "holds" if is_measured else "is estimated to hold"
+    where = " in HBM" if on_gpu else ""
+    caption = f"Rank {fullest.rank} {holds} most: {size(peak)} of tables{where}"
     if capacity := min(
         filter(None, [fullest.capacity_bytes, fullest.device_memory_bytes]), default=0
     ):

@@ -2,29 +2,23 @@
 
 import collections
 
+from distlog.analysis.layout import traffic
+from distlog.analysis.layout.throughput import throughput
 from distlog.analysis.record import Record
-from distlog.analysis.timing import (
-    checkpoints,
-    lost_time,
-    memory,
-    split,
-    step_phases,
-    stretches,
-    wording,
-)
+from distlog.analysis.timing import checkpoints, lost_time, split, step_phases, stretches, wording
 from distlog.analysis.timing.goodput import goodput
-from distlog.analysis.timing.memory import Peaks
 from distlog.analysis.timing.split import SHOWN_PARTS, RankTime, Split
 from distlog.analysis.timing.wording import span
 from distlog.analysis.training.steps import phases_text
-from distlog.analysis.wording import byte_unit, number, size
+from distlog.analysis.wording import number, size
 from distlog.events.ranks import format_ranks
-from distlog.report import charts
+from distlog.report import charts, memory
 from distlog.report.blocks import Chart, Row, Section, View, cut, facts, figure
 
-_PERIODS, _MOST_POINTS, _DRAWN_RANKS, _MOST_PHASES = 60, 300, 4, 5
+_PERIODS, _MOST_PHASES = 60, 5
 _COMMAND = "distlog perf --all"
 _CAUSE_COLUMNS = ["Cause", "Share", "Step without it", "Waited for"]
+_AXIS_COLUMNS = ["Axis", "Size", "Waited", "Share", "Bytes"]
 _RANK_COLUMNS = ["Rank", "Steps", "Median", "95th percentile", "Slowest", "Samples a second"]
 # In every chart in this order, which gives each part one colour.
 DRAWN_PARTS = (*SHOWN_PARTS[1:], SHOWN_PARTS[0])
@@ -32,7 +26,8 @@ DRAWN_PARTS = (*SHOWN_PARTS[1:], SHOWN_PARTS[0])
 
 def section(record: Record) -> Section:
     found, made = split.of_last_attempt(record), Section("time", "Time and memory")
-    if not found.ranks:
+    if not found.ranks:  # the ranks may have been killed before they recorded their time
+        made.blocks += filter(None, [memory.chart(record, found.attempt)])
         return made
     pace, kept = wording.pace(found), goodput(record)
     leads = [f"A step takes {pace}."] if pace else []
@@ -44,7 +39,9 @@ def section(record: Record) -> Section:
         made.add_grid(wording.lost_title(lost), _CAUSE_COLUMNS, causes, command=_COMMAND)
     is_divided = stretches.is_divided(record)
     origin = record.derived(checkpoints.origins).get(found.attempt)
-    told = [("Resumed from", origin.text if origin else "")]
+    costs, rates = traffic.costs(record, found.attempt), throughput(record, found.attempt)
+    told = [(name[0].upper() + name[1:], text) for name, text in wording.rates(rates)]
+    told += [("Pipeline", wording.bubble(costs)), ("Resumed from", origin.text if origin else "")]
     told.append(("Kept", wording.kept(kept) if is_divided and kept and kept.has_losses else ""))
     if (known := facts(told)).pairs:
         made.blocks.append(known)
@@ -52,7 +49,9 @@ def section(record: Record) -> Section:
     views = _split_views(record, found) if is_divided and stepped else []
     if views := views + _phases(step_phases.by_rank(record, found.attempt)):
         made.blocks.append(Chart("The split of time", "", views))
-    made.blocks += filter(None, [_memory(record, found.attempt)])
+    made.blocks += filter(None, [memory.chart(record, found.attempt)])
+    axes = map(_axis_row, costs)
+    made.add_grid("Communication in a step, by axis", _AXIS_COLUMNS, axes, command=_COMMAND)
     lines = (
         Row([one.line, one.part, figure(one.ms, span), cut(format_ranks(one.ranks), 60)])
         for one in found.lines
@@ -69,6 +68,12 @@ def section(record: Record) -> Section:
 def _cause_row(cause: lost_time.Cause) -> Row:
     name, share, without, ranks = wording.lost_row(cause)
     return Row([name, (share, cause.share_of_step), (without, cause.step_without_ms), ranks])
+
+
+def _axis_row(cost: traffic.AxisCost) -> Row:
+    name, *texts = wording.axis_row(cost)
+    values = (cost.size, cost.waited_ms_per_step, cost.share_of_step, cost.bytes_per_step)
+    return Row([name, *zip(texts, values, strict=True)])
 
 
 def _rank_row(one: RankTime) -> Row:
@@ -117,24 +122,3 @@ def _phases(by_rank: dict[int, split.Spent]) -> list[View]:
         f" to the mean. {phases_text(names)}"
     )
     return [view]
-
-
-def _memory(record: Record, attempt: int) -> Chart | None:
-    peaks = memory.peaks(record, attempt)
-    views = [_memory_view(record, attempt, name, peaks) for name in memory.highest(peaks)]
-    views = [view for view in views if any(len(trace["x"]) > 1 for trace in view.data)]
-    caption = f"Peaks: {wording.peak_memory(peaks)}."
-    if len(peaks) > _DRAWN_RANKS:
-        caption += f" The {_DRAWN_RANKS} highest ranks are drawn."
-    return Chart("Memory over the steps", caption, views) if views else None
-
-
-def _memory_view(record: Record, attempt: int, name: str, peaks: list[Peaks]) -> View:
-    field = memory.SIZES[name]
-    highest = sorted(peaks, key=lambda one: -(getattr(one, field) or 0))[:_DRAWN_RANKS]
-    unit, scale = byte_unit(getattr(highest[0], field))
-    drawn: dict[str, charts.Points] = {}
-    for rank, points in memory.points(record, attempt, ",".join(str(p.rank) for p in highest)):
-        sizes = [(p.step, (getattr(p, field) or 0) / scale) for p in points if p.step is not None]
-        drawn[f"rank {rank}"] = list(charts.thinned(sizes, _MOST_POINTS, lambda point: point[1]))
-    return charts.over_steps(name[0].upper() + name[1:], drawn, unit)

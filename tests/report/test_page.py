@@ -332,14 +332,16 @@ def test_tensors_are_pooled_and_open_at_the_first_nan_and_back_leaves_no_control
         assert "NaN or infinity" in drawn
         expect(page.locator("#tensors tr", has_text="joined")).to_contain_text("3")
 
-        controls = page.locator("select, input")
+        controls = page.locator(".chart :is(select, input)")
         at_first = controls.evaluate_all("all => all.map(control => control.value)")
         page.get_by_label("Search").fill("no line has this")
         page.get_by_label("Level").select_option(label="Error and up")
         page.get_by_label("Statistics by step", exact=True).select_option(index=1)
         page.goto("about:blank")
         page.go_back()
-        expect(texts(page).first).to_have_text("watching")
+        expect(page.get_by_label("Search")).to_have_value("no line has this")
+        expect(page.get_by_label("Level")).to_have_value("40")
+        expect(page.locator(".divider")).to_have_text("No line matches.")
         assert plotted(chart(page, "Statistics by step")) == drawn
         assert controls.evaluate_all("all => all.map(control => control.value)") == at_first
 
@@ -348,7 +350,7 @@ def test_markup_stays_text_everywhere(tab, real):
     with opened(tab, report(real["markup"], "--against", real["row_wise"])) as page:
         page.get_by_role("button", name=MARKUP).click()
         places = "h1", ".finding summary", ".map th", ".details dd", "#changes td", "option"
-        for place in (*places, "#tensors td", ".legendtext", ".line .text"):
+        for place in (*places, "#tensors td", ".legend .key", ".line .text"):
             expect(page.locator(place, has_text=MARKUP).first).to_be_attached()
         expect(page.locator("#x, img")).to_have_count(0)
 

@@ -33,7 +33,9 @@ class Figure(msgspec.Struct, kw_only=True):
     after: float | None
     noise: float | None = None  # in the figure's own unit
     is_within_noise: bool | None = None
-    step: int | None = None  # at which a metric is compared
+    # A metric is compared by its mean over these steps.
+    first_step: int | None = None
+    step: int | None = None
 
 
 class Speed(msgspec.Struct, kw_only=True):
@@ -45,11 +47,13 @@ class Speed(msgspec.Struct, kw_only=True):
     is_within_noise: bool
 
     def sentence(self, second_run: str = "B") -> str:
-        way = "slower" if self.slower_by > 0 else "faster"
+        way, amount = ("slower", "more") if self.slower_by > 0 else ("faster", "less")
+        takes = f"{abs(self.slower_by):.1%} {amount} time"
+        if self.slower_by >= 1:
+            takes = f"{1 + self.slower_by:,.1f} times as long"
         verdict = "within" if self.is_within_noise else "beyond"
-        share = self.slower_by if self.slower_by > 0 else self.before_ms / self.after_ms - 1
         return (
-            f"On average, {second_run} is {share:.1%} {way} for each {self.per}, which is"
+            f"On average, {second_run} is {way}: each {self.per} takes {takes}, which is"
             f" {verdict} the runs' own noise of {self.noise:.1%}."
         )
 
@@ -213,23 +217,35 @@ def _curves(record: Record) -> dict[str, list[Spread]]:
 
 
 def _metric(name: str, before: list[Spread], after: list[Spread], holds: bool) -> Figure:
-    """Compares at the last step that both runs reached."""
-    ends = [side[-1].step for side in (before, after) if side]
-    step = max(ends) if holds else min(ends)
-    (old, noise_a), (new, noise_b) = (_level(side, step, holds) for side in (before, after))
-    figure = Figure(name=name, before=old, after=new, step=None if holds else step)
+    """Compares the last steps that both runs reached, or the last values of what `holds`."""
+    if holds:
+        first, step, sides = None, None, [before[-1:], after[-1:]]
+    else:
+        first, step = _last_shared_steps([side for side in (before, after) if side])
+        sides = [[s for s in side if first <= s.step <= step] for side in (before, after)]
+    (old, noise_a), (new, noise_b) = map(_level, sides)
+    figure = Figure(name=name, before=old, after=new, first_step=first, step=step)
     if old is not None and new is not None and math.isfinite(noise_a + noise_b + old + new):
         figure.noise = math.hypot(noise_a, noise_b)
         figure.is_within_noise = abs(new - old) <= figure.noise
     return figure
 
 
-def _level(curve: list[Spread], step: int, holds: bool) -> tuple[float | None, float]:
-    """Returns the mean of the last values up to `step`, and twice its standard error."""
-    values = [spread.mean for spread in curve if spread.step <= step]
-    if not values:
+def _last_shared_steps(curves: list[list[Spread]]) -> tuple[int, int]:
+    """Returns a first and a last step that hold each curve's last quarter, up to 20 values."""
+    last = min(curve[-1].step for curve in curves)
+    reached = [[spread for spread in curve if spread.step <= last] for curve in curves]
+    reached = [curve for curve in reached if curve]
+    tails = (curve[-min(max(len(curve) // 4, 1), _LAST_VALUES)] for curve in reached)
+    begun = max(curve[0].first_step for curve in reached)  # a resumed run begins late
+    return max(min(tail.first_step for tail in tails), begun), last
+
+
+def _level(spreads: list[Spread]) -> tuple[float | None, float]:
+    """Returns the mean over the steps, and twice its standard error."""
+    if not spreads:
         return None, 0
-    last = values[-1:] if holds else values[-min(max(len(values) // 4, 1), _LAST_VALUES) :]
-    jumps = [abs(x - y) for x, y in itertools.pairwise(last)]
-    noise = 2 * sum(jumps) / len(jumps) / math.sqrt(len(last)) if jumps else 0
-    return sum(last) / len(last), noise
+    steps = [max(spread.last_step - spread.first_step, 0) + 1 for spread in spreads]
+    mean = sum(spread.mean * n for spread, n in zip(spreads, steps, strict=True)) / sum(steps)
+    jumps = [abs(x.mean - y.mean) for x, y in itertools.pairwise(spreads)]
+    return mean, 2 * sum(jumps) / len(jumps) / math.sqrt(len(spreads)) if jumps else 0

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
+from distlog.analysis.layout import traffic
 from distlog.analysis.layout.throughput import Throughput
+from distlog.analysis.layout.traffic import AxisCost
 from distlog.analysis.timing import memory
 from distlog.analysis.timing.comparing import Comparison, Figure
 from distlog.analysis.timing.goodput import KEPT, Goodput
 from distlog.analysis.timing.lost_time import NAMES, Cause, LostTime
 from distlog.analysis.timing.split import PAUSES, Split
-from distlog.analysis.wording import count, duration, number, size
+from distlog.analysis.wording import count, duration, metric_value, number, size
 from distlog.events.ranks import name_ranks
 
 UNDIVIDED = "An earlier release recorded this run, and did not divide its time."
@@ -65,6 +67,22 @@ def utilisation(rates: Throughput) -> str:
     return f"about {rates.mfu:.1%}, estimated as {rates.mfu_formula}" if rates.mfu else ""
 
 
+def rates(found: Throughput) -> list[tuple[str, str]]:
+    return [("batch", batch(found)), ("tokens", tokens(found)), ("MFU", utilisation(found))]
+
+
+def axis_row(cost: AxisCost) -> list[str]:
+    """Gives the axis, its ranks, the wait in a step, that wait's share, and the bytes."""
+    waited = [span(cost.waited_ms_per_step), f"{cost.share_of_step:.1%}"]
+    return [cost.axis, str(cost.size or "-"), *waited, size(cost.bytes_per_step)]
+
+
+def bubble(costs: list[AxisCost]) -> str:
+    if (share := traffic.bubble(costs)) is None:
+        return ""
+    return f"The pipeline's bubble takes {share:.0%} of the mean stage's step."
+
+
 def kept(goodput: Goodput) -> str:
     rest = {name: ms for name, ms in goodput.spent_ms.items() if ms > goodput.wall_ms / 200}
     rest.pop(KEPT, None)
@@ -102,15 +120,16 @@ def compared(comparison: Comparison) -> dict[str, list[list[str]]]:
             *(row(f"{f.name} in all", f, span) for f in comparison.spent_ms if f.name in PAUSES),
         ],
         "Peak": [row(f"{f.name} memory", f, size) for f in comparison.memory_bytes],
-        "Metrics": [
-            row(f.name if f.step is None else f"{f.name} at step {f.step}", f, _value)
-            for f in comparison.metrics
-        ],
+        "Metrics": [row(_metric_name(f), f, metric_value) for f in comparison.metrics],
     }
 
 
-def _value(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
+def _metric_name(figure: Figure) -> str:
+    if figure.step is None:
+        return figure.name
+    if figure.first_step == figure.step:
+        return f"{figure.name} at step {figure.step}"
+    return f"{figure.name}, mean of steps {figure.first_step}-{figure.step}"
 
 
 def _change(figure: Figure) -> str:

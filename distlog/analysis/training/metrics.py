@@ -116,10 +116,16 @@ class Spread(NamedTuple):
     mean: float  # not finite if any value is not
     min: float
     max: float
+    # The steps that it covers. `step` is the last, or else the first whose value is not finite.
+    first_step: int = 0
+    last_step: int = 0
 
 
 _FINITE_RANGE = """coalesce(min(min) FILTER (isfinite(value)), 'NaN'),
     coalesce(max(max) FILTER (isfinite(value)), 'NaN')"""
+# The weights are scaled down, so that a sum of huge values stays finite.
+MEAN_OF_SPAN = """coalesce(
+    arg_min(value, place) FILTER (NOT isfinite(value)), weighted_avg(value, count / pow(2, 40)))"""
 
 
 def all_metrics(record: Record, where: str = "true") -> list[Metric]:
@@ -154,6 +160,14 @@ def each_series(record: Record, where: str = "true") -> Iterator[MetricSeries]:
         yield MetricSeries._make([*key, [Window._make(row[4:]) for row in rows]])
 
 
+def in_spans(most: int, where: str) -> str:
+    """Selects rows of metrics, with their `span`: one of at most so many equal spans of steps."""
+    return f"""(SELECT *, (step - start) // width AS span FROM (FROM metrics WHERE {where}) JOIN (
+        SELECT name, attempt, min(step) AS start, (max(step) - start) // {most} + 1 AS width
+        FROM metrics WHERE {where} GROUP BY name, attempt
+    ) USING (name, attempt))"""
+
+
 def across_ranks(
     record: Record, most: int, where: str = "true"
 ) -> dict[tuple[str, int], list[Spread]]:
@@ -163,16 +177,8 @@ def across_ranks(
     """
     query = f"""
         SELECT name, attempt, coalesce(min(first_step) FILTER (NOT isfinite(value)), max(step)),
-            coalesce(
-                arg_min(value, place) FILTER (NOT isfinite(value)),
-                -- The weights are scaled down, so that a sum of huge values stays finite.
-                weighted_avg(value, count / pow(2, 40))
-            ), {_FINITE_RANGE}
-        FROM (FROM metrics WHERE {where}) JOIN (
-            SELECT name, attempt, min(step) AS start, (max(step) - start) // {most} + 1 AS width
-            FROM metrics WHERE {where} GROUP BY name, attempt
-        ) USING (name, attempt)
-        GROUP BY name, attempt, (step - start) // width ORDER BY min(step)"""
+            {MEAN_OF_SPAN}, {_FINITE_RANGE}, min(first_step), max(step)
+        FROM {in_spans(most, where)} GROUP BY name, attempt, span ORDER BY min(step)"""
     spreads = collections.defaultdict(list)
     for name, attempt, *figures in record.select(METRICS, query):
         spreads[name, attempt].append(Spread(*figures))

@@ -43,6 +43,34 @@ class ShortEvaluation(NamedTuple):
     site: str | None
 
 
+class Pass(NamedTuple):
+    """The same pass of the same loop, over the ranks that made it."""
+
+    attempt: int
+    step: int  # the first that could use one of its batches
+    site: str | None
+    number: int
+    use: str | None
+    ranks: int
+    fewest_batches: int | None  # this and the next two are of the ranks that ended it
+    most_batches: int | None
+    steps: int | None
+    ending: str | None  # None if some rank never ended it
+    waited_ms: float  # for its first batch, on the rank that waited longest
+
+
+def latest_passes(record: Record, most: int) -> list[Pass]:
+    """Returns the latest first."""
+    query = f"""SELECT attempt, min(step), min(site), number, max(use), count(DISTINCT rank),
+            min(batches) FILTER (has_ended), max(batches) FILTER (has_ended),
+            max(steps) FILTER (has_ended), if(bool_and(has_ended), max(ending), NULL),
+            max(start_ms + first_batch_ms)
+        FROM (SELECT *, ending IS NOT NULL AS has_ended FROM passes)
+        GROUP BY attempt, loop, number
+        ORDER BY attempt DESC, min(step) DESC, min(serial) DESC LIMIT {most}"""
+    return [Pass(*row) for row in record.select(PASSES, query)]
+
+
 def short_evaluation(record: Record, attempt: int) -> ShortEvaluation | None:
     """Ranks may rightly evaluate unequal shares. It matters only where the job failed there."""
     query = f"""WITH of_attempt AS (FROM passes WHERE attempt = {attempt}),

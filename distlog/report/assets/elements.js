@@ -19,6 +19,25 @@ function counted(amount, noun) {
   return `${thousands(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 }
 
+/** "0-3,8" as [[0, 3], [8, 8]], or null if the text is no set of ranks or steps. */
+function spansIn(text) {
+  const parts = text.replace(/\s*-\s*/g, "-").split(/[,\s[\]]+/).filter(Boolean);
+  const matches = parts.map((part) => /^(\d+)(?:-(\d*))?$/.exec(part));
+  if (matches.includes(null)) return null;
+  const spans = matches.map(([, low, high]) => [+low, high === "" ? Infinity : +(high ?? low)]);
+  return spans.every(([low, high]) => low <= high) ? spans : null;
+}
+
+/** Ascending numbers as "0-3,8". */
+function spansText(numbers) {
+  const spans = [];
+  for (const number of numbers) {
+    if (spans.at(-1)?.[1] === number - 1) spans.at(-1)[1] = number;
+    else spans.push([number, number]);
+  }
+  return spans.map(([low, high]) => (low === high ? low : `${low}-${high}`)).join(",");
+}
+
 /** Calls `choose` with the index of each option that is picked from the card's switch. */
 function onSwitch(card, choose) {
   const control = card.querySelector(".switch");
@@ -64,5 +83,7 @@ function pager(size, draw) {
       go(0);
     },
     centre: (index) => go(index - size / 2),
+    start: () => start,
+    go,
   };
 }

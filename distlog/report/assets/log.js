@@ -1,14 +1,5 @@
 const LINES_A_PAGE = 200;
 
-/** "0-3,8" as [[0, 3], [8, 8]], or null if the text is no set of ranks. */
-function rankSpans(text) {
-  const parts = text.replace(/\s*-\s*/g, "-").split(/[,\s[\]]+/).filter(Boolean);
-  const matches = parts.map((part) => /^(\d+)(?:-(\d*))?$/.exec(part));
-  if (matches.includes(null)) return null;
-  const spans = matches.map(([, low, high]) => [+low, high === "" ? Infinity : +(high ?? low)]);
-  return spans.every(([low, high]) => low <= high) ? spans : null;
-}
-
 /** The ranks that are in both sets of spans, one by one. */
 function* commonRanks(spans, others) {
   for (const [low, high] of spans) {
@@ -42,6 +33,7 @@ function logLine(line, wanted, showAround) {
   ranks.title = line.ranks;
   const clock = new Date(line.us / 1000 + line.zone * 1000).toISOString().slice(-13, -1);
   const button = { type: "button", title: "Show the lines around it", onclick: showAround };
+  button.tabIndex = -1; // the arrow keys reach it, so that Tab leaves the log at once
   return element(
     "div",
     { className: `line ${tone}` },
@@ -57,13 +49,14 @@ function setUpLog(card) {
   const block = dataOf(card);
   const lines = block.lines.map((fields) => {
     const [number, us, zone, attempt, ranks, step, level, levelno, text, delays] = fields;
-    const spans = rankSpans(ranks) ?? [];
+    const spans = spansIn(ranks) ?? [];
     return { number, us, zone, attempt, ranks, step, level, levelno, text, delays, spans };
   });
   const box = card.querySelector(".lines");
-  const caveat = card.querySelector(".note");
-  const [text, ranks, level] = card.querySelectorAll("[name]");
-  const isFiltered = () => text.value || rankSpans(ranks.value)?.length || +level.value;
+  const [landing, caveat] = card.querySelectorAll(".note");
+  const controls = [...card.querySelectorAll("[name]")];
+  const [text, ranks, level, step] = controls;
+  const isFiltered = () => text.value || spansIn(ranks.value)?.length || +level.value;
   const divider = (words) => element("div", { className: "divider" }, words);
   let found = [];
   let sought = null; // the number of the line that the reader was led to
@@ -76,10 +69,11 @@ function setUpLog(card) {
       if (block.attempts > 1 && (line === page[0] || line.attempt !== previous.attempt)) {
         box.append(divider(`attempt ${line.attempt}`));
       }
-      box.append(logLine(line, text.value, isFiltered() ? () => showAround(line) : null));
+      box.append(logLine(line, text.value, isFiltered() ? () => visit(showAround, line) : null));
       box.lastChild.classList.toggle("sought", line.number === sought);
       previous = line;
     }
+    box.querySelector("button")?.setAttribute("tabindex", 0);
     box.scrollTop = 0;
   });
 
@@ -99,8 +93,9 @@ function setUpLog(card) {
   }
 
   function show() {
-    const [wanted, spans] = [text.value.toLowerCase(), rankSpans(ranks.value)];
+    const [wanted, spans] = [text.value.toLowerCase(), spansIn(ranks.value)];
     sought = null;
+    tell("");
     ranks.setAttribute("aria-invalid", !spans);
     caveat.hidden = !spans || hasOwnTimes(spans);
     if (!spans) return pages.show([], () => "Write ranks as 1 or 0-3,8, the lower one first.");
@@ -115,8 +110,12 @@ function setUpLog(card) {
     pages.show(found, status);
   }
 
+  function tell(words) {
+    [landing.textContent, landing.hidden] = [words, !words];
+  }
+
   function filterBy(chosenRanks) {
-    [text.value, ranks.value, level.value] = ["", chosenRanks, "0"];
+    [text.value, ranks.value, level.value, step.value] = ["", chosenRanks, "0", ""];
     show();
   }
 
@@ -130,22 +129,97 @@ function setUpLog(card) {
   function showAround(line) {
     filterBy("");
     leadTo(line);
-    box.focus({ preventScroll: true });
   }
 
-  /** Leads to how these ranks ended. A line that stands alone is shown among the other ranks'. */
-  function showEnd(link) {
-    filterBy(link.dataset.ranks);
-    const own = found.filter((line) => line.attempt === +link.dataset.attempt);
+  /** Leads to the first line of a step, in the last attempt that made it, or else to the nearest. */
+  function goToStep(wanted, among = found) {
+    const stepped = among.filter((line) => line.step !== null);
+    if (!stepped.length) return tell("None of these lines has a step.");
+    const distance = (line) => Math.abs(line.step - wanted);
+    const isBetter = (a, b) => (distance(b) - distance(a) || a.attempt - b.attempt) > 0;
+    const best = stepped.reduce((kept, line) => (isBetter(line, kept) ? line : kept));
+    leadTo(best);
+    if (distance(best)) tell(`No line here is of step ${wanted}. The nearest is of step ${best.step}.`);
+  }
+
+  function followControls() {
+    show();
+    const typed = step.value.replaceAll(",", "").trim();
+    step.setAttribute("aria-invalid", !/^\d*$/.test(typed));
+    if (/^\d+$/.test(typed)) goToStep(+typed);
+  }
+
+  /** Leads to how a finding's ranks ended, or else to all ranks' lines at its step. */
+  function showFinding({ dataset }) {
+    const inAttempt = () => found.filter((line) => line.attempt === +dataset.attempt);
+    filterBy(dataset.ranks ?? "");
+    const own = dataset.ranks ? inAttempt() : [];
     const last = own.findLast((line) => line.levelno >= 40) ?? own.at(-1);
-    if (last) (own.length > 1 ? leadTo : showAround)(last);
+    // A line that stands alone is shown among the other ranks'.
+    if (last) return (own.length > 1 ? leadTo : showAround)(last);
+    filterBy("");
+    const others = inAttempt().length ? inAttempt() : found;
+    if (dataset.step && others.some((line) => line.step !== null)) goToStep(+dataset.step, others);
+    else if (others.length) leadTo(others.at(-1));
+    if (dataset.ranks) {
+      const whose = `${/[-,]/.test(dataset.ranks) ? "ranks" : "rank"} ${dataset.ranks}`;
+      const where = block.attempts > 1 ? ` in attempt ${dataset.attempt}` : "";
+      const holder = block.total > lines.length ? "This report" : "The log";
+      tell(`${holder} has no line of ${whose}${where}. These are the other lines.`);
+    }
+  }
+
+  // The browser's history keeps what the reader looks at, so that Back returns to it.
+  const state = () => ({
+    values: controls.map((control) => control.value),
+    start: pages.start(),
+    scrolled: box.scrollTop,
+    sought,
+  });
+  const remember = () => history.replaceState(state(), "");
+
+  function recall() {
+    const earlier = history.state;
+    if (!earlier) return remember();
+    controls.forEach((control, at) => (control.value = earlier.values[at]));
+    show();
+    sought = earlier.sought;
+    pages.go(earlier.start);
+    box.scrollTop = earlier.scrolled;
+  }
+
+  function visit(lead, target) {
+    remember();
+    history.pushState(null, "", "#log");
+    lead(target);
+    remember();
+    box.focus({ preventScroll: true });
   }
 
   for (const link of document.querySelectorAll(".to-log")) {
     link.hidden = false;
-    link.onclick = () => showEnd(link);
+    link.onclick = (event) => {
+      event.preventDefault();
+      visit(showFinding, link);
+      card.closest("section").scrollIntoView();
+    };
   }
-  card.querySelector(".filters").addEventListener("input", show);
-  card.append(pages.bar);
+  box.addEventListener("keydown", (event) => {
+    const sibling = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (!sibling || event.target === box) return;
+    const buttons = [...box.querySelectorAll("button")];
+    const next = buttons[buttons.indexOf(event.target) + sibling] ?? event.target;
+    [event.target.tabIndex, next.tabIndex] = [-1, 0];
+    next.focus();
+    event.preventDefault();
+  });
+  card.querySelector(".filters").addEventListener("input", () => {
+    followControls();
+    remember();
+  });
+  pages.bar.addEventListener("click", remember);
+  addEventListener("popstate", recall);
+  box.before(pages.bar);
   show();
+  recall();
 }

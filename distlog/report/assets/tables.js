@@ -88,7 +88,6 @@ function setUpGrid(card) {
     element("button", { type: "button", onclick: (e) => sortBy(at, e.target.parentNode) }, title);
   const titles = block.columns.map((title, at) => title && sorter(title, at));
   const frame = element("div", { className: "scroll" }, table(titles, classes, body));
-  frame.classList.toggle("few", titles.length <= 4);
   card.append(...(block.rows.length > ROWS_A_PAGE ? [search, frame, pages.bar] : [frame]));
   show();
 }
