@@ -116,7 +116,7 @@ def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything
     def cell(change: RankChange, field: str, show: Any) -> str:
         old, new = show(change.before.get(field)), show(change.after.get(field))
         is_unknown_after = change.after and new == "-"
-        return new if old == new or is_unknown_after else f"{old} -> {new}"
+        return new if old == new or is_unknown_after or not change.before else f"{old} -> {new}"
 
     if len(changes) > SHOWN_RANKS and not everything:
         was_busiest = [rank.rank for rank in busiest_first(before)[:1]]

@@ -8,6 +8,7 @@ from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.balance import CLEARLY
 from distlog.analysis.plans.ignored import COLUMNS_STEP, own_enumerator
 from distlog.analysis.plans.shapes import Plan, total
+from distlog.analysis.plans.why import candidates_by_key
 from distlog.analysis.wording import listing
 from distlog.cli import terminal
 from distlog.cli.replan_times import expected_step_ms, reached_text, step_text
@@ -74,8 +75,12 @@ def print_outcome(recorded: SourcedPlan, result: Replanned, changes: Changes) ->
     elif abs(after - before) > 0.005:
         where = "The" if changes.keeps_job else "There, from the script's own plan, the"
         terminal.heading(f"{where} balance of lookups goes from {before:.2f} to {after:.2f}.")
-    else:
+    elif changes.keeps_job:
         terminal.heading(f"No gain: the balance stays {after:.2f}.")
+    else:
+        terminal.heading(
+            f"There the balance of lookups is {after:.2f}, as in the script's own plan."
+        )
     for line in _reasons(recorded, result):
         terminal.say(line, "  ")
 
@@ -113,19 +118,29 @@ def _reasons(recorded: SourcedPlan, result: Replanned) -> Iterator[str]:
         sizes = (f"{name} {share:.1%}" for name, share in result.sized_caches.items())
         yield f"The UVM caches are sized from the measured miss rates: {listing(sizes)}."
     if best.balance >= CLEARLY:
-        yield from _what_is_left(best.plan)
-    # Were all its ids to fall on the busiest rank, a lighter table would not clearly add to it.
-    least = (CLEARLY - 1) * max(rank.lookups or 0 for rank in best.plan.ranks)
-    heavy = {table.name for table in best.plan.tables if table.lookups >= least}
-    if guessed := [name for name in best.evenly_spread if name in heavy]:
+        yield from _what_is_left(best.replayed.sourced)
+    risky = _could_overload_a_rank(best.plan)
+    if guessed := [name for name in best.evenly_spread if name in risky]:
         yield (
             f"This assumes that the ids of {listing(guessed)} spread evenly over their rows. A run"
             " with DISTLOG_IDS=1 measures that."
         )
 
 
-def _what_is_left(plan: Plan) -> Iterator[str]:
+def _could_overload_a_rank(plan: Plan) -> set[str]:
+    """Returns the tables that would clearly worsen the balance if one shard got all their ids."""
+    loads = {rank.rank: rank.lookups or 0 for rank in plan.ranks}
+    limit = CLEARLY * max(loads.values())
+    return {
+        table.name
+        for table in plan.tables
+        if table.lookups + max(loads[s.rank] - (s.lookups or 0) for s in table.shards) >= limit
+    }
+
+
+def _what_is_left(sourced: SourcedPlan) -> Iterator[str]:
     """Names the table that has most of the busiest rank's lookups, if that table is too much."""
+    plan = sourced.plan
     busiest = max(plan.ranks, key=lambda rank: rank.lookups or 0).rank
     mean = total(plan.ranks, "lookups") / len(plan.ranks)
     held = [(s, table) for table in plan.tables for s in table.shards if s.rank == busiest]
@@ -144,3 +159,12 @@ def _what_is_left(plan: Plan) -> Iterator[str]:
             f"The imbalance that is left is {table.name}'s: {what} serves {times:.2f} times a"
             f" rank's mean lookups{', and no piece can be narrower' if is_finest else ''}."
         )
+        offer = candidates_by_key(sourced.call).get(table.key) if sourced.call else None
+        by_rows = (
+            [o.shard_count for o in offer.options if o.sharding_type == "row_wise"] if offer else []
+        )
+        if by_rows and pieces < by_rows[0] <= table.rows:
+            yield (
+                f"sharding_types=['row_wise'] would spread it over {by_rows[0]:,} ranks, for more"
+                " communication. The planner had that option, and did not take it."
+            )

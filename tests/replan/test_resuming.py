@@ -83,11 +83,13 @@ def goes_on_alike(model, optimizer, is_per_rank, expected):
         ("EXACT_SGD", False),
         ("EXACT_ADAGRAD", False),
         ("EXACT_ROWWISE_ADAGRAD", False),
+        ("EMAINPLACE_ROWWISE_ADAGRAD", False),
         ("EXACT_ADAGRAD", True),
     ],
 )
 def test_a_plan_has_obstacles_exactly_where_training_does_not_go_on_alike(name, is_per_rank):
-    optimizer = EmbOptimType[name]
+    if not (optimizer := EmbOptimType.__members__.get(name)):
+        pytest.skip(f"this FBGEMM has no {name}")
 
     def job(rank):
         outcomes = []
