@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from distlog.analysis.plans import SourcedPlan, shortfall
+from distlog.analysis.plans import SourcedPlan, replication, shortfall
 from distlog.analysis.plans.diff import moves, rank_changes
 from distlog.analysis.wording import count, listing, number, size
 from distlog.cli import replan_advice, replan_times, terminal
@@ -81,7 +81,7 @@ def command(
     if math.isnan(scale_rows * scale_width):
         raise click.BadParameter("expected a number", param_hint="--scale-rows or --scale-width")
     record = terminal.open_record(run)
-    recorded = choose(record, index)
+    recorded = replication.as_planned(choose(record, index))
     is_observed = bool(observed or save or override or fresh)
     override |= bool(recorded.given and recorded.given.file.override and is_observed)
     changes = Changes(
@@ -181,6 +181,8 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
             terminal.say("Nothing was knowingly replaced, so the record lacks one of its inputs.")
     if not changes.keeps_tables:
         terminal.say("The ids of a sample and the bytes of the dense part are the recorded ones.")
+    if recorded.plan.replication:
+        terminal.say("Under 2D sharding a plan is for one replica group, whose ranks count from 0.")
     for item in result.replaced:
         terminal.say(f"Replaced {item}.")
     if plan.error:

@@ -18,6 +18,7 @@ from distlog.analysis.findings.failed.resuming import add_checkpoints
 from distlog.analysis.findings.failed.short_evaluation import add_batch_counts
 from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Finding
 from distlog.analysis.findings.learning import rise_effects
+from distlog.analysis.findings.planning.checkpoint_advice import mind_checkpoints
 from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.merge.excerpt import Extent
@@ -70,6 +71,7 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
         ("NCCL's warnings", add_driver_notes),
         ("its evaluations", add_batch_counts),
         ("its checkpoints", add_checkpoints),
+        ("whether its checkpoints load under the advice", mind_checkpoints),
     ):
         try:
             add(record, findings)

@@ -1,12 +1,17 @@
 """Reads a plan's replica groups under 2D sharding, and what keeping them equal costs."""
 
 import statistics
+from typing import TypeVar
 
-from distlog.analysis.plans.shapes import Plan, Replication, SourcedPlan
+from msgspec.structs import replace
+
+from distlog.analysis.plans.shapes import Plan, RankTotal, Replication, Shard, SourcedPlan
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing, number, size
 from distlog.events.ranks import format_ranks, parse_ranks
 from distlog.events.tables import Sync, TwoDimensions
+
+R = TypeVar("R", Shard, RankTotal)
 
 
 def of_plan(record: Record, sourced: SourcedPlan) -> Replication | None:
@@ -30,6 +35,23 @@ def of_plan(record: Record, sourced: SourcedPlan) -> Replication | None:
     if syncs:
         found.syncs, found.batches_per_sync = syncs, round(batches / syncs, 2) or None
     return found
+
+
+def as_planned(sourced: SourcedPlan) -> SourcedPlan:
+    """Returns the first replica group, with its ranks numbered from 0, as its planner saw it."""
+    plan = sourced.plan
+    groups = plan.replication.groups if plan.replication else []
+    # The groups overlap where each module has its own, and then no one group has all tables.
+    if len(groups) < 2 or sum(map(len, groups)) != plan.world_size:
+        return sourced
+    local = {rank: place for place, rank in enumerate(groups[0])}
+
+    def renumbered(items: list[R]) -> list[R]:
+        return [replace(item, rank=local[item.rank]) for item in items if item.rank in local]
+
+    tables = [replace(table, shards=renumbered(table.shards)) for table in plan.tables]
+    group = replace(plan, world_size=len(local), tables=tables, ranks=renumbered(plan.ranks))
+    return sourced._replace(plan=group)
 
 
 def described(plan: Plan) -> list[tuple[str, str]]:
