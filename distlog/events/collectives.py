@@ -9,6 +9,7 @@ COLLECTIVES, CREATION, PAIR, ANY_SENDER = "collectives", "creation", "pair", "an
 SPLITS = "splits"  # the making of groups by splitting this one, in which all its ranks take part
 UNKNOWN_OP = "unknown"  # C++ issued it, and only the group's sequence number shows that
 UNKNOWN_PATTERN = -1
+DDP_REDUCTION = "DDP's reduction of gradients"  # a call site's issuer
 KNOWN_CALLERS = 3  # calls share a site if the user's line and this many of its callers are the same
 _BLOCKING_BACKENDS = ("gloo", "mpi")
 

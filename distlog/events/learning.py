@@ -98,6 +98,7 @@ class Epoch(Payload, kw_only=True):
     loader: int
     shuffles: bool
     order: list[int] = []  # a DistributedSampler's seed and epoch
+    divisions: list[int] = []  # into how many parts each sampler divides it, the outermost first
     site: str | None = None
 
 

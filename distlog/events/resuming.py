@@ -53,6 +53,7 @@ class TrainingState(Payload, kw_only=True):
     weights: list[Fingerprint] = []
     buffers: list[Fingerprint] = []
     moments: list[Fingerprint] = []  # each is named by its weight, a colon and its own key
+    copies: list[Fingerprint] = []  # some weights of the model's untrained copies, such as averages
     without_moments: list[str] = []  # weights whose optimizer has no state for them
     optimizers: list[str] = []  # their classes
     rates: dict[int, float] = {}  # by the optimizer's number

@@ -1,4 +1,4 @@
-"""This event says whether a job sets its gradients to zero between its updates."""
+"""These events say when a job sets its gradients to zero."""
 
 from typing import ClassVar
 
@@ -12,3 +12,13 @@ class Zeroing(Payload, kw_only=True):
     optimizer: str  # its class
     number: int  # optimizers are numbered in the order of their first updates
     is_kept: bool  # the passes for this update were added to the gradient of the update before
+
+
+class ThrownAway(Payload, kw_only=True):
+    """One line made all the passes of an update, and the gradients were zeroed between them."""
+
+    kind: ClassVar[str] = "torch.thrown_away"
+    optimizer: str  # its class
+    passes: int
+    lost_passes: int  # those before the last zeroing
+    site: str | None = None  # of the backward passes

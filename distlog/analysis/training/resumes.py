@@ -46,6 +46,10 @@ class State:
     def moments(self) -> Tensors:
         return gathered((event.data.moments, event.ranks) for event in self.events)
 
+    @cached_property
+    def copies(self) -> Tensors:
+        return gathered((event.data.copies, event.ranks) for event in self.events)
+
     @property
     def of_first_rank(self) -> TrainingState:
         return min(self.events, key=lambda event: min(event.ranks, default=0)).data

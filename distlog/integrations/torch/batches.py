@@ -42,9 +42,8 @@ class _Epochs:
         if loader not in self._loaders:
             self._loaders[loader], self._loader_count = self._loader_count, self._loader_count + 1
         event = Epoch(number=0, loader=self._loaders[loader], shuffles=shuffles)
-        event.site = stacks.own_line(sys._getframe())
-        # A subclass with an order of its own may draw it from anything.
-        if type(sampler).__iter__.__qualname__ == "DistributedSampler.__iter__":
+        event.site, event.divisions = stacks.own_line(sys._getframe()), _divisions(loader)
+        if _has_torchs_order(sampler):
             event.order = [int(sampler.seed), int(sampler.epoch)]
         self._begun, self._batches = (weakref.ref(iterator), event, iterator._num_yielded), 0
         self.is_wanted, self._patience = True, 1
@@ -66,6 +65,22 @@ class _Epochs:
             event.number, self._count = self._count, self._count + 1
             active().observe(event)
         return event.number
+
+
+def _divisions(loader: Any) -> list[int]:
+    found, batches = [], loader.batch_sampler
+    if type(batches).__name__ == "BatchSamplerShard":  # Accelerate's
+        found, batches = [int(batches.num_processes)], batches.batch_sampler
+    sampler = getattr(batches, "sampler", loader.sampler)
+    if _has_torchs_order(sampler):
+        found.append(int(sampler.num_replicas))
+    return found
+
+
+def _has_torchs_order(sampler: Any) -> bool:
+    """A subclass with an order of its own may draw it from anything, and may divide nothing."""
+    method = getattr(type(sampler), "__iter__", None)
+    return getattr(method, "__qualname__", "") == "DistributedSampler.__iter__"
 
 
 epochs = _Epochs()

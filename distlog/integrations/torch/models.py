@@ -48,10 +48,34 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     layout.survey()
 
 
+def _alive_modules() -> list[Any]:
+    alive = (held() for held in _modules.valuerefs())
+    return [module for module in alive if module is not None and "_modules" in vars(module)]
+
+
+def untrained_copies() -> list[Any]:
+    """Returns the modules that are built like a model, and whose weights no optimizer holds."""
+    roots = [vars(model)["_modules"].get("_orig_mod", model) for model in root_model.models()]
+    # By name, since `fully_shard` makes a class for each module.
+    built = {(type(model).__name__, _sizes(model)) for model in roots}
+    names, held = {name for name, _ in built}, set(map(id, optimizers.all_weights()))
+    held.update(id(weight) for model in roots for weight in model.parameters())
+    return [
+        module
+        for module in _alive_modules()
+        if type(module).__name__ in names
+        and (type(module).__name__, _sizes(module)) in built
+        and held.isdisjoint(map(id, module.parameters()))
+    ]
+
+
+def _sizes(module: Any) -> tuple[int, ...]:
+    return tuple(weight.numel() for weight in module.parameters())
+
+
 def _outermost_holders(weights: set[int]) -> list[Any]:
     """Returns the modules around these weights that the script calls, and that are no roots yet."""
-    alive = (held() for held in _modules.valuerefs())
-    modules = [module for module in alive if module is not None and "_modules" in vars(module)]
+    modules = _alive_modules()
     inner = {id(child) for module in modules for child in module._modules.values()}
     outermost = [module for module in modules if id(module) not in inner]
     found = {id(part): part for module in outermost for part in _called_parts(module, weights)}

@@ -40,7 +40,7 @@ class _Watch:
         for group in reversed(range(len(groups))):
             for place in reversed(range(len(groups[group]["params"]))):
                 self._place = group, place
-                if (gradient := self._gradient()) is not None and _head(gradient) is not None:
+                if (gradient := self._gradient()) is not None and head_of(gradient) is not None:
                     self._identity, self._passes = gradient._cdata, 0
                     _following.append(self)
                     self._read(self._see_update)
@@ -78,7 +78,7 @@ class _Watch:
     def _read(self, use: Callable[[list[float]], None]) -> None:
         gradient = self._gradient()
         is_same = gradient is not None and gradient._cdata == self._identity
-        if is_same and not self.is_over and (head := _head(gradient)) is not None:
+        if is_same and not self.is_over and (head := head_of(gradient)) is not None:
             readback.later(head, use)
         else:
             self._end(active().steps.number)
@@ -114,7 +114,7 @@ _watches: dict[optimizers.Known, _Watch] = {}
 _following: list[_Watch] = []
 
 
-def _head(gradient: Any) -> Any:
+def head_of(gradient: Any) -> Any:
     """Returns a view of the first values that this rank holds, or None if there is none."""
     local = holdings.local(gradient)
     if local is None or not local.numel():

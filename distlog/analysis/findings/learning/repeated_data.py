@@ -1,4 +1,4 @@
-"""repeated_data: ranks train on the same batches, or a shuffled epoch repeats its order."""
+"""repeated_data: ranks or epochs train on the same batches, or on only a part of the data."""
 
 import collections
 import itertools
@@ -11,12 +11,16 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.batches import BATCHES
+from distlog.analysis.training.passes import PASSES
 from distlog.analysis.wording import count
 from distlog.events.learning import Epoch
+from distlog.events.passes import LEFT, TRAINING
 from distlog.events.ranks import name_ranks, parse_ranks
 
 _LEAST_STEPS, _LEAST_SAME_BATCH = 3, 8
 _NEARLY_ALL = 0.8
+_LEAST_EPOCHS = 3  # a script may try a few batches first, as to find its batch size or rate
+_SMALL_PART = 0.5  # of a loader's batches; a script may drop the last few to keep its ranks even
 _LAST = "attempt = (SELECT max(attempt) FROM batches)"
 # This has the first batch of each step.
 _STEPS = f"""(SELECT rank, step, arg_min(fingerprint, place) AS fingerprint,
@@ -44,7 +48,10 @@ def find(record: Record) -> Iterator[Finding]:
     attempt, attempts = sampled[min(sampled)].attempt, record.manifest.attempts
     found = [
         _same_on_ranks(record, sampled),
-        _same_order(record, attempt) or _cycle(record, attempt, sampled),
+        _same_order(record, attempt)
+        or _same_start(record, attempt)
+        or _cycle(record, attempt, sampled),
+        _divided_twice(record, attempt),
         _one_batch(sampled),
     ]
     for finding in filter(None, found):
@@ -83,13 +90,18 @@ def _same_on_ranks(record: Record, sampled: dict[int, _Sampled]) -> Finding | No
     )
 
 
-def _same_order(record: Record, attempt: int) -> Finding | None:
-    if not (epochs := [epoch for epoch in record.typed(Epoch, attempt) if epoch.data.shuffles]):
-        return None
+def _first_batches(record: Record) -> dict[tuple[int, int], list[int]]:
+    """Returns the fingerprints with which each epoch began, by its rank and number."""
     query = f"""SELECT rank, epoch, arg_min(fingerprint, place, {_LEAST_STEPS}) FROM batches
         WHERE {_LAST} AND epoch IS NOT NULL
         GROUP BY rank, epoch HAVING count(*) >= {_LEAST_STEPS}"""
-    firsts = {(rank, epoch): prints for rank, epoch, prints in record.select(BATCHES, query)}
+    return {(rank, epoch): prints for rank, epoch, prints in record.select(BATCHES, query)}
+
+
+def _same_order(record: Record, attempt: int) -> Finding | None:
+    if not (epochs := [epoch for epoch in record.typed(Epoch, attempt) if epoch.data.shuffles]):
+        return None
+    firsts = _first_batches(record)
     passes = collections.defaultdict(list)
     for epoch in epochs:
         for rank in epoch.ranks:
@@ -123,6 +135,74 @@ def _same_order(record: Record, attempt: int) -> Finding | None:
             + (f", at {after.data.site}." if after.data.site else ".")
         ],
         advice=cause,
+    )
+
+
+def _same_start(record: Record, attempt: int) -> Finding | None:
+    """Finds a loop that leaves its loader early each time, and so never gets to the rest."""
+    query = f"""SELECT list(rank ORDER BY rank), site, max(passes), max(batches), min(length) FROM (
+            SELECT rank, any_value(site) AS site, count(*) AS passes, max(batches) AS batches,
+                min(length) AS length
+            FROM passes WHERE attempt = {attempt} AND use = '{TRAINING}' GROUP BY rank, dataset
+            HAVING count(*) >= {_LEAST_EPOCHS} AND bool_and(ending = '{LEFT}')
+                AND max(batches) <= {_SMALL_PART} * min(length) AND count(DISTINCT loop) = 1
+        ) GROUP BY site ORDER BY site"""
+    for leaving, site, passes, batches, length in list(record.select(PASSES, query)):
+        if ranks := sorted(_starting_alike(record, attempt, site).intersection(leaving)):
+            return Finding(
+                code="repeated_data",
+                severity=WARNING,
+                ranks=ranks,
+                summary=f"every epoch of {name_ranks(ranks)} trains on the same first {batches:,}"
+                f" of its loader's {length:,} batches, and the rest are never read.",
+                evidence=[
+                    f"{passes:,} passes began with equal batches and were left early"
+                    + (f", at {site}." if site else ".")
+                ],
+                advice="Keep one iterator for all the short epochs, or shuffle the data. To train"
+                " on a part on purpose, give the loader a `Subset`.",
+            )
+    return None
+
+
+def _starting_alike(record: Record, attempt: int, site: str | None) -> set[int]:
+    """Takes the latest epochs, since a model with no wrapper is first seen in its second step."""
+    epochs = [
+        e for e in record.typed(Epoch, attempt) if e.data.site == site and not e.data.shuffles
+    ]
+    firsts, starts = _first_batches(record) if epochs else {}, collections.defaultdict(list)
+    for epoch in sorted(epochs, key=lambda epoch: epoch.data.number):
+        for rank in epoch.ranks:
+            if len(set(prints := firsts.get((rank, epoch.data.number), []))) > 1:
+                starts[rank].append(prints)
+    return {
+        rank for rank, seen in starts.items() if seen[-_LEAST_EPOCHS:] == seen[-1:] * _LEAST_EPOCHS
+    }
+
+
+def _divided_twice(record: Record, attempt: int) -> Finding | None:
+    world_size = next(a.world_size for a in record.manifest.attempts if a.number == attempt)
+    epochs = [
+        epoch
+        for epoch in record.typed(Epoch, attempt)
+        if len(epoch.data.divisions) > 1 and math.prod(epoch.data.divisions) > world_size
+    ]
+    if not epochs:
+        return None
+    first = epochs[0].data
+    return Finding(
+        code="repeated_data",
+        severity=WARNING,
+        ranks=sorted({rank for epoch in epochs for rank in epoch.ranks}),
+        step=epochs[0].step,
+        summary="the data is divided among the ranks twice, so an epoch has only"
+        f" {world_size / math.prod(first.divisions):.0%} of it.",
+        evidence=[
+            f"A DistributedSampler gives each rank one of {first.divisions[-1]:,} parts, and"
+            f" Accelerate divides that part by {first.divisions[0]:,} again"
+            + (f", at {first.site}." if first.site else ".")
+        ],
+        advice="Give Accelerate or the Trainer a loader without a DistributedSampler.",
     )
 
 

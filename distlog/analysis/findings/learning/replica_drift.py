@@ -8,6 +8,7 @@ from typing import NamedTuple
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.findings.learning.drift_causes import drift_cause
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.training.weights import WeightCheck, by_updates, histories, spot_checks
@@ -56,7 +57,7 @@ def find(record: Record) -> Iterator[Finding]:
         if by_hand := next((site for site in in_training if _averages(site, first)), None):
             doubt = f"the replicas differ, but {by_hand.site} may be averaging them on purpose"
         else:
-            yield _finding(compared).of_attempt(attempt, attempts)
+            yield _finding(record, attempt, compared).of_attempt(attempt, attempts)
             return
     if doubt:
         raise CannotTell(doubt)
@@ -188,7 +189,7 @@ def _averages(site: CallSite, described: CheckedWeights) -> bool:
     return values > 1 and (fits_a_weight or values >= max(sizes))
 
 
-def _finding(compared: list[_Comparison]) -> Finding:
+def _finding(record: Record, attempt: int, compared: list[_Comparison]) -> Finding:
     equal = [place for place, one in enumerate(compared) if not one.differing]
     began = compared[equal[-1] + 1 if equal else 0]
     assert began.first
@@ -211,6 +212,11 @@ def _finding(compared: list[_Comparison]) -> Finding:
     if not began.is_wrapper_called:
         evidence.append("The wrapper was never called, so it never reduced a gradient.")
         advice = "Call the wrapped model in training, not its `.module`."
+    elif equal:
+        one_of_each = sorted(side[0] for side in began.first.sides[:2])
+        steps = range(compared[equal[-1]].step, began.step)
+        if cause := drift_cause(record, attempt, one_of_each, steps):
+            evidence, advice = [cause.evidence, *evidence], cause.advice
     return Finding(
         code="replica_drift",
         severity=ERROR,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
-from distlog.analysis.findings.resumed import lost_place, lost_state
+from distlog.analysis.findings.resumed import lost_average, lost_place, lost_state
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints
 from distlog.analysis.training.metrics import losses
@@ -30,6 +30,7 @@ def _faults(resume: Resume) -> list[Finding]:
     faults = (
         weights or lost_state.buffers(resume),
         lost_state.moments(resume, saved),
+        None if weights else lost_average.average(resume, saved),
         lost_place.schedule(resume, saved),
         lost_place.data(resume, saved),
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from distlog.events.collectives import UNKNOWN_OP
+from distlog.events.collectives import DDP_REDUCTION, UNKNOWN_OP
 from distlog.events.timing import COMMUNICATION, COMPUTE
 from distlog.integrations.torch import backward
 from distlog.integrations.torch.ledger import book as books
@@ -117,7 +117,7 @@ def _enter_backward(outputs: Any) -> None:
     if not (due and (book := books.process.book)):
         return
     for series in due:
-        site = book.sites.number(series, "all_reduce", None, None, "DDP's reduction of gradients")
+        site = book.sites.number(series, "all_reduce", None, None, DDP_REDUCTION)
         book.enter_native_code(series, site, 0)
     reduction = _Reduction(book, list(due.values()))
     backward.at_end(reduction.end)

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from distlog.integrations.torch import holdings, layout, optimizers, root_model
+from distlog.integrations.torch import holdings, layout, models, optimizers, root_model
 from distlog.integrations.torch.state.sampling import Held
 from distlog.recording.recorder import active
 
 _MAX_WEIGHTS, _MAX_TABLES, _MAX_BUFFERS, _MAX_OPTIMIZED = 128, 64, 64, 32
+_MAX_COPIES, _MAX_COPIED = 2, 8
 _MAX_LOADED, _MAX_VISITED, _MAX_DEPTH = 1024, 8192, 5
 _WRAPPERS = re.compile(r"(^|(?<=\.))(module|_orig_mod|_\w+_wrapped_module)\.")
 _SHARDED_TABLES = ("_model_parallel_name_to_sharded_tensor", "_model_parallel_name_to_dtensor")
@@ -23,6 +24,7 @@ class Live(NamedTuple):
     weights: list[Held]
     buffers: list[Held]
     moments: list[Held]
+    copies: list[Held]
     without_moments: list[str]
     optimizers: list[str]
 
@@ -57,6 +59,7 @@ def of_the_job(with_tables: bool, with_buffers: bool) -> Live:
         weights=_some(weights, _MAX_WEIGHTS) + _some(tables, _MAX_TABLES),
         buffers=_some(buffers, _MAX_BUFFERS),
         moments=moments + _some(fused, _MAX_TABLES),
+        copies=list(_copied_weights()),
         without_moments=without,
         optimizers=sorted({type(one).__name__ for one in plain}),
     )
@@ -79,6 +82,11 @@ def _weights(prefix: str, model: Any) -> Iterator[Held]:
             holder = min(holdings.replicas(weight, by_wrapper, tensor_group), default=rank)
         if not holdings.is_fused(weight):
             yield Held(prefix + _WRAPPERS.sub("", name), weight, holder)
+
+
+def _copied_weights() -> Iterator[Held]:
+    for number, copy in enumerate(models.untrained_copies()[:_MAX_COPIES], 1):
+        yield from _some(list(_weights(f"copy {number}'s ", copy)), _MAX_COPIED)
 
 
 def _tables(path: str, module: Any) -> Iterator[Held]:

@@ -151,7 +151,7 @@ def _record(op: str, step: int | None, with_buffers: bool = True, with_tables: b
     event, is_recorded_rank = kind(op=op), _is_recorded_rank()
 
     def record(found: list[list[Fingerprint]]) -> None:
-        event.weights, event.buffers, event.moments = found
+        event.weights, event.buffers, event.moments, event.copies = found
         if any(found) or is_recorded_rank:
             active().observe(event, step)
 
@@ -162,7 +162,7 @@ def _record(op: str, step: int | None, with_buffers: bool = True, with_tables: b
             event.rates, event.schedules = schedules.rates(), schedules.schedules()
             if op == SAVE and passes.state.training:
                 event.data = passes.state.training.place
-        sampling.take([live.weights, live.buffers, live.moments], record)
+        sampling.take([live.weights, live.buffers, live.moments, live.copies], record)
 
 
 INTEGRATION = Integration(

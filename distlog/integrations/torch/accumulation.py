@@ -1,0 +1,158 @@
+"""Records the passes of an accumulation whose gradients are zeroed before the update.
+
+It follows a few values of one gradient through the first updates that have several passes, which
+launches no kernel. An update that keeps all its passes ends that.
+"""
+
+import math
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+from distlog.events.zeroing import ThrownAway
+from distlog.integrations.process import stacks
+from distlog.integrations.torch import backward, module_calls, optimizers, readback
+from distlog.integrations.torch.tensors import leaves
+from distlog.integrations.torch.zeroing import head_of
+from distlog.recording.integration import Integration
+from distlog.recording.recorder import active
+
+_UPDATES, _MAX_PASSES = 6, 256
+_LEAST_VALUES = 8  # fewer may point the same way by chance
+_SAME_DIRECTION = 0.9999  # a cosine; clipping rounds a 16-bit gradient by less
+
+
+class _Pass(NamedTuple):
+    """A GPU fills the lists later. They stay empty where there is no gradient."""
+
+    stack: int  # its hash
+    weight: list[float]
+    before: list[float]
+    after: list[float]
+
+
+class _Watch:
+    """Follows the job's first optimizer."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self._optimizer: weakref.ref[Any] | None = None
+        # A weak reference to a weight would make `torch.utils.swap_tensors` refuse it.
+        self._place: int | None = None  # among the optimizer's weights, while one is followed
+        self._passes: list[_Pass] = []
+        self._passes_before = 0  # the job's, at the last update
+        self._site: str | None = None
+
+    def before_update(self, optimizer: Any, known: optimizers.Known) -> None:
+        if self.is_over or module_calls.is_tracing():
+            return
+        self._optimizer = self._optimizer or weakref.ref(optimizer)
+        passes, self._passes = self._passes, []  # any optimizer's update may have used them
+        if optimizer is not self._optimizer():
+            return
+        so_far = active().updates.passes
+        with leaves.unseen():
+            if passes:
+                self._judge(type(optimizer).__name__, passes)
+            self._place = _pick(optimizer) if so_far - self._passes_before > 1 else None
+        self._passes_before = so_far
+        self.is_over |= known.steps >= _UPDATES
+
+    def before_pass(self, tensors: Any) -> None:
+        if self.is_over or self._place is None or module_calls.is_tracing():
+            return
+        one = _Pass(_hash_of_lines(sys._getframe()), [], [], [])
+        self._passes.append(one)
+        self._site = stacks.own_line(sys._getframe())
+        self.is_over = len(self._passes) > _MAX_PASSES
+        with leaves.unseen():
+            _read(self._weight(), one.weight.extend)
+            _read(self._gradient(), one.before.extend)
+
+    def after_pass(self, tensors: Any) -> None:
+        if self._passes and not self.is_over and not module_calls.is_tracing():
+            with leaves.unseen():
+                _read(self._gradient(), self._passes[-1].after.extend)
+
+    def _judge(self, name: str, passes: list[_Pass]) -> None:
+        step, site = active().steps.number, self._site
+
+        def use(applied: list[float]) -> None:
+            if lost := _lost_passes(passes, applied):
+                event = ThrownAway(optimizer=name, passes=len(passes), lost_passes=lost, site=site)
+                active().observe(event, step)
+            else:
+                self.is_over = True
+
+        _read(self._gradient(), use)
+
+    def _weight(self) -> Any:
+        optimizer = self._optimizer and self._optimizer()
+        weights = [] if optimizer is None else list(optimizers.weights_of(optimizer))
+        is_there = self._place is not None and self._place < len(weights)
+        return weights[self._place or 0] if is_there else None
+
+    def _gradient(self) -> Any:
+        return _gradient_of(self._weight())
+
+
+def _gradient_of(weight: Any) -> Any:
+    return weight.grad if weight is not None and weight.is_leaf else None
+
+
+def _pick(optimizer: Any) -> int | None:
+    """Picks the last weight that will do, since the first is often a sparsely used table."""
+    for place, weight in reversed(list(enumerate(optimizers.weights_of(optimizer)))):
+        gradient = _gradient_of(weight)
+        head = None if gradient is None else head_of(gradient)
+        if head is not None and head.numel() >= _LEAST_VALUES:
+            return place
+    return None
+
+
+def _read(tensor: Any, use: readback.Use) -> None:
+    if tensor is not None and (head := head_of(tensor.detach())) is not None:
+        readback.later(head, use)
+
+
+def _hash_of_lines(frame: Any) -> int:
+    lines = []
+    while frame := frame.f_back:
+        lines.append((id(frame.f_code), frame.f_lineno))
+    return hash(tuple(lines))
+
+
+def _lost_passes(passes: list[_Pass], applied: list[float]) -> int:
+    """Some methods zero on purpose, and each shows that in one of three ways.
+
+    An attack on the inputs makes its passes from another line. SAM moves the weights between its
+    passes. A script that adds up the gradients itself does not apply the last pass's.
+    """
+    first, last = passes[0], passes[-1]
+    is_one_loop = all((one.stack, one.weight) == (first.stack, first.weight) for one in passes)
+    if not (is_one_loop and _has_same_direction(applied, last.after)):
+        return 0
+    places = range(1, len(passes))
+    zeroings = (at for at in places if any(passes[at - 1].after) and not any(passes[at].before))
+    return max(zeroings, default=0)
+
+
+def _has_same_direction(one: list[float], other: list[float]) -> bool:
+    """Clipping and unscaling change only a gradient's length."""
+    if len(one) != len(other) or sum(map(bool, one)) < _LEAST_VALUES:
+        return False
+    product = sum(a * b for a, b in zip(one, other, strict=True))
+    return product > _SAME_DIRECTION * math.hypot(*one) * math.hypot(*other)
+
+
+_watch = _Watch()
+
+
+def _attach(autograd: Any) -> None:
+    optimizers.before_step.append(_watch.before_update)
+    backward.before.append(_watch.before_pass)
+    backward.after.append(_watch.after_pass)
+    active().on_fork.append(_watch.__init__)  # type: ignore[misc]
+
+
+INTEGRATION = Integration("torch.accumulation", {"torch.autograd": _attach})
