@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from threading import get_ident
 
-from distlog.events.timing import COLLECTING, COMPILE, COMPILING
+from distlog.events.timing import COLLECTING, COMPILE, COMPILING, DATA, STARTING_WORKERS
 from distlog.recording.hot.core import Lap
 
 # A shorter pause is lost in the noise of a step, and a job may have one in every step.
@@ -29,16 +29,17 @@ class Delays:
     def take_pauses(self, lap: Lap, length: float, is_interrupted: bool) -> dict[str, float]:
         """Returns the pauses of the step that has ended.
 
-        In a step that `is_interrupted` by a part that is no part of a step, any other pause may
-        have lain in that part.
+        In a step that `is_interrupted` by a part that is no part of a step, a collection may have
+        lain in that part.
         """
         collected = self._collections[0]
         collecting, self._collected = collected - self._collected, collected
         if collecting < _LEAST_PAUSE_SECONDS and not self._pauses and not is_interrupted:
             return {}
-        pauses, self._pauses = {COLLECTING: collecting} | self._pauses, {}
-        if is_interrupted:
-            pauses = {COMPILING: lap.parts[COMPILE]}
+        pauses, self._pauses = self._pauses, {}
+        if STARTING_WORKERS in pauses:  # an evaluation's data has become its own time by now
+            pauses[STARTING_WORKERS] = min(pauses[STARTING_WORKERS], lap.parts[DATA])
+        pauses |= {COMPILING: lap.parts[COMPILE]} if is_interrupted else {COLLECTING: collecting}
         least = max(_LEAST_PAUSE_SECONDS, _LEAST_PAUSE_SHARE * length)
         return {cause: seconds for cause, seconds in pauses.items() if seconds >= least}
 

@@ -67,6 +67,15 @@ def never_compile(function: F, nor_callees: bool = True) -> F:
     return function
 
 
+def recompile_checks(convert_frame: Any) -> tuple[str, str]:
+    """Names Dynamo's functions that find the failed guards, and that check its limit."""
+    reasons, limit = "get_and_maybe_log_recompilation_reasons", "exceeds_recompile_limit"
+    return (  # the other names are those before torch 2.7
+        reasons if hasattr(convert_frame, reasons) else "get_and_maybe_log_recompilation_reason",
+        limit if hasattr(convert_frame, limit) else "exceeds_cache_size_limit",
+    )
+
+
 def fsdp_parameter_groups(state: Any) -> list[Any]:
     """A state of `fully_shard` has one group or none before torch 2.11, and then a list."""
     if hasattr(state, "_fsdp_param_groups"):

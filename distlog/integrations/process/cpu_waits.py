@@ -43,6 +43,7 @@ def _attach(module: object) -> None:
     connect()
     active().on_fork.append(connect)
     active().on_tick.append(_ask_workers)
+    loaders.on_workers_started.append(_ask_workers)  # those of a short pass live through no tick
 
 
 INTEGRATION = Integration("process.cpu_waits", {"torch": _attach})

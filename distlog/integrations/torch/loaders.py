@@ -4,11 +4,13 @@ import itertools
 import os
 import sys
 import weakref
+from collections.abc import Callable
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
 from distlog.events.collectives import FrequentLoaderEnd, LoaderEnd
-from distlog.events.timing import DATA, Loader
+from distlog.events.timing import DATA, STARTING_WORKERS, Loader
 from distlog.integrations.process import stacks
 from distlog.integrations.torch import passes
 from distlog.recording.guard import guarded
@@ -24,11 +26,14 @@ _described: set[tuple[str, int, str | None]] = set()
 _with_workers: list["weakref.ref[Any]"] = []
 # By iterator: how many steps the rank had made when the iterator's pass began.
 _steps_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_starting: weakref.WeakSet[Any] = weakref.WeakSet()  # their new workers have given no batch yet
+_pass_began = 0.0
+on_workers_started: list[Callable[[], None]] = []
 
 
 def _attach(module: Any) -> None:
     wrap(module._BaseDataLoaderIter, "__next__", _wrap_next)
-    subscribe(module.DataLoader, "__iter__", after=_note_pass, part=DATA)  # it starts the workers
+    subscribe(module.DataLoader, "__iter__", _note_time, _note_pass, part=DATA)
 
 
 def _wrap_next(original: Any) -> Any:
@@ -42,12 +47,14 @@ def _wrap_next(original: Any) -> Any:
         try:
             batch = original(self, *args, **kwargs)
         except StopIteration:
-            _note_end(self)
+            _note_end(self, began)
             passes.note_end(self, began, torch.is_grad_enabled())
             raise
         finally:
             core.leave(outer)
         has_gradients = torch.is_grad_enabled()
+        if _starting:
+            _note_first_batch(self, began)
         passes.note_batch(self, batch, began, has_gradients)
         if outer is not None and not has_gradients:
             timeline.note_evaluation()
@@ -55,7 +62,7 @@ def _wrap_next(original: Any) -> Any:
             _count_samples(self)
         return batch
 
-    for hook in (_count_samples, _note_end, passes.note_batch, passes.note_end):
+    for hook in (_count_samples, _note_first_batch, _note_end, passes.note_batch, passes.note_end):
         never_compile(hook)
     return between_graphs(fetch)
 
@@ -68,15 +75,45 @@ def _count_samples(iterator: Any) -> None:
 
 
 @guarded
-def _note_end(iterator: Any) -> None:
+def _note_first_batch(iterator: Any, began: float) -> None:
+    if iterator in _starting:
+        _starting.discard(iterator)
+        _charge_to_workers(iterator, began)
+        for callback in on_workers_started:
+            callback()
+
+
+@guarded
+def _note_end(iterator: Any, began: float) -> None:
     """A pass with no step in it, or with gradients off, was no pass over the training data."""
+    _charge_to_workers(iterator, began)  # the last request waits for them to exit
     steps = active().steps.count
     if _steps_before.pop(iterator, steps) < steps and sys.modules["torch"].is_grad_enabled():
         active().observe(LoaderEnd() if next(_ends) < _ESSENTIAL_ENDS else FrequentLoaderEnd())
 
 
+def _charge_to_workers(iterator: Any, began: float) -> None:
+    """Makes the time since `began` a pause, if the loader starts workers for every pass."""
+    core = active().core
+    is_in_step = get_ident() == core.thread and core.part <= DATA
+    if is_in_step and _has_own_workers(iterator):
+        active().timeline.delays.add_pause(STARTING_WORKERS, perf_counter() - began)
+
+
+def _has_own_workers(iterator: Any) -> bool:
+    return bool(getattr(iterator, "_num_workers", 0)) and not iterator._persistent_workers
+
+
+def _note_time(*args: Any, **kwargs: Any) -> None:
+    global _pass_began
+    _pass_began = perf_counter()
+
+
 def _note_pass(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     _steps_before[iterator] = active().steps.count
+    if _has_own_workers(iterator):
+        _starting.add(iterator)
+        _charge_to_workers(iterator, _pass_began)
     if loader.num_workers:
         alive = [held for held in _with_workers if held() not in (None, iterator)]
         _with_workers[:] = [*alive, weakref.ref(iterator)]

@@ -3,8 +3,10 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
+from distlog.events.timing import PRUNING
 from distlog.events.training import (
     Eviction,
     Itep,
@@ -130,9 +132,12 @@ class _UnmappedIds:
         iteration = int(args[1] if len(args) > 1 else kwargs["cur_iter"])
         self._first = min(iteration, iteration if self._first is None else self._first)
         sampled = active().steps.is_due(iteration - self._first, iteration)
+        pruned_before, began = itep.last_pruned_iter, perf_counter()
 
         def finish(features: Any) -> None:
             has_pruned = itep.last_pruned_iter == iteration
+            if has_pruned and pruned_before != iteration:
+                active().timeline.delays.add_pause(PRUNING, perf_counter() - began)
             if features is not module_calls.FAILED and (sampled or has_pruned):
                 _count_unmapped(itep, features, iteration)
 

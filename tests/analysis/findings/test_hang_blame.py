@@ -31,6 +31,15 @@ def test_the_rank_that_has_not_issued_the_call_is_named(backend):
     assert "position 2 of the default group, ranks 0,2 issued all_reduce" in found.evidence[0]
 
 
+@pytest.mark.parametrize(
+    ("file", "is_compiling"), [("symbolic_convert", True), ("eval_frame", False)]
+)
+def test_a_rank_that_compiles_alone_is_named_as_such(file, is_compiling):
+    stack = (IN_SCRIPT, f"/env/site-packages/torch/_dynamo/{file}.py:9 in run")
+    found = blame(rank_1_behind(), {1: OUTSIDE._replace(stack=stack)})
+    assert (found.ranks, "compiling alone" in found.what) == ([1], is_compiling)
+
+
 def test_a_rank_that_does_not_respond_is_called_frozen():
     found = blame(rank_1_behind(), {1: OUTSIDE._replace(responsive=False)})
     assert (found.ranks, found.what) == ([1], "stopped responding")

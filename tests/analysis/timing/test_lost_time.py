@@ -9,7 +9,8 @@ from made_up_times import timed
 
 from distlog.events.hardware import GpuSamples
 from distlog.events.layout import RankLayout
-from distlog.events.timing import COLLECTING, PRUNING
+from distlog.events.passes import LoaderPass
+from distlog.events.timing import COLLECTING, PRUNING, STARTING_WORKERS, Loader
 
 WORK = ("forward", "compute", "data", "other", "compile")
 
@@ -175,3 +176,41 @@ def test_a_warning_that_waits_for_a_cpu_explain_becomes_a_note(name):
 def test_a_straggler_is_still_named_on_a_busy_host():
     run = together(lambda step, rank: starved("compute", 40) | {"other": 100 * rank}, ranks=2)
     assert verdicts(run) == [("warning", "straggler", [1])]
+
+
+def epochs(at_start, is_persistent=False, steps=62):
+    """Runs epochs of ten steps. `at_start` is what the last step of each also spends."""
+    made = MadeUp().add(Loader(dataset="Rows", workers=4, site="train.py:9 in main"))
+    for number in range(steps // 10 + 1):
+        about = {"site": "train.py:9 in main", "workers": 4, "is_persistent": is_persistent}
+        waited_ms = (number + 1) * at_start["data"]
+        numbers = {"serial": number, "number": number, "loop": 0, "dataset": 0}
+        made.add(LoaderPass(**numbers, **about, loop_start_ms=waited_ms), number * 10)
+    return together(
+        lambda step, rank: {"compute": 19} | (at_start if step % 10 == 9 else {}), 2, steps, made
+    )
+
+
+STARTING = {"data": 600, STARTING_WORKERS: 600}
+
+
+@pytest.mark.parametrize("beside", [{}, {"evaluation": 300}, {"checkpoint": 300}], ids=str)
+def test_waits_at_the_start_of_an_epoch_call_for_persistent_workers(beside):
+    run = epochs(STARTING | beside)
+    [finding] = run.findings
+    assert verdicts(run) == [("warning", "input_bound", [0, 1])]
+    assert "persistent_workers=True" in finding.advice and "train.py:9" in finding.summary
+    assert [(name, one["step_without_ms"]) for name, one in causes(run).items()] == [
+        (STARTING_WORKERS, pytest.approx(20, abs=1))
+    ]
+
+
+def test_persistent_workers_that_refill_are_not_told_to_be_more():
+    [finding] = epochs({"data": 600}, is_persistent=True).findings
+    assert finding.code == "input_bound" and "several epochs" in finding.advice
+
+
+def test_workers_that_start_once_or_wait_for_a_cpu_get_no_warning():
+    assert verdicts(epochs({"data": 6000, STARTING_WORKERS: 6000}, steps=18)) == []
+    busy = epochs(STARTING | {"workers_cpu_wait": 550})
+    assert verdicts(busy) == [("note", "uneven_work", [])]

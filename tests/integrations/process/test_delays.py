@@ -1,4 +1,4 @@
-"""Real ranks that collect garbage, wait for a CPU or compile."""
+"""Real ranks that collect garbage, wait for a CPU or start workers."""
 
 import gc
 import os
@@ -8,8 +8,8 @@ import time
 
 import pytest
 import torch
-from ddp_job import DDP, Net, samples
-from launching import cli_json
+from ddp_job import DDP, Net, samples, train
+from torch.utils.data import DataLoader, TensorDataset
 
 from distlog.testing import run_ranks
 
@@ -81,17 +81,19 @@ def test_the_wait_for_a_cpu_is_the_kernels():
 
 
 @pytest.mark.every_torch
-def test_compiling_is_a_part_of_its_own_and_no_part_of_a_step():
-    def slow_backend(graph, inputs):
-        time.sleep(0.2)
-        return graph
-
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_the_start_of_an_epochs_workers_is_a_pause_unless_they_persist(is_persistent):
     def job():
-        torch.compiler.reset()  # it removes Dynamo's own callbacks
-        model = torch.compile(Net(), backend=slow_backend, dynamic=False)
-        steps(DDP(model), 4, lambda step: None)
+        loader = DataLoader(
+            TensorDataset(*samples(8, 0)),
+            batch_size=4,
+            num_workers=1,
+            worker_init_fn=lambda worker: time.sleep(0.1),
+            persistent_workers=is_persistent,
+        )
+        train(data=(batch for _ in range(3) for batch in loader))
 
-    found = cli_json("perf", run_ranks(job, 1).path)
-    assert found["ranks"][0]["spent_ms"]["compile"] >= 4 * 200
-    [cause] = [one for one in found["lost_time"]["causes"] if one["cause"] == "compile"]
-    assert cause["lost_ms"] >= 200
+    recorded = windows(run_ranks(job, 1))
+    pauses = [pause for window in recorded for pause in window.get("pauses", ())]
+    starts = [(step, ms >= 100) for step, cause, ms, _ in pauses if cause == "starting_workers"]
+    assert starts == ([] if is_persistent else [(1, True), (3, True)])

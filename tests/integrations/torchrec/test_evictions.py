@@ -1,6 +1,7 @@
 """Timelines of ITEP and ZCH tables."""
 
 import contextlib
+import time
 import types
 
 import pytest
@@ -89,7 +90,8 @@ def test_timeline_and_savings_of_the_sample(sharding, copies):
 
 
 @PRUNED_SEQUENCES
-def test_sequence_collection_counts_ids_with_no_row():
+def test_sequence_collection_counts_ids_with_no_row_and_its_pass_is_a_pause(monkeypatch):
+    monkeypatch.setattr(GenericITEPModule, "flush_uvm_cache", lambda itep: time.sleep(0.2))
     # Ids 500 to 503 have no row until the first pass gives them the rows of unseen ids.
     run = run_ranks(lambda: pruned_sequences(4, lambda step: torch.arange(500, 504)), 2)
     [table] = run.evictions
@@ -97,6 +99,10 @@ def test_sequence_collection_counts_ids_with_no_row():
     assert (first.step, first.evicted_rows, first.occupancy, first.unmapped_share) == (2, 4, 0.4, 0)
     before = run.events("torchrec.remapping", step=1)[0].data["tables"]
     assert before == [{"table": "t", "ids": 8, "unmapped": 8}]
+    pauses = [pause for event in run.events("job.time") for pause in event.data.get("pauses", ())]
+    assert [(step, ms >= 200) for step, cause, ms, _ in pauses if cause == "itep_pass"] == [
+        (2, True)
+    ]
 
 
 @PRUNED_SEQUENCES

@@ -23,6 +23,15 @@ from distlog.events.ranks import name_ranks
 _SHOWN_WAITS = 4
 _SETTLED_SECONDS = 2  # NCCL's watchdog has by then noticed every call that has finished
 _JOINED = re.compile(r"(\d+)/(\d+) clients joined")
+# These files run only while torch compiles, and never in a compiled graph.
+_COMPILER = re.compile(
+    r"torch/_dynamo/(convert_frame|symbolic_convert|output_graph)\.py"
+    r"|torch/_inductor/(graph|scheduler|async_compile|cpp_builder|select_algorithm)\.py"
+)
+_COMPILE_AT_ONCE = (
+    "Give all ranks the same shapes in the same step, so that they compile at once. Or raise the"
+    " process group's timeout and DISTLOG_STALL_SECONDS."
+)
 _FROZEN = "The process is stopped, swapped out, or in native code that holds the GIL."
 _LOOK = (
     "See what that stack waits for. If it is evaluation or a checkpoint, raise the process group's"
@@ -171,7 +180,14 @@ def _of_waits(
         return Blame(blamed, "never reached the rendezvous in init_process_group", _LOOK)
     if all(positions[rank].waiting for rank in blamed):
         return Blame(blamed, "waits elsewhere, and has not issued the others' call", _SAME_CALLS)
-    return Blame(blamed, "stayed outside the collective that the others wait in", _LOOK)
+    return _of_outsiders(blamed, positions)
+
+
+def _of_outsiders(ranks: list[int], positions: dict[int, Position]) -> Blame:
+    what = "stayed outside the collective that the others wait in"
+    if all(any(map(_COMPILER.search, positions[rank].stack)) for rank in ranks):
+        return Blame(ranks, f"{what}, compiling alone", _COMPILE_AT_ONCE)
+    return Blame(ranks, what, _LOOK)
 
 
 def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blame:
@@ -225,7 +241,7 @@ def _of_stacks(positions: dict[int, Position], unseen: list[int], may_blame: boo
         advice = "If this is loading, evaluation or a checkpoint, raise DISTLOG_STALL_SECONDS."
         return Blame([], "no rank is waiting in a collective", advice)
     if outside and may_blame:
-        return Blame(outside, "stayed outside the collective that the others wait in", _LOOK)
+        return _of_outsiders(outside, positions)
     steps = {rank: -1 if p.begun is None else p.begun for rank, p in positions.items()}
     if may_blame:
         for values in (steps, {rank: p.enqueued for rank, p in positions.items()}):

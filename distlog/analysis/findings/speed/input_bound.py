@@ -8,16 +8,21 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.findings.speed import busy_host
 from distlog.analysis.record import Record
-from distlog.analysis.timing import stretches, times
+from distlog.analysis.timing import lost_time, stretches, times
+from distlog.analysis.timing.evening import DATA_WAIT
+from distlog.analysis.timing.lost_time import LostTime
 from distlog.analysis.timing.stretches import Stretch
+from distlog.analysis.timing.wording import span
+from distlog.analysis.training.passes import PASSES
 from distlog.analysis.wording import count, duration, number
 from distlog.events.ranks import name_ranks
-from distlog.events.timing import DATA, DEVICE, Loader
+from distlog.events.timing import DATA, DEVICE, STARTING_WORKERS, Loader
 from distlog.events.training import Pipeline
 
 _LEAST_SHARE = 0.25  # of the steps in which it holds
 _LEAST_SHARE_OF_RUN = 0.15
 _LEAST_STEPS = 8
+_LEAST_STARTS = 2  # of a loader's workers after the first step; one may be another loader's first
 
 
 class _Waited(NamedTuple):
@@ -38,9 +43,61 @@ _WORTH_A_WARNING = (_Wait(step_ms=15, total_ms=1000), _Wait(step_ms=1, total_ms=
 
 
 def find(record: Record) -> Iterator[Finding]:
-    attempt = record.manifest.attempts[-1]
-    if not stretches.is_divided(record):
+    if not (lost := record.derived(lost_time.of_last_attempt)) or not stretches.is_divided(record):
         return
+    # Starting workers is a wait for data too, and must not get the advice to start more of them.
+    reading_ms = lost.lost_ms(DATA_WAIT)
+    if lost.lost_ms(STARTING_WORKERS) <= reading_ms or _costs_much(reading_ms, lost):
+        yield from _slow_reading(record)
+    yield from _slow_starts(record, lost)
+
+
+def _slow_starts(record: Record, lost: LostTime) -> Iterator[Finding]:
+    attempt, wait_ms = record.manifest.attempts[-1].number, lost.lost_ms(STARTING_WORKERS)
+    starts = lost.pauses.get(STARTING_WORKERS)
+    if not starts or starts.steps < _LEAST_STARTS or not _costs_much(wait_ms, lost):
+        return
+    if not _costs_much(wait_ms - _cpu_wait_ms(record, attempt), lost):
+        yield from busy_host.notes(record)
+        return
+    query = f"""SELECT site, list(DISTINCT rank ORDER BY rank) FROM passes
+        WHERE attempt = {attempt} AND workers > 0 AND NOT is_persistent
+        GROUP BY site ORDER BY max(loop_start_ms) DESC, site LIMIT 1"""
+    site, ranks = next(record.select(PASSES, query), (None, []))
+    loader, place = _loader(record, attempt, [site]), f", at {site}" if site else ""
+    yield Finding(
+        code="input_bound",
+        severity=WARNING,
+        ranks=ranks,
+        attempt=attempt,
+        summary=f"each epoch waits for the DataLoader's workers to start{place}. That costs"
+        f" {wait_ms / lost.step_ms:.0%} of the {span(lost.step_ms)} step, which would take"
+        f" {span(lost.step_ms - wait_ms)} without it.",
+        evidence=[
+            f"That has cost {span(wait_ms * lost.steps)} in {count(lost.steps, 'step')}, from"
+            " each start to its first batch.",
+            *([_loader_text(loader)] if loader else []),
+        ],
+        advice="Pass persistent_workers=True to the DataLoader, so that its workers start once.",
+    )
+
+
+def _costs_much(wait_ms: float, lost: LostTime) -> bool:
+    is_large_share = wait_ms >= _LEAST_SHARE_OF_RUN * lost.step_ms
+    return is_large_share and _is_worth_it(wait_ms * lost.steps, lost.steps)
+
+
+def _cpu_wait_ms(record: Record, attempt: int) -> float:
+    """Returns the most that a rank's starts can have waited for a CPU, for each of its steps."""
+    query = f"""SELECT sum(if(pauses_ms['{STARTING_WORKERS}'] > 0, cpu_wait_ms, 0)
+            + workers_cpu_wait_ms) / sum(steps) AS ms
+        FROM times WHERE attempt = {attempt} AND NOT is_startup
+        GROUP BY rank HAVING sum(steps) > 0 ORDER BY ms DESC LIMIT 1"""
+    return next((ms for (ms,) in record.select(times.TIMES, query)), 0)
+
+
+def _slow_reading(record: Record) -> Iterator[Finding]:
+    attempt = record.manifest.attempts[-1]
     query = f"""SELECT sum(data_ms) >= {_LEAST_SHARE_OF_RUN} * sum(stepping_ms) FROM times
         WHERE attempt = {attempt.number} AND is_steady GROUP BY rank"""
     may_wait = [may for (may,) in record.select(times.TIMES, query)]
@@ -89,7 +146,7 @@ def find(record: Record) -> Iterator[Finding]:
             ),
             *([_loader_text(loader)] if loader else []),
         ],
-        advice=_advice(loader),
+        advice=_advice(loader, _refilling_ms(record, attempt.number) / waited_ms),
     )
 
 
@@ -145,7 +202,20 @@ def _loader_text(loader: Loader) -> str:
     return f"The DataLoader has num_workers={loader.workers}, over a {loader.dataset}{reads}."
 
 
-def _advice(loader: Loader | None) -> str:
+def _refilling_ms(record: Record, attempt: int) -> float:
+    """Adds up all ranks' waits for the first batch of persistent workers' later passes."""
+    query = f"""SELECT sum(ms) FROM (
+        SELECT max(loop_start_ms) - min(loop_start_ms) AS ms FROM passes
+        WHERE attempt = {attempt} AND is_persistent AND NOT no_grad GROUP BY rank, loop)"""
+    return next((ms for (ms,) in record.select(PASSES, query)), None) or 0
+
+
+def _advice(loader: Loader | None, refilling_share: float) -> str:
+    if refilling_share > 1 / 2:
+        return (
+            "Most of that wait is for an epoch's first batch, since workers read ahead only within"
+            " an epoch. Give the DataLoader a sampler that goes on through several epochs."
+        )
     if not loader:
         return "Make the batches faster, or make them in other processes while the model runs."
     if not loader.workers:

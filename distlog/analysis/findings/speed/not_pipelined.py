@@ -66,13 +66,13 @@ def _advice(module: str, source: str | None) -> str:
     return f"Move {source} into the data loader, and pass the batch's field as it is: {call}."
 
 
+def _compared(record: Record) -> str:
+    modules = {module for event in record.typed(Pipelining) for module in event.data.pipelined}
+    return f"the pipeline took on every sharded module in use: {count(len(modules), 'module')}"
+
+
 CHECK = Check(
     Stage.SPEED,
     find,
-    {
-        "not_pipelined": Scope(
-            (facts.traced_pipeline, facts.sharded_tables),
-            "the pipeline took on every sharded module",
-        )
-    },
+    {"not_pipelined": Scope((facts.traced_pipeline, facts.sharded_tables), _compared)},
 )

@@ -269,9 +269,13 @@ def _waits_of_peers(record: Record) -> facts.Lack | None:
 
 def _compared(record: Record) -> str:
     attempt = record.manifest.attempts[-1].number
-    steps = max(waits.timed_steps(record, attempt, [DEVICE, HOST]).values(), default=0)
-    where = count(steps, "timed step") if steps >= _MIN_STEPS else "samples of the stacks"
-    return f"no one rank's own work kept its peers waiting, in {where}"
+    timed = waits.timed_steps(record, attempt, [DEVICE, HOST])
+    ranks, steps = len(timed), max(timed.values(), default=0)
+    where = count(steps, "timed step")
+    if steps < _MIN_STEPS:
+        looks = [one.looks.total for one in record.derived(_times_by_rank).values()]
+        ranks, where = len(looks), f"{count(max(looks, default=0), 'sample')} of their stacks"
+    return f"none of {count(ranks, 'rank')} kept its peers waiting by its own work, in {where}"
 
 
 CHECK = Check(
