@@ -9,6 +9,7 @@ from distlog.analysis.findings import all_checks, examine
 from distlog.analysis.record import Record
 from distlog.events import (
     collectives,
+    compiling,
     hardware,
     ids,
     job,
@@ -39,6 +40,7 @@ NEEDED_BY = {
     " uneven_work",
     "torch.batches": "repeated_data input_mismatch",
     "torch.checkpoints": "bad_resume",
+    "torch.compiling": "recompiling",
     "torch.context_parallel": "input_mismatch",
     "torch.layers": "not_learning",
     "torch.layout": "input_mismatch",
@@ -80,6 +82,7 @@ def add_training(made, steps=20):
     weight = setup.Weight("w", [4], "float32", setup.TRAINED)
     made.add(setup.Replica(wrapper="DDP", ranks="0-1", number=0, weights=[weight]))
     made.add(RankLayout(groups={"data": "0-1", "context": "0-1"}, parameters=4))
+    made.add(compiling.Compilation(name="a.py:3 in forward", number=0, duration_ms=900), 0)
     made.add(WholeBatch(fingerprint=1), 0)
     checked = [learning.Checked("w", 4, 0)]
     made.add(learning.CheckedWeights(model=0, groups=["0-1"], weights=checked), 0)
@@ -155,6 +158,10 @@ def test_each_clear_check_says_what_it_compared():
     assert "20 calls in 1 group" in compared["collective_mismatch"]
     assert "in 20 steps" in compared["loss_spike"]
     assert "1 constraint " in compared["unused_constraint"]
+    assert "none of 2 ranks" in compared["straggler"] and "1 module" in compared["not_pipelined"]
+    assert "in 20 timed steps" in compared["uneven_work"]
+    assert "19 steps" in compared["slowdown"] and "19 steps" in compared["input_bound"]
+    assert "in 1 compile of 1 function" in compared["recompiling"]
     assert compared["plan_mismatch"] == "2 ranks applied the same plan for 2 tables"
 
 
@@ -167,7 +174,7 @@ def test_a_record_of_nothing_but_exit_codes_clears_only_the_endings():
     looked_at, needless = outcomes(MadeUp())
     assert looked_at == ENDINGS | {"incomplete"}
     of_torchrec = {c for n in NEEDED_BY if n.startswith("torchrec") for c in NEEDED_BY[n].split()}
-    others = {"setup_mismatch", "hardware_fault", "bad_resume"}
+    others = {"setup_mismatch", "hardware_fault", "bad_resume", "recompiling"}
     assert needless == of_torchrec - {"not_learning", "empty_epoch"} | others
 
 
