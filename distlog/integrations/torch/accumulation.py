@@ -111,7 +111,7 @@ def _pick(optimizer: Any) -> int | None:
 
 
 def _read(tensor: Any, use: readback.Use) -> None:
-    if tensor is not None and (head := head_of(tensor.detach())) is not None:
+    if tensor is not None and (head := head_of(tensor)) is not None:
         readback.later(head, use)
 
 
