@@ -178,6 +178,13 @@ def test_a_straggler_is_still_named_on_a_busy_host():
     assert verdicts(run) == [("warning", "straggler", [1])]
 
 
+def test_one_slow_fetch_does_not_date_a_later_wait():
+    def work(step, rank):
+        return {"compute": 9, "data": 150 if step >= 20 else 30 if step == 7 else 5}
+
+    assert [f.step for f in together(work, 2).findings if f.code == "input_bound"] == [21]
+
+
 def epochs(at_start, is_persistent=False, steps=62):
     """Runs epochs of ten steps. `at_start` is what the last step of each also spends."""
     made = MadeUp().add(Loader(dataset="Rows", workers=4, site="train.py:9 in main"))

@@ -1,5 +1,6 @@
 """input_bound: most ranks spend much of the step waiting for batches. One such is a straggler."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -162,8 +163,9 @@ def _waiting(steady: list[Stretch]) -> list[Stretch]:
     found = steady[best[0] : best[1]]
     # In a tiny step, any loader takes a large share. That is not yet the wait.
     slight_ms = stretches.ms_a_step(found, DATA) / 10
-    while found and stretches.ms_a_step(found[:1], DATA) < slight_ms:
-        found = found[1:]
+    beyond_ms = (one.spent_ms[DATA] - slight_ms * one.steps for one in found)
+    so_far_ms = list(itertools.accumulate(beyond_ms, initial=0))
+    found = found[so_far_ms.index(min(so_far_ms)) :]
     waits = [one.spent_ms[DATA] for one in found]
     total_ms, steps = sum(waits), sum(one.steps for one in found)
     is_one_pause = any(one.steps == 1 and one.spent_ms[DATA] > total_ms / 2 for one in found)
