@@ -125,6 +125,12 @@ def two_optimizers(second_from, steps=60):
             second.step()
 
 
+def two_models():
+    first, second = DDP(nn.Linear(WIDTH, WIDTH)), DDP(Net())
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in (first, second)]
+    train(lambda x: second(first(x)), batches(60), optimizers[0])
+
+
 def with_rate(optimizer, lr):
     model = DDP(Net())
     train(model, batches(30), optimizer(model.parameters(), lr=lr))
@@ -145,6 +151,7 @@ FAULTS = {
     "from step 66 to step 99": lambda: scheduled(lambda step: 0.1 ** (step // 6 * 2 // 3)),
     "updates of body.1.weight round away": lambda: in_bfloat16(torch.optim.AdamW, 1e-3),
     "optimizer of head.weight and head.bias is never stepped": lambda: two_optimizers(99),
+    "optimizer of model_2/body.0.weight, ": two_models,
     "and head.bias is never stepped": no_step_at_all,
     "highest learning rate is 1e-08": lambda: with_rate(torch.optim.Adam, 1e-8),
 }

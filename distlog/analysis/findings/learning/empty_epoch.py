@@ -9,6 +9,7 @@ from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.integrations import ATTACHED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.training.passes import PASSES
+from distlog.analysis.wording import count
 from distlog.events.passes import EVALUATION, EXHAUSTED, TRAINING, IdleStop, LoaderPass
 from distlog.events.ranks import name_ranks
 from distlog.events.training import Pipeline
@@ -154,7 +155,7 @@ def _passes(record: Record) -> facts.Lack | None:
 
 def _compared(record: Record) -> str:
     if passes := record.derived(_training_passes):
-        return f"each training pass over a DataLoader had batches, of {passes:,} recorded"
+        return f"no pass over the training data was empty, in {count(passes, 'recorded epoch')}"
     return "the pipeline made steps with each iterator that it was given"
 
 

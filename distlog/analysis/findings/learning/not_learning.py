@@ -42,17 +42,18 @@ def find(record: Record) -> Iterator[Finding]:
     is_held_back = _holds_back(rates, skipped, last_step)
     if not (_has_warning(found) or is_held_back):
         found += small_updates.rounded_away(record)
-    models = [model for (at, _), model in record.derived(histories).items() if at == attempt]
+    models = {n: model for (at, n), model in record.derived(histories).items() if at == attempt}
     first_update = min((e.step or 0 for e in record.typed(Optimizer, attempt)), default=math.inf)
-    for model in models:
+    for place, (_, model) in enumerate(sorted(models.items())):
         checked_step = model[0].last.step
+        prefix = f"model_{place + 1}/" if place else ""  # as `metrics` names them
         # A model that no optimizer ran beside is a benchmark's, or still accumulates gradients.
         if model[0].checks >= _LEAST_STEPS and first_update < checked_step:
-            found += _outside_optimizers(model)
+            found += _outside_optimizers(model, prefix)
         if skipped <= checked_step / 4:
-            found += _never_stepped(model)
+            found += _never_stepped(model, prefix)
         if not (_has_warning(found) or is_solved or _holds_back(rates, skipped, checked_step)):
-            found += _standing_still(model)
+            found += _standing_still(model, prefix)
     if not (_has_warning(found) or is_held_back):
         found += small_updates.too_small(record, attempt)
     for finding in found:
@@ -82,7 +83,7 @@ def _holds_back(rates: list[zero_rates.Rate], skipped: float, step: int) -> bool
     return any(one.last_step > step - _LEAST_UPDATES for one in rising) or skipped > step / 4
 
 
-def _outside_optimizers(model: list[WeightHistory]) -> Iterator[Finding]:
+def _outside_optimizers(model: list[WeightHistory], prefix: str) -> Iterator[Finding]:
     """Weights that a script updates by hand, or through copies, do move."""
     names: dict[str, list[int]] = collections.defaultdict(list)
     for history in model:
@@ -90,7 +91,7 @@ def _outside_optimizers(model: list[WeightHistory]) -> Iterator[Finding]:
         left_out = set(last.in_no_optimizer) - set(last.without_gradient)
         if history.compared > 2:
             for place in sorted(history.unmoved & left_out):
-                names[described.weights[place].name] += history.ranks
+                names[prefix + described.weights[place].name] += history.ranks
     if names:
         yield Finding(
             code="not_learning",
@@ -104,7 +105,7 @@ def _outside_optimizers(model: list[WeightHistory]) -> Iterator[Finding]:
         )
 
 
-def _never_stepped(model: list[WeightHistory]) -> Iterator[Finding]:
+def _never_stepped(model: list[WeightHistory], prefix: str) -> Iterator[Finding]:
     """An optimizer may start late, as a GAN's does, or after many passes that add up."""
     names: dict[str, list[int]] = collections.defaultdict(list)
     for history in model:
@@ -112,7 +113,7 @@ def _never_stepped(model: list[WeightHistory]) -> Iterator[Finding]:
         if history.steps >= _LONG_STEPS or last.passes > _MOST_ACCUMULATED:
             idle = set(last.in_idle_optimizer) - set(last.without_gradient)
             for place in sorted(history.unmoved & idle):
-                names[described.weights[place].name] += history.ranks
+                names[prefix + described.weights[place].name] += history.ranks
     if names:
         step, _, last = model[0].last
         span = f"{last.passes:,} backward passes" if not last.updates else f"{step + 1:,} steps"
@@ -136,7 +137,7 @@ def _stands_still(history: WeightHistory) -> bool:
     return is_most and history.updates >= _LEAST_UPDATES
 
 
-def _standing_still(model: list[WeightHistory]) -> Iterator[Finding]:
+def _standing_still(model: list[WeightHistory], prefix: str) -> Iterator[Finding]:
     if not (stuck := list(filter(_stands_still, model))):
         return
     last, places = stuck[0].last, sorted(stuck[0].unmoved)
@@ -147,12 +148,13 @@ def _standing_still(model: list[WeightHistory]) -> Iterator[Finding]:
     if set(places) <= set(last.sums.without_gradient):
         why = "They get no gradient."
         advice = "Look for a `detach()`, `.data` or `no_grad()` between them and the loss."
+    names = listing(prefix + last.of.weights[place].name for place in places)
     yield Finding(
         code="not_learning",
         severity=WARNING,
         ranks=sorted(rank for history in stuck for rank in history.ranks),
-        summary=f"{listing(last.of.weights[p].name for p in places)}, most of the model, did not"
-        f" change in {last.sums.updates:,} optimizer steps.",
+        summary=f"{names}, most of the model, did not change in {last.sums.updates:,} optimizer"
+        " steps.",
         evidence=[why],
         advice=advice,
     )
