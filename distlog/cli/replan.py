@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
@@ -21,7 +22,6 @@ from distlog.settings import parse_bytes
 from distlog.store.layout import RunError
 
 _RANKS = click.IntRange(1, 16384)
-_SCALE = click.FloatRange(0, 1e9, min_open=True)
 _PROGRESS_SECONDS = 5
 
 
@@ -30,6 +30,18 @@ def _memory(text: str) -> int:
     return parse_bytes(
         f"{text}GiB" if 0 < parse_bytes(text) < 4096 and text[-1].isdigit() else text
     )
+
+
+def _factor(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (factor := float(text)) < math.inf:
+            return factor
+    raise ValueError(f"expected a factor above 0, such as 100 or 0.5, and not {text!r}")
+
+
+def _scale_option(name: str, way: str) -> Any:
+    parse, text = terminal.parsed_by(_factor), f"Plan for tables N times as {way}."
+    return click.option(name, default="1", callback=parse, metavar="N", help=text)
 
 
 @click.command("replan")
@@ -53,8 +65,8 @@ def _memory(text: str) -> int:
 )
 @click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False))
 @click.option("--batch-size", type=click.IntRange(1), help="For each rank.")
-@click.option("--scale-rows", type=_SCALE, default=1, metavar="N", help="Tables N times as long.")
-@click.option("--scale-width", type=_SCALE, default=1, metavar="N", help="Tables N times as wide.")
+@_scale_option("--scale-rows", "long")
+@_scale_option("--scale-width", "wide")
 @index_option
 @terminal.all_option
 @terminal.json_option
@@ -78,8 +90,6 @@ def command(
     """Run TorchRec's planner again, with no GPU. Exits with 1 if it finds no plan."""
     if hbm == 0:
         raise click.BadParameter("expected a size above 0", param_hint="--hbm")
-    if math.isnan(scale_rows * scale_width):
-        raise click.BadParameter("expected a number", param_hint="--scale-rows or --scale-width")
     record = terminal.open_record(run)
     recorded = replication.as_planned(choose(record, index))
     is_observed = bool(observed or save or override or fresh)

@@ -18,17 +18,22 @@ def expected_step_ms(recorded: SourcedPlan, trial: Trial) -> float | None:
 
 
 def reached_text(recorded: SourcedPlan, trial: Trial) -> str:
-    ms = expected_step_ms(recorded, trial)
-    return f"{trial.balance:.2f}" + (f" and a step of about {number(ms)} ms" if ms else "")
+    ms, now = expected_step_ms(recorded, trial), step_cost(recorded.plan)
+    if not (ms and now):
+        return f"{trial.balance:.2f}"
+    slower = ", which is slower" if now.is_worth(ms - now.step_ms) else ""
+    return f"{trial.balance:.2f} and a step of about {number(ms)} ms{slower}"
 
 
 def step_text(recorded: SourcedPlan, best: Trial) -> str:
+    if (best.plan.world_size, best.plan.device) != (recorded.plan.world_size, recorded.plan.device):
+        return "No step time is predicted, since the run had other ranks."
     if not (now := step_cost(recorded.plan)):
         return "The run's lookups were not timed, so the step's time cannot be predicted."
     if reason := doubt(recorded.plan):
         return f"No step time is predicted: {reason}.{_bottleneck_text(recorded.plan)}"
     if not (ms := expected_step_ms(recorded, best)):
-        return "No step time is predicted, since the run had other ranks, batches or kernels."
+        return "No step time is predicted, since the run had other batches or kernels."
     change = f"from {number(now.step_ms)} ms to about {number(ms)} ms"
     if now.is_worth(now.step_ms - ms):
         return f"The step should go {change}. {now.text}"

@@ -24,6 +24,7 @@ from distlog.store.layout import RunError
 
 _USUAL_GPUS_A_HOST = 8
 _MOST_VALUES = 1 << 56  # in one table; torch cannot count the bytes of many more
+_MOST_COLUMNS = 1 << 16  # the planner makes a shard of every 128, for each option
 _SAME_ESTIMATE = 0.05  # an estimate that is off by less than this share needs no constraint
 
 
@@ -133,15 +134,15 @@ def _are_alike(measured: list[float], assumed: list[float]) -> bool:
 
 
 def _scaled(table: TableConfig, changes: Changes) -> TableConfig:
+    rows, columns = table.rows * changes.scale_rows, table.dim * changes.scale_width
+    if columns > max(_MOST_COLUMNS, table.dim):
+        raise RunError(f"--scale-width would give {table.name} over {_MOST_COLUMNS:,} columns.")
+    if rows * max(columns, COLUMNS_STEP) > _MOST_VALUES:
+        raise RunError(f"--scale-rows would give {table.name} more rows than any machine holds.")
     dim = table.dim
     if changes.scale_width != 1:
-        dim = max(round(dim * changes.scale_width / COLUMNS_STEP), 1) * COLUMNS_STEP
-    rows = max(round(table.rows * changes.scale_rows), 1)
-    if rows * dim > _MOST_VALUES:
-        raise RunError(
-            f"{table.name} would have {rows:,} x {dim:,} values, which no machine holds."
-        )
-    return replace(table, rows=rows, dim=dim)
+        dim = max(round(columns / COLUMNS_STEP), 1) * COLUMNS_STEP
+    return replace(table, rows=max(round(rows), 1), dim=dim)
 
 
 def _observe_optimizers(call: PlannerCall, sourced: SourcedPlan) -> None:

@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import click
 import pytest
 from launching import JOBS, alarms, cli, cli_json, forked
+
+from distlog.store.layout import RunError
 
 pytestmark = pytest.mark.slow
 
@@ -22,13 +25,15 @@ def lookups(plan):
 
 
 def test_a_cut_that_the_scripts_enumerator_ignores_is_reported_and_not_advised_again():
-    text = said("replan", case("own_enumerator").path, "--save=cut.json")
+    before = case("own_enumerator")
+    text = said("replan", before.path, "--save=cut.json")
     assert json.loads(Path("cut.json").read_text())["tables"] == {
         "hot": {"pooling_factors": [100], "sharding_types": ["column_wise"], "min_partition": 16},
         "mid": {"pooling_factors": [3]},
     }
     assert "mid pooling_factors=[3.0]" in text and "WholeTables, may ignore that" in text
     after = case("own_enumerator", constraints="cut.json")
+    assert "was ignored" in cli_json("diff", before.path, after.path)["gain"]["doubt"]
     [finding] = alarms(after)
     assert (finding.code, finding.tables) == ("unused_constraint", ["hot"])
     assert "WholeTables" in finding.advice
@@ -47,5 +52,14 @@ def test_a_small_recording_stands_for_a_larger_job():
     longer = cli_json("replan", small.path, "--scale-rows=1000")["tables"]
     assert {(t["rows"], t["dim"]) for t in longer} == {(20_000_000, 32), (3000, 32)}
     assert cli_json("replan", small.path, "--scale-rows=1e6", code=1)["error"]
+    for option in ("--scale-rows=1e300", "--scale-width=1e4"):
+        with pytest.raises(RunError, match=option.partition("=")[0]):
+            cli("replan", small.path, option)
     text = said("replan", small.path, "--observed", "--world-size=32")
     assert "The imbalance that is left is hot's" in text and "ids of tiny" not in text
+
+
+@pytest.mark.parametrize("value", ["0", "-2", "nan", "inf", "ten"])
+def test_a_scale_is_a_positive_number(value):
+    with pytest.raises(click.BadParameter, match="a factor above 0"):
+        cli("replan", f"--scale-rows={value}")

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from distlog.analysis.plans import ignored
 from distlog.analysis.plans.shapes import SourcedPlan, lookup_balance
 from distlog.analysis.plans.step_cost import doubt, step_ms
 from distlog.analysis.wording import number
@@ -23,8 +24,9 @@ class Gain(msgspec.Struct, kw_only=True):
             if not (before and after):
                 return "unknown"
             ends = (number(end) if unit else f"{end:.2f}" for end in (before, after))
-            way = "better" if after <= before else "worse"
-            return f"{' -> '.join(ends)}{unit}, {max(before / after, after / before):.2f}x {way}"
+            factor = f"{max(before / after, after / before):.2f}x"
+            way = f"{factor} {'better' if after <= before else 'worse'}"
+            return f"{' -> '.join(ends)}{unit}, {'no change' if factor == '1.00x' else way}"
 
         return [
             ("predicted balance", f"{change(*self.predicted_balance)}, from {self.predicted_from}"),
@@ -49,6 +51,7 @@ def gain(before: SourcedPlan, after: SourcedPlan) -> Gain | None:
         return None
     if before.given and before.given.digest == after.given.digest:
         return None
+    unmet = [one for one in ignored.of_plan(after) if one.table in after.given.file.tables]
     return Gain(
         file=after.given.path,
         predicted_from=predicted.run,
@@ -56,5 +59,5 @@ def gain(before: SourcedPlan, after: SourcedPlan) -> Gain | None:
         measured_balance=(lookup_balance(before.plan), lookup_balance(after.plan)),
         predicted_step_ms=(predicted.step_ms_before, predicted.step_ms_after),
         measured_step_ms=(step_ms(before.plan), step_ms(after.plan)),
-        doubt=doubt(after.plan),
+        doubt=unmet[0].text if unmet else doubt(after.plan),
     )

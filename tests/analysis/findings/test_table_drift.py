@@ -5,8 +5,10 @@ from made_up import MadeUp, applied
 from msgspec.structs import replace
 
 from distlog.analysis.findings import examine
+from distlog.analysis.findings.learning import table_drift
 from distlog.analysis.record import Record
 from distlog.events.collectives import CallSite
+from distlog.events.job import Integrations
 from distlog.events.tables import ShardSum, Sync, TableSums, TwoDimensions
 
 
@@ -51,6 +53,14 @@ def test_a_job_that_failed_early_may_not_have_reached_its_first_sync():
 def test_tables_that_meet_by_other_means_or_do_not_train_are_healthy():
     assert not drifts(replicas([1, 10, 64], sum_of=lambda batch, rank: batch + batch % 10 * rank))
     assert not drifts(replicas([1, 64], sum_of=lambda batch, rank: rank))
+
+
+@pytest.mark.parametrize("name", ["torchrec.replication", "torchrec.inputs"])
+def test_replicas_that_a_disabled_integration_left_uncompared_are_not_clear(name):
+    made = replicas([]).add(Integrations(disabled=[name]))
+    scope = table_drift.CHECK.codes["replica_drift"]
+    [lack] = [fact(Record(made.load().path)) for fact in scope.needs]
+    assert name in lack.reason and not lack.is_needless
 
 
 def test_the_scripts_own_all_reduce_of_a_table_leaves_it_unknown():
