@@ -16,9 +16,11 @@ GPU_PYTHON := $(abspath $(GPU_VENV))/bin/python
 # Python keeps the bytecode of what the tests import. pip would compile all of torch.
 ON_FAKE_GPUS := env -u PYTHONDONTWRITEBYTECODE tests/fake_gpu/run "$(GPU_PYTHON)" "$(GPU_PYTHON)"
 SITE := "import site; print(site.getsitepackages()[0])"
+# This does nothing while the C is unchanged. With no compiler, the tests of the C are skipped.
+BUILD_CORE := distlog/recording/hot/build.py || echo "the hot core runs in Python"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test gpu lint bench compat programs env gpu-env frameworks compiled
+.PHONY: demo quick test gpu lint bench compat programs env gpu-env frameworks compiled sanitized
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
@@ -29,8 +31,12 @@ quick: compiled
 test: lint frameworks compiled
 	"$(BIN)/pytest" -n 2
 
+sanitized: compiled
+	tests/sanitized.sh "$(BIN)/python"
+
 # These tests mostly wait, for a fake kernel or a timeout, so more run at once than there are cores.
 gpu: gpu-env
+	"$(GPU_PYTHON)" $(BUILD_CORE)
 	$(ON_FAKE_GPUS) -m pytest -n 3 tests/gpu tests/integrations/torch/ledger
 
 lint: $(READY)
@@ -57,6 +63,7 @@ frameworks: $(FRAMEWORKS)/.ready
 
 # Where PYTHONDONTWRITEBYTECODE is set, each of a test's processes would compile distlog anew.
 compiled: $(READY)
+	"$(BIN)/python" $(BUILD_CORE)
 	"$(BIN)/python" -m compileall -q distlog
 
 # An editable install copies components/ and distlog.pth, so a change to them installs again.

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from distlog.analysis import findings
 
+pytest_plugins = ["cores"]
 QUICK_START = os.path.join(os.path.dirname(__file__), "quick_start")
 gc.set_threshold(50_000)  # as there
 

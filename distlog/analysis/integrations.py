@@ -15,6 +15,12 @@ class IntegrationState(msgspec.Struct):
     reason: str = ""  # why it is unavailable, in whole or in part
 
 
+def hot_core(record: Record) -> str | None:
+    """Returns the language of the ranks' hot core: C, Python, or both where nodes differ."""
+    languages = {event.data.hot_core or "" for event in record.typed(Integrations)} - {""}
+    return " and ".join(sorted(languages)) or None
+
+
 def integrations(record: Record) -> list[IntegrationState]:
     """By name. Where ranks differ, what is missing on any of them counts."""
     events = [event.data for event in record.typed(Integrations)]

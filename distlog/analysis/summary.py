@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from distlog.analysis.failures import endings
-from distlog.analysis.integrations import IntegrationState, integrations
+from distlog.analysis.integrations import IntegrationState, hot_core, integrations
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.training.steps import last_step
@@ -41,6 +41,7 @@ class Summary(msgspec.Struct, kw_only=True):
     itep: list[dict[str, Any]]
     unavailable_hooks: dict[str, str]
     integrations: list[IntegrationState]
+    hot_core: str | None
 
 
 def summarise(record: Record) -> Summary:
@@ -82,6 +83,7 @@ def summarise(record: Record) -> Summary:
         itep=_distinct(msgspec.to_builtins(event.data) for event in record.typed(Itep)),
         unavailable_hooks={e.data.hook: e.data.reason for e in record.typed(Unavailable)},
         integrations=record.derived(integrations),
+        hot_core=hot_core(record),
     )
 
 

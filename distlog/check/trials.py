@@ -15,6 +15,7 @@ import msgspec
 from distlog import settings
 from distlog.analysis.findings import diagnose
 from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.integrations import hot_core
 from distlog.analysis.wording import count
 from distlog.check.jobs import CheckFailed, Job
 from distlog.store import disks
@@ -91,7 +92,8 @@ def _healthy(machine: _Machine) -> str:
         raise CheckFailed("the weights or the random state differ with distlog on.")
     _expect_quiet(on)
     no_sync = ", no device sync" if machine.backend == "nccl" else ""
-    return f"equal weights with distlog on and off{no_sync}, and no finding"
+    core = f"the hot core ran in {hot_core(on.record())}"
+    return f"equal weights with distlog on and off{no_sync}, and no finding; {core}"
 
 
 def _expect_cause(job: Job, code: str, machine: _Machine, function: str) -> str:

@@ -59,6 +59,7 @@ def _job(record: Record, summary: Summary) -> list[tuple[str, str]]:
         ("run", summary.path),
         ("command", shlex.join(summary.command)),
         ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items())),
+        ("hot core", f"in {summary.hot_core}" if summary.hot_core else ""),
         ("ranks", f"{summary.world_size} on {wording.listing(hosts) or 'unknown hosts'}"),
         ("Slurm", f"job {summary.slurm_job_id} on {summary.slurm_nodes}" if in_slurm else ""),
         ("attempts", str(summary.attempts) if summary.attempts > 1 else ""),

@@ -319,6 +319,7 @@ class Integrations(Payload, kw_only=True):
     attached: list[str] = []
     waiting: list[str] = []  # for their library to be imported
     disabled: list[str] = []
+    hot_core: str | None = None  # its language
 
 
 class Unavailable(Payload, kw_only=True):

@@ -18,6 +18,7 @@ from distlog.events.job import Integrations, Unavailable
 from distlog.interruptions import pass_on
 from distlog.recording import recorder
 from distlog.recording.guard import guarded, survive
+from distlog.recording.hot import compiled
 from distlog.recording.place import CHILD
 
 _MODULE_ENDINGS = (".py", "", ".pyc")
@@ -68,7 +69,9 @@ class _Status:
     @guarded
     def record_all(self) -> None:
         waiting = [name for name in self.waiting if name not in self.attached]
-        self._record(Integrations(attached=self.attached, waiting=waiting, disabled=self.disabled))
+        listed = Integrations(attached=self.attached, waiting=waiting, disabled=self.disabled)
+        listed.hot_core = compiled.language()
+        self._record(listed)
         for event in self.unavailable:
             self._record(event)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from cores import EXTENSION
 from launching import cli, cli_json
 
 from distlog.check import jobs, trials
@@ -11,7 +12,9 @@ from distlog.check import jobs, trials
 @pytest.mark.slow
 def test_every_check_passes_or_is_skipped_and_nothing_is_left(monkeypatch):
     monkeypatch.setenv("DISTLOG_DISABLE", "*")  # the user's settings are not the check's
-    outcomes = {check["name"]: check["outcome"] for check in cli_json("check")["checks"]}
+    checks = cli_json("check")["checks"]
+    assert checks[0]["detail"].endswith(f"the hot core ran in {'C' if EXTENSION else 'Python'}")
+    outcomes = {check["name"]: check["outcome"] for check in checks}
     on_gloo = ["healthy", "crash", "hang", "mismatch", "gather"]
     assert outcomes == {
         **dict.fromkeys([*on_gloo, "disk"], "passed"),

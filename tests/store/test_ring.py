@@ -3,15 +3,16 @@
 from pathlib import Path
 
 import pytest
+from cores import BOTH_CORES
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlog.recording.hot.core import Core
+from distlog.recording.hot.compiled import new_core
 from distlog.store import progress, ring
 
 
 def core_with(shapes):
-    core = Core(thread=None, age_seconds=0)
+    core = new_core(thread=None, age_seconds=0)
     for position, shape in enumerate(shapes, start=1):
         core.mark(core.issue(7, position, shape), ring.RETURNED)
     return core
@@ -29,6 +30,7 @@ def test_the_latest_entries_are_read_in_order(shape, count):
     assert ledger.is_whole == (count <= ring.SLOTS)
 
 
+@BOTH_CORES
 def test_a_slot_that_a_kill_cut_short_is_left_out():
     buffer = written([[1], [2]])
     buffer[3 * ring.SLOT_BYTES - 8 : 3 * ring.SLOT_BYTES] = bytes(8)
@@ -49,12 +51,13 @@ def test_calls_that_are_left_out_make_a_batched_pattern_unknown():
     assert counts == [ring.PROMPT_PATTERN_EVENTS, ring.PROMPT_PATTERN_EVENTS + 1]
 
 
+@BOTH_CORES
 def test_a_progress_record_has_what_the_core_wrote_and_a_later_version_is_not_guessed_at():
     core, path = core_with([[3]]), Path("rank.progress")
     file = progress.ProgressFile(path)
     core.move_to(file.ring_buffer, file.set_position)
     core.begin_step(41, progress.FORWARD)
-    core.issue(9, 2, [4, 5], values=20)
+    core.issue(9, 2, [4, 5], 20)
     state = progress.read_state(path, ring.SLOTS)
     assert (state.step, state.phase) == (41, "forward")
     assert [(e.site, e.step, e.shape, e.state) for e in state.ledger.entries] == [

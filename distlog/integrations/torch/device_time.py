@@ -171,6 +171,7 @@ def _wrap_wait(original: Any) -> Any:
 
 def _attach_streams(module: Any) -> None:
     """A stream's `wait_stream`, `wait_event` and `record_event` all end in these two."""
+    never_compile(ComputeStream._mark)  # the core in C has no frame that would keep Dynamo out
     wrap(module.Event, "record", before_eager(_note_record))
     wrap(module.Event, "wait", _wrap_wait)
 

@@ -53,6 +53,11 @@ def in_backward() -> bool:
     return sys.modules["torch"]._C._current_graph_task_id() != -1
 
 
+def backward_pass() -> int:
+    """Returns the id of the backward pass that this thread works for, or -1."""
+    return sys.modules["torch"]._C._current_graph_task_id()
+
+
 def _class_to_patch(cls: type) -> type:
     """A library's base class, such as DDP, serves too. A script's may be pickled by value."""
     plain_module = sys.modules["torch"].nn.Module

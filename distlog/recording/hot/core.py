@@ -1,7 +1,8 @@
 """The hot core: a rank's position, the clock that divides its time, and its ring of calls.
 
 It takes plain numbers, writes the fixed records of `store/ring.py`, and has no state but its own.
-It knows nothing of torch or the recorder, so C can implement it beside Python.
+It knows nothing of torch or the recorder. `_compiled.c` has the same hot methods, which take their
+arguments by position. Change the two together.
 """
 
 import itertools
@@ -39,7 +40,8 @@ class Core:
         self.lap = Lap()
         # This is told of each part that ends, and of the group that was waited for in it.
         self.on_switch: Callable[[int, int | None], object] | None = None
-        self.since = self._phase_since = perf_counter() - age_seconds
+        self.clock, self.wall_clock = perf_counter, time_ns
+        self.since = self._phase_since = self.clock() - age_seconds
         self._group: int | None = None
         self._section: str | None = None
         self.buffer = memoryview(bytearray(ring.SIZE))  # until the rank has a progress record
@@ -66,13 +68,13 @@ class Core:
         self._publish(step, phase, self.beats)
 
     def enter_phase(self, phase: int) -> None:
-        self._charge_phase(perf_counter())
+        self._charge_phase(self.clock())
         self.phase = phase
         self._publish(self.step or 0, phase, self.beats)
 
     def enter_section(self, section: str | None) -> str | None:
         """Returns the section that this one interrupts."""
-        self._charge_phase(perf_counter())
+        self._charge_phase(self.clock())
         outer, self._section = self._section, section
         return outer
 
@@ -109,7 +111,7 @@ class Core:
 
     def leave(self, outer: int | None) -> None:
         if outer is not None:
-            now, group = perf_counter(), self._group
+            now, group = self.clock(), self._group
             self.lap.parts[self.part] += now - self.since
             if group is not None:
                 self.lap.waits[group] += now - self.since
@@ -131,14 +133,15 @@ class Core:
         received: int = -1,
         calls: int = 1,
         state: int = CALLING,
+        /,
     ) -> int:
         """Writes a call into the ring, and returns its serial number."""
         self.serial = serial = self._next_serial()
         slot, size, step = serial % SLOTS, len(shape), -1 if self.step is None else self.step
-        self._serials[slot] = serial
+        self._serials[slot], us = serial, self.wall_clock() // 1000
         PACKERS[size](
             self.buffer, slot * SLOT_BYTES, *shape,
-            state, size, site, calls, position, step, time_ns() // 1000, values, received, serial,
+            state, size, site, calls, position, step, us, values, received, serial,
         )  # fmt: skip
         return serial
 
@@ -150,7 +153,8 @@ class Core:
 
     def enter_native_code(self, site: int, position: int, least_calls: int) -> None:
         """Notes that C++ is about to issue calls. An abort may come before Python runs again."""
-        fields = (position, -1 if self.step is None else self.step, time_ns() // 1000, -1, -1, 1)
+        step = -1 if self.step is None else self.step
+        fields = (position, step, self.wall_clock() // 1000, -1, -1, 1)
         PACKERS[0](self.buffer, ring.INSIDE_AT, CALLING, 0, site, least_calls, *fields)
 
     def leave_native_code(self) -> None:

@@ -22,7 +22,6 @@ from distlog.integrations.torch import checkpoints
 from distlog.integrations.torch.ledger import native
 from distlog.recording import timeline
 from distlog.recording.delays import Delays
-from distlog.recording.hot import core
 from distlog.recording.recorder import active
 from distlog.testing import run_ranks
 
@@ -52,8 +51,9 @@ def on_the_clock(job, ranks=2):
 
     def main():
         clock.__init__()
-        for module in (core, timeline, native, checkpoints):
+        for module in (timeline, native, checkpoints):
             module.perf_counter = lambda: clock.now
+        active().core.clock = lambda: clock.now
         timeline.time, watchdog.activity = clock, mock.Mock()
         active().timeline.delays = Delays()  # the kernel's clocks are not this one
         job()

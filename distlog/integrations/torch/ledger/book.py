@@ -1,7 +1,10 @@
-"""Writes a rank's calls into its ring. `enter` runs for every collective of the job."""
+"""Writes a rank's calls into its ring. `enter` runs for every collective of the job.
 
-import functools
+The core in C has a twin of `enter`, which reads the attributes of `Book` and `Series` by name.
+"""
+
 import weakref
+from threading import get_ident
 from typing import Any
 
 from distlog.events.codec import Payload
@@ -20,9 +23,10 @@ class Book:
     def __init__(self) -> None:
         recorder = active()
         self.core, self.timeline = recorder.core, recorder.timeline
-        self.groups, self.sites = Groups(_emit), Sites(_emit, recorder.timeline)
+        self.groups, self.sites = Groups(_emit), Sites(_emit, self.core)
         self.patterns = PatternLog(self.core, _emit)
-        # The calls that may yet be waited for, by their handle's id, with series and serial.
+        # The calls that may yet be waited for, by their handle's id, with series and serial. Each
+        # goes when its handle is freed, since another handle may get the id.
         self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
         recorder.steps.before_step.append(self._end_step)
 
@@ -66,12 +70,8 @@ class Book:
         number, may_be_beside = series.event.number, series.enqueues and self.timeline.is_timed
         if may_be_beside and device_time.is_on_side_stream(series.device, number):
             return None
-        return self.core.enter_wait(number, module_calls.in_backward())
-
-    def remember(self, work: Any, series: Series, serial: int) -> None:
-        """Keeps a call by its handle until the handle is freed, since another may get its id."""
-        forget = functools.partial(self.handles.pop, id(work))
-        self.handles[id(work)] = series, serial, weakref.ref(work, forget)
+        core = self.core
+        return core.enter_wait(number, get_ident() != core.thread and module_calls.in_backward())
 
     def catch_up(self, series: Series, state: int = RETURNED) -> None:
         """Notes the calls that C++ has issued since the last one that is known."""

@@ -2,20 +2,26 @@
 
 The methods of ProcessGroup are wrapped, and not the functions of torch.distributed: Dynamo knows
 those by identity, scripts import them by name, and TorchRec goes past them.
+
+The core in C measures and enters the usual collective. Each wrapper is still a function in Python,
+since Dynamo, pybind11, `warnings` and the watchdog all go by its frame.
 """
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from distlog.integrations.torch.ledger import book as books
-from distlog.integrations.torch.ledger import creations, functional, operations
+from distlog.integrations.torch.ledger import creations, functional, operations, sites
 from distlog.integrations.torch.ledger.book import Book
 from distlog.integrations.torch.ledger.groups import Series
 from distlog.integrations.torch.ledger.operations import Operation
 from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded, survive
+from distlog.recording.hot import compiled
 from distlog.recording.integration import Integration
 from distlog.recording.patching import (
     Wrapper,
@@ -35,14 +41,10 @@ _MAX_TAG = 2**31 - 1  # torch refuses a larger one
 
 def _attach(c10d: Any) -> None:
     books.install()
-    wrappers = {
-        name: _recording(functools.partial(_enter_collective, operation))
-        for name, operation in operations.BY_METHOD.items()
-    }
+    wrappers = {name: recording_of(operation) for name, operation in operations.BY_METHOD.items()}
     for name in _TRANSFERS:
         wrappers[name] = _uncounted(_recording(functools.partial(_enter_transfer, name)))
-    monitored = functools.partial(_enter_collective, operations.MONITORED_BARRIER)
-    wrappers["monitored_barrier"] = _uncounted(_recording(monitored))
+    wrappers["monitored_barrier"] = _uncounted(recording_of(operations.MONITORED_BARRIER))
     wrappers["_start_coalescing"], wrappers["_end_coalescing"] = (
         before(_hold),
         after(_release_after),
@@ -50,7 +52,7 @@ def _attach(c10d: Any) -> None:
     for name, wrapper in wrappers.items():
         if hasattr(c10d.ProcessGroup, name):
             _wrap_virtual(c10d.ProcessGroup, name, wrapper)
-    _wrap_virtual(c10d.Work, "wait", _wrap_wait)
+    _wrap_virtual(c10d.Work, "wait", recording_wait)
     creations.attach(c10d)
     if c10d.is_initialized():
         books.opened()
@@ -69,13 +71,24 @@ def _wrap_virtual(cls: type, name: str, wrapper: Wrapper) -> None:
     wrap_family(cls, name, named)
 
 
-def _recording(enter: Enter) -> Wrapper:
+def recording_of(operation: Operation) -> Wrapper:
+    enter = functools.partial(_enter_collective, operation)
+    if not compiled.extension or operation.given_at is None:
+        return _recording(enter)
+    in_c = functools.partial(compiled.extension.enter_collective, sites.OWNERS, operation)
+    return _recording(in_c, otherwise=enter)
+
+
+def _recording(enter: Enter, otherwise: Enter | None = None) -> Wrapper:
     def wrapper(original: Any) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             book, entered = books.process.book, None
             try:
                 if book is not None:
-                    entered = enter(book, self, (*args, *kwargs.values()) if kwargs else args)
+                    given = (*args, *kwargs.values()) if kwargs else args
+                    entered = enter(book, self, given)
+                    if entered is None and otherwise:
+                        entered = otherwise(book, self, given)
             except Exception as error:
                 survive(error, "recording a collective")
             if book is None or entered is None:
@@ -92,7 +105,8 @@ def _recording(enter: Enter) -> Wrapper:
                 return None
             book.core.mark(serial, ISSUED)
             try:
-                book.remember(work, series, serial)
+                held = weakref.ref(work, MethodType(book.handles.pop, id(work)))
+                book.handles[id(work)] = series, serial, held
             except TypeError as error:  # a backend in Python may return what is no handle
                 pass_on(error)
             return work
@@ -102,7 +116,7 @@ def _recording(enter: Enter) -> Wrapper:
     return wrapper
 
 
-def _wrap_wait(original: Any) -> Any:
+def recording_wait(original: Any) -> Any:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         book = books.process.book
         if book is None or not (call := book.handles.get(id(self))):
@@ -126,9 +140,9 @@ def _enter_collective(
 ) -> Entered | None:
     if not (of_group := book.series_of(group)):
         return None
-    name, measure, root_at = operation
+    name, root_at = operation.name, operation.root_at
     try:
-        tensor, values, received = measure(args)
+        tensor, values, received = operations.measure(operation, args)
         root = None if root_at is None else getattr(args[root_at], "rootRank", args[root_at])
         shape = () if tensor is None else tensor.shape
     except (AttributeError, IndexError, RuntimeError) as error:  # torch will say what is wrong

@@ -11,13 +11,13 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import operations
 from distlog.integrations.torch.ledger.book import Book
 from distlog.integrations.torch.ledger.groups import Series
-from distlog.integrations.torch.ledger.operations import Measured, Operation
+from distlog.integrations.torch.ledger.operations import Measured
 from distlog.interruptions import pass_on
 from distlog.recording.guard import survive
 from distlog.recording.patching import Nesting, Wrapper, transparent
@@ -27,6 +27,12 @@ from distlog.store.ring import ISSUED, RETURNED, WAITING
 _MAX_UNWAITED = 1024  # results that nobody waits for must not pile up
 _unwaited: dict[int, tuple[Series, int]] = {}  # with each call's serial, by its result's address
 _calling = Nesting()  # a mode of torch functions calls the operator once more
+
+
+class _Operator(NamedTuple):
+    name: str
+    measure: Callable[[tuple[Any, ...]], Measured]
+    root_at: int | None = None
 
 
 def _as_given(args: tuple[Any, ...]) -> Measured:
@@ -45,15 +51,15 @@ def _split(args: tuple[Any, ...]) -> Measured:
 # These are measured as ProcessGroup's methods are, since one rank may compile what another does
 # not. No version of torch has all of the names.
 _OPERATORS = {
-    Operation("all_reduce", _as_given): "all_reduce all_reduce_ all_reduce_coalesced"
+    _Operator("all_reduce", _as_given): "all_reduce all_reduce_ all_reduce_coalesced"
     " all_reduce_coalesced_",
-    Operation("broadcast", _as_given, 1): "broadcast broadcast_",
-    Operation("all_gather", _gathered): "all_gather_into_tensor all_gather_into_tensor_out"
+    _Operator("broadcast", _as_given, 1): "broadcast broadcast_",
+    _Operator("all_gather", _gathered): "all_gather_into_tensor all_gather_into_tensor_out"
     " all_gather_into_tensor_coalesced",
-    Operation("reduce_scatter", _as_given): "reduce_scatter_tensor reduce_scatter_tensor_out"
+    _Operator("reduce_scatter", _as_given): "reduce_scatter_tensor reduce_scatter_tensor_out"
     " reduce_scatter_tensor_coalesced",
-    Operation("all_to_all", _split): "all_to_all_single",
-    Operation("all_to_all", _as_given): "shard_dim_alltoall",
+    _Operator("all_to_all", _split): "all_to_all_single",
+    _Operator("all_to_all", _as_given): "shard_dim_alltoall",
 }
 
 
@@ -76,7 +82,7 @@ def _wrap_operator(packet: Any, wrapper: Wrapper) -> None:
     sys.modules["torch"].jit._builtins._register_builtin(packet._op, packet._qualified_op_name)
 
 
-def _recording(operation: Operation, group_at: int) -> Wrapper:
+def _recording(operation: _Operator, group_at: int) -> Wrapper:
     def wrapper(original: Callable[..., Any]) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             book, entered = books.process.book, None
@@ -107,7 +113,7 @@ def _is_real(tensor: Any) -> bool:
 
 
 def _enter(
-    book: Book, operation: Operation, group: Any, args: tuple[Any, ...]
+    book: Book, operation: _Operator, group: Any, args: tuple[Any, ...]
 ) -> tuple[Series, int] | None:
     c10d = sys.modules["torch"]._C._distributed_c10d
     try:

@@ -1,5 +1,6 @@
 """Numbers the places from which calls are made, and describes each one once."""
 
+import functools
 import sys
 from collections.abc import Callable
 from threading import get_ident
@@ -12,44 +13,64 @@ from distlog.integrations.process.stacks import OWN, PLUMBING, owner_of
 from distlog.integrations.torch import module_calls
 from distlog.integrations.torch.ledger.groups import Series
 from distlog.recording import threads
-from distlog.recording.timeline import Timeline
+from distlog.recording.hot import compiled
+from distlog.recording.hot.core import Core
 
 _MAX_KNOWN = 4096
 _GLUE = ("_", "<", "wrapper", "wrapped", "inner", "decorate")  # how decorators' functions begin
 _C10D = "torch/distributed/distributed_c10d.py"
 _JOIN = "torch/distributed/algorithms/join.py"
+OWNERS = (owner_of, PLUMBING, OWN)  # what the core in C needs to follow a path
+
+CallPath = tuple[int, ...]
+
+
+def call_path(frame: FrameType | None) -> CallPath:
+    """Returns the id of each caller's code and its offset, up to a few beyond the user's line."""
+    path: CallPath = ()
+    callers = -1  # until the user's line is found
+    while frame is not None:
+        code = frame.f_code
+        owner = owner_of[code.co_filename]
+        if owner is not PLUMBING:
+            path += (id(code), frame.f_lasti)
+            if callers >= 0 or owner is OWN:
+                callers += 1
+            if callers == KNOWN_CALLERS:
+                break
+        frame = frame.f_back
+    return path
 
 
 class Sites:
-    def __init__(self, emit: Callable[[CallSite], None], timeline: Timeline) -> None:
-        self._emit, self._timeline = emit, timeline
-        self._known: dict[tuple[object, ...], int] = {}
+    def __init__(self, emit: Callable[[CallSite], None], core: Core) -> None:
+        self.known: dict[tuple[object, ...], int] = {}  # the core in C builds the same keys
+        self._emit, self._core = emit, core
+        self._call_path: Callable[[FrameType | None], CallPath] = call_path
+        if compiled.extension:
+            self._call_path = functools.partial(compiled.extension.call_path, OWNERS)
+        self._last_pass: tuple[int, CallPath] = -1, ()  # its id, and the path that started it
         self._codes: list[object] = []  # alive, so that their ids stay theirs
         self._count = 0
 
     def number(
         self, series: Series, op: str, tensor: Any, root: int | None, issuer: str | None = None
     ) -> int:
-        """This runs for every call, so it stops a few callers beyond the user's line."""
-        start: FrameType | None = sys._getframe(2)
-        if get_ident() != self._timeline.thread and module_calls.in_backward():
-            start = stacks.main_frame()  # a GPU's backward pass has a thread with no user's code
-        key: tuple[object, ...] = (series, op, tensor is None or tensor.dtype, root, issuer)
-        frame, callers = start, -1  # until the user's line is found
-        while frame is not None:
-            code = frame.f_code
-            owner = owner_of[code.co_filename]
-            if owner is not PLUMBING:
-                key += (id(code), frame.f_lasti)
-                if callers >= 0 or owner is OWN:
-                    callers += 1
-                if callers == KNOWN_CALLERS:
-                    break
-            frame = frame.f_back
-        found = self._known.get(key)
+        # A GPU's backward pass has a thread with no user's code, so the caller of the pass counts.
+        backward_pass = -1 if get_ident() == self._core.thread else module_calls.backward_pass()
+        if backward_pass == -1:
+            path = self._call_path(sys._getframe(1))
+        else:
+            last_pass, path = self._last_pass
+            if backward_pass != last_pass:
+                path = self._call_path(stacks.main_frame())
+                self._last_pass = backward_pass, path
+        key = series, op, tensor is None or tensor.dtype, root, issuer, path
+        found = self.known.get(key)
         if found is None:
+            start = sys._getframe(1) if backward_pass == -1 else stacks.main_frame()
             found = self._describe(start, series, op, tensor, root, issuer)
-            self._known[key] = found
+            self.known[key] = found
         return found
 
     def with_no_line(self, series: Series, op: str) -> int:
@@ -64,8 +85,8 @@ class Sites:
         root: int | None,
         issuer: str | None,
     ) -> int:
-        if len(self._known) >= _MAX_KNOWN:
-            self._known, self._codes = {}, []
+        if len(self.known) >= _MAX_KNOWN:
+            self.known, self._codes = {}, []
         frames, frame = [], start
         while frame:
             frames.append(frame)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import time
 import weakref
 
@@ -9,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from backends import on_backend
+from cores import BOTH_CORES
 from ddp_job import DDP, Net, batches, once, samples, train
-from launching import alarms, cli_json
+from launching import alarms, cli, cli_json
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from distlog.testing import run_ranks
@@ -110,7 +112,8 @@ def test_a_later_crash_in_such_a_job_is_only_a_crash(job):
     assert [(finding.code, finding.ranks) for finding in found] == [("crash", [1])]
 
 
-def test_positions_agree_though_gloo_counts_sends():
+@pytest.mark.every_torch
+def test_positions_agree_though_gloo_counts_sends(language):
     def job(rank):
         for _ in range(3):
             if rank < 2:
@@ -118,7 +121,9 @@ def test_positions_agree_though_gloo_counts_sends():
         dist.monitored_barrier()
         dist.all_reduce(torch.ones(2, 3, dtype=torch.int64))
 
-    world = cli_json("collectives", run_ranks(job, 3).path)["groups"][0]
+    run = run_ranks(job, 3)
+    assert re.search(f"hot core +in {language}\n", cli("show", run.path))
+    world = cli_json("collectives", run.path)["groups"][0]
     calls = [
         (c["position"], c["op"], c["ranks"], c["sizes"], c["returned"]) for c in world["calls"]
     ]
@@ -128,10 +133,12 @@ def test_positions_agree_though_gloo_counts_sends():
     ]
 
 
+@BOTH_CORES
 def test_no_tensor_and_no_group_is_held():
     def job(rank):
         group, tensor = dist.new_group(), torch.ones(2)
-        dist.all_reduce(tensor, group=group)
+        for _ in range(2):  # the first call from a line takes another way
+            dist.all_reduce(tensor, group=group)
         dist.barrier()
         held = weakref.ref(group), weakref.ref(tensor)
         dist.destroy_process_group(group)
@@ -142,6 +149,7 @@ def test_no_tensor_and_no_group_is_held():
     assert run_ranks(job, 2).findings == []
 
 
+@BOTH_CORES
 def test_bad_arguments_get_torchs_own_error():
     def job(rank):
         for arguments in ((), (None,), ([],), ("x", 1, 2)):
@@ -170,6 +178,7 @@ def test_a_backend_in_python_may_leave_methods_to_its_base():
 
 @pytest.mark.slow
 @pytest.mark.every_torch
+@BOTH_CORES
 def test_compiled_code_gets_no_graph_break_and_its_calls_are_counted():
     def job(rank):
         graphs = []

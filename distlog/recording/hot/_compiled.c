@@ -1,0 +1,648 @@
+/* What runs for each step and each collective, in C.
+ *
+ * Each function has a twin in Python, which is its definition: the methods of Core are those of
+ * core.py, and the two functions at the end are those of integrations/torch/ledger. What is rare
+ * is left to Python.
+ *
+ * Only Python's public API is used, and nothing of torch's. Any call into Python may run a signal
+ * handler, a finalizer or another thread, so an object that is needed across such a call is owned,
+ * not borrowed. No field is trusted to have its type, and every error is passed up.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <frameobject.h>
+#include <structmember.h>
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#if defined(Py_GIL_DISABLED) || !PY_LITTLE_ENDIAN
+#error "This needs the GIL and a little-endian machine."
+#endif
+
+/* An OWNED variable gives up its reference when it goes out of scope. */
+static inline void release(PyObject **object) { Py_XDECREF(*object); }
+#define OWNED __attribute__((cleanup(release))) PyObject
+
+/* As in events/timing.py and events/collectives.py. */
+enum { OTHER, COMPUTE, DATA, COMMUNICATION };
+enum { KNOWN_CALLERS = 3 };
+
+/* As in store/ring.py. */
+enum { SLOTS = 256, MAX_DIMENSIONS = 5, METRIC_SLOTS = 256, CALLING = 0 };
+
+typedef struct __attribute__((packed)) {
+    int64_t shape[MAX_DIMENSIONS];
+    uint8_t state, dimensions, unused[2];
+    uint32_t site, calls;
+    int64_t position, step, us, values, received, serial;
+} Slot;
+
+typedef struct __attribute__((packed)) {
+    int64_t series, serial, step, us;
+    double value;
+} Metric;
+
+typedef struct __attribute__((packed)) {
+    Slot slots[SLOTS], inside;
+    int64_t pattern_events;
+    Metric metrics[METRIC_SLOTS];
+} Ring;
+
+/* The names of the attributes that are read, as Python strings. */
+#define NAMES(X) \
+    X(by_id) X(catch_up) X(core) X(dtype) X(f_lasti) X(groups) X(is_cpu) X(known) X(limit) \
+    X(number) X(numel) X(offset) X(parts) X(patterns) X(phases) X(position) X(rootRank) \
+    X(sections) X(sequence) X(shape) X(sites) X(waits)
+#define DECLARE(name) PyObject *name;
+static struct { NAMES(DECLARE) } names;
+
+/* ---- Plain values. A function that returns bool returns false with an error set. ---- */
+
+static bool has_count(Py_ssize_t given, Py_ssize_t least, Py_ssize_t most) {
+    if (given < least || given > most) {
+        PyErr_Format(PyExc_TypeError, "takes %zd to %zd arguments, not %zd", least, most, given);
+        return false;
+    }
+    return true;
+}
+
+/* `number` may be the NULL of a call that failed. */
+static bool read_int(PyObject *number, int64_t *result) {
+    if (!number) return false;
+    *result = PyLong_AsLongLong(number);
+    return *result != -1 || !PyErr_Occurred();
+}
+
+static bool read_int_within(PyObject *number, int64_t most, int64_t *result) {
+    if (!read_int(number, result)) return false;
+    if (*result < 0 || *result > most) {
+        PyErr_Format(PyExc_OverflowError, "%lld is out of range", (long long)*result);
+        return false;
+    }
+    return true;
+}
+
+static bool read_float(PyObject *number, double *result) {
+    if (!number) return false;
+    *result = PyFloat_AsDouble(number);
+    return *result != -1 || !PyErr_Occurred();
+}
+
+static bool read_int_attribute(PyObject *owner, PyObject *name, int64_t *result) {
+    OWNED *number = PyObject_GetAttr(owner, name);
+    return read_int(number, result);
+}
+
+static PyObject *none_if(bool has_worked) { return has_worked ? Py_NewRef(Py_None) : NULL; }
+
+/* ---- The core. Its subclass inherits __init__ and the rare methods from core.py. ---- */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *step, *thread, *lap, *buffer, *group, *section;
+    PyObject *clock, *wall_clock, *publish, *on_switch;
+    long long part, phase, beats, serial;
+    double since, phase_since;
+} Core;
+
+static PyMemberDef core_members[] = {
+    {"step", T_OBJECT_EX, offsetof(Core, step)},
+    {"thread", T_OBJECT_EX, offsetof(Core, thread)},
+    {"lap", T_OBJECT_EX, offsetof(Core, lap)},
+    {"buffer", T_OBJECT_EX, offsetof(Core, buffer)},
+    {"_group", T_OBJECT_EX, offsetof(Core, group)},
+    {"_section", T_OBJECT_EX, offsetof(Core, section)},
+    {"clock", T_OBJECT_EX, offsetof(Core, clock)},
+    {"wall_clock", T_OBJECT_EX, offsetof(Core, wall_clock)},
+    {"_publish", T_OBJECT_EX, offsetof(Core, publish)},
+    {"on_switch", T_OBJECT_EX, offsetof(Core, on_switch)},
+    {"part", T_LONGLONG, offsetof(Core, part)},
+    {"phase", T_LONGLONG, offsetof(Core, phase)},
+    {"beats", T_LONGLONG, offsetof(Core, beats)},
+    {"serial", T_LONGLONG, offsetof(Core, serial)},
+    {"since", T_DOUBLE, offsetof(Core, since)},
+    {"_phase_since", T_DOUBLE, offsetof(Core, phase_since)},
+    {NULL},
+};
+
+/* Returns a new reference to a field's value. One that is not set counts as None. */
+static PyObject *value_of(PyObject *field) { return Py_NewRef(field ? field : Py_None); }
+
+static bool is_none(PyObject *field) { return !field || field == Py_None; }
+
+static bool is_own_thread(Core *core) {
+    PyObject *thread = core->thread;
+    return thread && PyLong_CheckExact(thread) &&
+           PyLong_AsUnsignedLongMask(thread) == PyThread_get_thread_ident();
+}
+
+static bool read_clock(Core *core, double *seconds) {
+    OWNED *clock = value_of(core->clock);
+    OWNED *now = PyObject_CallNoArgs(clock);
+    return read_float(now, seconds);
+}
+
+/* The view keeps the memory alive until it is released. */
+static Ring *open_ring(Core *core, Py_buffer *view) {
+    OWNED *buffer = value_of(core->buffer);
+    if (PyObject_GetBuffer(buffer, view, PyBUF_WRITABLE) < 0) return NULL;
+    if (view->len == sizeof(Ring)) return view->buf;
+    PyBuffer_Release(view);
+    PyErr_SetString(PyExc_ValueError, "the buffer is not of a ring's size");
+    return NULL;
+}
+
+/* Does `core.lap.TABLE[key] += seconds`. */
+static bool charge(Core *core, PyObject *table_name, PyObject *key, double seconds) {
+    if (!key) return false;
+    double before;
+    OWNED *lap = value_of(core->lap);
+    OWNED *table = PyObject_GetAttr(lap, table_name);
+    OWNED *item = table ? PyObject_GetItem(table, key) : NULL;
+    if (!read_float(item, &before)) return false;
+    OWNED *sum = PyFloat_FromDouble(before + seconds);
+    return sum && PyObject_SetItem(table, key, sum) == 0;
+}
+
+static bool charge_phase(Core *core, double now) {
+    double seconds = now - core->phase_since;
+    OWNED *phase = PyLong_FromLongLong(core->phase);
+    OWNED *section = value_of(core->section);
+    if (!charge(core, names.phases, phase, seconds)) return false;
+    if (section != Py_None && !charge(core, names.sections, section, seconds)) return false;
+    core->phase_since = now;
+    return true;
+}
+
+static bool publish(Core *core) {
+    OWNED *function = value_of(core->publish);
+    OWNED *step = is_none(core->step) ? PyLong_FromLong(0) : Py_NewRef(core->step);
+    OWNED *phase = PyLong_FromLongLong(core->phase);
+    OWNED *beats = PyLong_FromLongLong(core->beats);
+    if (!step || !phase || !beats) return false;
+    PyObject *arguments[] = {step, phase, beats};
+    OWNED *result = PyObject_Vectorcall(function, arguments, 3, NULL);
+    return result != NULL;
+}
+
+static bool switch_to(Core *core, int64_t part) {
+    double now;
+    if (!read_clock(core, &now)) return false;
+    double seconds = now - core->since;
+    OWNED *ended = PyLong_FromLongLong(core->part);
+    OWNED *group = value_of(core->group);
+    if (!charge(core, names.parts, ended, seconds)) return false;
+    if (group != Py_None && !charge(core, names.waits, group, seconds)) return false;
+    core->part = part;
+    core->since = now;
+    Py_XSETREF(core->group, Py_NewRef(Py_None));
+    if (is_none(core->on_switch)) return true;
+    OWNED *on_switch = value_of(core->on_switch);
+    OWNED *result = PyObject_CallFunctionObjArgs(on_switch, ended, group, NULL);
+    return result != NULL;
+}
+
+/* `sizes` is a tuple. */
+static bool put_shape(Slot *slot, PyObject *sizes) {
+    if (PyTuple_GET_SIZE(sizes) > MAX_DIMENSIONS) {
+        PyErr_SetString(PyExc_IndexError, "a slot has no room for so many dimensions");
+        return false;
+    }
+    slot->dimensions = (uint8_t)PyTuple_GET_SIZE(sizes);
+    for (int i = 0; i < slot->dimensions; i++) {
+        int64_t size;
+        if (!read_int(PyTuple_GET_ITEM(sizes, i), &size)) return false;
+        slot->shape[i] = size;
+    }
+    return true;
+}
+
+/* Adds the step and the time to a call, and writes it. Returns its serial number, or 0. */
+static int64_t issue(Core *core, Slot call) {
+    int64_t step_number = -1, ns;
+    OWNED *step = value_of(core->step);
+    if (step != Py_None && !read_int(step, &step_number)) return 0;
+    OWNED *clock = value_of(core->wall_clock);
+    OWNED *now = PyObject_CallNoArgs(clock);
+    if (!read_int(now, &ns)) return 0;
+    call.step = step_number;
+    call.us = ns / 1000;
+
+    Py_buffer view;
+    Ring *ring = open_ring(core, &view);
+    if (!ring) return 0;
+    int64_t serial = ++core->serial;
+    Slot *slot = &ring->slots[(uint64_t)serial % SLOTS];
+    /* A kill may come at any instruction, and a slot with no serial number is not read. */
+    slot->serial = 0;
+    atomic_thread_fence(memory_order_release);
+    memcpy(slot, &call, offsetof(Slot, serial));
+    atomic_thread_fence(memory_order_release);
+    slot->serial = serial;
+    PyBuffer_Release(&view);
+    return serial;
+}
+
+static PyObject *core_begin_step(Core *core, PyObject *const *args, Py_ssize_t count) {
+    int64_t phase;
+    if (!has_count(count, 2, 2) || !read_int(args[1], &phase)) return NULL;
+    OWNED *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    if (!thread) return NULL;
+    Py_XSETREF(core->step, Py_NewRef(args[0]));
+    Py_XSETREF(core->thread, Py_NewRef(thread));
+    core->phase = phase;
+    core->beats++;
+    return none_if(publish(core));
+}
+
+static PyObject *core_enter_phase(Core *core, PyObject *argument) {
+    int64_t phase;
+    double now;
+    if (!read_int(argument, &phase) || !read_clock(core, &now)) return NULL;
+    if (!charge_phase(core, now)) return NULL;
+    core->phase = phase;
+    return none_if(publish(core));
+}
+
+static PyObject *core_charge_phase(Core *core, PyObject *argument) {
+    double now;
+    return none_if(read_float(argument, &now) && charge_phase(core, now));
+}
+
+static PyObject *core_beat(Core *core, PyObject *unused) {
+    core->beats++;
+    return none_if(publish(core));
+}
+
+static PyObject *core_enter(Core *core, PyObject *argument) {
+    int64_t part, outer = core->part;
+    if (outer > COMPUTE || !is_own_thread(core)) Py_RETURN_NONE;
+    if (!read_int(argument, &part) || !switch_to(core, part)) return NULL;
+    return PyLong_FromLongLong(outer);
+}
+
+static PyObject *core_enter_wait(Core *core, PyObject *const *args, Py_ssize_t count) {
+    if (!has_count(count, 2, 2)) return NULL;
+    int64_t outer = core->part;
+    bool is_trainer = is_own_thread(core) || (args[1] == Py_True && outer == COMPUTE);
+    if (outer > DATA || !is_none(core->group) || !is_trainer) Py_RETURN_NONE;
+    if (!switch_to(core, outer == DATA ? DATA : COMMUNICATION)) return NULL;
+    Py_XSETREF(core->group, Py_NewRef(args[0]));
+    return PyLong_FromLongLong(outer);
+}
+
+static PyObject *core_leave(Core *core, PyObject *argument) {
+    int64_t outer;
+    if (argument == Py_None) Py_RETURN_NONE;
+    return none_if(read_int(argument, &outer) && switch_to(core, outer));
+}
+
+static PyObject *core_issue(Core *core, PyObject *const *args, Py_ssize_t count) {
+    int64_t site, position, values = -1, received = -1, calls = 1, state = CALLING;
+    if (!has_count(count, 2, 7)) return NULL;
+    if (!read_int_within(args[0], UINT32_MAX, &site) || !read_int(args[1], &position)) return NULL;
+    if (count > 3 && !read_int(args[3], &values)) return NULL;
+    if (count > 4 && !read_int(args[4], &received)) return NULL;
+    if (count > 5 && !read_int_within(args[5], UINT32_MAX, &calls)) return NULL;
+    if (count > 6 && !read_int_within(args[6], UINT8_MAX, &state)) return NULL;
+    Slot call = {.state = state, .site = site, .calls = calls, .position = position,
+                 .values = values, .received = received};
+    OWNED *sizes = count > 2 ? PySequence_Tuple(args[2]) : PyTuple_New(0);
+    if (!sizes || !put_shape(&call, sizes)) return NULL;
+    int64_t serial = issue(core, call);
+    return PyErr_Occurred() ? NULL : PyLong_FromLongLong(serial);
+}
+
+static PyObject *core_mark(Core *core, PyObject *const *args, Py_ssize_t count) {
+    int64_t serial, state;
+    if (!has_count(count, 2, 2) || !read_int(args[0], &serial)) return NULL;
+    if (!read_int_within(args[1], UINT8_MAX, &state)) return NULL;
+    Py_buffer view;
+    Ring *ring = open_ring(core, &view);
+    if (!ring) return NULL;
+    Slot *slot = &ring->slots[(uint64_t)serial % SLOTS];
+    if (slot->serial == serial) slot->state = (uint8_t)state;
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_put_metric(Core *core, PyObject *const *args, Py_ssize_t count) {
+    int64_t slot, series, serial, step, us;
+    double value;
+    if (!has_count(count, 6, 6) || !read_int_within(args[0], METRIC_SLOTS - 1, &slot)) return NULL;
+    if (!read_int(args[1], &series) || !read_int(args[2], &serial)) return NULL;
+    if (!read_int(args[3], &step) || !read_int(args[4], &us)) return NULL;
+    if (!read_float(args[5], &value)) return NULL;
+    Py_buffer view;
+    Ring *ring = open_ring(core, &view);
+    if (!ring) return NULL;
+    /* The time comes last, since a slot with none is free. */
+    ring->metrics[slot] = (Metric){series, serial, step, 0, value};
+    atomic_thread_fence(memory_order_release);
+    ring->metrics[slot].us = us;
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
+}
+
+static PyObject **field_at(PyObject *core, PyMemberDef *member) {
+    return (PyObject **)((char *)core + member->offset);
+}
+
+/* The members that are objects come first. */
+static int core_traverse(PyObject *core, visitproc visit, void *arg) {
+    for (PyMemberDef *member = core_members; member->type == T_OBJECT_EX; member++)
+        Py_VISIT(*field_at(core, member));
+    return 0;
+}
+
+static int core_clear(PyObject *core) {
+    for (PyMemberDef *member = core_members; member->type == T_OBJECT_EX; member++)
+        Py_CLEAR(*field_at(core, member));
+    return 0;
+}
+
+static void core_dealloc(PyObject *core) {
+    PyObject_GC_UnTrack(core);
+    core_clear(core);
+    Py_TYPE(core)->tp_free(core);
+}
+
+#define FUNCTION(function) (PyCFunction)(void (*)(void))function
+
+static PyMethodDef core_methods[] = {
+    {"begin_step", FUNCTION(core_begin_step), METH_FASTCALL},
+    {"enter_phase", FUNCTION(core_enter_phase), METH_O},
+    {"_charge_phase", FUNCTION(core_charge_phase), METH_O},
+    {"beat", FUNCTION(core_beat), METH_NOARGS},
+    {"enter", FUNCTION(core_enter), METH_O},
+    {"enter_wait", FUNCTION(core_enter_wait), METH_FASTCALL},
+    {"leave", FUNCTION(core_leave), METH_O},
+    {"issue", FUNCTION(core_issue), METH_FASTCALL},
+    {"mark", FUNCTION(core_mark), METH_FASTCALL},
+    {"put_metric", FUNCTION(core_put_metric), METH_FASTCALL},
+    {NULL},
+};
+
+static PyTypeObject CoreType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "distlog.recording.hot._compiled.Core",
+    .tp_basicsize = sizeof(Core),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = PyType_GenericNew,
+    .tp_dealloc = core_dealloc,
+    .tp_traverse = core_traverse,
+    .tp_clear = core_clear,
+    .tp_members = core_members,
+    .tp_methods = core_methods,
+};
+
+/* ---- The call site, as in ledger/sites.py ---- */
+
+/* `owners` holds three things: the owner of each file, PLUMBING and OWN. */
+static PyObject *path_from(PyObject *owners, PyObject *start) {
+    if (!PyTuple_Check(owners) || PyTuple_GET_SIZE(owners) != 3)
+        return PyErr_Format(PyExc_TypeError, "the owners must be a tuple of three");
+    if (!is_none(start) && !PyFrame_Check(start))
+        return PyErr_Format(PyExc_TypeError, "a path starts at a frame");
+    OWNED *path = PyList_New(0);
+    OWNED *frame = is_none(start) ? NULL : Py_NewRef(start);
+    int callers = -1; /* until the user's line is found */
+    while (path && frame) {
+        OWNED *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+        PyObject *file = ((PyCodeObject *)code)->co_filename;
+        OWNED *owner = PyObject_GetItem(PyTuple_GET_ITEM(owners, 0), file);
+        if (!owner) return NULL;
+        if (owner != PyTuple_GET_ITEM(owners, 1)) {
+            OWNED *id = PyLong_FromVoidPtr(code);
+            OWNED *offset = id ? PyObject_GetAttr(frame, names.f_lasti) : NULL;
+            if (!offset || PyList_Append(path, id) || PyList_Append(path, offset)) return NULL;
+            if (callers >= 0 || owner == PyTuple_GET_ITEM(owners, 2)) callers++;
+            if (callers == KNOWN_CALLERS) break;
+        }
+        Py_SETREF(frame, (PyObject *)PyFrame_GetBack((PyFrameObject *)frame));
+    }
+    return PyErr_Occurred() ? NULL : PyList_AsTuple(path);
+}
+
+static PyObject *call_path(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return has_count(count, 2, 2) ? path_from(args[0], args[1]) : NULL;
+}
+
+/* ---- The size of a call, as in ledger/operations.py ---- */
+
+/* The fields of an Operation. All but the name are places among the arguments, or None. */
+enum { NAME, GIVEN_AT, COUNTED_AT, EXPECTED_AT, SPLITS_AT, ROOT_AT, OPERATION_FIELDS };
+
+typedef struct {
+    PyObject *tensor, *dtype, *root;
+    Slot slot;
+} Call;
+
+static void release_call(Call *call) {
+    Py_XDECREF(call->tensor);
+    Py_XDECREF(call->dtype);
+    Py_XDECREF(call->root);
+}
+
+static bool is_list(PyObject *value) {
+    return PyList_CheckExact(value) || PyTuple_CheckExact(value);
+}
+
+/* Returns a borrowed argument, which the tuple keeps alive. */
+static PyObject *argument_at(PyObject *operation, int field, int further, PyObject *arguments) {
+    int64_t place;
+    if (!read_int_within(PyTuple_GET_ITEM(operation, field), UINT8_MAX, &place)) return NULL;
+    return PyTuple_GetItem(arguments, place + further);
+}
+
+static bool has_field(PyObject *operation, int field) {
+    return PyTuple_GET_ITEM(operation, field) != Py_None;
+}
+
+/* Adds the number of values in a tensor, a list of them, or a list of such lists. */
+static bool add_values(PyObject *tensors, int depth, int64_t *total) {
+    if (!tensors) return false;
+    if (depth < 2 && is_list(tensors)) {
+        for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(tensors); i++) {
+            OWNED *item = Py_NewRef(PySequence_Fast_GET_ITEM(tensors, i));
+            if (!add_values(item, depth + 1, total)) return false;
+        }
+        return true;
+    }
+    int64_t values;
+    OWNED *number = PyObject_CallMethodNoArgs(tensors, names.numel);
+    if (!read_int(number, &values)) return false;
+    *total += values;
+    return true;
+}
+
+/* Returns 1 if the call says how many values it expects, 0 if not, and -1 at an error. */
+static int has_expectation(PyObject *operation, PyObject *arguments) {
+    if (!has_field(operation, EXPECTED_AT)) return 0;
+    if (!has_field(operation, SPLITS_AT)) return 1;
+    for (int further = 0; further < 2; further++) {
+        PyObject *splits = argument_at(operation, SPLITS_AT, further, arguments);
+        int has_splits = splits ? PyObject_IsTrue(splits) : -1;
+        if (has_splits) return has_splits;
+    }
+    return 0;
+}
+
+static bool read_root(PyObject *operation, PyObject *arguments, Call *call) {
+    if (!has_field(operation, ROOT_AT)) {
+        call->root = Py_NewRef(Py_None);
+        return true;
+    }
+    PyObject *given = argument_at(operation, ROOT_AT, 0, arguments);
+    if (!given) return false;
+    call->root = PyLong_CheckExact(given) ? Py_NewRef(given) : PyObject_GetAttr(given, names.rootRank);
+    if (call->root && !PyLong_CheckExact(call->root)) Py_SETREF(call->root, Py_NewRef(Py_None));
+    return call->root != NULL;
+}
+
+static bool measure(PyObject *operation, PyObject *arguments, Call *call) {
+    PyObject *given = argument_at(operation, GIVEN_AT, 0, arguments);
+    if (!given) return false;
+    call->tensor = is_list(given) ? PySequence_GetItem(given, 0) : Py_NewRef(given);
+    if (call->tensor && is_list(call->tensor))
+        Py_SETREF(call->tensor, PySequence_GetItem(call->tensor, 0));
+    if (!call->tensor || !read_root(operation, arguments, call)) return false;
+
+    int64_t values = 0, received = 0;
+    if (!add_values(argument_at(operation, COUNTED_AT, 0, arguments), 0, &values)) return false;
+    int expects = has_expectation(operation, arguments);
+    if (expects < 0) return false;
+    if (expects && !add_values(argument_at(operation, EXPECTED_AT, 0, arguments), 0, &received))
+        return false;
+    call->slot.values = values;
+    call->slot.received = expects ? received : -1;
+
+    call->dtype = PyObject_GetAttr(call->tensor, names.dtype);
+    OWNED *shape = call->dtype ? PyObject_GetAttr(call->tensor, names.shape) : NULL;
+    if (shape && !PyTuple_Check(shape)) Py_SETREF(shape, PySequence_Tuple(shape));
+    return shape && put_shape(&call->slot, shape);
+}
+
+/* ---- A collective's entry, as in ledger/calls.py and Book.enter ---- */
+
+/* Python's twin will meet the same error, and knows what to do. But one that has come through
+ * Python code may be a signal handler's, which must reach the job. */
+static PyObject *leave_to_python(void) {
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    bool is_plain = !traceback && PyErr_GivenExceptionMatches(kind, PyExc_Exception);
+    PyErr_Restore(kind, error, traceback);
+    if (is_plain) PyErr_Clear();
+    return none_if(is_plain);
+}
+
+static PyObject *series_for(PyObject *of_group, PyObject *tensor) {
+    if (PyObject_Length(of_group) == 1) return PySequence_GetItem(of_group, 0);
+    OWNED *is_cpu = PyObject_GetAttr(tensor, names.is_cpu);
+    return is_cpu ? PySequence_GetItem(of_group, is_cpu == Py_True ? 0 : -1) : NULL;
+}
+
+static PyObject *site_of(
+    PyObject *owners, PyObject *book, Core *core, PyObject *series, PyObject *op, Call *call
+) {
+    OWNED *sites = PyObject_GetAttr(book, names.sites);
+    if (!sites) return NULL;
+    if (is_own_thread(core)) {
+        OWNED *path = path_from(owners, (PyObject *)PyEval_GetFrame());
+        if (!path) return NULL;
+        OWNED *key = PyTuple_Pack(6, series, op, call->dtype, call->root, Py_None, path);
+        OWNED *known = key ? PyObject_GetAttr(sites, names.known) : NULL;
+        PyObject *site = known ? PyDict_GetItemWithError(known, key) : NULL;
+        if (site || PyErr_Occurred()) return Py_XNewRef(site);
+    }
+    return PyObject_CallMethodObjArgs(sites, names.number, series, op, call->tensor, call->root, NULL);
+}
+
+static bool take_position(PyObject *book, PyObject *series, int64_t *position) {
+    OWNED *sequence = PyObject_GetAttr(series, names.sequence);
+    if (!sequence) return false;
+    int64_t issued = 0, offset;
+    if (sequence != Py_None) {
+        OWNED *count = PyObject_CallNoArgs(sequence);
+        if (!read_int(count, &issued) || !read_int_attribute(series, names.offset, &offset))
+            return false;
+        issued -= offset;
+    }
+    if (!read_int_attribute(series, names.position, position)) return false;
+    if (sequence != Py_None) {
+        if (issued > *position) {
+            OWNED *result = PyObject_CallMethodOneArg(book, names.catch_up, series);
+            if (!result) return false;
+        }
+        *position = issued;
+    }
+    OWNED *next = PyLong_FromLongLong(++*position);
+    return next && PyObject_SetAttr(series, names.position, next) == 0;
+}
+
+static PyObject *enter(PyObject *book, Core *core, PyObject *series, PyObject *site, Slot slot) {
+    int64_t site_number, position;
+    if (!read_int_within(site, UINT32_MAX, &site_number)) return NULL;
+    if (!take_position(book, series, &position)) return NULL;
+    OWNED *patterns = PyObject_GetAttr(book, names.patterns);
+    OWNED *of_step = patterns ? PyObject_GetAttr(patterns, names.sites) : NULL;
+    if (!of_step || PyList_Append(of_step, site) < 0) return NULL;
+    slot.site = (uint32_t)site_number;
+    slot.position = position;
+    int64_t serial = issue(core, slot);
+    if (PyErr_Occurred()) return NULL;
+    if (serial % SLOTS == 0) {
+        OWNED *result = PyObject_CallMethodNoArgs(patterns, names.limit);
+        if (!result) return NULL;
+    }
+    OWNED *number = PyLong_FromLongLong(serial);
+    return number ? PyTuple_Pack(2, series, number) : NULL;
+}
+
+/* Returns the series and the serial number. Where it returns None, it has changed nothing. */
+static PyObject *enter_collective(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!has_count(count, 5, 5)) return NULL;
+    PyObject *owners = args[0], *operation = args[1], *book = args[2], *arguments = args[4];
+    OWNED *core = PyObject_GetAttr(book, names.core);
+    if (!core) return NULL;
+    bool is_operation = PyTuple_Check(operation) && PyTuple_GET_SIZE(operation) == OPERATION_FIELDS;
+    if (!is_operation || !PyTuple_Check(arguments) || !PyObject_TypeCheck(core, &CoreType))
+        return PyErr_Format(PyExc_TypeError, "takes an Operation, a Book on this core, and a tuple");
+
+    OWNED *groups = PyObject_GetAttr(book, names.groups);
+    OWNED *by_id = groups ? PyObject_GetAttr(groups, names.by_id) : NULL;
+    OWNED *id = by_id ? PyLong_FromVoidPtr(args[3]) : NULL;
+    OWNED *of_group = id ? Py_XNewRef(PyDict_GetItemWithError(by_id, id)) : NULL;
+    if (!of_group || !PyList_Check(of_group)) return none_if(!PyErr_Occurred());
+
+    __attribute__((cleanup(release_call))) Call call = {.slot = {.state = CALLING, .calls = 1}};
+    if (!measure(operation, arguments, &call)) return leave_to_python();
+    OWNED *series = series_for(of_group, call.tensor);
+    if (!series) return leave_to_python();
+    PyObject *op = PyTuple_GET_ITEM(operation, NAME);
+    OWNED *site = site_of(owners, book, (Core *)core, series, op, &call);
+    return site ? enter(book, (Core *)core, series, site, call.slot) : NULL;
+}
+
+/* ---- The module ---- */
+
+static PyMethodDef functions[] = {
+    {"call_path", FUNCTION(call_path), METH_FASTCALL},
+    {"enter_collective", FUNCTION(enter_collective), METH_FASTCALL},
+    {NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_compiled", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__compiled(void) {
+#define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
+    NAMES(INTERN)
+    OWNED *module = PyModule_Create(&definition);
+    if (!module || PyModule_AddType(module, &CoreType) < 0) return NULL;
+    return Py_NewRef(module);
+}
