@@ -45,7 +45,7 @@ lint: $(READY)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-bench: compiled
+bench: compiled gpu-env
 	$(PIP) --no-warn-conflicts -e ".[bench]"
 	"$(BIN)/python" -m benchmarks
 

@@ -5,13 +5,16 @@ import platform
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from benchmarks.measuring import ROOT
+
+ON_FAKE_GPUS = [ROOT / "tests/fake_gpu/run", *2 * [ROOT / ".venv-gpu/bin/python"]]
 ALL = (
     "events",
     "collectives",
     "steps",
     "tiny_steps",
+    "sharded_steps",
     "plans",
     "advice",
     "tensors",
@@ -34,13 +37,14 @@ for name in sys.argv[1:] or ALL:
     # A process and a folder for each, since distlog cannot be turned off again.
     with tempfile.TemporaryDirectory(prefix="distlog-bench-") as folder:
         env = {name: text for name, text in os.environ.items() if "DISTLOG" not in name}
-        env |= {"PYTHONPATH": str(Path(__file__).parent.parent), "OMP_NUM_THREADS": "1"}
+        env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         env |= {
             "GLOO_SOCKET_IFNAME": "lo",
             "PET_LOCAL_ADDR": "127.0.0.1",
             "PYTHONWARNINGS": "ignore",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
         }
-        command = [sys.executable, "-m", f"benchmarks.{name}"]
+        python = ON_FAKE_GPUS if name == "sharded_steps" else [sys.executable]
+        command = [*python, "-m", f"benchmarks.{name}"]
         failed |= bool(subprocess.run(command, cwd=folder, env=env).returncode)
 sys.exit(failed)

@@ -45,5 +45,5 @@ rounds = [{name: measure() for name, measure in contenders.items()} for _ in ran
 off, ours, theirs = (min(one[name] for one in rounds) for name in contenders)
 detail = f"{ours - off:.0f} us and {theirs - off:.0f} us, on {off:.0f} us"
 report(
-    "a tiny step: added / TraceML's", (ours - off) / (theirs - off), at_most=1 / 3, detail=detail
+    "a tiny step: added / TraceML's", (ours - off) / (theirs - off), at_most=1 / 4, detail=detail
 )

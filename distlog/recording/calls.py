@@ -45,7 +45,7 @@ def event(kind: str, /, **fields: Any) -> None:
             if type(value) not in _ALWAYS_PLAIN and (type(value) is not float or value - value):
                 plain = False  # `value - value` is NaN unless it is finite
         spool = current.spool or current.open()
-        spool.write(_stored_kind(kind), fields, current.steps.number, plain)
+        spool.write(_stored_kind(kind), fields, current.core.step, plain)
     except Exception as error:
         survive(error, "distlog.event")
 

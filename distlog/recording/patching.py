@@ -143,12 +143,14 @@ class _Subscribers:
         self.before: list[Callable[..., object]] = []
         self.after: list[Callable[..., object]] = []
         self.part = part
+        self.is_for_all_steps = part is not None
 
     def wrapper(self, original: Any) -> Any:
         torch = sys.modules["torch"]  # perhaps half imported
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            is_wanted = self.is_for_all_steps or active().steps.compared
+            if not is_wanted or torch.compiler.is_compiling():
                 return original(*args, **kwargs)
             for observe in self.before:
                 observe(*args, **kwargs)
@@ -175,11 +177,13 @@ def subscribe(
     after: Callable[..., object] | None = None,
     part: int | None = None,
     wrap_with: Callable[[type, str, Wrapper], None] | None = None,
+    only_compared: bool = False,
 ) -> None:
     """Observes a method that is patched only once, however many integrations subscribe to it.
 
     The observers are called as by `before_eager` and `after_eager`. The call's time is charged to
-    `part` of the timeline. `wrap_with` may be `wrap_family`.
+    `part` of the timeline. `wrap_with` may be `wrap_family`. With `only_compared`, the observers
+    need not be called outside the compared steps, which makes the other steps cheaper.
     """
     found = _subscribers.get((owner, name))
     if not found or not hasattr(owner, name):  # each subscriber is told of a missing one
@@ -188,6 +192,7 @@ def subscribe(
     for observers, observe in ((found.before, before), (found.after, after)):
         if observe:
             observers.append(never_compile(guarded(observe)))
+    found.is_for_all_steps |= not only_compared
     if part is not None:
         found.part = part
 

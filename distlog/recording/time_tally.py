@@ -119,7 +119,7 @@ class Tally:
 
 
 def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 3)
+    return round(seconds * 1e6) / 1000  # rounding to decimal places takes several times as long
 
 
 def _quantiles(values: list[float]) -> list[float]:

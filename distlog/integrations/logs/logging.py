@@ -176,7 +176,7 @@ def _is_muted(logger: logging.Logger) -> bool:
 
 def _record(record: logging.LogRecord, message: str) -> None:
     log = records.describe(record, message, records.extra_names(record))
-    pending.record(log, record.levelno, active().steps.number)
+    pending.record(log, record.levelno, active().core.step)
 
 
 INTEGRATION = Integration(

@@ -12,7 +12,7 @@ from distlog.integrations.process import activity, memory, stacks
 from distlog.integrations.torch import collectives
 from distlog.integrations.torch.gpu_memory import GpuMemory
 from distlog.interruptions import ignoring
-from distlog.recording.guard import guarded
+from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.notices import say
 from distlog.recording.place import RANK
@@ -128,7 +128,10 @@ class _Watchdog:
             if not memory.INTEGRATION.is_disabled:
                 self.memory.sample()
             for callback in recorder.on_tick:
-                guarded(callback)()
+                try:
+                    callback()
+                except Exception as error:
+                    survive(error, f"{callback.__module__}.{callback.__qualname__}")
 
     def _write(
         self, stack: list[str], counts: Collectives | None, waiting: bool, paused: float

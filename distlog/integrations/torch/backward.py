@@ -1,5 +1,6 @@
 """Tells other integrations of each backward pass that the job runs to train."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -45,12 +46,14 @@ def at_start(callback: Callable[[], object]) -> bool:
     if node is None or is_compiled or module_calls.is_tracing():
         return False
 
-    def hook(gradients: Any) -> None:
-        callback()  # what a hook returns would replace the gradients
-
-    handle = node.register_prehook(guarded(hook))
+    handle = node.register_prehook(functools.partial(_call_as_hook, callback))
     at_end(lambda has_returned: handle.remove())
     return True
+
+
+@guarded
+def _call_as_hook(callback: Callable[[], object], gradients: Any) -> None:
+    callback()  # what a hook returns would replace the gradients
 
 
 def _attach(autograd: Any) -> None:

@@ -16,7 +16,7 @@ from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded
 from distlog.recording.hot.core import Lap
 from distlog.recording.integration import Integration
-from distlog.recording.patching import before_eager, between_graphs, wrap
+from distlog.recording.patching import between_graphs, wrap
 from distlog.recording.recorder import active
 from distlog.recording.time_tally import TimedStep
 from distlog.recording.torch_versions import never_compile
@@ -51,6 +51,8 @@ class ComputeStream:
         if core.on_switch and step is not None:
             self._unread_steps += 1
             readback.after(marks[-1].event, functools.partial(self._read, step, marks))
+        if not core.on_switch:  # events went unseen, and may have the ids of these
+            self.groups_by_event.clear()
         core.on_switch = None
         if not module_calls.is_tracing():
             readback.drain()
@@ -130,6 +132,7 @@ def _find_stream(losses: Any) -> None:
         backward.at_start(lambda: found.follow(cuda.current_stream(device)))
 
 
+@guarded
 def _note_record(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> None:
     found = _compute_stream()
     if found and found.groups_by_stream:
@@ -153,11 +156,24 @@ def _enter_wait(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> in
     return core.enter_wait(found.groups_by_event[id(event)], module_calls.in_backward())
 
 
+def _wrap_record(original: Any) -> Any:
+    """FSDP records hundreds of events in a step, so only a step that is being divided looks."""
+    torch = sys.modules["torch"]  # half imported
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        if active().core.on_switch and not torch.compiler.is_compiling():
+            _note_record(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    never_compile(_note_record)
+    return between_graphs(record)
+
+
 def _wrap_wait(original: Any) -> Any:
     torch = sys.modules["torch"]  # half imported
 
     def wait(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if not active().core.on_switch or torch.compiler.is_compiling():
             return original(*args, **kwargs)
         outer = _enter_wait(*args, **kwargs)
         try:
@@ -172,7 +188,7 @@ def _wrap_wait(original: Any) -> Any:
 def _attach_streams(module: Any) -> None:
     """A stream's `wait_stream`, `wait_event` and `record_event` all end in these two."""
     never_compile(ComputeStream._mark)  # the core in C has no frame that would keep Dynamo out
-    wrap(module.Event, "record", before_eager(_note_record))
+    wrap(module.Event, "record", _wrap_record)
     wrap(module.Event, "wait", _wrap_wait)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from distlog.recording.guard import survive
 from distlog.recording.patching import between_graphs, wrap
+from distlog.recording.recorder import active
 from distlog.recording.torch_versions import is_fx_tracing, never_compile
 
 FAILED = object()
@@ -21,16 +22,27 @@ Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
 
 _observed: dict[int, tuple[type, list[Observer]]] = {}
 _patched: weakref.WeakSet[type] = weakref.WeakSet()
+_for_all_steps: set[int] = set()  # the ids of the modules that are observed in every step
 
 
-def observe(module: Any, observer: Observer, first: bool = False) -> None:
+def observe(
+    module: Any, observer: Observer, first: bool = False, only_compared: bool = False
+) -> None:
+    """With `only_compared`, the observer need not be called outside the compared steps."""
     if id(module) not in _observed:
         cls = _class_to_patch(type(module))
         _patch(cls)
         _observed[id(module)] = cls, []
-        weakref.finalize(module, _observed.pop, id(module), None).atexit = False
+        weakref.finalize(module, _forget, id(module)).atexit = False
+    if not only_compared:
+        _for_all_steps.add(id(module))
     observers = _observed[id(module)][1]
     observers.insert(0 if first else len(observers), observer)
+
+
+def _forget(module_id: int) -> None:
+    _observed.pop(module_id, None)
+    _for_all_steps.discard(module_id)
 
 
 def is_tracing() -> bool:
@@ -83,7 +95,7 @@ def _patch(cls: Any) -> None:
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             # An inherited one is looked up now: fx replaces it, and a subclass may mix in another.
             call = original.__get__(self) if has_its_own else super(cls, self).__call__
-            if is_compiling():
+            if is_compiling() or not (id(self) in _for_all_steps or active().steps.compared):
                 return call(*args, **kwargs)
             waiting = _before(cls, self, args, kwargs)
             if not waiting:

@@ -121,13 +121,17 @@ totals = _Totals()
 _feeds: dict[int, tuple[Feed, Any]] = {}  # by the pipeline's id, with a weak reference to it
 
 
-@guarded
 def feed_of(pipeline: Any) -> Feed | None:
+    found = _feeds.get(id(pipeline))
+    return found[0] if found else _new_feed(pipeline)
+
+
+@guarded
+def _new_feed(pipeline: Any) -> Feed | None:
+    if INTEGRATION.is_disabled:
+        return None
     key = id(pipeline)
-    if key not in _feeds:
-        if INTEGRATION.is_disabled:
-            return None
-        _feeds[key] = Feed(), weakref.ref(pipeline, lambda _: _feeds.pop(key, None))
+    _feeds[key] = Feed(), weakref.ref(pipeline, lambda _: _feeds.pop(key, None))
     return _feeds[key][0]
 
 

@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 import weakref
+import zlib
 from unittest import mock
 
 import pytest
@@ -113,7 +114,7 @@ def all_that_shows(seed):
             result = [getattr(result, field) for field in cores.Lap.__slots__]
         seen.append((name, result, core.step, core.phase, core.part, core.since, core.serial))
         if number % 100 == 99:
-            seen.append(bytes(core.buffer))
+            seen.append(zlib.crc32(core.buffer))
     assert core.serial > ring.SLOTS
     return seen
 
@@ -124,7 +125,8 @@ def test_both_cores_write_the_same_bytes_and_give_the_same_answers(seed):
     with in_language("Python"):
         expected = all_that_shows(seed)
     with in_language("C"):
-        assert all_that_shows(seed) == expected
+        for one, other in zip(all_that_shows(seed), expected, strict=True):
+            assert one == other
 
 
 @NEEDS_C

@@ -8,13 +8,14 @@ import signal
 import sys
 import threading
 import weakref
+import zlib
 from types import SimpleNamespace
 
 import pytest
 from cores import BOTH_CORES, NEEDS_C, in_language
 
 from distlog.events.collectives import CallSite
-from distlog.integrations.torch import module_calls
+from distlog.integrations.torch import device_time, module_calls
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import calls, operations
 from distlog.recording import guard, recorder
@@ -87,6 +88,7 @@ def put_back(monkeypatch):
     monkeypatch.setattr(books.process, "book", None)
     monkeypatch.setattr(module_calls, "backward_pass", lambda: -1)
     monkeypatch.setattr(module_calls, "in_backward", lambda: False)
+    monkeypatch.setattr(device_time, "is_on_side_stream", lambda device, group: False)
     monkeypatch.setattr(guard, "_reported", set())
 
 
@@ -154,8 +156,9 @@ def all_that_is_recorded(seed):
                 rank.wait(works.pop(draw.randrange(len(works))))
         rank.book._end_step()
         rank.core.begin_step(step, 1)
-        seen.append(bytes(rank.core.buffer))
-    return seen, rank.events
+        seen += ring.read(bytes(rank.core.buffer)).entries
+        seen.append(zlib.crc32(rank.core.buffer))
+    return seen + rank.events
 
 
 @NEEDS_C
@@ -165,7 +168,8 @@ def test_both_cores_record_the_same_bytes_and_events(seed):
     for language in ("Python", "C"):
         with in_language(language):
             recorded.append(all_that_is_recorded(seed))
-    assert recorded[0] == recorded[1]
+    for expected, found in zip(*recorded, strict=True):
+        assert found == expected
     assert not guard._reported
 
 

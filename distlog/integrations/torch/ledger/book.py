@@ -75,8 +75,8 @@ class Book:
 
     def catch_up(self, series: Series, state: int = RETURNED) -> None:
         """Notes the calls that C++ has issued since the last one that is known."""
-        issued = series.issued()
-        if issued > series.position:
+        sequence = series.sequence
+        if sequence and (issued := sequence() - series.offset) > series.position:
             first, calls, series.position = series.position + 1, issued - series.position, issued
             site = series.issuer
             if site is None:
@@ -102,8 +102,9 @@ class Book:
 
     @guarded
     def _end_step(self) -> None:
-        for series in self.groups.all():
-            self.catch_up(series)
+        for of_group in list(self.groups.by_id.values()):
+            for series in of_group:
+                self.catch_up(series)
         self.patterns.end_step(self.core.step)
 
     def finish(self) -> None:
