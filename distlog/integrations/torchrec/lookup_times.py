@@ -45,6 +45,8 @@ class _Waiting(threading.local):
 
 
 _rank, _waiting = _Rank(), _Waiting()
+_observe = functools.partial(module_calls.observe, only_compared=True)
+_subscribe = functools.partial(subscribe, only_compared=True)
 
 
 @guarded
@@ -60,12 +62,12 @@ def follow(sharded: Any, event: Sharding) -> None:
     for module in sharded.modules():
         for kernel in _kernels(module):
             if kernel not in _rank.kernels:
-                module_calls.observe(kernel, functools.partial(_see_lookup, device))
+                _observe(kernel, functools.partial(_see_lookup, device))
             _rank.kernels[kernel] = first + len(tables)
             tables.append([table.name for table in kernel._config.embedding_tables])
         for sender in vars(module).get("_output_dists", ()):
             if sender not in _rank.senders:
-                module_calls.observe(sender, functools.partial(_see_sending, device))
+                _observe(sender, functools.partial(_see_sending, device))
                 _rank.senders.add(sender)
     _rank.next_kernel += len(tables)
     active().emit(Kernels(call=event.call, module=event.module, first=first, tables=tables))
@@ -215,7 +217,7 @@ def _forget() -> None:
 
 
 def _attach_requests(module: Any) -> None:
-    subscribe(module.Request, "_wait_impl", _begin_wait, _end_wait_for_embeddings)
+    _subscribe(module.Request, "_wait_impl", _begin_wait, _end_wait_for_embeddings)
     active().on_finish.append(_finish)
     active().on_fork.append(_forget)
     backward.before.append(_avoid_compiled_autograd)
@@ -223,7 +225,7 @@ def _attach_requests(module: Any) -> None:
 
 def _attach_id_waits(module: Any) -> None:
     for name in _ID_WAITS:
-        subscribe(getattr(module, name), "_wait_impl", _begin_wait_for_ids, _end_wait_for_ids)
+        _subscribe(getattr(module, name), "_wait_impl", _begin_wait_for_ids, _end_wait_for_ids)
 
 
 INTEGRATION = Integration(
