@@ -401,6 +401,12 @@ static PyTypeObject CoreType = {
 
 /* ---- The call site, as in ledger/sites.py ---- */
 
+/* A subclass of dict, which has `__missing__`, is much slower to subscript. */
+static PyObject *look_up(PyObject *dict, PyObject *key) {
+    PyObject *found = PyDict_GetItemWithError(dict, key);
+    return found || PyErr_Occurred() ? Py_XNewRef(found) : PyObject_GetItem(dict, key);
+}
+
 /* `owners` holds three things: the owner of each file, PLUMBING and OWN. */
 static PyObject *path_from(PyObject *owners, PyObject *start) {
     if (!PyTuple_Check(owners) || PyTuple_GET_SIZE(owners) != 3)
@@ -412,8 +418,7 @@ static PyObject *path_from(PyObject *owners, PyObject *start) {
     int callers = -1; /* until the user's line is found */
     while (path && frame) {
         OWNED *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
-        PyObject *file = ((PyCodeObject *)code)->co_filename;
-        OWNED *owner = PyObject_GetItem(PyTuple_GET_ITEM(owners, 0), file);
+        OWNED *owner = look_up(PyTuple_GET_ITEM(owners, 0), ((PyCodeObject *)code)->co_filename);
         if (!owner) return NULL;
         if (owner != PyTuple_GET_ITEM(owners, 1)) {
             OWNED *id = PyLong_FromVoidPtr(code);
@@ -498,7 +503,8 @@ static bool read_root(PyObject *operation, PyObject *arguments, Call *call) {
     }
     PyObject *given = argument_at(operation, ROOT_AT, 0, arguments);
     if (!given) return false;
-    call->root = PyLong_CheckExact(given) ? Py_NewRef(given) : PyObject_GetAttr(given, names.rootRank);
+    bool is_rank = PyLong_CheckExact(given);
+    call->root = is_rank ? Py_NewRef(given) : PyObject_GetAttr(given, names.rootRank);
     if (call->root && !PyLong_CheckExact(call->root)) Py_SETREF(call->root, Py_NewRef(Py_None));
     return call->root != NULL;
 }
@@ -558,7 +564,8 @@ static PyObject *site_of(
         PyObject *site = known ? PyDict_GetItemWithError(known, key) : NULL;
         if (site || PyErr_Occurred()) return Py_XNewRef(site);
     }
-    return PyObject_CallMethodObjArgs(sites, names.number, series, op, call->tensor, call->root, NULL);
+    PyObject *arguments[] = {sites, series, op, call->tensor, call->root};
+    return PyObject_VectorcallMethod(names.number, arguments, 5, NULL);
 }
 
 static bool take_position(PyObject *book, PyObject *series, int64_t *position) {
@@ -610,7 +617,7 @@ static PyObject *enter_collective(PyObject *module, PyObject *const *args, Py_ss
     if (!core) return NULL;
     bool is_operation = PyTuple_Check(operation) && PyTuple_GET_SIZE(operation) == OPERATION_FIELDS;
     if (!is_operation || !PyTuple_Check(arguments) || !PyObject_TypeCheck(core, &CoreType))
-        return PyErr_Format(PyExc_TypeError, "takes an Operation, a Book on this core, and a tuple");
+        return PyErr_Format(PyExc_TypeError, "takes an Operation, a Book in C and a tuple");
 
     OWNED *groups = PyObject_GetAttr(book, names.groups);
     OWNED *by_id = groups ? PyObject_GetAttr(groups, names.by_id) : NULL;
