@@ -18,6 +18,8 @@ from distlog.recording.hot import build, compiled
 from distlog.recording.hot import core as cores
 from distlog.store import progress, ring
 
+pytestmark = pytest.mark.every_torch  # `make compat` has other versions of Python
+
 
 def new_core():
     """Each look at its clock takes a second."""

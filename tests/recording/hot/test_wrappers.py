@@ -22,6 +22,8 @@ from distlog.recording import guard, recorder
 from distlog.recording.hot import compiled
 from distlog.store import ring
 
+pytestmark = pytest.mark.every_torch  # `make compat` has other versions of Python
+
 
 class Tensor:
     def __init__(self, *shape, dtype="float32", is_cpu=True):
