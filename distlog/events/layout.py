@@ -18,6 +18,7 @@ class RankLayout(Payload, kw_only=True):
     groups: dict[str, str]
     stages: list[int] = []  # of the pipeline, that the rank holds
     needs_same_batch: bool = False  # in its tensor group; a layer may gather the batch instead
+    has_own_rows: bool = False  # its tensor group's ranks each bring a part of the batch's rows
     # These count the whole weights of the rank's stages, without TorchRec's tables.
     parameters: int | None = None
     frozen_parameters: int = 0

@@ -51,7 +51,8 @@ class Layout:
             return sum(known)
         if self.size(UNKNOWN) > 1 and not self.has_whole_copies:
             return None
-        return statistics.fmean(known) * self.size(DATA) * self.size(UNKNOWN)
+        parts = self.size(TENSOR) if any(view.has_own_rows for view in self.views.values()) else 1
+        return statistics.fmean(known) * parts * self.size(DATA) * self.size(UNKNOWN)
 
     def axis_of(self, ranks: Iterable[int]) -> str | None:
         """Returns the axis along which a group lies, or None if it spans several."""

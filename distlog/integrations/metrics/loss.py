@@ -12,6 +12,7 @@ from distlog.integrations.metrics import values
 from distlog.integrations.torch import (
     backward,
     device_time,
+    layout,
     module_calls,
     optimizers,
     root_model,
@@ -77,7 +78,7 @@ class _Sum:
     def close(self, step: int) -> None:
         self.step = step
         if not self.unread:
-            active().metrics.add(self.series, step, self.total)
+            active().metrics.add(self.series, step, self.total * layout.built.loss_parts)
 
 
 def _calling_places() -> tuple[int, int]:

@@ -33,6 +33,10 @@ class _Built:
         # By layer: its tensor group, and whether it expects the same input on all of that.
         self.split: weakref.WeakKeyDictionary[Any, tuple[list[int], bool]]
         self.split = weakref.WeakKeyDictionary()
+        # The split layers that are given, and that return, only this rank's rows of the batch.
+        self.takes_rows: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.returns_rows: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.loss_parts = 1  # the tensor group's size, where its ranks' losses add up
         # By module: its pipeline group, and its stage's number.
         self.stages: weakref.WeakKeyDictionary[Any, tuple[list[int], int]]
         self.stages = weakref.WeakKeyDictionary()
@@ -60,6 +64,11 @@ def _note_style(result: object, style: Any, module: Any, mesh: Any) -> None:
     inputs = getattr(style, "input_layouts", ())
     takes_all = bool(inputs) and all(placement.is_replicate() for placement in inputs)
     built.split[module] = mesh_ranks(mesh), takes_all
+    if inputs and inputs[0].is_shard(0):
+        built.takes_rows.add(module)
+    outputs = getattr(style, "output_layouts", ())
+    if outputs and outputs[0].is_shard(0) and style.use_local_output:
+        built.returns_rows.add(module)
 
 
 def note_stage(stage: Any) -> None:
@@ -128,6 +137,12 @@ def tensor_group(model: Any) -> tuple[list[int], bool]:
     return [], False
 
 
+def _end_layers(model: Any) -> tuple[Any, Any]:
+    """Returns the first and the last layer that has weights."""
+    layers = [module for module in model.modules() if module._parameters] or [model]
+    return layers[0], layers[-1]
+
+
 def data_group(model: Any) -> list[int]:
     return built.data.get(model, [])
 
@@ -176,10 +191,14 @@ def _describe(trained: list[tuple[Any, Any]]) -> tuple[dict[str, list[int]], Ran
     if len(widest) > len(holdings.crossed(groups[DATA], tensor)):
         groups[UNKNOWN] = widest
     sizes = {key: size for pair in trained for key, size in holdings.whole_sizes(*pair).items()}
+    first, last = _end_layers(models[0])
+    has_own_rows = first in built.takes_rows
+    built.loss_parts = len(tensor) if has_own_rows and last in built.returns_rows else 1
     return groups, RankLayout(
         groups={axis: encode_ranks(ranks) for axis, ranks in groups.items() if len(ranks) > 1},
         stages=[number for _, number in stages],
         needs_same_batch=needs_same_batch,
+        has_own_rows=has_own_rows,
         parameters=None if built.hides_sizes else sum(size for size, _ in sizes.values()),
         frozen_parameters=sum(size for size, is_trained in sizes.values() if not is_trained),
     )

@@ -150,6 +150,28 @@ def test_a_layer_that_gathers_the_batch_may_be_given_different_ones():
     assert (found(run), outcome(run, "input_mismatch")) == ([], "unknown")
 
 
+def test_ranks_that_each_bring_their_own_rows_add_up():
+    def layers():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 1), nn.Flatten(0))
+
+    def job():
+        from torch.distributed.tensor import Shard, parallel
+
+        plan = {
+            "0": parallel.ColwiseParallel(input_layouts=Shard(0)),
+            "2": parallel.RowwiseParallel(output_layouts=Shard(0)),
+        }
+        train(parallel.parallelize_module(layers(), mesh(2), plan), batches(12))
+
+    run = run_ranks(job, 2)
+    assert cli_json("perf", run.path)["samples_per_step"] == 2 * BATCH
+    firsts = [next(batches(part=rank)) for rank in range(2)]
+    minimised = sum(nn.functional.mse_loss(layers()(x), y).item() for x, y in firsts)
+    series = [one for one in cli_json("metrics", run.path)["series"] if one["name"] == "loss"]
+    assert sum(one["points"][0][1] for one in series) / 2 == pytest.approx(minimised)
+
+
 def test_tensor_parallel_ranks_that_were_seeded_differently():
     def job(cases):
         model = cases.Language()

@@ -11,6 +11,7 @@ from launching import told
 from resumed_runs import audit
 from torch.nn.functional import mse_loss
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
+from versions import FSDP2_ON_CPU
 
 from distlog.analysis.findings.learning import repeated_data, replica_drift, wrong_loop
 from distlog.analysis.record import Record
@@ -35,8 +36,18 @@ def accumulate(before_pass, before_update=lambda model: None, make=Net):
             optimizer.zero_grad()
 
 
+def sharded():
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(Net(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+
+
 @pytest.mark.every_torch
-def test_gradients_that_are_zeroed_between_the_passes_of_an_update():
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(lambda: DDP(Net()), id="ddp"), pytest.param(sharded, marks=FSDP2_ON_CPU)],
+)
+def test_gradients_that_are_zeroed_between_the_passes_of_an_update(make):
     def job(rank):
         def zero(model, optimizer, place):
             if rank == 0:
@@ -47,7 +58,7 @@ def test_gradients_that_are_zeroed_between_the_passes_of_an_update():
         def clip(model):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
-        accumulate(zero, clip, lambda: DDP(Net()))
+        accumulate(zero, clip, make)
 
     [found] = found_by(wrong_loop, job, 2)
     assert (found.code, found.severity, found.ranks) == ("not_learning", "warning", [0, 1])
