@@ -56,8 +56,7 @@ class Fit(msgspec.Struct):
 
 def bandwidths(observed: SourcedPlan, recorded: SourcedPlan) -> Fit:
     """`observed` is a plan for the recorded job, with its measured pooling factors."""
-    cost, topology = expected_cost(observed, recorded), observed.call and observed.call.topology
-    if not (cost and topology):
+    if observed.plan.error or not (topology := observed.call and observed.call.topology):
         return Fit()
     estimated: dict[str, float] = collections.defaultdict(float)
     exchanges_ms: dict[int, float] = collections.defaultdict(float)
@@ -66,8 +65,8 @@ def bandwidths(observed: SourcedPlan, recorded: SourcedPlan) -> Fit:
         for shard in table.shards:
             of_shard = shard.estimated_terms_ms or {}
             exchanges_ms[shard.rank] += sum(of_shard.get(term, 0) for term in _EMBEDDING_EXCHANGES)
-            if table.compute_kernel in IN_DEVICE_MEMORY:
-                lookup_ms += shard.lookup_ms or 0
+            if table.compute_kernel in IN_DEVICE_MEMORY and shard.lookup_ms:
+                lookup_ms += shard.lookup_ms
                 for term in (terms.FORWARD, terms.BACKWARD):
                     estimated[term] += of_shard.get(term, 0)
     forward_ms, backward_ms = (
@@ -87,8 +86,8 @@ def bandwidths(observed: SourcedPlan, recorded: SourcedPlan) -> Fit:
         )
     is_on_one_host = topology.world_size <= topology.local_world_size
     of_links = "intra_host_bw" if is_on_one_host else "inter_host_bw"
-    slowest_ms = max(exchanges_ms.values())
-    if slowest_ms and cost.embedding_exchange_ms and given.get(of_links):
+    slowest_ms, cost = max(exchanges_ms.values()), expected_cost(observed, recorded)
+    if slowest_ms and cost and cost.embedding_exchange_ms and given.get(of_links):
         factor = cost.embedding_exchange_ms / slowest_ms
         factors |= dict.fromkeys(terms.EXCHANGES, factor)
         settings[of_links] = given[of_links] / factor

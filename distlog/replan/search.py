@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from distlog.analysis.plans import SourcedPlan
 from distlog.analysis.plans.resuming import Checkpoints, checkpoints
 from distlog.analysis.plans.shapes import Table, lookup_balance
-from distlog.analysis.plans.step_cost import step_cost
+from distlog.analysis.plans.step_cost import doubt, step_cost
 from distlog.analysis.plans.why import candidates_by_key
 from distlog.analysis.record import Record
 from distlog.events.sharding import PlannerCall
@@ -83,9 +83,11 @@ def _fit(record: Record, trials: Trials, recorded: SourcedPlan, changes: Changes
     fit = Fit()
     if changes.device not in (None, recorded.plan.device):
         return fit
-    if step_cost(recorded.plan):
-        as_run = Changes(observed=True, is_for_a_file=changes.is_for_a_file)
-        observed = trials.attempt(wanted_call(recorded, as_run))
+    if step_cost(recorded.plan) and not doubt(recorded.plan):
+        as_run = wanted_call(recorded, Changes(observed=True, is_for_a_file=changes.is_for_a_file))
+        # A table that moved to or from data_parallel would get a kernel that was not timed.
+        pins = replica_pins(trials.attempt(as_run), replicated(recorded.plan))
+        observed = trials.attempt(as_run, pins)
         fit = fitting.bandwidths(observed.replayed.sourced, recorded)
     if changes.batch_size or changes.scale_width != 1:
         return fit

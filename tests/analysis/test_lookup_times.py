@@ -33,6 +33,7 @@ def job(
     workers=0,
     cpu_wait=0,
     data=0,
+    stall_ms=0,
 ):
     """`lookup_ms(step)` gives each rank's time, of which a third is the forward pass."""
     plan, made = applied(**owners), MadeUp().add(Loader(dataset="Clicks", workers=workers))
@@ -51,7 +52,9 @@ def job(
             exchanges = {"input_dist_comms": 1, "fwd_comms": 2 + waited, "bwd_comms": 3}
             kernels = [(0, own / 3, own * 2 / 3)]
             made.add(LookupTimes(call=0, kernels_ms=kernels, exchanges_ms=exchanges), step, [rank])
-    return timed(lambda step, rank: spent, steps=40, made=made).load()
+    stalled = {"compute": step_ms + stall_ms, "cpu_wait": stall_ms}
+    spend = {20: stalled} if stall_ms else {}
+    return timed(lambda step, rank: spend.get(step, spent), steps=40, made=made).load()
 
 
 def plan_of(run):
@@ -80,6 +83,7 @@ def test_a_finding_warns_by_what_the_step_would_gain(code, lookup_ms, step_ms, s
     [
         ((60, 2), 1000, {"cpu_wait": 900}, "warning", "29 ms a step, on a host that is not busy"),
         ((6, 0.2), 1000, {"cpu_wait": 740}, "note", "Sharding is not the bottleneck"),
+        ((6, 0.2), 260, {"stall_ms": 90_000}, "note", "Sharding is not the bottleneck"),
         ((60, 2), 200, {"data": 100, "workers": 2}, "note", "The DataLoader is the bottleneck"),
         ((60, 2), 200, {"data": 100}, "warning", "up to 29 ms"),  # the rank makes its own batches
     ],

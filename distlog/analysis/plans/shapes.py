@@ -141,6 +141,7 @@ class Timing(msgspec.Struct, kw_only=True):
     # These shares of a rank's time are the largest that any rank has.
     cpu_wait_share: float
     loader_wait_share: float  # spent on waiting for batches that a loader's workers make
+    own_step_ms: float  # the least of any rank: its mean step, without its waits for a CPU
     is_only_plan: bool  # the job trained under no other plan
 
 

@@ -126,7 +126,7 @@ def unhindered_cost(plan: Plan) -> StepCost | None:
         return cost
     slowest = max(plan.ranks, key=lambda rank: rank.lookup_ms or 0)
     exchange_ms = sum(slowest.measured_terms_ms.get(term, 0) for term in EXCHANGES)
-    own_ms = cost.step_ms * (1 - cost.timing.cpu_wait_share) - exchange_ms
+    own_ms = min(cost.timing.own_step_ms - exchange_ms, cost.step_ms)
     return StepCost(max(own_ms, cost.lookup_ms), cost.lookup_ms, 0, 0, cost.timing)
 
 

@@ -69,27 +69,27 @@ def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
                     of_rank |= {term: of_rank.get(term, 0) + ms[term] for term in ms}
     if not (is_timed and measured.lookup_ms):
         return {}
-    cpu_wait_share, data_wait_share = _wait_shares(record, plan.attempt)
+    cpu_wait_share, data_wait_share, own_step_ms = _waits(record, plan.attempt)
     has_workers = any(loader.data.workers for loader in record.typed(Loader, plan.attempt))
     plan.timing = Timing(
         steps=measured.steps,
         spread=measured.deviation_ms / measured.lookup_ms,
         cpu_wait_share=cpu_wait_share,
         loader_wait_share=data_wait_share if has_workers else 0,
+        own_step_ms=own_step_ms,
         is_only_plan=len(by_call) == 1,
     )
     return terms
 
 
-def _wait_shares(record: Record, attempt: int) -> tuple[float, float]:
-    """Returns the largest shares of a rank's time that it waited for a CPU, and for data."""
-    query = f"""SELECT least(coalesce(max(for_cpu), 0), 1), coalesce(max(for_data), 0) FROM (
-        SELECT sum(cpu_wait_ms) / sum(total_ms) AS for_cpu,
-            sum(data_ms) / sum(stepping_ms) AS for_data
+def _waits(record: Record, attempt: int) -> tuple[float, float, float]:
+    """Returns the largest shares of waiting for a CPU and for data, and the least own step."""
+    query = f"""SELECT max(for_cpu), max(for_data), min(step_ms * (1 - for_cpu)) FROM (
+        SELECT least(sum(cpu_wait_ms) / sum(total_ms), 1) AS for_cpu,
+            sum(data_ms) / sum(stepping_ms) AS for_data, sum(stepping_ms) / sum(steps) AS step_ms
         FROM times WHERE attempt = {attempt} AND is_steady GROUP BY rank
-        HAVING sum(stepping_ms) > 0)"""
-    [(for_cpu, for_data)] = record.select(TIMES, query)
-    return for_cpu, for_data
+        HAVING sum(stepping_ms) > 0 AND sum(steps) > 0) HAVING count(*) > 0"""
+    return next(iter(record.select(TIMES, query)), (0, 0, 0))
 
 
 def _apportion(sourced: SourcedPlan, held: list[tuple[Table, Shard]], ms: float) -> None:
