@@ -15,7 +15,8 @@ BY_EVALUATION, BY_BACKWARD, BY_MODEL, BY_PIPELINE, BY_FRAMEWORK, BY_USER = range
 class StepCounter:
     def __init__(self, core: Core, timeline: Timeline, every: int = 0) -> None:
         self.source = 0
-        self.find_first: Callable[[], int] = lambda: 0  # a resumed run begins at a later step
+        # Is given the count of steps so far, 0 or 1, and returns where a resumed run goes on.
+        self.find_first: Callable[[int], int] = lambda made: 0
         self.count = 0  # steps begun by this process, which may have resumed at any number
         self.pipeline: object = None  # during its `progress()` call, which has phases of its own
         self.is_over = True  # the step has had its update, and the next pass begins another
@@ -47,6 +48,8 @@ class StepCounter:
         core = self._core
         if number is None:
             number = self.count if source == BY_EVALUATION else self.next_number
+        if self.count == 1 and self.source > BY_EVALUATION and source <= BY_PIPELINE:
+            number = max(number, self.find_first(1))
         is_step, self._is_training = self._is_training, False
         self._timeline.end_step(is_step)
         for callback in self.before_step:
@@ -71,7 +74,7 @@ class StepCounter:
     def next_number(self) -> int:
         """The number of the next training step."""
         step = self._core.step
-        return self.find_first() if step is None or self.source == BY_EVALUATION else step + 1
+        return self.find_first(0) if step is None or self.source == BY_EVALUATION else step + 1
 
     @property
     def in_training(self) -> int:

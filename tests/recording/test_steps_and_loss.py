@@ -267,6 +267,24 @@ def test_each_resume_goes_on_from_its_checkpoint_also_on_a_rank_that_did_not_loa
     assert train_from("last.pt", loading_ranks=[0]) == [[8, 9, 10, 11]] * 2
 
 
+def test_a_resume_goes_on_from_its_checkpoint_after_a_step_that_only_sets_up_the_optimizer():
+    def job(rank):
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for number, batch in enumerate(batches(4)):
+            backward(model, batch)
+            optimizer.step()
+            if (number, rank) == (0, 0):
+                torch.load("last.pt")
+            torch.distributed.barrier()
+        raise ValueError("bad sample")
+
+    train_from("last.pt")
+    run = run_ranks(job, 2, check=False)
+    assert [list(series_of(run, rank)["loss"]) for rank in (0, 1)] == [[0, 4, 5, 6]] * 2
+    assert "That loses 3 steps" in told(run.findings[0])
+
+
 def test_a_run_that_starts_from_the_weights_of_another_counts_from_0():
     for _ in range(2):
         assert train_from("model.pt", save=lambda state: state["model"]) == [[0, 1, 2, 3]] * 2

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from distlog.analysis.record import Record
+from distlog.analysis.timing.times import TIMES
 from distlog.events.job import Steps
 from distlog.events.timing import TimeWindow
 
@@ -23,10 +24,11 @@ def last_step(record: Record, attempt: int) -> int | None:
 
 def first_step(record: Record, attempt: int) -> int:
     """Returns where an attempt's count began, which after a resume is not at 0."""
-    query = f"""SELECT min(step) FROM {record.rows.source}
-        WHERE kind = '{TimeWindow.kind}' AND attempt = {attempt}"""
-    [(step,)] = record.rows.fetch(query)
-    return step or 0
+    query = f"""SELECT min(step), min(first_step) FILTER (NOT is_startup) FROM times
+        WHERE attempt = {attempt} AND steps > 0"""
+    [(first, second)] = record.select(TIMES, query)
+    # The count jumps after a step that only set up the optimizer for a load.
+    return int(second if second and second > (first or 0) + 1 else first or 0)
 
 
 def _last_steps(record: Record) -> dict[int, int | None]:

@@ -2,6 +2,7 @@
 
 Rank 0 looks the step up, and tells the others through the job's own store. They may not have loaded
 the file themselves, or may not see the earlier run, and all ranks must number their steps alike.
+A script may make one step before it loads, to set up its optimizer's state, so they agree twice.
 """
 
 import _thread
@@ -25,13 +26,14 @@ _MAX_SEARCHES = 8  # a job may load many files, and a checkpoint's own parts are
 
 
 class _Loads:
-    def __init__(self) -> None:
-        self.count = 0  # of checkpoints, before the first step
+    def __init__(self, made: int) -> None:
+        self.made = made  # the steps before these loads
+        self.count = 0  # of checkpoints
         self.first_step = 0
         self.is_agreed = False
 
 
-_loads = _Loads()
+_loads: list[_Loads] = []
 
 
 def _attach(torch: Any) -> None:
@@ -40,29 +42,31 @@ def _attach(torch: Any) -> None:
 
 
 def _start() -> None:
-    _loads.__init__()  # type: ignore[misc]
+    _loads[:] = _Loads(0), _Loads(1)
     active().steps.find_first = _find_first
 
 
 def note_load(path: str, is_only_weights: bool) -> None:
     """Weights alone from another run are a start for fine-tuning, or a teacher, and no resume."""
     recorder = active()
-    if recorder.steps.source > BY_EVALUATION or INTEGRATION.is_disabled:
+    made = recorder.steps.count if recorder.steps.source > BY_EVALUATION else 0
+    if made >= len(_loads) or INTEGRATION.is_disabled:
         return
-    place = recorder.where()
+    place, loads = recorder.where(), _loads[made]
     if is_only_weights and not place.attempt:
         return
-    _loads.count += 1
-    if place.rank or _loads.count > _MAX_SEARCHES:
+    loads.count += 1
+    if place.rank or loads.count > _MAX_SEARCHES:
         return
     if (step := _search(place, path)) is not None:
-        _loads.first_step = step + 1
-        _tell_peers()
+        loads.first_step = step + 1
+        _tell_peers(loads)
 
 
 def go_on_from(step: int) -> None:
     """Takes the step that a framework has found in its own checkpoint."""
-    _loads.first_step, _loads.is_agreed = step, True
+    if _loads:
+        _loads[0].first_step, _loads[0].is_agreed = step, True
 
 
 def _search(place: Place, path: str) -> int | None:
@@ -85,33 +89,34 @@ def _search(place: Place, path: str) -> int | None:
     return found[0] if found else None
 
 
-def _find_first() -> int:
-    if not _loads.is_agreed:
-        _loads.is_agreed = True
-        _tell_peers()
-        _hear_rank_0()
-    return _loads.first_step
+def _find_first(made: int) -> int:
+    loads = _loads[made]
+    if not loads.is_agreed:
+        loads.is_agreed = True
+        _tell_peers(loads)
+        _hear_rank_0(loads)
+    return loads.first_step
 
 
 @guarded
-def _tell_peers() -> None:
+def _tell_peers(loads: _Loads) -> None:
     if (store := _store()) is not None and not active().where().rank:
         with ignoring(RuntimeError):  # the store's host has ended
-            store.set(_key(), str(_loads.first_step))
+            store.set(_key(loads), str(loads.first_step))
 
 
 @guarded
-def _hear_rank_0() -> None:
+def _hear_rank_0(loads: _Loads) -> None:
     """A rank that has loaded no checkpoint asks once, and does not wait."""
     if (store := _store()) is None or not active().where().rank:
         return
-    deadline = time.monotonic() + (_WAIT_SECONDS if _loads.count else 0)
+    deadline = time.monotonic() + (_WAIT_SECONDS if loads.count else 0)
     with ignoring(RuntimeError):
-        while not (is_told := store.check([_key()])) and time.monotonic() < deadline:
+        while not (is_told := store.check([_key(loads)])) and time.monotonic() < deadline:
             time.sleep(0.01)
         if is_told:
-            _loads.first_step = int(store.get(_key()))
-    if _loads.first_step:  # rank 0 may have loaded the checkpoint for all
+            loads.first_step = int(store.get(_key(loads)))
+    if loads.first_step:  # rank 0 may have loaded the checkpoint for all
         fingerprints.look_at_next_step()
 
 
@@ -121,9 +126,9 @@ def _store() -> Any:
     return c10d._get_default_store() if has_peers and c10d and c10d.is_initialized() else None
 
 
-def _key() -> str:
+def _key(loads: _Loads) -> str:
     place = active().where()
-    return f"distlog/first_step/{place.identity.id}/{place.attempt}"
+    return f"distlog/first_step/{place.identity.id}/{place.attempt}/{loads.made}"
 
 
 INTEGRATION = Integration("torch.resuming", {"torch": _attach})
