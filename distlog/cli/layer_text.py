@@ -25,7 +25,7 @@ def print_layers(layers: list[Layer], are_named: bool, everything: bool) -> None
     terminal.heading(title)
     headers = ["weight", "last gradient", "typical update", "last update", "course of updates"]
     most = None if everything else _SHOWN_NAMED
-    terminal.table(headers, list(map(_row, shown)), most, whole_names=True)
+    terminal.table(headers, list(map(_row, shown)), most)
 
 
 def _curve(layer: Layer, title: str) -> list[Spread]:

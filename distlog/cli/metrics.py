@@ -13,7 +13,7 @@ from distlog.analysis.training.metrics import (
     all_metrics,
     each_series,
 )
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import listing, metric_value
 from distlog.cli import drawing, layer_text, terminal
 from distlog.cli.sql import print_csv
 from distlog.events.ranks import format_ranks, name_ranks
@@ -109,7 +109,7 @@ def _print(
     has_long_names = any(len(metric.name) > _SHORT_NAME for metric in metrics)
     courses = across_ranks(record, _SPARKLINE_COLUMNS // (2 if has_long_names else 1), where)
     rows = [_row(metric, courses[metric.name, last]) for metric in metrics]
-    terminal.table(headers, rows, None if everything else _SHOWN_SERIES, whole_names=True)
+    terminal.table(headers, rows, None if everything else _SHOWN_SERIES)
     if len(metrics) < len(chosen):
         terminal.say(f"This is attempt {last}; --attempt picks another.")
     if not are_named and len(metrics) > 1:
@@ -121,6 +121,6 @@ def _row(metric: Metric, course: list[Spread]) -> list[str]:
         metric.name,
         format_ranks(metric.ranks),
         "-".join(map(str, sorted({metric.first_step, metric.last_step}))),
-        *(f"{figure:.4g}" for figure in (metric.first, metric.last, metric.min, metric.max)),
+        *map(metric_value, (metric.first, metric.last, metric.min, metric.max)),
         drawing.sparkline(course),
     ]

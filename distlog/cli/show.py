@@ -76,7 +76,9 @@ def _integrations(summary: Summary) -> list[tuple[str, str]]:
 
     if not summary.integrations:  # the run has no list of them
         return [(UNAVAILABLE, ", ".join(summary.unavailable_hooks))]
-    return [(state, named(state)) for state in (ATTACHED, UNAVAILABLE, DISABLED)]
+    attached = sum(known.state == ATTACHED for known in summary.integrations)
+    counted = f"{wording.count(attached, 'integration')}; --json lists them" if attached else ""
+    return [(ATTACHED, counted), *((state, named(state)) for state in (UNAVAILABLE, DISABLED))]
 
 
 def _model(record: Record, summary: Summary) -> list[tuple[str, str]]:

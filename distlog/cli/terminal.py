@@ -1,7 +1,6 @@
 """Holds what the commands share: opening a run, options, and printing."""
 
 import contextlib
-import io
 import json
 import re
 import shutil
@@ -12,21 +11,17 @@ from typing import Any
 
 import click
 import msgspec
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from distlog.analysis.findings.finding import wrap
 from distlog.analysis.locate import find_run
 from distlog.analysis.record import Record
+from distlog.cli import columns
 from distlog.events.ranks import parse_ranks
 from distlog.merge.lines import printable
 from distlog.store.layout import RunError
 
 # Following a job ends after this, if it was killed with its launcher. A restart takes less.
 QUIET_SECONDS = 60
-_UNWRAPPED_COLUMNS = 10_000
-_NUMERIC = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?|nan|-?inf")
 
 
 def _ranks(context: object, parameter: object, text: str | None) -> list[int]:
@@ -123,38 +118,18 @@ def fields(pairs: Iterable[tuple[str, str]]) -> None:
 
 
 def table(
-    headers: Sequence[str],
-    rows: Sequence[Sequence[object]],
-    most: int | None = None,
-    whole_names: bool = False,
+    headers: Sequence[str], rows: Sequence[Sequence[object]], most: int | None = None
 ) -> None:
-    """Leaves out empty columns, and wraps the widest ones rather than cutting them.
-
-    With `whole_names` nothing wraps, and a first cell that does not fit gets a line of its own.
-    """
+    """Leaves out empty columns, and wraps the widest ones rather than cutting them."""
     cells = [[printable(str(c)).replace("\n", "\\n").expandtabs() for c in r] for r in rows[:most]]
     kept = [i for i in range(len(headers)) if any(row[i] not in ("", "-") for row in cells)]
     kept = kept or list(range(len(headers)))
-    above = {}  # by the number of the line
-    if whole_names:
-        others = sum(max(len(row[i]) for row in [headers, *cells]) + 2 for i in kept[1:])
-        for number, row in enumerate(cells, 1):
-            if len(row[0]) > max(width() - others, len(headers[0])):
-                above[number], row[0] = row[0], ""
-    grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False)
-    for i in kept:
-        is_numeric = all(_NUMERIC.fullmatch(row[i] or "-") for row in cells)
-        header = Text(printable(headers[i]))
-        grid.add_column(header, justify="right" if is_numeric else "left", overflow="fold")
-    for row in cells:
-        grid.add_row(*(Text(row[i]) for i in kept))  # as Text, a cell is never read as markup
-    drawn = io.StringIO()
-    columns = _UNWRAPPED_COLUMNS if whole_names else width()
-    Console(file=drawn, width=columns, color_system=None, legacy_windows=False).print(grid)
-    for number, line in enumerate(drawn.getvalue().splitlines()):
-        if number in above:
-            click.echo(above[number])
-        click.secho(line.rstrip(), dim=number == 0 or None)
+    titles = [printable(headers[i]).replace("\n", "\\n") for i in kept]
+    head, body = columns.lay_out(titles, [[row[i] for i in kept] for row in cells], width())
+    for line in head:
+        click.secho(line, dim=True)
+    for line in body:
+        click.echo(line)
     if len(rows) > len(cells):
         say(f"... and {len(rows) - len(cells):,} more; --all shows them.")
 

@@ -348,7 +348,7 @@ def test_tensors_are_pooled_and_open_at_the_first_nan_and_back_leaves_no_control
 
 def test_markup_stays_text_everywhere(tab, real):
     with opened(tab, report(real["markup"], "--against", real["row_wise"])) as page:
-        page.get_by_role("button", name=MARKUP).click()
+        page.locator("#plan").get_by_role("button", name=MARKUP).click()
         places = "h1", ".finding summary", ".map th", ".details dd", "#changes td", "option"
         for place in (*places, "#tensors td", ".legend .key", ".line .text"):
             expect(page.locator(place, has_text=MARKUP).first).to_be_attached()

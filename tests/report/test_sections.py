@@ -8,10 +8,14 @@ from made_up_times import GIB, MIB, timed, with_memory
 from distlog.analysis.plans import current_plan
 from distlog.analysis.summary import summarise
 from distlog.cli.terminal import open_record
+from distlog.events.hardware import Gpu
 from distlog.events.job import Memory, MemorySample, Steps
+from distlog.events.layout import RankLayout
+from distlog.events.learning import Batch
 from distlog.events.measured import AllocatedShard, Allocation
 from distlog.events.passes import EVALUATION, EXHAUSTED, TRAINING, LoaderPass
 from distlog.events.tensors import Statistics, Tensors
+from distlog.events.timing import TimeWindow
 from distlog.events.training import Eviction, ShardEviction
 from distlog.report import comparison, evictions, loaders, overview, ranks, tensors, timing
 
@@ -179,3 +183,20 @@ def test_each_pass_over_a_loader_is_one_row_for_all_ranks():
     assert column(grid, "Batches") == ["-", "4 to 5", "50"]
     assert column(grid, "Used for") == ["-", "evaluation", "training"]
     assert column(grid, "End") == ["unfinished", "reached the end", "reached the end"]
+
+
+def test_the_layout_tokens_and_utilisation_of_two_ranks_that_share_a_batch():
+    made = MadeUp().by_launcher(Gpu(uuid="GPU-1", index=0, name="NVIDIA H100 80GB HBM3"))
+    made.add(RankLayout(groups={"tensor": "0-1"}, parameters=10**10))
+    for step in range(5):
+        made.add(Batch(fingerprint=step, samples=8, tokens=8000), step)
+        times = {"spent_ms": [0, 1000, 0, 0, 0, 0], "lengths_ms": [1000]}
+        made.add(TimeWindow(number=step, end_us=made.us, steps=1, samples=8, **times), step)
+    opened = record(made)
+    blocks = overview.section(opened, summarise(opened)).blocks + timing.section(opened).blocks
+    shown = dict(pair for one in blocks for pair in getattr(one, "pairs", []))
+    mfu = f"{6e10 * 8000 / (2 * 989e12):.1%}"
+    assert shown["Layout"] == "tensor 2, 10,000,000,000 parameters"
+    assert (shown["Median step"], shown["Tokens a second"]) == ("1,000 ms", "8,000")
+    assert shown["Batch"] == "8 samples and 8,000 tokens"
+    assert shown["MFU, estimated"] == mfu and shown["MFU"].startswith(f"about {mfu}, estimated as")

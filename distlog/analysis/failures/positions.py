@@ -136,7 +136,7 @@ def describe(ranks: list[int], position: Position) -> str:
         doing = "not seen to wait" if position.could_wait_unseen else "in no collective"
     doing += f" ({position.enqueued} begun so far)"
     if not position.responsive:
-        doing = f"not responding; up to a second before that, it was {doing}"
+        doing = f"not responding; up to a second before that, {doing}"
     where = (
         at_step(position.step)
         if position.step == position.begun

@@ -221,7 +221,7 @@ def one_hiccup(step, rank):
         (steady(55, 0.05, seed=1), 1, "% more time, which is beyond"),
         (steady(40, 0.05, seed=1), 0, "faster"),
         (lambda step, rank: {"compute": 20}, 0, "B is faster: each step takes 60."),
-        (lambda step, rank: {"compute": 150}, 1, "B is slower: each step takes 3.0 times as long"),
+        (lambda step, rank: {"compute": 153}, 1, "B is slower: each step takes 3.0 times as long"),
         (steady(54, 0.9, seed=1), 0, "within the runs' own noise"),
         (one_hiccup, 0, "within"),
         (lambda step, rank: {"compute": 50, "data": 80 * (step % 8 == 0)}, 1, "beyond"),

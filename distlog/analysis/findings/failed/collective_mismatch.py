@@ -132,8 +132,8 @@ def _of_slip(slip: Slip, clash: Clash | None) -> Finding:
     done += [f"left out {_calls(slip.fewer)}"] if slip.fewer else []
     gap = slip.offsets[slip.ranks[0]] - slip.offsets[slip.peer]
     evidence = [
-        f"Since then its calls in {slip.group.title} have met those of other steps. In the end it"
-        f" was {count(abs(gap), 'call')} {'ahead' if gap > 0 else 'behind'}."
+        f"Since then the calls in {slip.group.title} have met those of other steps. In the end rank"
+        f" {slip.ranks[0]} was {count(abs(gap), 'call')} {'ahead' if gap > 0 else 'behind'}."
     ]
     if clash:
         evidence.append(sides_in_words(clash))
