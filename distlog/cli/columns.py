@@ -48,7 +48,7 @@ def _longest_word(text: str) -> int:
 def _measure(header: str, cells: list[str]) -> _Column:
     is_numeric = all(_NUMERIC.fullmatch(cell or "-") for cell in cells)
     widest = max(map(cell_len, cells), default=0)
-    narrowest = max(_longest_word(header), widest if is_numeric else 0)
+    narrowest = max(_longest_word(header), min(widest, _NARROWEST) if is_numeric else 0)
     longest_word = max([narrowest, *map(_longest_word, cells)])
     return _Column(max(widest, cell_len(header)), longest_word, narrowest, is_numeric)
 

@@ -49,6 +49,12 @@ def test_a_rank_that_is_behind_since_it_waits_for_its_gpu_is_not_named():
     assert blame(rank_1_behind("nccl"), {}).ranks == []
 
 
+def test_the_words_agree_with_the_number_of_ranks_that_are_behind():
+    assert blame(rank_1_behind("nccl"), {}).what.startswith("rank 1 is behind only since it waits")
+    two_behind = MadeUpCalls(3, "nccl").call(ALL, "first").call([2], "second", returned=False)
+    assert blame(two_behind, {}).what.startswith("ranks 0-1 are behind only since they wait")
+
+
 @pytest.mark.parametrize(
     ("innermost", "ranks"),
     [

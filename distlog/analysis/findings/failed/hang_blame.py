@@ -16,7 +16,7 @@ from distlog.analysis.collectives.waits import Wait
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.positions import Position
 from distlog.analysis.findings.failed.collective_mismatch import sides_in_words
-from distlog.analysis.wording import listing
+from distlog.analysis.wording import agreeing, listing
 from distlog.events.collectives import CREATION
 from distlog.events.ranks import name_ranks
 
@@ -75,7 +75,7 @@ def find(
     if difference:
         return of_difference(difference)
     if _all_in(tagged := transfers.with_other_tags(ledgers), positions):
-        what = "wait in a send and a receive whose tags differ"
+        what = "waited in a send and a receive whose tags differ"
         return _of_transfers(tagged, what, "Give a send and its receive the same tag.")
     blame = _of_counts(positions, unseen, ledgers, too_late)
     if blame.ranks:
@@ -161,14 +161,16 @@ def _of_waits(
         if not set(blamed) <= set(at_work):
             return _of_deadlock(found, blamed, ledgers)
     if ledgers.enqueues and all(positions[rank].waiting for rank in blamed):
-        what = f"{name_ranks(blamed)} is behind only since it waits for an earlier call to finish"
-        return Blame([], what, _DEVICES)
+        behind = agreeing(
+            blamed, "is behind only since it waits", "are behind only since they wait"
+        )
+        return Blame([], f"{behind} for an earlier call to finish", _DEVICES)
     if unseen and all(positions[rank].waiting for rank in blamed):
         return _of_unseen(positions, unseen)
     if ledgers.enqueues:
         blamed = [rank for rank in blamed if not positions[rank].waiting]
         if all(positions[rank].could_wait_unseen for rank in blamed):
-            what = f"{name_ranks(blamed)} is behind, and may be stuck or waiting for its GPU"
+            what = f"{agreeing(blamed, 'is', 'are')} behind, and may be stuck or waiting for a GPU"
             return Blame([], what, _TELL_APART)
         blamed = [rank for rank in blamed if not positions[rank].could_wait_unseen]
     if not any(positions[rank].responsive for rank in blamed):
@@ -179,7 +181,7 @@ def _of_waits(
     ):
         return Blame(blamed, "never reached the rendezvous in init_process_group", _LOOK)
     if all(positions[rank].waiting for rank in blamed):
-        return Blame(blamed, "waits elsewhere, and has not issued the others' call", _SAME_CALLS)
+        return Blame(blamed, "waited elsewhere, and did not issue the others' call", _SAME_CALLS)
     return _of_outsiders(blamed, positions)
 
 
@@ -199,7 +201,7 @@ def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blam
             f" called {usual.op} ({usual.site})."
         )
         what = "left the usual order of calls, and the ranks are in a deadlock"
-        return Blame(sorted(departed), what, "See what made it take another branch.", [evidence])
+        return Blame(sorted(departed), what, "See what led into another branch.", [evidence])
     advice = "Make groups, and call them, in one order on all ranks, also non-members."
     if all(wait.group.is_pair for wait in found):
         advice = _SEND_FIRST

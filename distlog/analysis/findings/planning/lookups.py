@@ -11,7 +11,7 @@ from distlog.analysis.plans.balance import Skew, avoidable_skew, gain_ms
 from distlog.analysis.plans.shapes import Table, total
 from distlog.analysis.plans.step_cost import step_cost, unhindered_cost
 from distlog.analysis.record import Record
-from distlog.analysis.wording import listing, number
+from distlog.analysis.wording import agreeing, listing, number
 from distlog.events.ranks import name_ranks
 
 # These are ratios of measured to assumed ids per sample, either way round. The first can explain
@@ -88,7 +88,7 @@ def _stakes(plan: Plan, skew: Skew) -> _Stakes:
 
 def _skew_text(skew: Skew) -> str:
     return (
-        f"{name_ranks(skew.busiest)} {'serves' if len(skew.busiest) == 1 else 'serve'}"
+        f"{agreeing(skew.busiest, 'serves', 'serve')}"
         f" {skew.now:.2f} times the mean lookups, where {skew.possible:.2f} is possible"
     )
 

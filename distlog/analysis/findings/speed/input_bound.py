@@ -15,8 +15,7 @@ from distlog.analysis.timing.lost_time import LostTime
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.timing.wording import span
 from distlog.analysis.training.passes import PASSES
-from distlog.analysis.wording import count, duration, number
-from distlog.events.ranks import name_ranks
+from distlog.analysis.wording import agreeing, count, duration, number
 from distlog.events.timing import DATA, DEVICE, STARTING_WORKERS, Loader
 from distlog.events.training import Pipeline
 
@@ -127,7 +126,7 @@ def _slow_reading(record: Record) -> Iterator[Finding]:
     if loader and loader.workers and loader.reads_at:  # the rank itself only waits for them
         places = [loader.reads_at]
     is_everyone = len(waiting) == attempt.world_size
-    who = "every rank waits" if is_everyone else f"{name_ranks(waiting)} wait"
+    who = "every rank waits" if is_everyone else agreeing(waiting, "waits", "wait")
     until = "on" if usual.lasts else f"to step {usual.stretch.last_step}"
     clock = "GPU's" if usual.stretch.clock == DEVICE else "host's"
     yield Finding(
