@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 _GAP = "  "
 _NARROWEST = 12  # characters; rather than squeeze a column further, a table runs past the edge
+_LONGEST_NUMBER = 26  # characters, as 2**64 has; a longer one is a list of ranks
 _NUMERIC = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?([KMGT]?i?B|%|x|ms|s|min|h))?|nan|-?inf")
 # A long list of ranks has no spaces, and may break after any comma.
 _PIECE = re.compile(r"[\d-]+,(?=[\d,-]{20})|\S+\s*|\s+")
@@ -46,9 +47,9 @@ def _longest_word(text: str) -> int:
 
 
 def _measure(header: str, cells: list[str]) -> _Column:
-    is_numeric = all(_NUMERIC.fullmatch(cell or "-") for cell in cells)
     widest = max(map(cell_len, cells), default=0)
-    narrowest = max(_longest_word(header), min(widest, _NARROWEST) if is_numeric else 0)
+    is_numeric = widest <= _LONGEST_NUMBER and all(_NUMERIC.fullmatch(c or "-") for c in cells)
+    narrowest = max(_longest_word(header), widest if is_numeric else 0)
     longest_word = max([narrowest, *map(_longest_word, cells)])
     return _Column(max(widest, cell_len(header)), longest_word, narrowest, is_numeric)
 

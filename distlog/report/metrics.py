@@ -145,7 +145,7 @@ def _view(record: Record, curves: list[_Curve], ranks: _Ranks | None, other: lis
     if any(line.low for line in view.lines):
         captions.append("The band is the range over all ranks, and over the steps of a point.")
     for curve in other:
-        view.lines.append(_line(curve, "other run", "--warning", len(other) > 1))
+        view.lines.append(_line(curve, "other run", "--soft", len(other) > 1))
         view.lines[-1].dashed = True
     view.caption, view.marks = " ".join(captions), _marks(record, curves)
     finite = [s for curve in curves for s in curve.spreads if math.isfinite(s.min)]
