@@ -39,7 +39,7 @@ def step_text(recorded: SourcedPlan, best: Trial) -> str:
         return f"The step should go {change}. {now.text}"
     if now.is_worth(ms - now.step_ms):
         return f"The step would get slower, {change}, so keep the recorded plan. {now.text}"
-    return f"{now.verdict}: the step should go {change}. {now.text}"
+    return f"{now.verdict}, so the recorded plan can stay: the step would go {change}. {now.text}"
 
 
 def _bottleneck_text(plan: Plan) -> str:
