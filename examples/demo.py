@@ -34,7 +34,8 @@ ask("Which rank killed the job?")
 run(f"{TORCHRUN} 3 {EXAMPLES}/mismatch.py", slice(3), prefix="distlog: ", may_fail=True)
 
 ask("Is the sharding plan any good, and what would be better?")
-run(f"{TORCHRUN} 2 {EXAMPLES}/dlrm.py", slice(3), prefix="distlog: ")
+run(f"{TORCHRUN} 2 {EXAMPLES}/dlrm.py", slice(0))
+run("distlog doctor dlrm", slice(4), may_fail=True)
 run("distlog replan dlrm --observed --save distlog-runs/better.json", slice(-3, None))
 
 ask("Is it learning, and where does the time go?")
