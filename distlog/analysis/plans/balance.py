@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from distlog.analysis.plans.replication import copies
 from distlog.analysis.plans.shapes import (
     Key,
     Plan,
@@ -117,7 +118,7 @@ def _possible(sourced: SourcedPlan, pieces: Mapping[Key, int], evened: list[Tabl
 
 
 def _pieces(table: Table, into: int) -> Iterator[_Piece]:
-    parts = max(into // len(table.shards), 1)
+    parts = max(into * copies(table) // len(table.shards), 1)
     for shard in table.shards:
         lookups = (shard.lookups or 0) / parts
         size = (shard.estimated_device_bytes or shard.allocated_device_bytes or 0) / parts

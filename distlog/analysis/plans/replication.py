@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from distlog.analysis.plans.shapes import Plan, RankTotal, Replication, Shard, SourcedPlan
+from distlog.analysis.plans.shapes import Plan, RankTotal, Replication, Shard, SourcedPlan, Table
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing, number, size
 from distlog.events.ranks import format_ranks, parse_ranks
@@ -35,6 +35,12 @@ def of_plan(record: Record, sourced: SourcedPlan) -> Replication | None:
     if syncs:
         found.syncs, found.batches_per_sync = syncs, round(batches / syncs, 2) or None
     return found
+
+
+def copies(table: Table) -> int:
+    """Returns how often the ranks hold the table: once, or once in each replica group."""
+    values = sum(shard.sizes[0] * shard.sizes[1] for shard in table.shards)
+    return max(round(values / max(table.rows * table.dim, 1)), 1)
 
 
 def as_planned(sourced: SourcedPlan) -> SourcedPlan:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from distlog.analysis.plans import ignored
 from distlog.analysis.plans.ignored import COLUMNS_STEP
+from distlog.analysis.plans.replication import copies
 from distlog.analysis.plans.shapes import Plan, SourcedPlan, Table
 from distlog.analysis.plans.why import candidates_by_key
 from distlog.events.sharding import DATA_PARALLEL
@@ -58,16 +59,15 @@ def _cut(
         offer, config = offers.get(table.key), recorded.configs.get(table.key)
         if (offer and COLUMN_WISE not in offer.offered) or (config and config.remapped_by == "zch"):
             continue
+        most_pieces, lookups = ranks // copies(table), table.lookups / copies(table)
         widths = [
             width
             for width in range(COLUMNS_STEP, min(s.sizes[1] for s in table.shards), COLUMNS_STEP)
-            if table.dim % width == 0 and table.dim // width <= ranks
+            if table.dim % width == 0 and table.dim // width <= most_pieces
         ]
         if not widths:
             continue
-        enough = [
-            width for width in widths if table.lookups * width / table.dim <= limit * _ROUNDING
-        ]
+        enough = [width for width in widths if lookups * width / table.dim <= limit * _ROUNDING]
         width = max(enough, default=widths[0])
         counts = (
             [o.shard_count for o in offer.options if o.sharding_type == COLUMN_WISE]

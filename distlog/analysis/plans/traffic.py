@@ -5,6 +5,7 @@ import itertools
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from distlog.analysis.plans.replication import copies
 from distlog.analysis.plans.shapes import Drift, Shard, Table
 from distlog.events.measured import Inputs, Served
 from distlog.events.sharding import DATA_PARALLEL, ROW_WISE
@@ -142,8 +143,7 @@ def set_lookups(
 ) -> None:
     """`usual` is the mean of all `ranks`. `reaching` gives the ids that reach a row-wise shard."""
     # Each replica of a table, as under DMPCollection, serves its own group's ids.
-    copies = sum(shard.sizes[0] * shard.sizes[1] for shard in table.shards) / table.rows / table.dim
-    everyones = _of_table(table, usual) * ranks / max(round(copies), 1)
+    everyones = _of_table(table, usual) * ranks / copies(table)
     for shard in table.shards:
         if table.sharding_type == DATA_PARALLEL:
             ids = _of_table(table, sent.get(shard.rank, usual))

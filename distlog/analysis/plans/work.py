@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from distlog.analysis.plans.replication import copies
 from distlog.analysis.plans.shapes import Plan, Shard, SourcedPlan, Table
 from distlog.events.sharding import DATA_PARALLEL
 
@@ -29,7 +30,7 @@ def load_of(sourced: SourcedPlan, table: Table, shard: Shard) -> Load:
     ids = (shard.lookups or 0) * table.dim / max(columns, 1)
     if config and config.pooling is None:
         return Load(ids, columns, ids)
-    senders = 1 if table.sharding_type == DATA_PARALLEL else plan.world_size
+    senders = 1 if table.sharding_type == DATA_PARALLEL else plan.world_size / copies(table)
     bags = sum((table.batch_sizes or {}).values()) or samples_a_rank(plan) * len(table.features)
     return Load(ids, columns, bags * senders)
 

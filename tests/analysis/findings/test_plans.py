@@ -45,6 +45,18 @@ def test_a_hand_built_plan_with_an_idle_rank_is_imbalanced():
     assert MadeUp().add(applied(a=0, b=0)).add(batch(a=5, b=5), 0).alarms() == [("imbalance", [0])]
 
 
+def test_under_2d_sharding_a_table_is_cut_within_its_replica_group():
+    made = MadeUp(4).add(planned(applied(a=0, b=1)), ranks=[0])
+    for first in (0, 2):
+        part = applied(a=first, b=first + 1)
+        ranks = [first, first + 1]
+        made.add(replace(part, group=f"{first}-{first + 1}", global_ranks=True), ranks=ranks)
+    findings = made.add(batch(a=100, b=1), 0).load().findings
+    [finding] = [one for one in findings if one.code == "imbalance"]
+    assert finding.ranks == [0, 2] and "min_partition=8" in finding.advice  # half of its columns
+    assert "where 1.01 is possible" in finding.summary
+
+
 def allocation(optimizer_bytes, itep_bytes=0):
     sizes = {"weight_bytes": 64_000, "optimizer_bytes": optimizer_bytes, "itep_bytes": itep_bytes}
     shards = [measured.AllocatedShard(table=name, offsets=[0, 0], **sizes) for name in "ab"]
