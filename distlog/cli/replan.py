@@ -91,7 +91,8 @@ def command(
     if hbm == 0:
         raise click.BadParameter("expected a size above 0", param_hint="--hbm")
     record = terminal.open_record(run)
-    recorded = replication.as_planned(choose(record, index))
+    applied = choose(record, index)
+    recorded = applied._replace(plan=replication.first_group(applied.plan))
     is_observed = bool(observed or save or override or fresh)
     override |= bool(recorded.given and recorded.given.file.override and is_observed)
     changes = Changes(

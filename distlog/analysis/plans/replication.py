@@ -43,21 +43,19 @@ def copies(table: Table) -> int:
     return max(round(values / max(table.rows * table.dim, 1)), 1)
 
 
-def as_planned(sourced: SourcedPlan) -> SourcedPlan:
-    """Returns the first replica group, with its ranks numbered from 0, as its planner saw it."""
-    plan = sourced.plan
+def first_group(plan: Plan) -> Plan:
+    """Returns the first replica group, with its ranks numbered from 0, as it was planned."""
     groups = plan.replication.groups if plan.replication else []
     # The groups overlap where each module has its own, and then no one group has all tables.
     if len(groups) < 2 or sum(map(len, groups)) != plan.world_size:
-        return sourced
+        return plan
     local = {rank: place for place, rank in enumerate(groups[0])}
 
     def renumbered(items: list[R]) -> list[R]:
         return [replace(item, rank=local[item.rank]) for item in items if item.rank in local]
 
     tables = [replace(table, shards=renumbered(table.shards)) for table in plan.tables]
-    group = replace(plan, world_size=len(local), tables=tables, ranks=renumbered(plan.ranks))
-    return sourced._replace(plan=group)
+    return replace(plan, world_size=len(local), tables=tables, ranks=renumbered(plan.ranks))
 
 
 def described(plan: Plan) -> list[tuple[str, str]]:

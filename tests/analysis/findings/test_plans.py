@@ -53,7 +53,7 @@ def test_under_2d_sharding_a_table_is_cut_within_its_replica_group():
         made.add(replace(part, group=f"{first}-{first + 1}", global_ranks=True), ranks=ranks)
     findings = made.add(batch(a=100, b=1), 0).load().findings
     [finding] = [one for one in findings if one.code == "imbalance"]
-    assert finding.ranks == [0, 2] and "min_partition=8" in finding.advice  # half of its columns
+    assert finding.ranks == [0, 2] and "column_wise(ranks=[0, 1])" in finding.advice
     assert "where 1.01 is possible" in finding.summary
 
 

@@ -8,6 +8,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.plans import Plan, SourcedPlan, plans_in_use
 from distlog.analysis.plans.balance import Skew, avoidable_skew, gain_ms
+from distlog.analysis.plans.replication import first_group
 from distlog.analysis.plans.shapes import Table, total
 from distlog.analysis.plans.step_cost import step_cost, unhindered_cost
 from distlog.analysis.record import Record
@@ -173,7 +174,7 @@ def _placement_advice(plan: Plan, skew: Skew, top: list[str]) -> str:
         )
     if plan.partitioner:
         return f"{_REPLAN} looks for constraints with which the planner does better."
-    idlest = sorted(plan.ranks, key=lambda rank: rank.lookups or 0)
+    idlest = sorted(first_group(plan).ranks, key=lambda rank: rank.lookups or 0)
     if skew.splits:
         ranks = sorted(rank.rank for rank in idlest[: skew.splits[0].pieces])
         way = f"Split a table, as in {skew.splits[0].table.name!r}: column_wise(ranks={ranks})"
