@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from launching import alarms, python, script, told
+from launching import alarms, cli_json, python, script, told
 from on_gpus import torchrun_case
 
 import distlog
@@ -92,9 +92,12 @@ def test_a_scripts_own_setting_sends_nccls_warnings_where_it_expects_them():
 
 
 def test_a_slow_gpu_gets_its_cause():
-    [found] = torchrun_case("slow_gpu").alarms
+    outcome = torchrun_case("slow_gpu")
+    [found] = outcome.alarms
     assert (found.code, found.ranks) == ("straggler", [2])
     assert "90 C" in found.summary and "990 MHz" in told(found) and "heat" in told(found)
+    causes = cli_json("perf", outcome.run.path)["lost_time"]["causes"]
+    assert [one["ranks"] for one in causes if one["cause"] == "throttled_gpu"] == [[2]]
 
 
 def test_a_rank_with_no_agent_is_sampled_by_its_watcher():

@@ -105,7 +105,7 @@ def _warning(record: Record, culprits: list[_Culprit], lost_ms: float) -> Findin
         alone = None if is_everyone else _longest_alone(record, attempt.number)
         has_waited = alone and _others_waited(record, ranks, alone.ms)
         summary += ", while the other ranks waited." if has_waited else "."
-    summary += f" The guard that failed: {first.guard}" if first.guard else " torch named no guard."
+    summary += f" The failing guard: {first.guard}" if first.guard else " torch named no guard."
     evidence = [f"It is called at {first.site}."] if first.site else []
     if record.typed(CompileLimit, attempt.number):
         evidence.append("From then on, a call that fits none of its graphs runs uncompiled.")
@@ -157,7 +157,7 @@ def _lone_compile(record: Record, attempt: int) -> Iterator[Finding]:
             attempt=attempt,
             summary=f"at step {alone.step}, {name_ranks(alone.ranks)} alone compiled {alone.name}"
             f" for {span(alone.ms)}, while the other ranks waited.",
-            evidence=[f"The guard that failed: {alone.guard}"] if alone.guard else [],
+            evidence=[f"The failing guard: {alone.guard}"] if alone.guard else [],
             advice="To compile on all ranks at once, give them the same shapes in the same step.",
         )
 
