@@ -56,6 +56,22 @@ def test_any_model_gets_few_more_kernels_and_no_sync(layers, width, extras):
     assert_few_more(*on_and_off(job))
 
 
+def test_following_an_accumulation_syncs_nothing():
+    def job(rank):
+        model = DDP(nn.Linear(64, 64, device=rank))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        x, before = torch.empty(8, 64, device=rank), fake_gpu.counts()
+        for index in range(120):
+            model(x).sum().backward()
+            if index % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+        made = fake_gpu.counts() - before
+        return {name: made[name] for name in ("launches", "syncs", "blocking_copies")}
+
+    assert_few_more(*on_and_off(job))
+
+
 def awkward_tensors(device):
     """Each stands for 64 MiB or more."""
 

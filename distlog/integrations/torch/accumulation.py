@@ -17,7 +17,8 @@ from distlog.integrations.torch.zeroing import head_of
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
-_UPDATES, _MAX_PASSES = 6, 256
+_UPDATES = 6
+_MAX_PASSES = 512  # in all, since the followed optimizer may never update again
 _LEAST_VALUES = 8  # fewer may point the same way by chance
 _SAME_DIRECTION = 0.9999  # a cosine; clipping rounds a 16-bit gradient by less
 
@@ -40,6 +41,7 @@ class _Watch:
         # A weak reference to a weight would make `torch.utils.swap_tensors` refuse it.
         self._place: int | None = None  # among the optimizer's weights, while one is followed
         self._passes: list[_Pass] = []
+        self._followed_passes = 0
         self._passes_before = 0  # the job's, at the last update
         self._site: str | None = None
 
@@ -64,7 +66,8 @@ class _Watch:
         one = _Pass(_hash_of_lines(sys._getframe()), [], [], [])
         self._passes.append(one)
         self._site = stacks.own_line(sys._getframe())
-        self.is_over = len(self._passes) > _MAX_PASSES
+        self._followed_passes += 1
+        self.is_over = self._followed_passes > _MAX_PASSES
         with leaves.unseen():
             _read(self._weight(), one.weight.extend)
             _read(self._gradient(), one.before.extend)
