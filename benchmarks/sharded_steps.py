@@ -16,7 +16,8 @@ from benchmarks.measuring import report
 from distlog.recording import recorder
 
 # A block is gathered twice and reduced once, and the loss's all_reduce is the hundredth call.
-BLOCKS, RANKS, STEP_SECONDS = 33, 2, 0.1
+BLOCKS, RANKS = 33, 2
+STEP_SECONDS = 0.1  # that the target is a share of; here the host sets the pace
 STEPS = int(os.environ.get("BENCH_STEPS", 1000))
 CLOCKED_STEPS = 40  # the clocks alone cost the same in every step
 COLLECTIVES = (
@@ -28,7 +29,6 @@ TARGETS = [
     *((dist.ProcessGroup, name) for name in COLLECTIVES.split()),
     (torch.cuda.Event, "record"),
     (torch.cuda.Event, "wait"),
-    (torch.nn.Sequential, "__call__"),
     (_fsdp_state.FSDPState, "_lazy_init"),
     (_fsdp_param_group, "foreach_reduce"),
 ]
@@ -46,14 +46,14 @@ def train(rank, is_recorded, results):
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, device="cuda") for _ in range(BLOCKS)))
     for module in (*model, model):
         fully_shard(module)
+    wrapped.add_clocks(-1, [(type(model), "__call__")])
     optimizer, batch = torch.optim.SGD(model.parameters()), torch.ones(8, 64, device="cuda")
     wrapped.find_watchdog()
     steps = []
     for step in range(STEPS if is_recorded else CLOCKED_STEPS):
         if step == 1:  # distlog finds the root model in its first call
-            wrapped.add_outer_clocks(TARGETS)
+            wrapped.add_outer_clocks([*TARGETS, (type(model), "__call__")])
         before = sum(wrapped.totals().values())
-        fake_gpu.busy(STEP_SECONDS, rank)
         loss = model(batch).sum()
         loss.backward()
         optimizer.step()

@@ -26,11 +26,13 @@ _clocks_of_threads = []
 
 
 def add_inner_clocks(targets):
-    _add_clocks(-1, targets)
+    add_clocks(-1, [*IN_EVERY_JOB, *targets])
+    _add_hooks(-1)
 
 
 def add_outer_clocks(targets):
-    _add_clocks(1, targets)
+    add_clocks(1, [*IN_EVERY_JOB, *targets])
+    _add_hooks(1)
 
 
 def find_watchdog():
@@ -44,8 +46,8 @@ def totals():
     return {**seconds, "the thread": sum(map(time.clock_gettime, _clocks_of_threads))}
 
 
-def _add_clocks(sign, targets):
-    for owner, name in [*IN_EVERY_JOB, *targets]:
+def add_clocks(sign, targets):
+    for owner, name in targets:
         if function := getattr(owner, name, None):
             wrapped = _clock(sign, function, name)
             # pybind11 knows an override by its name, and the ledger skips this file's frames.
@@ -53,6 +55,8 @@ def _add_clocks(sign, targets):
             setattr(owner, name, functools.wraps(function)(wrapped))
     torch.autograd.graph._engine_run_backward = torch.autograd._engine_run_backward
 
+
+def _add_hooks(sign):
     def hook(*args):
         seconds["optimizer hooks"] += sign * thread_time()
 

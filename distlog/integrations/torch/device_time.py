@@ -26,6 +26,8 @@ _MAX_MARKS = 1200  # a step with more is left out
 _MAX_UNREAD_STEPS = 40  # a host may be this far ahead, or its GPU may be stuck
 _MAX_KNOWN_EVENTS = 4096
 
+StreamId = tuple[int, int]  # its number and its device's
+
 
 class _Mark(NamedTuple):
     part: int  # that ended
@@ -36,9 +38,9 @@ class _Mark(NamedTuple):
 
 class ComputeStream:
     def __init__(self, stream: Any) -> None:
-        self.stream = stream
+        self.stream, self.id = stream, _id_of(stream)
         self.is_known = False  # until a backward pass has shown it, it is the default stream
-        self.groups_by_stream: dict[int, int] = {}  # the other streams that have had collectives
+        self.groups_by_stream: dict[StreamId, int] = {}  # the other streams that had collectives
         self.groups_by_event: dict[int, int] = {}  # by the id of an event of one of those
         self._marks: list[_Mark] = []
         self._unread_steps = 0
@@ -62,16 +64,18 @@ class ComputeStream:
 
     def follow(self, stream: Any) -> None:
         if stream != self.stream:
-            self.stream, active().core.on_switch = stream, None  # this step is left out
+            self.stream, self.id = stream, _id_of(stream)
+            active().core.on_switch = None  # this step is left out
         self.is_known = True
 
     @guarded
     def _mark(self, part: int, group: int | None) -> None:
-        core = active().core
+        core, torch = active().core, sys.modules["torch"]
         core.on_switch = None  # unless the mark is made, this step is left out
-        if len(self._marks) < _MAX_MARKS and not module_calls.is_tracing():
-            event = sys.modules["torch"].cuda.Event(enable_timing=True)
-            event.record(self.stream)
+        is_traced = torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
+        if len(self._marks) < _MAX_MARKS and not is_traced:
+            event = torch.cuda.Event(enable_timing=True)
+            super(torch.cuda.Event, event).record(self.stream)  # past the wrapper below
             self._marks.append(_Mark(part, group, core.phase, event))
             core.on_switch = self._mark
 
@@ -90,6 +94,15 @@ class ComputeStream:
         tally.add_waits(step, DEVICE, sum(lap.parts), lap)
 
 
+def _id_of(stream: Any, device_index: int | None = None) -> StreamId:
+    """None is the current stream, for which `cuda.current_stream` takes ten times as long."""
+    if stream is not None:
+        return getattr(stream, "stream_id", -1), getattr(stream, "device_index", -1)
+    native = sys.modules["torch"]._C
+    index = native._cuda_getDevice() if device_index is None else device_index
+    return native._cuda_getCurrentStream(index)[:2]
+
+
 def _compute_stream() -> ComputeStream | None:
     return active().timeline.device  # type: ignore[return-value]
 
@@ -103,20 +116,22 @@ def _start(device: Any) -> ComputeStream:
 
 
 def is_compute_stream_current(device: Any) -> bool:
-    found, cuda = _compute_stream(), sys.modules["torch"].cuda
-    return bool(found and found.is_known and found.stream == cuda.current_stream(device))
+    found = _compute_stream()
+    return bool(found and found.is_known and found.id == _id_of(None, device.index))
 
 
 @guarded
 def is_on_side_stream(device: Any, group: int) -> bool:
     """Says whether a collective is made beside the compute stream, and remembers where."""
-    cuda = sys.modules["torch"].cuda
-    is_on_gpu = device and device.type == "cuda" and cuda.is_initialized()
-    if not is_on_gpu or INTEGRATION.is_disabled:
+    if not (device and device.type == "cuda"):
         return False
-    found, current = _start(device), cuda.current_stream(device)
-    if is_beside := bool(current != found.stream):
-        found.groups_by_stream[current.cuda_stream] = group
+    if not (found := _compute_stream()):
+        if INTEGRATION.is_disabled or not sys.modules["torch"].cuda.is_initialized():
+            return False
+        found = _start(device)
+    current = _id_of(None, device.index)
+    if is_beside := current != found.id:
+        found.groups_by_stream[current] = group
     return is_beside
 
 
@@ -136,10 +151,9 @@ def _find_stream(losses: Any) -> None:
 def _note_record(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> None:
     found = _compute_stream()
     if found and found.groups_by_stream:
-        stream = stream or sys.modules["torch"].cuda.current_stream()
         if len(found.groups_by_event) > _MAX_KNOWN_EVENTS:
             found.groups_by_event.clear()
-        group = found.groups_by_stream.get(getattr(stream, "cuda_stream", -1))
+        group = found.groups_by_stream.get(_id_of(stream))
         if group is None:
             found.groups_by_event.pop(id(event), None)
         else:
@@ -151,17 +165,17 @@ def _enter_wait(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> in
     found, core = _compute_stream(), active().core
     if not (found and core.on_switch and id(event) in found.groups_by_event):
         return None
-    if (stream or sys.modules["torch"].cuda.current_stream()) != found.stream:
+    if _id_of(stream) != found.id:
         return None
     return core.enter_wait(found.groups_by_event[id(event)], module_calls.in_backward())
 
 
 def _wrap_record(original: Any) -> Any:
     """FSDP records hundreds of events in a step, so only a step that is being divided looks."""
-    torch = sys.modules["torch"]  # half imported
+    torch, recorder = sys.modules["torch"], active()  # torch is half imported
 
     def record(*args: Any, **kwargs: Any) -> Any:
-        if active().core.on_switch and not torch.compiler.is_compiling():
+        if recorder.core.on_switch and not torch.compiler.is_compiling():
             _note_record(*args, **kwargs)
         return original(*args, **kwargs)
 
@@ -170,16 +184,16 @@ def _wrap_record(original: Any) -> Any:
 
 
 def _wrap_wait(original: Any) -> Any:
-    torch = sys.modules["torch"]  # half imported
+    torch, recorder = sys.modules["torch"], active()  # torch is half imported
 
     def wait(*args: Any, **kwargs: Any) -> Any:
-        if not active().core.on_switch or torch.compiler.is_compiling():
+        if not recorder.core.on_switch or torch.compiler.is_compiling():
             return original(*args, **kwargs)
         outer = _enter_wait(*args, **kwargs)
         try:
             return original(*args, **kwargs)
         finally:
-            active().core.leave(outer)
+            recorder.core.leave(outer)
 
     never_compile(_enter_wait)
     return between_graphs(wait)
