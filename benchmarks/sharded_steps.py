@@ -13,13 +13,13 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 import distlog
 from benchmarks import wrapped
 from benchmarks.measuring import report
-from distlog.recording import recorder
+from distlog.recording import recorder, schedule
 
 # A block is gathered twice and reduced once, and the loss's all_reduce is the hundredth call.
 BLOCKS, RANKS = 33, 2
 STEP_SECONDS = 0.1  # that the target is a share of; here the host sets the pace
-STEPS = int(os.environ.get("BENCH_STEPS", 1000))
-CLOCKED_STEPS = 40  # the clocks alone cost the same in every step
+EARLY_STEPS, STEPS = 32, 24  # the early ones are all sampled, and are left out
+TIMED_SHARE = 8 / 512 + 4 / 300  # of a long job's steps: its bursts, and four in 30 s
 COLLECTIVES = (
     "_allgather_base all_gather_single _reduce_scatter_base reduce_scatter_single allreduce"
 )
@@ -40,6 +40,7 @@ def train(rank, is_recorded, results):
     wrapped.add_inner_clocks(TARGETS)
     if is_recorded:
         distlog.init()
+        schedule.is_timed = lambda count, *rest: count % 8 >= 4
     torch.cuda.set_device(rank)
     store = dist.FileStore(f"{is_recorded}.store", RANKS)
     dist.init_process_group("nccl", store=store, rank=rank, world_size=RANKS)
@@ -50,7 +51,7 @@ def train(rank, is_recorded, results):
     optimizer, batch = torch.optim.SGD(model.parameters()), torch.ones(8, 64, device="cuda")
     wrapped.find_watchdog()
     steps = []
-    for step in range(STEPS if is_recorded else CLOCKED_STEPS):
+    for step in range(STEPS + (EARLY_STEPS if is_recorded else 2)):
         if step == 1:  # distlog finds the root model in its first call
             wrapped.add_outer_clocks([*TARGETS, (type(model), "__call__")])
         before = sum(wrapped.totals().values())
@@ -63,7 +64,7 @@ def train(rank, is_recorded, results):
         is_timed = is_recorded and recorder.active().timeline.is_timed
         steps.append((is_timed, (sum(wrapped.totals().values()) - before) * 1e6))
     assert fake_gpu.counts(rank)["collectives"] == 100 * len(steps)
-    results.put(steps[1:])
+    results.put(steps[-STEPS:])
     dist.destroy_process_group()
 
 
@@ -74,7 +75,7 @@ def steps_of_all_ranks(is_recorded):
     ranks = [fork.Process(target=train, args=(rank, is_recorded, results)) for rank in range(RANKS)]
     for rank in ranks:
         rank.start()
-    steps = [step for _ in ranks for step in results.get(timeout=60 + STEPS)]
+    steps = [step for _ in ranks for step in results.get(timeout=600)]
     for rank in ranks:
         rank.join()
     return steps
@@ -85,8 +86,11 @@ def share(what, us):
 
 
 clocks = statistics.median(us for _, us in steps_of_all_ranks(False))
-steps = [(is_timed, us - clocks) for is_timed, us in steps_of_all_ranks(True)]
-timed = [us for is_timed, us in steps if is_timed]
-share(f"FSDP2, the first {STEPS} steps, % of 100 ms", statistics.mean(us for _, us in steps))
-share(f"  a timed step, as {len(timed) / len(steps):.0%} of them are, %", statistics.median(timed))
-share("  any other step, %", statistics.median(us for is_timed, us in steps if not is_timed))
+steps = steps_of_all_ranks(True)
+timed, others = (
+    statistics.median(us - clocks for is_timed, us in steps if is_timed == kind)
+    for kind in (True, False)
+)
+share("FSDP2, a long job, % of 100 ms", TIMED_SHARE * timed + (1 - TIMED_SHARE) * others)
+share("  a timed step, %", timed)
+share("  any other step, %", others)

@@ -6,6 +6,9 @@ _OFTEN_CHECKED_STEPS = 256
 _BURST_STEPS = 8  # steps in a row, since gradients may be reduced in only some
 _STEPS_OF_A_WINDOW = 4
 _SLOW_STEP_SECONDS = 0.2  # timing each of these costs nothing to speak of
+# Unless it has many collectives on a GPU: timing one takes the host up to 1% of this many seconds.
+_SECONDS_A_CALL = 0.02
+_SLOW_GAP_STEPS = 64  # between two bursts of such steps
 _SPOT_CHECK_SECONDS = 20.0  # with a round of live checks, parted replicas are told within a minute
 
 
@@ -37,10 +40,14 @@ def is_checked(count: int, number: int) -> bool:
     return number % (4 if count < _OFTEN_CHECKED_STEPS else 16) == 0
 
 
-def is_timed(count: int, steps_in_window: int, last_step_seconds: float) -> bool:
+def is_timed(count: int, steps_in_window: int, last_step_seconds: float, gpu_calls: int) -> bool:
     """A timed step's waits are kept, and on a GPU it is divided by CUDA events."""
     if not count:  # the first step also builds communicators, so its waits mean nothing
         return False
     on_every_rank = count <= _EARLY_STEPS or count % _LONGEST_GAP_STEPS < _BURST_STEPS
-    is_slow = last_step_seconds > _SLOW_STEP_SECONDS
-    return on_every_rank or is_slow or steps_in_window < _STEPS_OF_A_WINDOW
+    if on_every_rank or steps_in_window < _STEPS_OF_A_WINDOW:
+        return True
+    if last_step_seconds <= _SLOW_STEP_SECONDS:
+        return False
+    is_cheap = gpu_calls * _SECONDS_A_CALL < last_step_seconds
+    return is_cheap or count % _SLOW_GAP_STEPS < _BURST_STEPS

@@ -60,6 +60,7 @@ class Timeline:
             None  # the lap at the last evaluation call
         )
         self._computed = 0.0  # the lap's compute when `compute` was last called, in a timed step
+        self._serial = 0  # of the last call before this step
         self._window_ends = self._first_began = core.since
         self._windows, self._steps, self._spare = 0, 0, _SPARE_WINDOWS
 
@@ -139,7 +140,9 @@ class Timeline:
         if is_full:
             self._spare = min(self._spare + 2, _SPARE_WINDOWS)
         steps_in_window = 0 if is_single or is_full else self.tally.steps
-        self.is_timed = schedule.is_timed(self._steps, steps_in_window, length)
+        calls, self._serial = core.serial - self._serial, core.serial
+        gpu_calls = calls if self.device else 0
+        self.is_timed = schedule.is_timed(self._steps, steps_in_window, length, gpu_calls)
         if self.is_timed and not was_timed:  # a window's first step is timed, so none is left out
             self.tally.cpu_wait += self.delays.take_cpu_wait()
         if is_single or is_full:
