@@ -49,7 +49,7 @@ def totals():
 def add_clocks(sign, targets):
     for owner, name in targets:
         if function := getattr(owner, name, None):
-            wrapped = _clock(sign, function, name)
+            wrapped = clock(sign, function, name)
             # pybind11 knows an override by its name, and the ledger skips this file's frames.
             wrapped.__code__ = wrapped.__code__.replace(co_name=name, co_filename=WRAPPER_FILE)
             setattr(owner, name, functools.wraps(function)(wrapped))
@@ -64,7 +64,7 @@ def _add_hooks(sign):
     optimizer.register_optimizer_step_post_hook(hook)
 
 
-def _clock(sign, function, name):
+def clock(sign, function, name):
     def timed(*args, **kwargs):
         began = thread_time()
         try:

@@ -27,6 +27,7 @@ _MAX_UNREAD_STEPS = 40  # a host may be this far ahead, or its GPU may be stuck
 _MAX_KNOWN_EVENTS = 4096
 
 StreamId = tuple[int, int]  # its number and its device's
+_methods: list[tuple[type, str, Any, Any]] = []  # of Event, without and with their wrappers
 
 
 class _Mark(NamedTuple):
@@ -61,6 +62,7 @@ class ComputeStream:
             if is_next_timed and self._unread_steps < _MAX_UNREAD_STEPS:
                 core.on_switch = self._mark
                 self._mark(OTHER, None)
+        _see_events(bool(core.on_switch))
 
     def follow(self, stream: Any) -> None:
         if stream != self.stream:
@@ -171,7 +173,6 @@ def _enter_wait(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> in
 
 
 def _wrap_record(original: Any) -> Any:
-    """FSDP records hundreds of events in a step, so only a step that is being divided looks."""
     torch, recorder = sys.modules["torch"], active()  # torch is half imported
 
     def record(*args: Any, **kwargs: Any) -> Any:
@@ -202,8 +203,18 @@ def _wrap_wait(original: Any) -> Any:
 def _attach_streams(module: Any) -> None:
     """A stream's `wait_stream`, `wait_event` and `record_event` all end in these two."""
     never_compile(ComputeStream._mark)  # the core in C has no frame that would keep Dynamo out
-    wrap(module.Event, "record", _wrap_record)
-    wrap(module.Event, "wait", _wrap_wait)
+    for name, wrapper in (("record", _wrap_record), ("wait", _wrap_wait)):
+        plain = getattr(module.Event, name)
+        wrap(module.Event, name, wrapper)
+        _methods.append((module.Event, name, plain, getattr(module.Event, name)))
+    _see_events(False)
+
+
+def _see_events(is_on: bool) -> None:
+    """FSDP records hundreds of events in a step, so only timed steps have the wrappers in place."""
+    for cls, name, plain, wrapped in _methods:
+        if getattr(cls, name) is (plain if is_on else wrapped):
+            setattr(cls, name, wrapped if is_on else plain)
 
 
 INTEGRATION = Integration(
