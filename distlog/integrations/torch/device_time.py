@@ -77,7 +77,7 @@ class ComputeStream:
         is_traced = torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
         if len(self._marks) < _MAX_MARKS and not is_traced:
             event = torch.cuda.Event(enable_timing=True)
-            super(torch.cuda.Event, event).record(self.stream)  # past the wrapper below
+            torch.cuda.Event.__base__.record(event, self.stream)  # past the wrapper below
             self._marks.append(_Mark(part, group, core.phase, event))
             core.on_switch = self._mark
 

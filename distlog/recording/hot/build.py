@@ -24,16 +24,18 @@ def file_name() -> str:
 def build(folder: Path) -> Path:
     """Raises OSError or CalledProcessError where there is no compiler, or no headers."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    flags = [*_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+    # With exceptions, a daemon thread that Python ends at its exit would free objects with no GIL.
+    flags = [*_FLAGS, *shlex.split(os.environ.get("CFLAGS", "")), "-fno-exceptions"]
     headers = [f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")]
     built = folder / file_name()
     # A running job may have the old file mapped, so it is replaced and never written over.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         output = Path(scratch, built.name)
         subprocess.run([*compiler, *flags, *headers, SOURCE, "-o", output], check=True)
-        for earlier in folder.glob(f"_compiled_*{EXTENSION_SUFFIXES[0]}"):
-            earlier.unlink(missing_ok=True)
-        return output.replace(built)
+        output.replace(built)
+    for stale in set(folder.glob(f"_compiled_*{EXTENSION_SUFFIXES[0]}")) - {built}:
+        stale.unlink(missing_ok=True)
+    return built
 
 
 if __name__ == "__main__" and not SOURCE.with_name(file_name()).exists():
