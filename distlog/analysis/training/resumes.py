@@ -51,6 +51,16 @@ class State:
         return gathered((event.data.copies, event.ranks) for event in self.events)
 
     @property
+    def with_moments(self) -> set[str]:
+        return {weight_of(name) for (name, _), tensor in self.moments.items() if tensor.figures}
+
+    @property
+    def optimized(self) -> set[str]:
+        """The sampled weights that are trainable and in an optimizer."""
+        without = {name for event in self.events for name in event.data.without_moments}
+        return without | {weight_of(name) for name, _ in self.moments}
+
+    @property
     def of_first_rank(self) -> TrainingState:
         return min(self.events, key=lambda event: min(event.ranks, default=0)).data
 
@@ -70,6 +80,10 @@ class State:
     def is_finite(self) -> bool:
         of_weights = (one for event in self.events for one in event.data.weights)
         return all(math.isfinite(one.sum) for one in of_weights)
+
+
+def weight_of(moment: str) -> str:
+    return moment.rpartition(":")[0]
 
 
 def _first_rates(record: Record, attempt: int) -> dict[int, FirstRates]:
@@ -161,8 +175,15 @@ class Resume:
             record, attempt = _writer(record, origin), origin.attempt
 
 
-def _is_set_up_alike(saved: State, now: State) -> bool:
+def _trains_the_same_weights(saved: State, now: State) -> bool:
+    """Fine-tuning often freezes a part of the model, or gives it a head of another shape."""
     names = [{name for name, _ in state.weights} for state in (saved, now)]
+    is_reshaped = any(one.parts and key not in now.weights for key, one in saved.weights.items())
+    is_frozen = not (saved.optimized & names[0]) <= now.optimized
+    return names[0] <= names[1] and not (is_reshaped or is_frozen)
+
+
+def _is_set_up_alike(saved: State, now: State) -> bool:
     bases = [[rates.base for rates in state.first_rates.values()] for state in (saved, now)]
     has_same_optimizers = saved.of_first_rank.optimizers == now.of_first_rank.optimizers
     # A script that sets each step's rate by hand has no base rate, but may go on where it was.
@@ -171,7 +192,8 @@ def _is_set_up_alike(saved: State, now: State) -> bool:
         math.isclose(first.rates[0], at_save.get(number, 0), rel_tol=RATE_JUMP)
         for number, first in now.first_rates.items()
     )
-    return names[0] <= names[1] and has_same_optimizers and (bases[0] == bases[1] or goes_on)
+    has_same_rates = bases[0] == bases[1] or goes_on
+    return _trains_the_same_weights(saved, now) and has_same_optimizers and has_same_rates
 
 
 def _writer(record: Record, origin: Origin) -> Record | None:

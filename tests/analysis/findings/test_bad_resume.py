@@ -6,7 +6,7 @@ from made_up_resumes import add_load, add_save, fingerprint
 from resumed_runs import audit
 
 from distlog.events.metrics import MetricValues, SeriesPart, Window
-from distlog.events.resuming import FirstRates, Schedule
+from distlog.events.resuming import Fingerprint, FirstRates, Schedule
 
 WARM_UP = [0.1, 0.2, 0.3, 0.4, 0.5]
 
@@ -79,6 +79,22 @@ def test_a_function_of_the_epoch_begins_again_if_its_rates_do(rates, outcome):
     add_load(made, 40, schedules=[Schedule("LambdaLR", 0, 0)])
     add_series(made, "lr", [0.6, *rates], 40)
     assert audit(made.load()).startswith(outcome)
+
+
+@pytest.mark.parametrize(
+    ("after", "outcome"),
+    [
+        ({"without_moments": ["w"]}, "found: In attempt 1, the optimizer's state starts afresh"),
+        ({}, "needless: the job takes only weights"),  # it is frozen now
+        (
+            {"without_moments": ["w"], "weights": [Fingerprint("w", [2], 32, "", 2, 1, 1)]},
+            "needless",
+        ),
+    ],
+)
+def test_a_frozen_or_reshaped_weight_shows_fine_tuning(after, outcome):
+    before = {"moments": [fingerprint()._replace(name="w:exp_avg")]}
+    assert audit(restarted(before, after).load()).startswith(outcome)
 
 
 def test_only_the_rank_whose_shard_is_lost_is_named():

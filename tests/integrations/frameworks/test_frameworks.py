@@ -47,6 +47,10 @@ def test_steps_and_metrics_are_the_framework_s_own():
     origin = cli_json("perf", "trainer-resumed")["resumed_from"]
     assert (origin["run"], origin["step"]) == (distlog.load("trainer").path.name, 13)
 
+    checked = cli_json("doctor", "trainer-resumed")["checked"]
+    [resume] = (one for one in checked if one["code"] == "bad_resume")
+    assert resume["compared"].startswith("2 weights and 4 moments carried on from step 13")
+
     pairs = logged("lightning")
     means = {step: sum(pairs[2 * step : 2 * step + 2]) / 2 for step in range(20)}
     assert series("train_loss", "lightning") == pytest.approx(means, rel=1e-4)

@@ -82,3 +82,6 @@ def test_the_rows_that_ids_were_given_must_carry_on(kind, ranks, left_out):
     assert " buffers and " in audit(run_ranks(job(kind, choice, lambda key: True), ranks))
     text = audit(run_ranks(job(kind, choice, lambda key: left_out not in key), ranks))
     assert "buffers did not carry on" in text and left_out in text
+    if ranks > 1:  # its shards have another size in another world
+        assert audit(run_ranks(job(kind, choice, lambda key: True), 1)).startswith("clear")
+        assert "_mch_counts" in audit(run_ranks(job(kind, choice, lambda k: left_out not in k), 1))

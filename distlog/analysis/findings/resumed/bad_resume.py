@@ -28,7 +28,7 @@ def _faults(resume: Resume) -> list[Finding]:
         return [unmatched] if unmatched else []
     weights = unmatched or lost_state.weights(resume, saved)
     faults = (
-        weights or lost_state.buffers(resume),
+        weights or lost_state.buffers(resume, saved),
         lost_state.moments(resume, saved),
         None if weights else lost_average.average(resume, saved),
         lost_place.schedule(resume, saved),

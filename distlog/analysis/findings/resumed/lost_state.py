@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.training.fingerprints import Change
-from distlog.analysis.training.resumes import Resume, State
+from distlog.analysis.training.resumes import Resume, State, weight_of
 from distlog.analysis.wording import count, listing
 from distlog.events.ranks import name_ranks
 from distlog.events.resuming import UnmatchedKeys
@@ -85,13 +85,14 @@ def _key_in_checkpoint(resume: Resume, change: Change) -> str | None:
     return next((resume.loaded[one] for one in change.saved.figures if one in resume.loaded), None)
 
 
-def buffers(resume: Resume) -> Finding | None:
+def buffers(resume: Resume, saved: State) -> Finding | None:
     """A forward pass before the first step may rightly have changed a buffer that was loaded."""
     changes = [
         change
         for change in resume.buffers.changes
         if change.is_zero or (resume.knows_all_loaded and not _key_in_checkpoint(resume, change))
     ]
+    changes += _emptied_buffers(resume, saved)
     if not changes:
         return None
     summary = (
@@ -104,12 +105,31 @@ def buffers(resume: Resume) -> Finding | None:
     return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
 
 
+def _emptied_buffers(resume: Resume, saved: State) -> list[Change]:
+    """Shards of another size cannot be compared, but may be all zero and missing from the load."""
+    if not resume.knows_all_loaded:
+        return []
+    loaded = {_own_name(one.name) for load in resume.loads for one in load.data.tensors}
+    filled = {name: tensor for (name, _), tensor in saved.buffers.items() if tensor.figures}
+    return [
+        Change(name, [], True, filled[name])
+        for (name, shape), tensor in resume.now.buffers.items()
+        if name in filled
+        and (name, shape) not in saved.buffers
+        and not (tensor.figures or tensor.parts)
+        and _own_name(name) not in loaded
+    ]
+
+
+def _own_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
 def moments(resume: Resume, saved: State) -> Finding | None:
     optimizers = resume.now.of_first_rank.optimizers
     if optimizers != saved.of_first_rank.optimizers:  # another kind, on purpose
         return None
-    had_moments = {_weight_of(name) for (name, _), one in saved.moments.items() if one.figures}
-    has_moments = {_weight_of(name) for (name, _), one in resume.now.moments.items() if one.figures}
+    had_moments, has_moments = saved.with_moments, resume.now.with_moments
     afresh = [
         (name, event.ranks if name in has_moments else [])
         for event in resume.now.events
@@ -117,7 +137,7 @@ def moments(resume: Resume, saved: State) -> Finding | None:
         if name in had_moments
     ]
     changes = resume.moments.changes
-    afresh += [(_weight_of(change.name), change.ranks) for change in changes if change.is_zero]
+    afresh += [(weight_of(change.name), change.ranks) for change in changes if change.is_zero]
     if afresh:
         names = list(dict.fromkeys(name for name, _ in afresh))
         summary = "the optimizer's state starts afresh, and did not carry on from the checkpoint."
@@ -139,10 +159,6 @@ def moments(resume: Resume, saved: State) -> Finding | None:
         )
         return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
     return None
-
-
-def _weight_of(moment: str) -> str:
-    return moment.rpartition(":")[0]
 
 
 def _names(changes: list[Change]) -> str:

@@ -123,7 +123,8 @@ def _moments(plain: list[Any], weights: list[Held]) -> tuple[list[Held], list[st
     states: dict[int, dict[Any, Any]] = {}
     for optimizer in plain:
         for weight in optimizers.weights_of(optimizer):
-            states[id(weight)] = optimizer.state.get(weight) or states.get(id(weight), {})
+            if weight.requires_grad:
+                states[id(weight)] = optimizer.state.get(weight) or states.get(id(weight), {})
     optimized = [weight for weight in weights if id(weight.tensor) in states]
     if not optimized and len(plain) == 1:  # it updates copies, as DeepSpeed's does
         copies = enumerate(optimizers.weights_of(plain[0]))
