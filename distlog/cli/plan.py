@@ -4,6 +4,7 @@ import statistics
 import click
 
 from distlog.analysis.plans import Plan, SourcedPlan, all_plans, proposals, whole_model, why
+from distlog.analysis.plans.labels import labels
 from distlog.analysis.plans.shapes import RankTotal, Table, total
 from distlog.analysis.plans.why import capacity_text
 from distlog.analysis.training.steps import phases_text
@@ -43,8 +44,9 @@ def command(
         terminal.print_json({"tables": why.explain(sourced, table)} if table else plan)
     elif table:
         answers = why.explain(sourced, table)
+        label = labels((answer.module, answer.table) for answer in answers)
         for answer in answers:
-            _print_why(answer, f"{answer.module}.{answer.table}" if answers[1:] else answer.table)
+            _print_why(answer, label[answer.module, answer.table])
     else:
         print_plan(sourced, everything)
         plans = record.derived(all_plans)
@@ -94,11 +96,11 @@ def _inputs(sourced: SourcedPlan) -> list[tuple[str, str]]:
 
 
 def _measured(plan: Plan) -> list[tuple[str, str]]:
-    groups = collections.defaultdict(list)
+    groups, label = collections.defaultdict(list), labels(table.key for table in plan.tables)
     for table in plan.tables:
         if total(table.shards, "allocated_bytes") is not None:
             rate = f", lr {table.learning_rate:g}" if table.learning_rate is not None else ""
-            groups[f"{table.optimizer or 'the dense optimizer'}{rate}"].append(table.name)
+            groups[f"{table.optimizer or 'the dense optimizer'}{rate}"].append(label[table.key])
     optimizers = [f"{name} for {listing(tables, most=3)}" for name, tables in groups.items()]
     memory = min(filter(None, (rank.device_memory_bytes for rank in plan.ranks)), default=None)
     facts = [count(plan.world_size, "rank")] if plan.applied_by else []
@@ -126,7 +128,7 @@ def print_tables(plan: Plan, most: int | None) -> None:
         measured, assumed = number(sum(table.ids_per_sample.values())), table.assumed_ids_per_sample
         return f"{measured} ({number(assumed)})" if assumed else measured
 
-    repeated = len({table.name for table in plan.tables}) < len(plan.tables)
+    label = labels(table.key for table in plan.tables)
     ids_header = "ids (est.)" if plan.partitioner else "ids/sample"
     terminal.table(
         [
@@ -141,7 +143,7 @@ def print_tables(plan: Plan, most: int | None) -> None:
         ],
         [
             [
-                f"{table.module}.{table.name}" if repeated else table.name,
+                label[table.key],
                 f"{table.rows:,} x {table.dim}",
                 placement_text(table.sharding_type, table.compute_kernel),
                 format_ranks(shard.rank for shard in table.shards),

@@ -116,6 +116,7 @@ class Candidates(Part, kw_only=True):
     module: str
     offered: dict[str, list[str]]  # the sharder's kernels by sharding type, before constraints
     options: list[Option] = []
+    ids_per_sample: float | None = None  # as the options assume, summed over the features
 
 
 class Topology(Part, kw_only=True):

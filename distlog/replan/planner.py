@@ -10,6 +10,7 @@ from torchrec.distributed import planner as torchrec_planner
 from torchrec.distributed.planner import types
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
+from distlog.analysis.plans.ignored import own_enumerator
 from distlog.analysis.plans.shapes import of_rank
 from distlog.events.sharding import Component, PlannerCall, Storage, Topology
 from distlog.integrations.torchrec import describe
@@ -35,9 +36,13 @@ def build(call: PlannerCall, constraints: dict[str, Any], replaced: list[str]) -
             e for e in usual if type(e).__name__ not in (type(k).__name__ for k in kept)
         ]
     proposers = [part(proposer, defaults._proposers, "proposer") for proposer in call.proposers]
+    if not all(proposers):
+        proposers += defaults._proposers
     if call.planner != type(defaults).__name__:
         replaced.append(f"the planner {call.planner}, by TorchRec's")
-    if call.enumerator and call.enumerator.name != EmbeddingEnumerator.__name__:
+    if call.enumerator and (
+        own_enumerator(call) or call.enumerator.name != EmbeddingEnumerator.__name__
+    ):
         replaced.append(f"the enumerator {call.enumerator.name}, by TorchRec's")
     replaced += [f"the callback {name}, by nothing" for name in call.callbacks]
     enumerator = EmbeddingEnumerator(**shared, batch_size=call.batch_size, estimator=estimators)

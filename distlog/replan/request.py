@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from distlog.analysis.findings.memory.memory_estimates import OPTIMIZER_CLASSES
-from distlog.analysis.plans import SourcedPlan
+from distlog.analysis.plans import SourcedPlan, ignored
 from distlog.analysis.plans.ignored import COLUMNS_STEP
 from distlog.analysis.plans.shapes import Table, of_rank
 from distlog.analysis.plans.shortfall import reserved_bytes, reserved_share
@@ -103,12 +103,13 @@ def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
         raise RunError("this run measured no batches, so --observed has nothing to use.")
     call.batch_size = round(plan.measured_batch_size)
     call.constraints = copy.deepcopy(sourced.constraints_of_script)  # earlier advice is made anew
-    measured = {table.name: table for table in plan.tables}
-    for config in call.tables:
-        table = measured.get(config.name)
-        given = call.constraints.get(config.name, {})
-        if table and (fields := _corrections(table, given, call.batch_size)):
-            call.constraints[config.name] = given | fields
+    # Tables of one name share their constraints, so the busiest of them sets these.
+    busiest_last = sorted(plan.tables, key=lambda table: table.lookups * table.dim)
+    unheeded = {one.table for one in ignored.of_plan(sourced) if one.field == "pooling_factors"}
+    for name, table in {table.name: table for table in busiest_last}.items():
+        given = call.constraints.get(name, {})
+        if name not in unheeded and (fields := _corrections(table, given, call.batch_size)):
+            call.constraints[name] = given | fields
     names = {config.name for config in call.tables}
     call.constraints = {name: fields for name, fields in call.constraints.items() if name in names}
 

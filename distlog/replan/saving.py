@@ -17,7 +17,7 @@ from distlog.store.files import replace_file
 def file_of(run: str, recorded: SourcedPlan, result: Replanned, override: bool) -> ConstraintsFile:
     predicted = None
     if result.balance_before:
-        before, after = round(result.balance_before, 3), round(result.best.balance, 3)
+        before, after = round(result.balance_before, 4), round(result.best.balance, 4)
         predicted = Prediction(run=run, balance_before=before, balance_after=after)
         now, then = step_cost(recorded.plan), expected_cost(result.best.replayed.sourced, recorded)
         if now and then:

@@ -93,10 +93,13 @@ class Trials:
         if not (self.fit.settings and now):
             return start
         fitted = self.attempt(self.fit.applied_to(wanted)).plan
+        names = {table.name for table in fitted.tables}
         edits = {
             move.name: {"sharding_types": [move.after["sharding_type"]]}
             for move in moves(start.plan, fitted)
-            if move.after and move.after["sharding_type"] != move.before.get("sharding_type")
+            if move.name in names  # a constraint cannot tell tables of one name apart
+            and move.after
+            and move.after["sharding_type"] != move.before.get("sharding_type")
         }
         if fitted.error or not edits or replicated(fitted) != replicated(start.plan):
             return start

@@ -46,6 +46,10 @@ def headline(failure: Failure) -> str:
     if "worker process" in lines[0] and lines[0].startswith("Caught "):
         raised = _RAISED.search(failure.message.rpartition(TRACEBACK)[2])
         return f"{(raised[0] if raised else lines[-1])[:300]} (in a DataLoader worker)"
+    # So does a distributed checkpoint, with the traceback of each rank that failed.
+    _, _, tracebacks = failure.message.partition(TRACEBACK)
+    if failure.type == "CheckpointException" and (raised := _RAISED.search(tracebacks)):
+        return f"{raised[0][:300]} (in a distributed checkpoint)"
     if failure.causes and trouble_in(_text(failure)):  # only the clean-up lost its peer
         return failure.causes[-1].partition("\n")[0][:300]
     return f"{failure.type}: {_shortened(lines[0])}".removesuffix(": ")

@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 
 from distlog.analysis.plans.gain import Gain, gain
+from distlog.analysis.plans.ignored import asked_for
+from distlog.analysis.plans.labels import labels
 from distlog.analysis.plans.shapes import Amounts, Plan, SourcedPlan, Table
 from distlog.analysis.wording import size
 from distlog.events.sharding import DATA_PARALLEL, Component
@@ -67,10 +69,8 @@ def changes(prefix: str, before: Any, after: Any) -> list[Change]:
 
 
 def _named(items: Any) -> dict[str, Any]:
-    """Keys the items by table name, with the module's path only where a name repeats."""
-    names = [item.name for item in items]
-    unique = len(set(names)) == len(names)
-    return {item.name if unique else f"{item.module}.{item.name}": item for item in items}
+    label = labels((item.module, item.name) for item in items)
+    return {label[item.module, item.name]: item for item in items}
 
 
 def _component(mine: Component | None, theirs: Component | None) -> Any:
@@ -110,7 +110,7 @@ def _inputs(sourced: SourcedPlan, other: SourcedPlan, versions: dict[str, str]) 
     dense = [c.reservation.dense if c.reservation else None for c in (call, theirs)]
     return {
         "tables": tables,
-        "constraints": {name: {} for name in theirs.constraints} | call.constraints,
+        "constraints": {name: {} for name in theirs.constraints} | asked_for(sourced),
         "topology": topology,
         "batch_size": call.batch_size,
         "dense_bytes": dense[0].total if dense[0] and dense[1] else None,

@@ -38,10 +38,10 @@ class Gain(msgspec.Struct, kw_only=True):
 
     def _miss_text(self) -> str:
         predicted, measured = self.predicted_step_ms[1], self.measured_step_ms[1]
+        if self.doubt and measured:
+            return f"not tested by B: {self.doubt}"
         if not (predicted and measured):
             return ""
-        if self.doubt:
-            return f"not tested by B: {self.doubt}"
         miss = predicted / measured - 1
         return f"{abs(miss):.0%} {'above' if miss > 0 else 'below'} B's measured step"
 

@@ -1,15 +1,17 @@
 """Judges constraints by the plan that came out, since a script's enumerator may ignore them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from distlog.analysis.plans.shapes import SourcedPlan, Table
-from distlog.analysis.wording import count
+from distlog.analysis.wording import count, number
 from distlog.events.sharding import UVM_CACHING, PlannerCall
 
 BY_COLUMNS = ("column_wise", "table_column_wise", "grid_shard")
 COLUMNS_STEP = 4  # FBGEMM's kernels take widths that are multiples of this
 _DEFAULT_MIN_PARTITION = 128
+_ROUNDING = 1e-3
 
 
 class Ignored(NamedTuple):
@@ -42,12 +44,29 @@ def of_table(constraints: Mapping[str, Any], table: Table) -> Iterator[Ignored]:
     if kernels and table.compute_kernel not in kernels and not has_lost_cache:
         outcome = f"has the kernel {table.compute_kernel}"
         yield Ignored(table.name, "compute_kernels", kernels, outcome)
+    factors, assumed = constraints.get("pooling_factors"), table.assumed_ids_per_sample
+    if factors and assumed and not math.isclose(sum(factors), assumed, rel_tol=_ROUNDING):
+        outcome = f"was planned with a pooling factor of {number(assumed)}"
+        yield Ignored(table.name, "pooling_factors", factors, outcome)
 
 
 def of_plan(sourced: SourcedPlan) -> list[Ignored]:
     constraints = sourced.call.constraints if sourced.call else {}
     tables = sourced.plan.tables
     return [one for table in tables for one in of_table(constraints.get(table.name, {}), table)]
+
+
+def asked_for(sourced: SourcedPlan) -> dict[str, dict[str, Any]]:
+    """Returns the constraints without the sharding types that only keep the script's replicas."""
+    constraints = sourced.call.constraints if sourced.call else {}
+    if not (given := sourced.given):
+        return constraints
+    typed = {name for name, advice in given.file.tables.items() if advice.sharding_types}
+    typed |= {name for name, fields in given.of_script.items() if fields.get("sharding_types")}
+    return {
+        name: {k: v for k, v in fields.items() if k != "sharding_types" or name in typed}
+        for name, fields in constraints.items()
+    }
 
 
 def own_enumerator(call: PlannerCall | None) -> str | None:

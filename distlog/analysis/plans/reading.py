@@ -211,9 +211,11 @@ def _finish(sourced: SourcedPlan) -> SourcedPlan:
     plan, call = sourced.plan, sourced.call
     if call:
         plan.batch_size = call.batch_size
+        # A script's own enumerator need not take these from the planner's constraints.
+        assumed = {(one.module, one.name): one.ids_per_sample for one in call.candidates}
         for table in plan.tables:
             factors = call.constraints.get(table.name, {}).get("pooling_factors", [1.0])
-            table.assumed_ids_per_sample = sum(factors)
+            table.assumed_ids_per_sample = assumed.get(table.key) or sum(factors)
         plan.proposers = proposals.of_call(call)
         plan.estimators = [estimator.name for estimator in call.estimators]
         if used := call.partitioner:

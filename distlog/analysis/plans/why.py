@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from distlog.analysis.plans import ignored
+from distlog.analysis.plans.labels import is_called
 from distlog.analysis.plans.shapes import Key, Plan, SourcedPlan, Table
 from distlog.analysis.plans.whole_model import unsharded_text
 from distlog.analysis.wording import size
@@ -16,6 +17,7 @@ from distlog.store.layout import RunError
 
 DEFAULT_BATCH_SIZE, DEFAULT_HBM_BYTES, DEFAULT_DDR_BYTES = 512, 32 << 30, 128 << 30
 _OPT_IN_KERNELS = ("key_value", "virtual_table")
+_KEEPS_REPLICAS = "DISTLOG_CONSTRAINTS adds these types, so no table moves to or from data_parallel"
 
 
 class TableOption(msgspec.Struct, kw_only=True):
@@ -45,13 +47,16 @@ def candidates_by_key(call: PlannerCall) -> dict[Key, Candidates]:
 
 
 def explain(sourced: SourcedPlan, name: str) -> list[Why]:
-    """`name` may be `module.table`. Several modules may have a table of one name."""
+    """`name` may begin with its module's path, or the end of that.
+
+    Several modules may have a table of one name.
+    """
     call = sourced.call
     known = list(sourced.configs)
-    keys = [key for key in known if name in (key[1], ".".join(key))]
-    left = [t for t in sourced.unsharded if name in (t.name, f"{t.module}.{t.name}")]
+    keys = [key for key in known if is_called(key, name)]
+    left = [_of_unsharded(t) for t in sourced.unsharded if is_called((t.module, t.name), name)]
     if left and not keys:
-        return [_of_unsharded(table) for table in left]
+        return left
     if not keys:
         names = [table for _, table in known] + [table.name for table in sourced.unsharded]
         near = difflib.get_close_matches(name, names, n=1)
@@ -63,7 +68,12 @@ def explain(sourced: SourcedPlan, name: str) -> list[Why]:
             f"no recorded planner placed {name}: it may have been built by hand or loaded."
         )
     placed = {table.key: table for table in sourced.plan.tables}
-    return [of_table(call, candidates[k], sourced.configs[k], placed.get(k)) for k in keys]
+    answers = [of_table(call, candidates[k], sourced.configs[k], placed.get(k)) for k in keys]
+    asked = ignored.asked_for(sourced)
+    for answer in answers:
+        if answer.constraints != asked.get(answer.table, {}):
+            answer.removed.append(_KEEPS_REPLICAS)
+    return answers + left
 
 
 def _of_unsharded(table: UnshardedTable) -> Why:

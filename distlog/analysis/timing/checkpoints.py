@@ -128,7 +128,11 @@ def _likeliest_first(loads: list[Transfer]) -> list[Transfer]:
     """Returns one load for each path: weights before the rest, and later ones before earlier."""
     # Of the ranks that load a folder, only the first notes its time.
     by_path = {one.path: one for one in sorted(loads, key=lambda one: bool(one.modified_ns))}
-    return sorted(by_path.values(), key=lambda one: (one.may_hold_weights, one.time), reverse=True)
+    return sorted(
+        by_path.values(),
+        key=lambda one: (one.holds == WEIGHTS, one.may_hold_weights, one.time),
+        reverse=True,
+    )
 
 
 def _origin(loads: list[Transfer], run: Path, candidates: list[Transfer]) -> Origin | None:

@@ -13,6 +13,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints, memory, settings, split, stretches
 from distlog.analysis.timing.stretches import Stretch
 from distlog.analysis.training.metrics import Spread, across_ranks, all_metrics
+from distlog.analysis.training.steps import first_step
 from distlog.events.codec import MAX_NUMBER
 from distlog.events.job import Model, Start
 from distlog.events.learning import Optimizer
@@ -213,13 +214,18 @@ def _curves(record: Record) -> dict[str, list[Spread]]:
     """Returns the ranks' mean at each step of the last attempt, by metric."""
     attempt, metrics = _last(record), record.derived(all_metrics)
     curves = across_ranks(record, MAX_NUMBER, f"attempt = {attempt}")
-    return {m.name: curves[m.name, attempt] for m in metrics if m.attempt == attempt}
+    # A step that only set up the optimizer for a load says nothing of the resumed model.
+    begun = first_step(record, attempt) if attempt in record.derived(checkpoints.origins) else 0
+    own = {m.name: curves[m.name, attempt] for m in metrics if m.attempt == attempt}
+    return {name: [s for s in curve if s.step >= begun] or curve for name, curve in own.items()}
 
 
 def _metric(name: str, before: list[Spread], after: list[Spread], holds: bool) -> Figure:
-    """Compares the last steps that both runs reached, or the last values of what `holds`."""
+    """Compares the last steps that both runs reached, or else each one's last values."""
     if holds:
         first, step, sides = None, None, [before[-1:], after[-1:]]
+    elif before and after and _share_no_step(before, after):
+        first, step, sides = None, None, [_tail(before), _tail(after)]
     else:
         first, step = _last_shared_steps([side for side in (before, after) if side])
         sides = [[s for s in side if first <= s.step <= step] for side in (before, after)]
@@ -231,12 +237,22 @@ def _metric(name: str, before: list[Spread], after: list[Spread], holds: bool) -
     return figure
 
 
+def _share_no_step(*curves: list[Spread]) -> bool:
+    """One run goes on where the other ended."""
+    return max(curve[0].first_step for curve in curves) > min(curve[-1].step for curve in curves)
+
+
+def _tail(curve: list[Spread]) -> list[Spread]:
+    """Returns the last quarter, up to 20 values."""
+    return curve[-min(max(len(curve) // 4, 1), _LAST_VALUES) :]
+
+
 def _last_shared_steps(curves: list[list[Spread]]) -> tuple[int, int]:
-    """Returns a first and a last step that hold each curve's last quarter, up to 20 values."""
+    """Returns a first and a last step that hold each curve's tail."""
     last = min(curve[-1].step for curve in curves)
     reached = [[spread for spread in curve if spread.step <= last] for curve in curves]
     reached = [curve for curve in reached if curve]
-    tails = (curve[-min(max(len(curve) // 4, 1), _LAST_VALUES)] for curve in reached)
+    tails = (_tail(curve)[0] for curve in reached)
     begun = max(curve[0].first_step for curve in reached)  # a resumed run begins late
     return max(min(tail.first_step for tail in tails), begun), last
 

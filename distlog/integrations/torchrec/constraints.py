@@ -112,11 +112,14 @@ def _in_the_sharders_order(holder: Any) -> Iterator[None]:
 
 def _features_by_table(arguments: dict[str, Any]) -> dict[str, list[str]]:
     sharders = {sharder.module_type: sharder for sharder in arguments["sharders"]}
-    return {
-        config.name: config.feature_names
-        for _, module, _ in describe.shardable_modules(arguments["module"], sharders)
-        for config, _ in describe.configs(module)
-    }
+    features: dict[str, list[str]] = {}
+    for _, module, _ in describe.shardable_modules(arguments["module"], sharders):
+        for config, _ in describe.configs(module):
+            # Tables of one name share their constraints, which may be meant for any of them.
+            features[config.name] = max(
+                features.get(config.name, []), config.feature_names, key=len
+            )
+    return features
 
 
 def _check(path: str, file: ConstraintsFile, features: dict[str, list[str]]) -> None:
@@ -145,7 +148,8 @@ def _types_that_keep_replication(planner: Any, rehearse: Rehearse) -> dict[str, 
     options: list[Any] = []
     chosen: list[Any] = []
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_set(planner, _stats=[], _callbacks=[]))
+        proposers = _stand_in(vars(planner).get("_proposers"))
+        undo.enter_context(_set(planner, _stats=[], _callbacks=[], _proposers=proposers))
         for part in _parts(planner):
             undo.enter_context(_set(part, _last_stored_module=None))
         # A script that has no plan of its own has no checkpoints from one.
@@ -160,6 +164,20 @@ def _types_that_keep_replication(planner: Any, rehearse: Rehearse) -> dict[str, 
         else sorted(offered[option.name])
         for option in chosen
     }
+
+
+def _stand_in(item: Any) -> Any:
+    """Copies proposers with their state, since some propose only in their first `plan()` call.
+
+    A deep copy might also take the model's tables, through the options that a proposer holds.
+    """
+    if type(item) is list:
+        return [_stand_in(one) for one in item]
+    if isinstance(item, sys.modules["torchrec.distributed.planner.types"].Proposer):
+        twin = copy.copy(item)
+        vars(twin).update({name: _stand_in(value) for name, value in vars(item).items()})
+        return twin
+    return copy.copy(item) if isinstance(item, dict | set | collections.deque) else item
 
 
 class _Merger:

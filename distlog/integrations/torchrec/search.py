@@ -114,11 +114,13 @@ def _add_tables(call: PlannerCall, model: Any, sharders: Any) -> None:
 def _add_options(call: PlannerCall, enumerated: list[Any]) -> None:
     if not enumerated:  # the enumerator failed
         return
-    options = collections.defaultdict(list)
+    options, ids = collections.defaultdict(list), {}
     for option in enumerated:
         options[option.path, option.name].append(estimates.option(option))
+        ids[option.path, option.name] = float(sum(option.input_lengths))
     for table in call.candidates:
         table.options = options[table.module, table.name]
+        table.ids_per_sample = ids.get((table.module, table.name))
     # The planner breaks ties by this order, which TorchRec takes from a set of strings.
     position = {key: index for index, key in enumerate(options)}
     call.candidates.sort(key=lambda table: position[table.module, table.name])

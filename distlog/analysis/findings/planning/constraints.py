@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
+from distlog.analysis.plans import plans_in_use
+from distlog.analysis.plans.ignored import asked_for
 from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing
 from distlog.events.sharding import PlannerCall, TableConfig
@@ -68,7 +70,8 @@ def _constraints(record: Record) -> facts.Lack | None:
 
 
 def _compared(record: Record) -> str:
-    given = count(len(_constrained(record)), "constraint")
+    asked = {name for one in plans_in_use(record) for name, c in asked_for(one).items() if c}
+    given = count(len(asked or _constrained(record)), "constraint")
     return f"the planner's {given} matched the tables and the plan"
 
 

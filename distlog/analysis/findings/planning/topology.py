@@ -107,7 +107,7 @@ CHECK = Check(
     {
         "topology_mismatch": Scope(
             (facts.planner_calls, facts.sharded_tables),
-            "the planner was told the job's ranks, device, memory and batch size",
+            "the planner's ranks, device, memory and batch size were near enough to the job's",
         )
     },
 )
