@@ -35,7 +35,7 @@ def _advice(finding: Finding, saved: Checkpoints) -> str:
     if finding.code in _ON_PLANNER_INPUTS:
         return f"{finding.advice} That can change the plan. {rule}"
     skew = avoidable_skew(saved.sourced)
-    if skew and skew.uneven:
+    if skew and skew.uneven and finding.code == "imbalance":
         rule = f"Hashing would spread the ids, but part them from their trained rows. {rule}"
     if saved.sourced.call:  # constraints that are written by hand can move any other table too
         return f"{rule} {_REPLAN}"
