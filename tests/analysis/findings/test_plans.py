@@ -1,7 +1,7 @@
 """Findings about a plan, each beside the healthy job that looks most like it."""
 
 import pytest
-from launching import cli
+from launching import cli, cli_json
 from made_up import WHERE, MadeUp, applied, batch, planned
 from msgspec.structs import replace
 
@@ -39,6 +39,8 @@ def test_planning_for_one_rank_of_two_is_a_topology_mismatch():
 def test_wrong_pooling_factors_matter_where_they_upset_the_balance(others, expected):
     made = job_with(planned(PLAN)).add(batch(a=50, b=50, c=others, d=others), 0)
     assert made.alarms() == expected
+    [balance] = (c for c in cli_json("doctor", made.path)["checked"] if c["code"] == "imbalance")
+    assert ("no other placement" in balance["compared"]) == (not expected)
 
 
 def test_a_hand_built_plan_with_an_idle_rank_is_imbalanced():

@@ -183,6 +183,13 @@ def _placement_advice(plan: Plan, skew: Skew, top: list[str]) -> str:
     return f"{way}, or let `distlog replan --observed` find a plan."
 
 
+def _no_other_finding(record: Record) -> facts.Lack | None:
+    """Where wrong pooling factors have upset the balance, it must not be called good."""
+    if any(finding.ranks for finding in find(record)):
+        return facts.Lack("`pooling_mismatch` tells of the imbalance", is_needless=True)
+    return None
+
+
 CHECK = Check(
     Stage.SPEED,
     find,
@@ -195,7 +202,7 @@ CHECK = Check(
             ),
         ),
         "imbalance": Scope(
-            (facts.table_inputs,),
+            (facts.table_inputs, _no_other_finding),
             lambda record: (
                 f"no other placement of {counts.tables(record)} would spread the measured lookups"
                 f" clearly better over {counts.ranks(record)}"
