@@ -39,9 +39,7 @@ def _factor(text: str) -> float:
     raise ValueError(f"expected a factor above 0, such as 100 or 0.5, and not {text!r}")
 
 
-def _scale_option(name: str, way: str) -> Any:
-    parse, text = terminal.parsed_by(_factor), f"Plan for tables N times as {way}."
-    return click.option(name, default="1", callback=parse, metavar="N", help=text)
+_SCALE: dict[str, Any] = {"default": "1", "callback": terminal.parsed_by(_factor), "metavar": "N"}
 
 
 @click.command("replan")
@@ -65,8 +63,8 @@ def _scale_option(name: str, way: str) -> Any:
 )
 @click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False))
 @click.option("--batch-size", type=click.IntRange(1), help="For each rank.")
-@_scale_option("--scale-rows", "long")
-@_scale_option("--scale-width", "wide")
+@click.option("--scale-rows", **_SCALE, help="Plan for tables N times as long.")
+@click.option("--scale-width", **_SCALE, help="Plan for tables N times as wide.")
 @index_option
 @terminal.all_option
 @terminal.json_option

@@ -74,13 +74,15 @@ def _comparisons(record: Record) -> dict[tuple[int, int], list[_Comparison]]:
     found = collections.defaultdict(list)
     for at, by_shard in sorted(held.items()):
         shared = {k: v for k, v in sorted(by_shard.items()) if v[1:] or v[0][2][1:]}
-        differing = collections.defaultdict(set)
+        differing: dict[str, set[int]] = collections.defaultdict(set)
         for (table, *_), figures in shared.items():
             if equal_ranks(figures, _TOLERANCE)[1:]:
                 differing[table].update(rank for *_, ranks in figures for rank in ranks)
         if shared:
             sizes, sums_ = {place[1] for place in shared}, [v[0][0] for v in shared.values()]
-            found[at[:2]].append(_Comparison(*at[2:], steps[at], differing, sizes, sums_))
+            found[at[:2]].append(
+                _Comparison(at[2], at[3], at[4], steps[at], differing, sizes, sums_)
+            )
     return found
 
 
