@@ -118,9 +118,9 @@ def _corrections(table: Table, given: dict[str, Any], batch_size: int) -> dict[s
     """Returns the estimates that differ from those in the constraints `given`."""
     if not table.ids_per_sample:
         return {}
-    usual = [batch_size] * len(table.features)
+    usual: list[float] = [batch_size] * len(table.features)
     measured = {"batch_sizes": usual} | table.measured_constraints
-    assumed = {"pooling_factors": [1.0], "batch_sizes": usual} | given
+    assumed: dict[str, Any] = {"pooling_factors": [1.0], "batch_sizes": usual} | given
     fields = {name: now for name, now in measured.items() if not _are_alike(now, assumed[name])}
     if len(given.get("num_poolings", usual)) != len(usual):  # it needs one entry for each factor
         fields["num_poolings"] = given["num_poolings"][:1] * len(usual)

@@ -133,7 +133,7 @@ def _removed(call: PlannerCall, table: Candidates, placed: Table | None) -> Iter
     fields = ("sharding_types", "compute_kernels")
     for field, offered in zip(fields, _offered(table, constraints), strict=True):
         missing = [name for name in offered if name not in kept]
-        allowed = constraints.get(field)
+        allowed = constraints.get(field) or []
         is_obeyed = allowed and all(one.field != field for one in unmet)
         gone = [name for name in missing if is_obeyed and name not in allowed]
         if gone:
