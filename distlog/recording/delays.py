@@ -39,7 +39,8 @@ class Delays:
         pauses, self._pauses = self._pauses, {}
         if STARTING_WORKERS in pauses:  # an evaluation's data has become its own time by now
             pauses[STARTING_WORKERS] = min(pauses[STARTING_WORKERS], lap.parts[DATA])
-        pauses |= {COMPILING: lap.parts[COMPILE]} if is_interrupted else {COLLECTING: collecting}
+        measured = {COMPILING: lap.parts[COMPILE]} if is_interrupted else {COLLECTING: collecting}
+        pauses = measured | pauses
         least = max(_LEAST_PAUSE_SECONDS, _LEAST_PAUSE_SHARE * length)
         return {cause: seconds for cause, seconds in pauses.items() if seconds >= least}
 

@@ -5,6 +5,7 @@ Pauses may be rare, so they are counted in every step. The rest comes from the t
 
 import collections
 from collections.abc import Callable
+from operator import methodcaller
 from typing import NamedTuple
 
 import msgspec
@@ -80,7 +81,11 @@ class _Job(NamedTuple):
     least_data_ms: float  # in a step, on the rank that waits least for data
 
 
-Blame = dict[str, collections.Counter[int]]  # ms in the mean step, by cause and rank
+Blame = dict[str, dict[int, float]]  # ms in the mean step, by cause and rank
+
+
+def _no_blame() -> Blame:
+    return collections.defaultdict(lambda: collections.defaultdict(float))
 
 
 def of_last_attempt(record: Record) -> LostTime | None:
@@ -96,10 +101,10 @@ def of_attempt(record: Record, attempt: int) -> LostTime | None:
     timed = evening.evened_steps(record, attempt, job.steps) if is_in_step else []
     unpaused_ms = _mean(timed, lambda one: one.step_ms - one.lost_ms(PAUSES))
     paused, pauses = _pauses(record, attempt, job, unpaused_ms)
-    left_ms = max(job.step_ms - sum(ranks.total() for ranks in paused.values()), 0)
+    left_ms = max(job.step_ms - sum(sum(ranks.values()) for ranks in paused.values()), 0)
     # The timed steps may be slower than the mean step, since the early ones are among them.
     blame = paused | _of_timed_steps(timed, min(left_ms / unpaused_ms, 1) if unpaused_ms else 1)
-    lost_ms = {cause: ranks.total() for cause, ranks in blame.items()}
+    lost_ms = {cause: sum(ranks.values()) for cause, ranks in blame.items()}
     # This also has the steps that were not timed, and the generators that only the stack shows.
     lost_ms[DATA_WAIT] = max(lost_ms.get(DATA_WAIT, 0), job.least_data_ms)
     shared_ms = {cause: one.mean_ms for cause, one in pauses.items()}
@@ -167,7 +172,7 @@ def _pauses(
             any_value(total_ms), sum(count(*)) OVER (PARTITION BY cause)
         FROM listed JOIN longest USING (step, rank) JOIN totals USING (cause)
         JOIN samples USING (cause) GROUP BY cause, rank"""
-    blame: Blame = collections.defaultdict(collections.Counter)
+    blame = _no_blame()
     pauses = {}
     for cause, rank, cost_ms, total_ms, steps in record.select(TIMES, query):
         blame[cause][rank] = cost_ms / job.steps
@@ -176,7 +181,7 @@ def _pauses(
 
 
 def _of_timed_steps(timed: list[EvenedStep], scale: float) -> Blame:
-    means = {cause: _mean(timed, lambda one, c=cause: one.lost_ms(c)) for cause in _IMBALANCES}
+    means = {cause: _mean(timed, methodcaller("lost_ms", cause)) for cause in _IMBALANCES}
     # Ranks that do not wait for each other lose nothing by being unlike.
     waited_share = min(
         _mean(timed, lambda one: one.longest_wait_ms) / (sum(means.values()) or 1), 1
@@ -184,7 +189,7 @@ def _of_timed_steps(timed: list[EvenedStep], scale: float) -> Blame:
     doubt_ms = _CPU_WAIT_DOUBT * _mean(timed, lambda one: one.cpu_wait_ms)
     doubtful = [cause for cause in (SLOW_RANK, STAGE) if means[cause] < doubt_ms]
     steps = sum(one.weight for one in timed)
-    blame: Blame = collections.defaultdict(collections.Counter)
+    blame = _no_blame()
     for one in timed:
         for cause, rank in zip(evening.CAUSES, one.waited_for, strict=True):
             ms = one.lost_ms(cause) * one.weight / steps * scale
@@ -194,11 +199,9 @@ def _of_timed_steps(timed: list[EvenedStep], scale: float) -> Blame:
     return blame
 
 
-def _waited_for(
-    record: Record, attempt: int, cause: str, lost_ms: collections.Counter[int]
-) -> list[int]:
-    ranks, left_ms = [], _MOSTLY * lost_ms.total()
-    for rank, ms in lost_ms.most_common():
+def _waited_for(record: Record, attempt: int, cause: str, lost_ms: dict[int, float]) -> list[int]:
+    ranks, left_ms = [], _MOSTLY * sum(lost_ms.values())
+    for rank, ms in sorted(lost_ms.items(), key=lambda pair: -pair[1]):
         if left_ms > 0:
             ranks.append(rank)
             left_ms -= ms

@@ -64,7 +64,7 @@ def _slow_starts(record: Record, lost: LostTime) -> Iterator[Finding]:
         WHERE attempt = {attempt} AND workers > 0 AND NOT is_persistent
         GROUP BY site ORDER BY max(loop_start_ms) DESC, site LIMIT 1"""
     site, ranks = next(record.select(PASSES, query), (None, []))
-    loader, place = _loader(record, attempt, [site]), f", at {site}" if site else ""
+    loader, place = _loader(record, attempt, [site] if site else []), f", at {site}" if site else ""
     yield Finding(
         code="input_bound",
         severity=WARNING,
