@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from distlog.recording.guard import survive
+from distlog.recording.guard import guarded, survive
 from distlog.recording.patching import between_graphs, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import is_fx_tracing, never_compile
@@ -112,6 +112,29 @@ def _patch(cls: Any) -> None:
     never_compile(_before)
     never_compile(_after)
     wrap(cls, "__call__", wrapper)
+
+
+def observe_forward(cls: Any, observer: Observer) -> None:
+    """Suits only a library's wrapper class, which TorchScript never compiles."""
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+    before = guarded(observer)
+
+    def wrapper(original: Any) -> Any:
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not (after := before(self, args, kwargs)):
+                return original(self, *args, **kwargs)
+            output = FAILED
+            try:
+                output = original(self, *args, **kwargs)
+                return output
+            finally:
+                _after([after], output)
+
+        return between_graphs(forward)
+
+    never_compile(before)
+    never_compile(_after)
+    wrap(cls, "forward", wrapper)
 
 
 def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:

@@ -111,6 +111,17 @@ def adopt_in_its_call(root: Any, wrapper: str) -> None:
             finish(None)
 
 
+def observe_direct_forward(cls: Any) -> None:
+    """Some scripts call a wrapper's `forward`, and so pass by its `__call__`."""
+    module_calls.observe_forward(cls, _before_forward)
+
+
+def _before_forward(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    if _calling.root or INTEGRATION.is_disabled or root not in _roots:
+        return None
+    return _before_call(root, args, kwargs)
+
+
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
     recorder = active()
     steps, timeline, check = recorder.steps, recorder.timeline, None

@@ -71,6 +71,7 @@ def _attach_model_parallel(module: Any) -> None:
         return init
 
     wrap_family(module.DistributedModelParallel, "__init__", wrapper)
+    root_model.observe_direct_forward(module.DistributedModelParallel)
 
 
 def _attach_shard_modules(module: Any) -> None:
