@@ -56,6 +56,8 @@ def test_steps_and_metrics_are_the_framework_s_own():
     assert series("train_loss", "lightning") == pytest.approx(means, rel=1e-4)
     assert series("loss", "lightning") == pytest.approx(means, rel=1e-4)
     assert list(series("val_loss", "lightning")) == [9, 19]  # and none from the sanity check
+    # A validation leaves Lightning's DDP wrapper in eval mode, while the model in it trains on.
+    assert {event.step for event in distlog.load("lightning").events("torch.batch")} == {*range(20)}
     assert list(series("train_loss", "lightning-resumed")) == list(range(20))
 
     expected = dict(zip((4, 9, 14, 19), logged("trainer"), strict=True))

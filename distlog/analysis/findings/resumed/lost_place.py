@@ -105,9 +105,9 @@ def _first_batches(state: State) -> list[int]:
 
 
 def has_new_batches(resume: Resume, saved: State) -> bool:
-    first = _first_batches(resume.now)
-    is_comparable = bool(first) and saved.world_size == resume.now.world_size
-    return is_comparable and _seen_batches(saved).keys().isdisjoint(first)
+    first, seen = _first_batches(resume.now), _seen_batches(saved)
+    is_comparable = bool(first and seen) and saved.world_size == resume.now.world_size
+    return is_comparable and seen.keys().isdisjoint(first)
 
 
 def _seen_batches(saved: State) -> dict[int, list[int]]:
