@@ -132,7 +132,7 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         return None
     readback.drain()
     finish: Callable[[Any], None]
-    if root.training and sys.modules["torch"].is_grad_enabled():
+    if (root.training or _holds_training_model(root)) and sys.modules["torch"].is_grad_enabled():
         called.last = id(root)
         if recorder.updates.has_gradients:
             optimizers.count_compiled_updates()
@@ -155,6 +155,12 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         finish = _after_evaluation
     _calling.root = id(root)
     return finish
+
+
+def _holds_training_model(root: Any) -> bool:
+    """After a validation, Lightning puts its module back into training mode, but not DDP."""
+    held = _roots.get(root)
+    return bool(held) and getattr(held(), "training", False)
 
 
 def _values_in(inputs: Any) -> int:
