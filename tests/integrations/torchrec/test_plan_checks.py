@@ -37,7 +37,7 @@ def test_wrong_pooling_factors_are_found_with_what_they_cost():
     run = forked(JOBS / "faults.py", "pooling")
     [finding] = [one for one in run.findings if one.code == "pooling_mismatch"]
     assert alarms(run) in ([], [finding])  # by the times of this machine
-    assert sorted(finding.tables) == ["t_shop", "t_user"] and "ms of a step's" in finding.summary
+    assert sorted(finding.tables) == ["t_shop", "t_user"] and "would save" in finding.summary
     assert "pooling_factors=[80.0]" in finding.advice
 
 
