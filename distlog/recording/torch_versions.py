@@ -76,6 +76,12 @@ def recompile_checks(convert_frame: Any) -> tuple[str, str]:
     )
 
 
+def shape_inference(stage_class: type) -> str | None:
+    """Names the method that runs a stage on uninitialised inputs. Older versions use zeros."""
+    name = "_forward_metadata_inference"
+    return name if hasattr(stage_class, name) else None
+
+
 def fsdp_parameter_groups(state: Any) -> list[Any]:
     """A state of `fully_shard` has one group or none before torch 2.11, and then a list."""
     if hasattr(state, "_fsdp_param_groups"):

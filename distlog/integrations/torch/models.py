@@ -6,7 +6,8 @@ from typing import Any
 
 from distlog.integrations.torch import holdings, layout, optimizers, root_model
 from distlog.recording.integration import Integration
-from distlog.recording.patching import subscribe
+from distlog.recording.patching import subscribe, wrap
+from distlog.recording.torch_versions import shape_inference
 
 _MOST_SEARCHES = 16  # a job may make an optimizer in every step
 _MOST_PARTS = 4  # of one optimizer; more than so many loose layers are no models
@@ -24,6 +25,16 @@ def _attach(torch: Any) -> None:
 
 def _attach_pipelines(module: Any) -> None:
     subscribe(module._PipelineStageBase, "__init__", after=_adopt_stage)
+    if name := shape_inference(module.PipelineStage):
+        wrap(module.PipelineStage, name, _marking_inference)
+
+
+def _marking_inference(original: Any) -> Any:
+    def infer(*args: Any, **kwargs: Any) -> Any:
+        with root_model.inferring_shapes:
+            return original(*args, **kwargs)
+
+    return infer
 
 
 def _note_module(module: Any, *args: Any, **kwargs: Any) -> None:

@@ -26,6 +26,8 @@ from distlog.store.progress import BACKWARD, FORWARD
 
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
 wrapping = Nesting()
+# A pipeline's stage learns its shapes by a training call on uninitialised memory.
+inferring_shapes = Nesting()
 on_adopt: list[Callable[[Any, Any], None]] = []  # given each new root, and the model in it
 
 
@@ -137,7 +139,8 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         if recorder.updates.has_gradients:
             optimizers.count_compiled_updates()
         is_counted = recorder.updates.forward(id(root), optimizers.updating)
-        if is_counted and steps.checked and not finiteness.INTEGRATION.is_disabled:
+        is_checked = is_counted and steps.checked and not inferring_shapes.depth
+        if is_checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.Check(steps, args, kwargs)
         if is_counted and (steps.compared or batches.epochs.is_wanted):
             batches.see(root, args, kwargs)

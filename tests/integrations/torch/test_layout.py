@@ -246,8 +246,13 @@ def test_each_axis_has_its_groups_and_its_bytes():
     assert all(0 < costs[axis]["share_of_step"] < 1 for axis in sent)
 
 
-def test_a_pipeline_has_a_bubble():
-    run = run_case(lambda cases: cases.healthy_pipeline())
+def test_a_pipeline_has_a_bubble_and_its_shape_inference_is_no_batch():
+    def job(cases):
+        torch.use_deterministic_algorithms(True)  # this fills uninitialised memory with NaN
+        cases.healthy_pipeline()
+
+    run = run_case(job)
+    assert alarms(run) == []
     assert 0 < cli_json("perf", run.path)["pipeline_bubble"] < 1
     assert "bubble" in cli("perf", run.path) and "pipeline axis" in cli("collectives", run.path)
 
