@@ -6,10 +6,11 @@ import fake_gpu
 import pytest
 import torch
 import torch.distributed as dist
+from launching import cli, cli_json
 from on_gpus import on_gpus
 from torch import nn
 
-STEPS, EXCHANGE_MS = 8, 3
+STEPS, EXCHANGE_MS, KERNEL_MS = 8, 3, 5
 LOOKUP_MS = (40, 10)  # by rank; the backward pass takes twice as long
 
 
@@ -84,3 +85,48 @@ def test_kernels_and_all_to_alls_are_timed_on_the_stream_with_no_sync():
         expected = [LOOKUP_MS[rank], 2 * LOOKUP_MS[rank], EXCHANGE_MS + waited_ms, EXCHANGE_MS]
         # A host that stalls leaves its GPU idle, which changes the times of that step.
         assert pytest.approx(expected, abs=0.5) in map(times_ms, steps)
+
+
+def job_with_fbgemm(rank):
+    """On one rank a lookup needs no result of a kernel, apart from TorchRec's check of a batch."""
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+    from torchrec.distributed import DistributedModelParallel, embeddingbag
+    from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+    from torchrec.distributed.types import ShardingPlan
+
+    embeddingbag.validate_keyed_jagged_tensor = lambda *args, **kwargs: True
+    device, table = torch.device("cuda", rank), EmbeddingBagConfig(99, 16, "t", feature_names=["a"])
+    bags = EmbeddingBagCollection([table], device=torch.device("meta"))
+    placed = {"t": table_wise(rank=0, compute_kernel="fused")}
+    plan = ShardingPlan({"": construct_module_sharding_plan(bags, placed, device_type="cuda")})
+    model = DistributedModelParallel(bags, device=device, plan=plan)
+    ids = KeyedJaggedTensor(["a"], torch.arange(8), lengths=torch.ones(8, dtype=torch.int32)).sync()
+    ids, launches = ids.to(device), []
+
+    def count(*args):
+        launches.append(fake_gpu.counts()["launches"])
+
+    [kernel] = model.module._lookups[0]._emb_modules
+    kernel.register_forward_pre_hook(count)
+    kernel.register_forward_hook(count)
+    fake_gpu.set_kernel_seconds(KERNEL_MS / 1000)
+    for _ in range(STEPS):
+        loss = model(ids).values().sum()
+        count()
+        loss.backward()
+        count()
+    torch.cuda.synchronize()
+    for _ in range(2):  # a step's times are recorded two steps later
+        model(ids).values().sum().backward()
+    before, after, before_backward, after_backward = launches[4 * STEPS - 4 : 4 * STEPS]
+    return after - before, after_backward - before_backward
+
+
+def test_fbgemms_own_kernels_are_what_plan_shows():
+    outcome = on_gpus(job_with_fbgemm, 1, backend="cpu:gloo,cuda:nccl")
+    [(forward, whole_backward)] = outcome.results
+    [rank] = cli_json("plan", outcome.run.path)["ranks"]
+    ms = rank["measured_terms_ms"]
+    assert ms["fwd_compute"] >= forward * KERNEL_MS > 0
+    assert ms["bwd_compute"] >= whole_backward * KERNEL_MS / 2 > 0  # the rest is the sum's
+    assert "measured by CUDA events" in cli("plan", outcome.run.path)
