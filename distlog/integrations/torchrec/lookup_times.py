@@ -58,7 +58,8 @@ def follow(sharded: Any, event: Sharding) -> None:
     if _rank.device is None:
         active().steps.before_step.append(_record_past_steps)
     _rank.device, _rank.call = device, event.call
-    first, tables = _rank.next_kernel, []
+    first = _rank.next_kernel
+    tables: list[list[str]] = []
     for module in sharded.modules():
         for kernel in _kernels(module):
             if kernel not in _rank.kernels:
@@ -74,7 +75,7 @@ def follow(sharded: Any, event: Sharding) -> None:
 
 
 def _kernels(module: Any) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for lookup in vars(module).get("_lookups", ()):
         while type(lookup).__name__ == "DistributedDataParallel":
             lookup = lookup.module
