@@ -70,7 +70,7 @@ class Comparison(NamedTuple):
     filled: int  # of the equal ones, those that are not zero
 
     @property
-    def count(self) -> int:
+    def compared(self) -> int:
         return len(self.equal) + len(self.changes)
 
 

@@ -163,7 +163,7 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
 def _holds_training_model(root: Any) -> bool:
     """After a validation, Lightning puts its module back into training mode, but not DDP."""
     held = _roots.get(root)
-    return bool(held) and getattr(held(), "training", False)
+    return held is not None and getattr(held(), "training", False)
 
 
 def _values_in(inputs: Any) -> int:

@@ -66,7 +66,7 @@ def _recorded_save(record: Record) -> facts.Lack | None:
         reason = f"the job takes only weights from {resume.origin.run}, as fine-tuning does"
         return facts.Lack(reason, is_needless=True)
     reason = "the weights are sharded differently than at the save, in pieces that do not add up"
-    return facts.require(resume.weights.count, reason)
+    return facts.require(resume.weights.compared, reason)
 
 
 def _compared(record: Record) -> str:

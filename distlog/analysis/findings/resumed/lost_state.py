@@ -63,7 +63,7 @@ def weights(resume: Resume, saved: State) -> Finding | None:
     if not (changes := resume.weights.changes) or is_turned:
         return None
     summary = (
-        f"{len(changes):,} of {count(resume.weights.count, 'compared weight')} did not carry on"
+        f"{len(changes):,} of {count(resume.weights.compared, 'compared weight')} did not carry on"
         f" from the checkpoint: {_names(changes)}."
     )
     if unmatched := _unmatched(resume):
