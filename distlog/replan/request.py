@@ -106,10 +106,12 @@ def _observe(call: PlannerCall, sourced: SourcedPlan) -> None:
     # Tables of one name share their constraints, so the busiest of them sets these.
     busiest_last = sorted(plan.tables, key=lambda table: table.lookups * table.dim)
     unheeded = {one.table for one in ignored.of_plan(sourced) if one.field == "pooling_factors"}
-    for name, table in {table.name: table for table in busiest_last}.items():
-        given = call.constraints.get(name, {})
-        if name not in unheeded and (fields := _corrections(table, given, call.batch_size)):
-            call.constraints[name] = given | fields
+    measured = {table.name: table for table in busiest_last if table.name not in unheeded}
+    for config in call.tables:
+        table = measured.get(config.name)
+        given = call.constraints.get(config.name, {})
+        if table and (fields := _corrections(table, given, call.batch_size)):
+            call.constraints[config.name] = given | fields
     names = {config.name for config in call.tables}
     call.constraints = {name: fields for name, fields in call.constraints.items() if name in names}
 
