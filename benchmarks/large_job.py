@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from distlog.events import job, measured
-from distlog.events.codec import Line, encode, encode_lines
+from distlog.events.codec import Line, Payload, encode, encode_lines
 from distlog.events.kinds import built_in_kinds
 from distlog.events.sharding import PlannerCall, Sharding
 from distlog.events.tensors import Features
@@ -28,7 +28,7 @@ from tests import synthetic
 
 RANKS_A_NODE, TABLES, ROW_WISE, ODD_RANK = 8, 2000, 10, 11
 _VARIANTS = 61
-_ESSENTIAL = {kind.kind for kind in built_in_kinds() if kind.essential}
+_KINDS = {kind.kind: kind for kind in built_in_kinds()}
 _DECIMAL = re.compile(rb"(?<=[:,\[ ])\d+\.\d+(?![\de])")
 _OWN_NUMBER = re.compile(_DECIMAL.pattern + rb'|"(fingerprint|first_values|limit_bytes)":[1-9]\d*')
 
@@ -37,6 +37,7 @@ class Cue(NamedTuple):
     seconds: float
     step: int | None
     kind: str
+    real: Payload  # by which the spool chooses a lane
     variants: list[bytes]  # of its data; a null byte stands for the rank's digits
     is_own: bool
 
@@ -83,10 +84,11 @@ class Template:
             text = encode_lines([Line(0, 0, line.kind, large[line.kind])])
             stubbed, self._shared[line.kind] = shared.keep(self._scratch, text)
             data = encode(msgspec.json.decode(stubbed)["data"])
+        real = msgspec.convert(line.data, _KINDS[line.kind], strict=False)
         if line.kind in large or is_alike:
-            return Cue(seconds, line.step, line.kind, [data], False)
+            return Cue(seconds, line.step, line.kind, real, [data], False)
         variants = [_varied(data, random.Random(seed)) for seed in range(_VARIANTS)]
-        return Cue(seconds, line.step, line.kind, variants, True)
+        return Cue(seconds, line.step, line.kind, real, variants, True)
 
     def data(self, cue, rank, turn):
         """None where this rank does not record it."""
@@ -129,6 +131,12 @@ def _varied(data, draw):
     return _OWN_NUMBER.sub(b"\\g<0>\0", varied, count=1)
 
 
+def _lane(spool, payload):
+    if spool._fits_essential_lane(payload):
+        return spool._essential
+    return spool._bulk if isinstance(payload, job.Log) else spool._series
+
+
 class Node:
     """Writes what a node's ranks, agent and node process would."""
 
@@ -160,7 +168,7 @@ class Node:
                 data = self._template.data(cue, rank, self._turns[rank])
                 self._turns[rank] += cue.kind == measured.Inputs.kind
                 if data:
-                    lane = spool._essential if cue.kind in _ESSENTIAL else None
+                    lane = _lane(spool, cue.real)
                     us = began_us + round(cue.seconds * 1e6) + rank
                     spool.write(cue.kind, msgspec.Raw(data), cue.step, True, lane, us)
                     self.events += 1

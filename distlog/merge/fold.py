@@ -1,18 +1,16 @@
 """Folds equal events of different ranks into one row, losing nothing."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
 import psutil
 
-from distlog.events.codec import MAX_LINE_BYTES, MAX_NUMBER
-from distlog.merge import levels, outlines, small_segments
+from distlog.events.codec import MAX_LINE_BYTES
+from distlog.merge import levels, outlines, packing
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.manifest import WriterRecord
 from distlog.store.layout import RunError, Segment, Writer
-from distlog.store.reader import is_intact, parse_line, read_lines
 
 _MEMORY_MB, _LARGE_MEMORY_MB = 440, 700
 _LARGE_BYTES, _SLOW_BYTES = 1 << 30, 100 << 20
@@ -30,50 +28,21 @@ def fold(
     """`large` is the file that says what each stub stands for."""
     size = sum(segment.size for segment in segments)
     writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
-    packed = scratch / "small.jsonl"
-    fields = {
-        w: f'"writer":{n},"attempt":{w.attempt},"rank":{_rank(w)}' for n, w in enumerate(writers)
-    }
-    small_segments.pack(list(filter(small_segments.is_small, segments)), fields, packed)
-    segments = [segment for segment in segments if not small_segments.is_small(segment)]
     report = on_progress if size > _SLOW_BYTES else lambda done: None
-
-    def attempt(segments: list[Segment]) -> list[WriterRecord]:
-        memory_mb = _LARGE_MEMORY_MB if size > _LARGE_BYTES else _MEMORY_MB
-        while True:
-            try:
-                with connect(memory_mb, scratch) as db:
-                    report(0.02)
-                    _load(db, segments, packed, writers)
-                    return _fold(db, writers, large, target, report)
-            except duckdb.OutOfMemoryException:
-                # Hundreds of unequal, large events. More memory is better than no run.
-                if (memory_mb := 2 * memory_mb) > psutil.virtual_memory().available >> 20:
-                    raise RunError("this machine has too little memory to merge the run.") from None
-
-    # DuckDB would make a guess at some damage: it takes "us":1.7 for 2. That is rare, so the
-    # check runs beside it.
-    with ThreadPoolExecutor(1) as pool:
-        checking = pool.submit(lambda: {s.path for s in segments if not is_intact(s.path)})
+    memory_mb = _LARGE_MEMORY_MB if size > _LARGE_BYTES else _MEMORY_MB
+    while True:
         try:
-            records = attempt(segments)
-            if not (damaged := checking.result()):
-                return records
-        except (duckdb.InvalidInputException, duckdb.IOException):
-            # It gives up at a huge line, and at a file that was trimmed meanwhile.
-            damaged = {segment.path for segment in segments}
-    return attempt([_clean_copy(s, scratch) if s.path in damaged else s for s in segments])
+            with connect(memory_mb, scratch) as db:
+                _load(db, segments, writers, scratch, report)
+                return _fold(db, writers, large, target, report)
+        except duckdb.OutOfMemoryException:
+            # Hundreds of unequal, large events. More memory is better than no run.
+            if (memory_mb := 2 * memory_mb) > psutil.virtual_memory().available >> 20:
+                raise RunError("this machine has too little memory to merge the run.") from None
 
 
 def _rank(writer: Writer) -> int:
     return -1 if writer.rank is None else writer.rank
-
-
-def _clean_copy(segment: Segment, scratch: Path) -> Segment:
-    with open(scratch / segment.name, "wb") as copy:
-        for text in read_lines(segment.path):
-            copy.write(text if parse_line(text) else b"{}\n")
-    return segment._replace(path=copy.name)
 
 
 def _fold(
@@ -91,34 +60,37 @@ def _fold(
     return records
 
 
-def _read(paths: Iterable[str | Path], columns: str) -> str:
-    return f"""read_json([{", ".join(map(file_literal, paths))}], format = 'newline_delimited',
-        columns = {{{columns}, data: 'JSON'}}, ignore_errors = true, hive_partitioning = false,
+def _read(path: Path, columns: str) -> str:
+    return f"""read_json({file_literal(path)}, format = 'newline_delimited',
+        columns = {{{columns}}}, ignore_errors = true, hive_partitioning = false,
         maximum_object_size = {MAX_LINE_BYTES + 1000})"""
 
 
-def _load(db: Connection, segments: list[Segment], packed: Path, writers: list[Writer]) -> None:
+def _load(
+    db: Connection,
+    segments: list[Segment],
+    writers: list[Writer],
+    scratch: Path,
+    report: OnProgress,
+) -> None:
     """`key` is a hash of what folds, and null for a damaged line."""
-    columns = "seq: 'BIGINT', us: 'BIGINT', step: 'BIGINT', kind: 'VARCHAR'"
-    source = _read([packed], f"{columns}, writer: 'INTEGER', attempt: 'INTEGER', rank: 'INTEGER'")
-    if segments:
-        index = {writer: number for number, writer in enumerate(writers)}
-        files = ", ".join(
-            f"({number}, {index[s.writer]}, {s.writer.attempt}, {_rank(s.writer)})"
-            for number, s in enumerate(segments)
-        )
-        source = f"""(FROM {source} UNION ALL BY NAME
-            FROM (SELECT *, file_index AS file FROM {_read((s.path for s in segments), columns)})
-            JOIN (VALUES {files}) files(file, writer, attempt, rank) USING (file))"""
+    fields = {
+        w: f'"writer":{n},"attempt":{w.attempt},"rank":{_rank(w)}' for n, w in enumerate(writers)
+    }
+    columns = """writer: 'INTEGER', attempt: 'INTEGER', rank: 'INTEGER',
+        line: 'STRUCT(seq BIGINT, us BIGINT, step BIGINT, kind VARCHAR, data JSON)'"""
     db.execute("SET preserve_insertion_order = false")
-    db.execute(
-        f"""CREATE TABLE lines AS
-        SELECT writer, attempt, rank, seq, us, step, kind, data::VARCHAR AS data,
-            CASE WHEN seq BETWEEN 0 AND {MAX_NUMBER} AND us BETWEEN 0 AND {MAX_NUMBER}
-                AND kind IS NOT NULL AND starts_with(data, '{{')
-            THEN hash(attempt, rank < 0, step, kind, data) END AS key
-        FROM {source}"""
-    )
+    report(0.02)
+    for number, (packed, done) in enumerate(packing.pack(segments, fields, scratch)):
+        db.execute(
+            f"""{"INSERT INTO lines" if number else "CREATE TABLE lines AS"}
+            SELECT writer, attempt, rank, seq, us, step, kind, data::VARCHAR AS data,
+                CASE WHEN seq IS NOT NULL AND us IS NOT NULL AND kind IS NOT NULL
+                    AND starts_with(data, '{{')
+                THEN hash(attempt, rank < 0, step, kind, data) END AS key
+            FROM (SELECT writer, attempt, rank, line.* FROM {_read(packed, columns)})"""
+        )
+        report(0.02 + 0.3 * done)
 
 
 def _group_shared(db: Connection, on_progress: OnProgress) -> None:
@@ -158,7 +130,7 @@ def _write(db: Connection, large: Path | None, target: Path) -> None:
     if large:
         rows = f"""SELECT events.* REPLACE (coalesce(large.data::VARCHAR, events.data) AS data)
             FROM ({rows}) events
-            LEFT JOIN {_read([large], "stub: 'VARCHAR'")} large ON events.data = stub"""
+            LEFT JOIN {_read(large, "stub: 'VARCHAR', data: 'JSON'")} large ON events.data = stub"""
     db.execute(
         f"""COPY (
             SELECT us, attempt, step, kind, data,

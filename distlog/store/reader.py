@@ -36,18 +36,15 @@ def parse_line(text: bytes) -> StoredLine | None:
         return None
 
 
-def is_intact(path: str | Path) -> bool:
-    """Tells whether every line parses, at a fraction of the cost of reading the lines."""
+def read_blocks(path: str | Path) -> Iterator[bytes]:
+    """Yields many whole lines at a time. One over the limit comes in pieces that do not parse."""
     try:
         with open_regular(path) as file:
             while block := file.read(_BLOCK_BYTES):
-                block += file.readline(MAX_LINE_BYTES)
-                if len(_decoder.decode_lines(block)) != block.count(b"\n"):
-                    return False
-    except (OSError, *DAMAGE) as error:
+                begun = len(block) - block.rfind(b"\n") - 1
+                yield block + file.readline(MAX_LINE_BYTES + 1 - begun)
+    except FileNotFoundError as error:  # trimmed meanwhile, or no regular file
         pass_on(error)
-        return False
-    return True
 
 
 def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 import distlog
-from distlog.merge import fold
+from distlog.merge import fold, packing
 from distlog.merge.scratch import scratch_in
 from distlog.store import layout
 
@@ -52,6 +52,18 @@ def test_equal_ones_fold_unequal_ones_do_not_and_a_damaged_one_costs_only_itself
     ]
     writers = json.loads((run / layout.MANIFEST).read_text())["writers"]
     assert [writer["damaged_lines"] for writer in writers] == [0, 0, 1, 1]
+
+
+def test_a_run_that_is_packed_into_many_files_keeps_each_line_once(monkeypatch):
+    monkeypatch.setattr(packing, "_FILE_BYTES", 1)
+    lines = [line(seq, {"n": seq, "text": "é" * 100}) for seq in range(300)]
+    torn = [*lines[:200], lines[200][:-9] + "\n", *lines[201:], '{"seq": 300, "us']
+    run = write_run([lines, torn], layout.BULK)
+    assert [(event.data["n"], event.ranks) for event in distlog.load(run).events()] == [
+        (n, [0] if n == 200 else [0, 1]) for n in range(300)
+    ]
+    writers = json.loads((run / layout.MANIFEST).read_text())["writers"]
+    assert [writer["damaged_lines"] for writer in writers] == [0, 2]
 
 
 def test_job_log_keeps_the_start_and_the_end_of_a_long_run():

@@ -132,6 +132,8 @@ def test_both_readers_drop_the_same_damaged_lines(lines):
         b'{"seq":1,"us":1,"kind":"n","data":{"a":NaN}}',
         b'{"seq":1,"us":1,"kind":"n","data":{"a":[1,]}}',
         b'{"seq":1,"us":1,"kind":"n","data":{"a":1e999}}',
+        b'{"seq":1,"us":1,"kind":"n","data":{"a":[1.5E+999]}}',
+        b'{"seq":1,"us":1,"kind":"n","data":{"a":"\xff"}}',
         b'{"seq":1,"us":1,"kind":"n","data":{"a":"\\ud800"}}',
         b'{"seq":1,"us":1,"kind":"n","data":[]}',
         b'{"seq":1,"us":1,"kind":"n","data":{},"\x80step":3}',

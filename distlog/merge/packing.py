@@ -1,0 +1,73 @@
+"""Checks the lines of many segments, and packs them into few files for the merge.
+
+DuckDB takes about a millisecond for each file that it opens. It would also make a guess at some
+damage: it takes "us":1.7 for 2.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from distlog.store.layout import Segment, Writer
+from distlog.store.reader import DAMAGE, StoredLine, parse_line, read_blocks
+
+_FILE_BYTES = 64 << 20  # all the room on disk that packing takes, however long the run is
+
+
+class _Skipped(msgspec.Struct, gc=False):
+    """Any object fits this. Skipping its values takes a quarter of the time of building them."""
+
+
+class _Envelope(StoredLine):
+    data: _Skipped  # type: ignore[assignment]
+
+
+_skim = msgspec.json.Decoder(_Envelope).decode
+# One pattern for both letters would search several times slower.
+_HUGE_EXPONENTS = [re.compile(letter + rb"\+?\d{3,}[,\]}\s]") for letter in (b"e", b"E")]
+
+
+def pack(
+    segments: list[Segment], fields: dict[Writer, str], scratch: Path
+) -> Iterator[tuple[Path, float]]:
+    """Yields at least one file, with the share of the segments that is done, and then removes it.
+
+    A packed line has the `fields` of its writer, and the `line`, which is null if it is damaged.
+    """
+    blocks = (
+        (place / len(segments), f'{{{fields[segment.writer]},"line":'.encode(), block)
+        for place, segment in enumerate(segments)
+        for block in read_blocks(segment.path)
+    )
+    for number in itertools.count():
+        path, done = scratch / f"packed-{number}.jsonl", 1.0
+        with open(path, "wb") as packed:
+            for share, start, block in blocks:
+                packed.writelines((start, (b"}\n" + start).join(_checked_lines(block)), b"}\n"))
+                if packed.tell() >= _FILE_BYTES:
+                    done = share
+                    break
+        yield path, done
+        path.unlink()
+        if done == 1:
+            return
+
+
+def _checked_lines(block: bytes) -> list[bytes]:
+    lines = block.removesuffix(b"\n").split(b"\n")
+    if _are_surely_intact(block, lines):
+        return lines
+    return [line if parse_line(line) else b"null" for line in lines]
+
+
+def _are_surely_intact(block: bytes, lines: list[bytes]) -> bool:
+    """Skipping a value checks neither its UTF-8 nor a number's range, so those are checked here."""
+    try:
+        block.decode()
+        list(map(_skim, lines))
+    except DAMAGE:
+        return False
+    return not any(pattern.search(block) for pattern in _HUGE_EXPONENTS)
