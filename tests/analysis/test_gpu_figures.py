@@ -35,7 +35,7 @@ def test_samples_are_reduced_without_the_start_up_and_the_exit():
     assert figures.overview(found) == expected
     assert [gpu.samples for gpu in figures.latest(record, 0)] == [4, 4, 4]
     chart, grid = gpus.section(record).blocks
-    assert chart.views[2].data[0]["y"] == [600, 700, 70] and len(grid.rows) == 3
+    assert chart.views[2].lines[0].y == [600, 700, 70] and len(grid.rows) == 3
     query = "SELECT gpu, step, watts FROM gpus WHERE time IS NOT NULL ORDER BY watts DESC LIMIT 1"
     assert Run(record.path).sql(query) == [{"gpu": 4, "step": 2, "watts": 700}]
 

@@ -23,7 +23,7 @@ SOURCE = Path(distlog.__file__).parent
 OUR_OWN_PROCESSES = (
     *("analysis/", "merge/"),
     *("check/", "cli/", "export/", "replan/", "report/", "testing/", "node/", "runtime/__init__"),
-    *("shutdown/copier", "shutdown/uploader", "shutdown/wrap_up"),
+    *("shutdown/copier", "shutdown/uploader", "shutdown/wrap_up", "shutdown/alert_sender"),
     *("store/upload", "transport/shipper", "recording/torch_versions"),
 )
 

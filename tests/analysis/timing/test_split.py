@@ -243,7 +243,8 @@ def test_runs_with_other_batches_are_compared_by_the_sample():
 
 
 def test_top_has_each_ranks_times_where_its_log_has_crowded_them_out(monkeypatch):
-    monkeypatch.setattr(excerpt, "_ALL_ENDS_BYTES", 0)  # as with thousands of ranks
+    room = excerpt._ROOMS[excerpt.Extent.ENDS]._replace(all_bytes=0)  # as with thousands of ranks
+    monkeypatch.setitem(excerpt._ROOMS, excerpt.Extent.ENDS, room)
     made = MadeUp(2)
     for rank in made.ranks:
         made.spool(rank).share_bytes = 1 << 13  # no room for times in the essential lane
