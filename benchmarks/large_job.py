@@ -37,7 +37,7 @@ class Cue(NamedTuple):
     seconds: float
     step: int | None
     kind: str
-    real: Payload  # by which the spool chooses a lane
+    real: Payload | None  # by which the spool chooses a lane, unless its kind is essential
     variants: list[bytes]  # of its data; a null byte stands for the rank's digits
     is_own: bool
 
@@ -84,7 +84,8 @@ class Template:
             text = encode_lines([Line(0, 0, line.kind, large[line.kind])])
             stubbed, self._shared[line.kind] = shared.keep(self._scratch, text)
             data = encode(msgspec.json.decode(stubbed)["data"])
-        real = msgspec.convert(line.data, _KINDS[line.kind], strict=False)
+        kind = _KINDS[line.kind]
+        real = None if kind.essential else msgspec.convert(line.data, kind, strict=False)
         if line.kind in large or is_alike:
             return Cue(seconds, line.step, line.kind, real, [data], False)
         variants = [_varied(data, random.Random(seed)) for seed in range(_VARIANTS)]
@@ -132,7 +133,7 @@ def _varied(data, draw):
 
 
 def _lane(spool, payload):
-    if spool._fits_essential_lane(payload):
+    if payload is None or spool._fits_essential_lane(payload):
         return spool._essential
     return spool._bulk if isinstance(payload, job.Log) else spool._series
 

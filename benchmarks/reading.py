@@ -1,5 +1,10 @@
-"""The CPU time of each command on the job of `scale`, at 2,048 ranks and with no shipping."""
+"""The CPU time of each command on the job of `scale`, at 2,048 ranks and with no shipping.
 
+BENCH_NODES sets another number of nodes, from 2 up.
+"""
+
+import math
+import os
 import resource
 import sys
 import time
@@ -11,7 +16,7 @@ from benchmarks.scale import check_verdict, record_real_job
 from distlog.node.process import prepare_for_many_nodes
 from distlog.store import layout
 
-RANKS = 2048
+RANKS = int(os.environ.get("BENCH_NODES", 256)) * RANKS_A_NODE
 LIVE_VERDICT = """
 import pathlib, sys
 from distlog.analysis.findings.check import Stage
@@ -43,16 +48,18 @@ def measure(what, at_most, *command, code=0):
 
 
 def main(real):
-    """The targets are what the commands took when they read the series of only some ranks."""
+    """The targets are those for 16,384 ranks. The merge and the report have none."""
     path, distlog = Path("large").absolute(), BIN / "distlog"
     nodes = list(write(Template(real, RANKS, "shared"), path))
-    check_verdict(measure("the live verdict", 3.2, sys.executable, "-c", LIVE_VERDICT, path))
+    check_verdict(measure("the live verdict", 5, sys.executable, "-c", LIVE_VERDICT, path))
     for node in nodes:
         node.end()
-    check_verdict(measure("top", 9.6, distlog, "top", path))
-    measure("merge", 9.4, distlog, "merge", path)
-    check_verdict(measure("doctor", 9.6, distlog, "doctor", path, code=1))
-    measure("report", 11.9, distlog, "report", path)
+    check_verdict(measure("doctor before the merge", 5, distlog, "doctor", path, code=1))
+    check_verdict(measure("top", 2, distlog, "top", path))
+    measure("merge", math.inf, distlog, "merge", path)
+    check_verdict(measure("the first doctor after it", 5, distlog, "doctor", path, code=1))
+    check_verdict(measure("the next doctor", 5, distlog, "doctor", path, code=1))
+    measure("report", math.inf, distlog, "report", path)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,15 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
 from distlog.events.timing import TimeWindow
 from distlog.merge import upgrade
 from distlog.merge.database import Connection, connect, literal
+from distlog.merge.derived import DerivedFiles, file_state
 from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
@@ -60,6 +63,7 @@ class Record:
         on_progress: OnProgress = lambda done: None,
         force: bool = False,
         db: Connection | None = None,
+        keeps_derived: bool = False,
     ) -> None:
         """Many records may share a `db`, which takes longer to start than a small run to read."""
         self.path = path
@@ -80,6 +84,9 @@ class Record:
         self.is_running = self._has_live_ranks()
         self._derived: dict[Any, Any] = {}
         self._is_small = self.rows.file.stat().st_size < _SMALL_BYTES
+        self._kept = DerivedFiles()
+        if keeps_derived and not self._is_small:
+            self._kept = DerivedFiles(self.parquet.parent, file_state(self.rows.file))
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
         """Returns `compute(self)`, which is worked out once."""
@@ -113,7 +120,7 @@ class Record:
         """Builds the table at its first use. It is None if the run has nothing for it."""
         if table not in self._derived:
             rows = next(filter(None, map(self._rows_with, table.kinds)), None)
-            self._derived[table] = rows and build(table, rows, table.unwritten(self))
+            self._derived[table] = rows and build(table, rows, table.unwritten(self), self._kept)
         return self._derived[table]
 
     def _rows_with(self, kind: type[Payload]) -> Rows | None:
@@ -135,7 +142,17 @@ class Record:
     def unreadable(self) -> list[Event]:
         """Returns the built-in events whose fields do not fit their kind, each with a `reason`."""
         present = [kind for kind in _typed_kinds() if kind.kind in self.kinds]
-        return list(self.rows.unreadable(*present).values())
+
+        def find() -> list[Event]:
+            return list(self.rows.unreadable(*present).values())
+
+        def write(path: Path) -> None:
+            path.write_bytes(msgspec.json.encode(find()))
+
+        def read(path: Path) -> list[Event]:
+            return msgspec.json.decode(path.read_bytes(), type=list[Event])
+
+        return find() if self._is_small else self._kept.get("unreadable", write, read)
 
     @cached_property
     def kinds(self) -> set[str]:

@@ -30,7 +30,8 @@ _EXPORT_FILES = (
     rf"tensorboard(/attempt_\d+)?/{_BOARD_PART}/events\.out\.tfevents\.[^/]+",
 )
 _FOLDER = re.compile(
-    rf"{layout.SPOOLS}|{_SPOOLS}|{_SCRATCH}(/.*)?|{layout.EXPORTS}(/({'|'.join(_EXPORT_FOLDERS)}))?"
+    rf"{layout.SPOOLS}|{_SPOOLS}|{_SCRATCH}(/.*)?|{layout.DERIVED}"
+    rf"|{layout.EXPORTS}(/({'|'.join(_EXPORT_FOLDERS)}))?"
 )
 _FILE = re.compile(
     "|".join(
@@ -39,6 +40,7 @@ _FILE = re.compile(
             r"report\.html",
             rf"{_SPOOLS}/staging\.json",
             rf"{_SCRATCH}/.*",
+            rf"{layout.DERIVED}/\w+-[0-9a-f]{{16}}",
             rf"{layout.EXPORTS}/({'|'.join(_EXPORT_FILES)})",
         ]
     )

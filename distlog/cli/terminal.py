@@ -78,7 +78,7 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
 
 def open_record(run: str | Path | None, force: bool = False) -> Record:
     with progress_bar("merging") as report:
-        return Record(find_run(run), on_progress=report, force=force)
+        return Record(find_run(run), on_progress=report, force=force, keeps_derived=True)
 
 
 def check_ranks(record: Record, ranks: list[int]) -> None:

@@ -1,8 +1,9 @@
 """A table holds a series of all ranks in typed columns, for DuckDB to reduce.
 
-It is a temporary Parquet file, so a run of any length takes bounded memory.
+It is a Parquet file, so a run of any length takes bounded memory.
 """
 
+import functools
 import json
 import tempfile
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from distlog.events.codec import MAX_LINE_BYTES, Payload
 from distlog.merge.database import file_literal, literal
+from distlog.merge.derived import DerivedFiles
 from distlog.merge.rows import Rows
 
 
@@ -23,20 +25,26 @@ class Table(NamedTuple):
     unwritten: Callable[[Any], Iterable[dict[str, Any]]] = lambda record: ()
 
 
-def build(table: Table, rows: Rows, unwritten: Iterable[dict[str, Any]]) -> Rows:
-    with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
-        more, target = Path(scratch, "unwritten.jsonl"), Path(scratch, "table.parquet")
-        events = f"""SELECT file_row_number AS row, attempt, ranks, seqs, step, data
-            FROM {rows.source} WHERE {rows.readable(*table.kinds)}"""
-        with open(more, "w") as file:
-            # Unlike msgspec, json keeps NaN and infinity, and DuckDB reads them.
-            file.writelines(json.dumps(event) + "\n" for event in unwritten)
-            if file.tell():
-                events += f""" UNION ALL BY NAME FROM read_json({file_literal(more)},
-                    columns = {{attempt: 'INTEGER', ranks: 'INTEGER[]', step: 'BIGINT',
-                        data: 'JSON'}},
-                    format = 'newline_delimited', hive_partitioning = false,
-                    maximum_object_size = {MAX_LINE_BYTES})"""
-        copy = f"COPY (WITH events AS ({events}) FROM ({table.query})) TO {literal(target)}"
-        list(rows.query(copy))
-        return Rows(rows.db, target)
+def build(
+    table: Table, rows: Rows, unwritten: Iterable[dict[str, Any]], kept: DerivedFiles | None = None
+) -> Rows:
+    with tempfile.NamedTemporaryFile("w", prefix="distlog-", suffix=".jsonl") as file:
+        # Unlike msgspec, json keeps NaN and infinity, and DuckDB reads them.
+        file.writelines(json.dumps(event) + "\n" for event in unwritten)
+        file.flush()
+        more = Path(file.name) if file.tell() else None
+        write = functools.partial(_write, table, rows, more)
+        read = functools.partial(Rows, rows.db)
+        return (kept or DerivedFiles()).get(table.name, write, read, other_input=more)
+
+
+def _write(table: Table, rows: Rows, more: Path | None, target: Path) -> None:
+    events = f"""SELECT file_row_number AS row, attempt, ranks, seqs, step, data
+        FROM {rows.source} WHERE {rows.readable(*table.kinds)}"""
+    if more:
+        events += f""" UNION ALL BY NAME FROM read_json({file_literal(more)},
+            columns = {{attempt: 'INTEGER', ranks: 'INTEGER[]', step: 'BIGINT', data: 'JSON'}},
+            format = 'newline_delimited', hive_partitioning = false,
+            maximum_object_size = {MAX_LINE_BYTES})"""
+    query = f"WITH events AS ({events}) FROM ({table.query})"
+    list(rows.query(f"COPY ({query}) TO {literal(target)} (FORMAT parquet)"))

@@ -22,6 +22,7 @@ from distlog.recording.hot import compiled
 from distlog.recording.place import CHILD
 
 _MODULE_ENDINGS = (".py", "", ".pyc")
+_MOST_OBSERVED = ("torch", "torchrec")  # dozens of integrations attach during their import
 _attaching: contextvars.ContextVar[str | None] = contextvars.ContextVar("attaching", default=None)
 
 
@@ -65,6 +66,8 @@ class _Status:
         self.waiting: list[str] = []
         self.disabled: list[str] = []
         self.unavailable: list[Unavailable] = []
+        # For each library whose import has not ended, what has attached during that import.
+        self._untold: dict[str, list[str]] = {}
 
     @guarded
     def record_all(self) -> None:
@@ -75,10 +78,25 @@ class _Status:
         for event in self.unavailable:
             self._record(event)
 
-    def add_attached(self, name: str) -> None:
-        if name not in self.attached:
-            self.attached.append(name)
+    def add_attached(self, name: str, library: str) -> None:
+        if name in self.attached:
+            return
+        self.attached.append(name)
+        if library in self._untold:
+            self._untold[library].append(name)
+        else:
             self._record(Integrations(attached=[name]))
+
+    def join_events_of_import(self, library: str) -> None:
+        """An event for each would be most of the lines that a verdict reads of every rank."""
+
+        @guarded
+        def tell(module: Any) -> None:
+            if names := self._untold.pop(library, None):
+                self._record(Integrations(attached=names))
+
+        self._untold.setdefault(library, [])
+        wrapt.register_post_import_hook(tell, library)
 
     def add_unavailable(self, event: Unavailable) -> None:
         self.unavailable.append(event)
@@ -103,6 +121,8 @@ def install(integrations: Iterable[Integration]) -> None:
         _status.waiting.append(integration.name)
         for modules, attach in integration.attach.items():
             _wait_for((modules,) if isinstance(modules, str) else modules, attach, integration.name)
+    for library in _MOST_OBSERVED:  # last, since hooks run in the order of their registration
+        _status.join_events_of_import(library)
 
 
 def unavailable(hook: str, reason: object, integration: str | None = None) -> None:
@@ -111,12 +131,14 @@ def unavailable(hook: str, reason: object, integration: str | None = None) -> No
 
 
 def _wait_for(modules: tuple[str, ...], attach: Callable[[Any], object], name: str) -> None:
+    library = modules[0].partition(".")[0]
+
     def hook(module: Any) -> None:
         # An exception here would fail the user's import.
         token = _attaching.set(name)
         try:
             attach(module)
-            _status.add_attached(name)
+            _status.add_attached(name, library)
         except (AttributeError, ImportError) as error:
             pass_on(error)
             unavailable(name, error)
@@ -135,7 +157,7 @@ def _wait_for(modules: tuple[str, ...], attach: Callable[[Any], object], name: s
     for module in modules:
         wrapt.register_post_import_hook(hook, module)
     if "." in modules[0]:
-        wrapt.register_post_import_hook(check_that_one_exists, modules[0].partition(".")[0])
+        wrapt.register_post_import_hook(check_that_one_exists, library)
 
 
 def _has_module(package: Any, module: str) -> bool:

@@ -19,6 +19,7 @@ EVENTS = "events.parquet"
 JOB_LOG = "job.log"
 SPOOLS = "spools"
 EXPORTS = "exports"
+DERIVED = "derived"
 MERGED = (EVENTS, JOB_LOG, MANIFEST)  # the last vouches for the others
 # A writer's lanes, the most needed first. The byte budget removes segments of the last two.
 ESSENTIAL, SERIES, DETAIL, BULK = LANES = ("essential", "series", "detail", "bulk")

@@ -15,7 +15,7 @@ from launching import JOBS, alarms, cli, cli_json, forked, messages
 
 from distlog import settings
 from distlog.recording import guard, patching, recorder
-from distlog.recording.integration import all_integrations
+from distlog.recording.integration import Integration, _Status, all_integrations, install
 from distlog.runtime import activation
 from distlog.testing import run_ranks
 
@@ -52,6 +52,23 @@ def test_what_is_disabled_is_not_hooked_and_the_rest_is_recorded():
     assert disabled == {"logs.console", *(n for n in NAMES if n.startswith("torchrec."))}
     assert states(run)["torch.ddp"] == "attached"
     assert "disabled    logs.console, torchrec.allocation" in cli("show", run.path)
+
+
+def test_what_attaches_during_the_import_of_a_large_library_is_one_event(monkeypatch):
+    Path("large").mkdir()
+    Path("large/__init__.py").write_text("from large import first, second")
+    for name in ("first", "second", "later"):
+        Path(f"large/{name}.py").touch()
+    monkeypatch.syspath_prepend(Path.cwd())
+    told, status = [], _Status()
+    status._record = lambda event: told.append(event.attached)
+    monkeypatch.setattr("distlog.recording.integration._status", status)
+    monkeypatch.setattr("distlog.recording.integration._MOST_OBSERVED", ("large",))
+    monkeypatch.setattr(recorder, "current", mock.Mock(**{"settings.disable": []}))
+    modules = ["large.first", "large.second", "large", "large.later"]
+    install(Integration(name, {name: id}) for name in modules)
+    importlib.import_module("large.later")
+    assert told == [modules[:3], modules[3:]]
 
 
 def test_a_pattern_that_matches_nothing_is_named():

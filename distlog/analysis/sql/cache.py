@@ -1,37 +1,18 @@
 """Keeps the rows that were worked out for a run, so that the next query of many runs is quick."""
 
 import contextlib
-import functools
-import hashlib
 import os
 import shutil
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from distlog.merge.derived import code_digest, digest, file_state
 from distlog.merge.merged import cache_dir
 from distlog.store import layout
 from distlog.store.files import replace_file
 
 _MOST_BYTES = 32 << 20
-_PACKAGE = Path(__file__).parents[2]
-
-
-def _digest(facts: object) -> bytes:
-    return hashlib.sha256(ascii(facts).encode()).digest()
-
-
-def _state(path: str | Path) -> tuple[str, int, int] | None:
-    with contextlib.suppress(FileNotFoundError):
-        stat = os.stat(path)
-        return str(path), stat.st_size, stat.st_ctime_ns  # unlike mtime, no copy can keep it
-    return None
-
-
-@functools.cache
-def _code() -> bytes:
-    """Another distlog may derive other rows, also where its version is the same."""
-    return _digest([_state(path) for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
 class Cache:
@@ -44,14 +25,14 @@ class Cache:
             names = layout.names_in(directory)
             for gone in set(layout.names_in(self._folder)).difference(names):
                 shutil.rmtree(self._folder / gone)
-        self._neighbours = _digest(list(filter(layout.RUN_ID.fullmatch, names)))
+        self._neighbours = digest(list(filter(layout.RUN_ID.fullmatch, names)))
 
     def of(self, run: Path) -> "Entries":
         spools = (f"{f}/{name}" for f in layout.folders(run) for name in layout.names_in(f))
         merged = (f"{run}/{name}" for name in (layout.MANIFEST, layout.EVENTS))
-        files = [_state(path) for path in [*merged, *spools]]
-        alone = _digest([_code(), os.path.realpath(run), files])
-        return Entries(self._folder / run.name, alone, _digest([alone, self._neighbours]))
+        files = [(path, file_state(path)) for path in [*merged, *spools]]
+        alone = digest([code_digest(), os.path.realpath(run), files])
+        return Entries(self._folder / run.name, alone, digest([alone, self._neighbours]))
 
 
 class Entries(NamedTuple):

@@ -1,0 +1,90 @@
+"""What a command derives from a large run is kept for the next, and never changes an answer."""
+
+import errno
+
+import pytest
+from launching import cli_json
+from made_up import MadeUp
+
+from distlog.analysis import removal
+from distlog.events.metrics import MetricValues, SeriesPart
+from distlog.merge import derived, tables
+from distlog.merge.rows import Rows
+from distlog.store import layout
+
+
+@pytest.fixture
+def made(monkeypatch):
+    monkeypatch.setattr("distlog.analysis.record._SMALL_BYTES", 0)
+    return with_loss(MadeUp(), step=1, loss=0.5).ends()
+
+
+def with_loss(made, step, loss):
+    series = SeriesPart(name="loss", source="loss", serial=step, points=[(step, made.us, loss)])
+    return made.add(MetricValues(series=[series]), step)
+
+
+def last_loss(made):
+    return cli_json("metrics", made.path)["series"][0]["points"][-1][1]
+
+
+def kept(made):
+    return sorted((made.path / layout.DERIVED).glob("*"))
+
+
+def test_the_second_doctor_derives_nothing_and_says_the_same_of_a_damaged_run(made, monkeypatch):
+    made.spool(1).write("job.metrics", {"series": 7}, 3, True)
+    first = cli_json("doctor", made.path)
+    assert [finding["code"] for finding in first["findings"]] == ["incomplete"]
+    monkeypatch.setattr(tables, "_write", lambda *args: pytest.fail("a table was built again"))
+    monkeypatch.setattr(Rows, "unreadable", lambda *args: pytest.fail("events were checked again"))
+    assert cli_json("doctor", made.path) == first
+
+
+def test_a_run_that_has_grown_is_read_anew_and_keeps_one_file_of_a_table(made):
+    assert last_loss(made) == 0.5
+    before = kept(made)
+    assert last_loss(with_loss(made, step=2, loss=0.25)) == 0.25
+    assert len(kept(made)) == len(before) > 0
+
+
+def test_other_values_in_a_progress_record_or_other_code_make_a_new_file(tmp_path, monkeypatch):
+    def get(text):
+        return files.get("table", lambda p: p.write_text(text), lambda p: p.read_text(), other)
+
+    files, other = derived.DerivedFiles(tmp_path, "merged"), tmp_path / "other"
+    other.write_text("one")
+    assert [get("first"), get("unused")] == ["first", "first"]
+    other.write_text("two")
+    assert get("second") == "second"
+    monkeypatch.setattr(derived, "code_digest", lambda: b"another version")
+    assert get("third") == "third"
+
+
+def test_a_damaged_file_is_made_again(made):
+    last_loss(made)
+    for path in kept(made):
+        path.write_bytes(path.read_bytes()[:-20])
+    assert last_loss(made) == 0.5
+
+
+def test_a_folder_that_cannot_be_written_only_costs_time(made, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(derived.shutil, "copyfile", refuse)
+    assert last_loss(made) == 0.5
+    assert kept(made) == []
+
+
+def test_the_files_go_with_their_run(made):
+    last_loss(made)
+    assert kept(made)
+    removal.remove(made.path)
+    assert not made.path.exists()
+
+
+def test_a_small_run_keeps_nothing():
+    made = with_loss(MadeUp(), step=1, loss=0.5).ends()
+    assert last_loss(made) == 0.5
+    assert not (made.path / layout.DERIVED).exists()
