@@ -162,6 +162,7 @@ def garbage_in_threads():
     while time.monotonic() < end:
         model(torch.ones(2)).backward()
         optimizer.step()
+        optimizer.zero_grad()
         for switch, is_on in ((gc.disable, False), (gc.enable, True)):
             switch()
             time.sleep(0.001)
