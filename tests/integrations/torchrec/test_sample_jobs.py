@@ -111,6 +111,15 @@ def test_the_mismatch_example_names_rank_0():
     assert (cause.code, cause.ranks, cause.step) == ("collective_mismatch", [0], 40)
 
 
+def test_the_guides_example_makes_the_mistakes_that_they_describe(tmp_path):
+    def codes(*arguments):
+        return [finding.code for finding in example("train.py", *arguments, dir=tmp_path).findings]
+
+    assert "diverging" not in codes("--steps=60", "--save=last.pt")
+    assert codes("--steps=10", "--resume=last.pt", "--mistake=no-scheduler")[0] == "bad_resume"
+    assert codes("--mistake=no-zero-grad")[0] == "diverging"
+
+
 def example(name, *arguments, **options):
     # The examples start their own process group, which forked ranks have already.
     job = script(f"""
