@@ -7,6 +7,8 @@ from distlog.analysis.locate import find_run
 from distlog.analysis.wording import listing
 from distlog.cli import terminal
 
+_LINKED_CODES = 3  # more would not fit in one line
+
 
 @click.command("doctor")
 @terminal.run_argument
@@ -23,8 +25,17 @@ def command(run: str | None, as_json: bool) -> int:
         terminal.print_json(diagnosis)
     else:
         _print_findings(diagnosis.findings)
+        _point_to_rules(diagnosis.findings)
         _print_checked(diagnosis.checked)
     return int(any(finding.severity == ERROR for finding in diagnosis.findings))
+
+
+def _point_to_rules(findings: list[Finding]) -> None:
+    """Names the repository, since an installed package has no docs."""
+    if codes := list(dict.fromkeys(finding.code for finding in findings)):
+        anchors = ", ".join(f"#{code}" for code in codes[:_LINKED_CODES])
+        click.echo()
+        terminal.say(f"rules, in distlog's repository: docs/findings.md{anchors}", dim=True)
 
 
 def _print_checked(checked: list[Checked]) -> None:

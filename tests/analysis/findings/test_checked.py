@@ -37,6 +37,12 @@ def test_what_a_disabled_integration_would_have_shown_is_unknown_and_no_alarm():
     )
 
 
+def test_doctor_points_to_the_rule_of_what_it_found():
+    failed = MadeUp().raises(1, "bad shard").load()
+    assert "docs/findings.md#crash\n" in cli("doctor", failed.path, code=1)
+    assert "findings.md" not in cli("doctor", MadeUp().load().path)
+
+
 def test_events_that_cannot_be_decoded_are_counted():
     made = MadeUp()
     for rank in made.ranks:
