@@ -22,7 +22,9 @@ class Updates:
     def __init__(self, steps: StepCounter) -> None:
         self.model = 0  # the id of the first root model that this step called
         self.has_gradients = False  # there are some that no update has used
+        self.makes_own_gradients = False  # the job has made some without a backward pass
         self.passes = 0  # all the backward passes so far
+        self.passes_at_update = 0  # that count at the last update
         # These are told once the passes so far have been applied or thrown away.
         self.on_settled: list[Callable[[], None]] = []
         self._steps = steps
@@ -80,7 +82,8 @@ class Updates:
 
     def note_gradients(self) -> None:
         """Notes gradients that no backward pass made, as from `autograd.grad` or a CUDA graph."""
-        self.has_gradients, self._idle = True, None
+        self.has_gradients = self.makes_own_gradients = True
+        self._idle = None
 
     def before_update(self, turn: int) -> None:
         self._is_updating = True
@@ -100,6 +103,7 @@ class Updates:
                 self._begin_late()
             self.has_gradients = self._is_silent = False
             self._with_passes.add(turn)
+            self.passes_at_update = self.passes
             self.settle()
         if self._with_passes:
             self._taken.add(turn)

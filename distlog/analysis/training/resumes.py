@@ -145,10 +145,17 @@ class Resume:
             return False
         if self.moments.filled or self.schedule_goes_on:
             return True
-        if not _is_set_up_alike(saved, self.now):
+        if self._loads_a_teacher or not _is_set_up_alike(saved, self.now):
             return False
         has_more_than_weights = any(not load.data.is_only_tensors for load in self.loads)
         return saved.record is self.now.record or (has_more_than_weights and self.has_same_command)
+
+    @property
+    def _loads_a_teacher(self) -> bool:
+        """The loaded values went into a copy that is not trained, and not into the model."""
+        copies = self.now.copies.values()
+        is_in_copy = any(len(one.shape) > 1 and one.figures & self.loaded.keys() for one in copies)
+        return is_in_copy and bool(self.weights.changes)
 
     @property
     def has_same_command(self) -> bool:

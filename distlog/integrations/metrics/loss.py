@@ -99,6 +99,7 @@ class _Losses:
         self.is_in_schedule = False  # a pipeline's schedule says for itself what the loss is
         self._sums: dict[int, _Sum] = {}  # by the number of the loss
         self._since_update = 0
+        self._most_applied = 0  # the most passes that one update has had
         self._watched: _Watched | None = None
 
     def see(self, tensors: Any) -> None:
@@ -147,7 +148,13 @@ class _Losses:
 
     def settle(self) -> None:
         """Records the sums, since their passes have had their update or will get none."""
-        sums, self._sums, self._since_update = self._sums, {}, 0
+        sums, passes, updates = self._sums, self._since_update, active().updates
+        self._sums, self._since_update = {}, 0
+        if passes > self._most_applied:
+            if updates.passes_at_update == updates.passes:
+                self._most_applied = passes
+            elif self._most_applied:
+                return  # they were no step, but such as an evaluation that attacks the inputs
         for summed in sums.values():
             summed.close(active().steps.number or 0)
 

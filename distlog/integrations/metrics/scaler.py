@@ -7,7 +7,7 @@ from distlog.events.layers import ClippedWhileScaled
 from distlog.events.metrics import SCALER, SKIPPED_STEPS
 from distlog.integrations.metrics import values
 from distlog.integrations.metrics.loss import Scaled, losses
-from distlog.integrations.torch import optimizers
+from distlog.integrations.torch import accumulation, optimizers
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after_eager, before_eager, wrap_family
 from distlog.recording.recorder import active
@@ -50,6 +50,7 @@ def _count_if_skipped(
     """An update that the scaler skips is still a step. One that it made has been counted."""
     if scaler._enabled:
         active().updates.after_update(optimizers.known_of(optimizer).first_weight)
+        accumulation.note_scaled_update()
         if _scaling.max_norm is not None:
             record = functools.partial(_record_clip, _scaling.max_norm, active().steps.number)
             _scaling.max_norm, _scaling.is_recorded = None, True

@@ -60,6 +60,9 @@ class _Watch:
         self._passes_before = so_far
         self.is_over |= known.steps >= _UPDATES
 
+    def forget_passes(self) -> None:
+        self._passes = []
+
     def before_pass(self, tensors: Any) -> None:
         if self.is_over or self._place is None or module_calls.is_tracing():
             return
@@ -149,6 +152,11 @@ def _has_same_direction(one: list[float], other: list[float]) -> bool:
 
 
 _watch = _Watch()
+
+
+def note_scaled_update() -> None:
+    """A scaler rightly throws away the passes of an update that it skips."""
+    _watch.forget_passes()
 
 
 def _attach(autograd: Any) -> None:

@@ -1,12 +1,12 @@
 """Chooses the updates and the weights whose gradients and changes are measured."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from distlog.events.layers import Updated, UpdatedWeights
 from distlog.integrations.torch import checksums, holdings, module_calls, optimizers, weights
 from distlog.integrations.torch.tensors import leaves
-from distlog.integrations.torch.update_norms import Held, Measurement
+from distlog.integrations.torch.update_norms import Measurement
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
@@ -17,6 +17,12 @@ _MAX_LISTS = 64  # a job may unfreeze other weights in every step
 # A step launches a few kernels for each weight. On a GPU, the updates between two measurements
 # must come to so many weights, which keeps distlog's kernels near 1% of the job's.
 _WEIGHTS_BETWEEN = 128
+
+
+class _Held(NamedTuple):
+    about: Updated
+    weight: Any
+    local: Any  # this rank's values
 
 
 class _Turn:
@@ -68,17 +74,18 @@ def _begin(optimizer: Any, known: optimizers.Known, turn: _Turn) -> None:
         if is_first and checksums.is_costly([one.local for one in held]):
             return  # the checksums of the first steps take all the kernels that there is room for
         if listed := _announce(optimizer, turn, held):
-            _under_way[known.first_weight] = Measurement(optimizer, listed.number, held)
+            trained = [one.weight for one in held]
+            _under_way[known.first_weight] = Measurement(optimizer, listed, trained)
 
 
 def _after_update(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
     if _under_way and (measurement := _under_way.pop(known.first_weight, None)):
         with leaves.unseen():
-            measurement.finish()
+            measurement.finish(optimizer)
 
 
-def _trained_weights(optimizer: Any) -> list[Held]:
+def _trained_weights(optimizer: Any) -> list[_Held]:
     """Leaves out what no model holds, such as float32 copies, since that has no name."""
     groups = {
         id(weight): number
@@ -95,7 +102,7 @@ def _trained_weights(optimizer: Any) -> list[Held]:
             group = groups.pop(id(weight))  # two models may share it
             dtype = str(local.dtype).removeprefix("torch.")
             about = Updated(name, model, group, dtype, local.numel(), _whole_values(weight))
-            held.append(Held(about, weight, local))
+            held.append(_Held(about, weight, local))
     return held
 
 
@@ -104,7 +111,7 @@ def _whole_values(weight: Any) -> int:
     return holdings.whole_size(weight) if is_known else 0
 
 
-def _announce(optimizer: Any, turn: _Turn, held: list[Held]) -> UpdatedWeights | None:
+def _announce(optimizer: Any, turn: _Turn, held: list[_Held]) -> UpdatedWeights | None:
     global _lists
     name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
     listed, last = [one.about for one in held], turn.announced

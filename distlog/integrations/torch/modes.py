@@ -12,7 +12,9 @@ from distlog.recording.recorder import active
 from distlog.recording.schedule import is_compared
 
 _MAX_EVENTS = 16
-_events: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by trained model
+# By optimizer, and then by the id of each model that it has seen in training mode. A stage with an
+# optimizer of its own, such as test-time adaptation, may choose another mode.
+_events: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 def _attach(module: Any) -> None:
@@ -24,11 +26,13 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
     if not is_compared(known.steps):
         return
+    events = _events.setdefault(optimizer, {})
     for model in root_model.models():
-        if model.training:
-            _events.setdefault(model, 0)
-        elif _events.get(model, _MAX_EVENTS) < _MAX_EVENTS and _is_updated(model, optimizer):
-            _events[model] += 1
+        # A script may evaluate between a backward pass and its update.
+        if model.training or root_model.began_this_step(model):
+            events.setdefault(id(model), 0)
+        elif events.get(id(model), _MAX_EVENTS) < _MAX_EVENTS and _is_updated(model, optimizer):
+            events[id(model)] += 1
             # A script that turns some layers back on has chosen its modes.
             is_chosen = any(module.training for module in model.modules())
             if not is_chosen and (layers := _layers_with_modes(model)):

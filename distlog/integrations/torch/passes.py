@@ -127,6 +127,8 @@ class Pass:
                 event.steps = max(steps.number + 1 - self._step, 0)
             self.dataset.trained_batches = self.batches
             self.dataset.trained_passes += 1
+            if ending == EXHAUSTED:  # of loaders that are zipped, this one has ended the epoch
+                state.training = self
         self._record_first_batches()
         outcome = ending, event.batches, event.use
         is_new = outcome != loop.last and schedule.is_compared(loop.changes)

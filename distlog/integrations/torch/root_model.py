@@ -68,6 +68,12 @@ def models() -> list[Any]:
     return [model for held in list(_roots.values()) if (model := held()) is not None]
 
 
+def began_this_step(model: Any) -> bool:
+    """Says whether the step's first call in training mode was of this model."""
+    first = active().updates.model
+    return any(id(root) == first and held() is model for root, held in list(_roots.items()))
+
+
 def path_of(module: Any) -> str | None:
     return next((p for model in models() for p, m in model.named_modules() if m is module), None)
 

@@ -7,10 +7,10 @@ import collections
 import functools
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
-from distlog.events.layers import Updated, WeightUpdate
-from distlog.integrations.torch import checksums, holdings
+from distlog.events.layers import UpdatedWeights, WeightUpdate
+from distlog.integrations.torch import checksums, holdings, optimizers
 from distlog.recording.recorder import active
 
 _VALUES_A_WEIGHT, _MAX_VALUES = 1024, 1 << 17
@@ -18,21 +18,19 @@ _VALUES_A_WEIGHT, _MAX_VALUES = 1024, 1 << 17
 _MAX_FUSED, _MAX_FUSED_VALUES = 128, 1 << 26
 
 
-class Held(NamedTuple):
-    about: Updated
-    weight: Any
-    local: Any  # this rank's values
-
-
 class Measurement:
-    """It begins before the update. Make it and `finish` it inside `leaves.unseen()`."""
+    """It begins before the update. Make it and `finish` it inside `leaves.unseen()`.
 
-    def __init__(self, optimizer: Any, number: int, held: list[Held]) -> None:
-        self._held, self._listed = held, [one.about for one in held]
-        self._most = min(_VALUES_A_WEIGHT, _MAX_VALUES // len(held))
+    It holds no tensor meanwhile, since an update may give a weight new memory, or run out of it.
+    """
+
+    def __init__(self, optimizer: Any, listed: UpdatedWeights, weights: list[Any]) -> None:
+        self._listed = listed.weights
+        self._places = {id(weight): at for at, weight in enumerate(weights)}
+        self._most = min(_VALUES_A_WEIGHT, _MAX_VALUES // len(weights))
         rates = [group.get("lr") for group in optimizer.param_groups]
         self._rates = [float(rate) if isinstance(rate, int | float) else None for rate in rates]
-        self._number = number
+        self._number = listed.number
         self._step: int | None = None
         self._passes = active().updates.passes
         self._arrived: dict[str, dict[int, Any]] = {}  # what is on the host, by a weight's place
@@ -40,23 +38,21 @@ class Measurement:
         # A fused optimizer unscales the gradients itself, and skips an update that overflowed.
         given = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
         self._fetch("scaler", {at: one for at, one in enumerate(given) if hasattr(one, "numel")})
-        self._fetch_weights("before")
-        self._fetch_gradients()
+        self._fetch("before", _pieces(dict(enumerate(weights))))
+        self._fetch_gradients(dict(enumerate(weights)))
 
-    def finish(self) -> None:
+    def finish(self, optimizer: Any) -> None:
+        by_id = {id(weight): weight for weight in optimizers.weights_of(optimizer)}
+        weights = {at: by_id[key] for key, at in self._places.items() if key in by_id}
         if active().updates.passes != self._passes:  # a closure has made the gradients only now
-            self._fetch_gradients()
-        self._fetch_weights("after")
-        self._step, self._held = active().steps.number, []
+            self._fetch_gradients(weights)
+        self._fetch("after", _pieces(weights))
+        self._step = active().steps.number
         self._count_down()
 
-    def _fetch_weights(self, name: str) -> None:
-        # An optimizer may give a weight new memory.
-        pieces = {at: holdings.local(one.weight) for at, one in enumerate(self._held)}
-        self._fetch(name, {at: piece for at, piece in pieces.items() if piece is not None})
-
-    def _fetch_gradients(self) -> None:
-        found = enumerate(map(_gradient, self._held))
+    def _fetch_gradients(self, weights: dict[int, Any]) -> None:
+        pieces = _pieces(weights)
+        found = ((at, _gradient(weights[at], piece)) for at, piece in pieces.items())
         gradients = {at: gradient for at, gradient in found if gradient is not None}
         # A large gradient's norm stands in for its values, and has the same norm as they do.
         large = [at for at, gradient in gradients.items() if gradient.numel() > self._most]
@@ -66,8 +62,7 @@ class Measurement:
         of_16_bits = {
             at: gradient
             for at, gradient in gradients.items()
-            if self._held[at].local.itemsize == 2
-            and gradient.stride() == self._held[at].local.stride()
+            if pieces[at].itemsize == 2 and gradient.stride() == pieces[at].stride()
         }
         self._fetch("gradient values", of_16_bits)
 
@@ -133,13 +128,18 @@ def _host_norms(samples: dict[int, Any], scale: float = 1) -> dict[int, float]:
     return dict(zip(samples, norms.tolist(), strict=True))
 
 
-def _gradient(held: Held) -> Any:
+def _pieces(weights: dict[int, Any]) -> dict[int, Any]:
+    found = ((at, holdings.local(weight)) for at, weight in weights.items())
+    return {at: piece for at, piece in found if piece is not None}
+
+
+def _gradient(weight: Any, piece: Any) -> Any:
     """Returns this rank's piece of the gradient, or None if its norm would mean nothing."""
-    gradient = held.weight.grad
+    gradient = weight.grad
     if gradient is None or any(one.is_partial() for one in getattr(gradient, "placements", ())):
         return None
     local = holdings.local(gradient)
-    return local if local is not None and local.shape == held.local.shape else None
+    return local if local is not None and local.shape == piece.shape else None
 
 
 def _norms(tensors: list[Any]) -> list[Any]:

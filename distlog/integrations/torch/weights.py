@@ -55,7 +55,7 @@ class _Followed:
 
 
 _models: list[_Followed] = []
-_described: set[tuple[str, int]] = set()
+_described: set[tuple[str, int, float | None]] = set()
 _numbers = itertools.count()
 
 
@@ -135,13 +135,13 @@ def _meet(optimizer: Any, known: optimizers.Known) -> None:
         fused += [name.split(".")[-2] for name, weight in updated if holdings.is_fused(weight)]
         if updated:
             known.models.add(followed.number)
-    key = (type(optimizer).__name__, known.first_weight)
-    if key not in _described and len(_described) < _MAX_WEIGHTS and optimizer.param_groups:
+    group = optimizer.param_groups[0] if optimizer.param_groups else {}
+    given = {name: group.get(name) for name in _SETTINGS}
+    given |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+    settings = {name: float(v) for name, v in given.items() if type(v) in (int, float)}
+    key = (type(optimizer).__name__, known.first_weight, settings.get("lr"))
+    if key not in _described and len(_described) < _MAX_WEIGHTS and group:
         _described.add(key)
-        group = optimizer.param_groups[0]
-        given = {name: group.get(name) for name in _SETTINGS}
-        given |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-        settings = {name: float(v) for name, v in given.items() if type(v) in (int, float)}
         active().observe(Optimizer(name=key[0], settings=settings, fused_tables=fused))
 
 

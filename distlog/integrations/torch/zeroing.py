@@ -97,7 +97,9 @@ class _Watch:
         self._values = values
 
     def _see_next_update(self, step: int | None, values: list[float]) -> None:
-        is_overwritten = not self._has_grown and repr(values) != repr(self._values)
+        # Otherwise a change since the last pass is a clip, an unscaling or a reduction.
+        may_be_copied = not self._has_grown or active().updates.makes_own_gradients
+        is_overwritten = may_be_copied and repr(values) != repr(self._values)
         if self._is_handled or is_overwritten:
             self._end(step)
         elif self._has_grown and self._was_filled and not self.is_over:

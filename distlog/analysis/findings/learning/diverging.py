@@ -11,7 +11,7 @@ from typing import NamedTuple
 from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.findings.learning.rise_causes import Cause, causes_of
+from distlog.analysis.findings.learning.rise_causes import Cause, causes_of, range_test
 from distlog.analysis.record import Record
 from distlog.analysis.training.loss_rise import LEAST_STEPS, Rise, curve_of, rise_of
 from distlog.analysis.training.metrics import Metric, losses
@@ -48,6 +48,8 @@ def divergences(record: Record) -> list[Divergence]:
             if rise:
                 causes = causes_of(record, loss, rise)
                 if severity := severity_of(loss, rise, causes, len(of_attempt) == 1):
+                    if search := range_test(record, loss, rise.last_step):
+                        causes, severity = [search], NOTE
                     found.append(Divergence(loss, rise, causes, severity))
     return found
 

@@ -31,15 +31,20 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _of_loaders(record: Record, attempt: int) -> Finding | None:
-    """A loader that feeds training again later was only waiting for new data."""
+    """A loader that feeds training again later was only waiting for new data.
+
+    One that has fed several passes can be read again, so one empty pass is the end of its data.
+    """
     query = f"""WITH empty AS (
             SELECT rank, dataset, min(serial) AS serial, min(step) AS step,
                 max(number) - min(number) + 1 AS passes, bool_and(is_reused) AS is_reused,
                 arg_min(trained_before, serial) AS before, arg_min(site, serial) AS site
-            FROM passes WHERE attempt = {attempt} AND ending = '{EXHAUSTED}' AND batches = 0
+            FROM (SELECT *, count(*) FILTER (use = '{TRAINING}') OVER (PARTITION BY rank, dataset)
+                AS trained_passes FROM passes WHERE attempt = {attempt})
+            WHERE ending = '{EXHAUSTED}' AND batches = 0
                 AND trained_before > 0 AND NOT no_grad AND length IS DISTINCT FROM 0
             GROUP BY rank, dataset, loop
-            HAVING NOT bool_and(is_reused)
+            HAVING (NOT bool_and(is_reused) AND (count(*) > 1 OR max(trained_passes) = 1))
                 OR count(*) - count(DISTINCT step) + 1 >= {_LEAST_REPEATS}
         ) SELECT list(DISTINCT rank), step, max(passes), bool_and(is_reused), max(before), site
         FROM empty WHERE NOT EXISTS (

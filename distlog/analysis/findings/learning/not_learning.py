@@ -39,6 +39,7 @@ def find(record: Record) -> Iterator[Finding]:
     of_loss = losses(record, attempt)
     last_step = max((loss.last_step for loss in of_loss), default=0)
     is_solved = bool(of_loss) and all(0 <= m.min < m.max < _SOLVED_LOSS for m in of_loss)
+    has_zero_rate = any(one.is_stuck_at_zero for one in rates)
     is_held_back = _holds_back(rates, skipped, last_step)
     if not (_has_warning(found) or is_held_back):
         found += small_updates.rounded_away(record)
@@ -52,7 +53,8 @@ def find(record: Record) -> Iterator[Finding]:
             found += _outside_optimizers(model, prefix)
         if skipped <= checked_step / 4:
             found += _never_stepped(model, prefix)
-        if not (_has_warning(found) or is_solved or _holds_back(rates, skipped, checked_step)):
+        is_explained = _has_warning(found) or is_solved or has_zero_rate
+        if not (is_explained or _holds_back(rates, skipped, checked_step)):
             found += _standing_still(model, prefix)
     if not (_has_warning(found) or is_held_back):
         found += small_updates.too_small(record, attempt)

@@ -13,9 +13,11 @@ from distlog.analysis.record import Record
 from distlog.analysis.training.batches import BATCHES
 from distlog.analysis.training.passes import PASSES
 from distlog.analysis.wording import count
+from distlog.events.job import Model
 from distlog.events.learning import Epoch
 from distlog.events.passes import LEFT, TRAINING
 from distlog.events.ranks import name_ranks, parse_ranks
+from distlog.merge.rows import Typed
 
 _LEAST_STEPS, _LEAST_SAME_BATCH = 3, 8
 _NEARLY_ALL = 0.8
@@ -98,8 +100,14 @@ def _first_batches(record: Record) -> dict[tuple[int, int], list[int]]:
     return {(rank, epoch): prints for rank, epoch, prints in record.select(BATCHES, query)}
 
 
+def _last_epochs(record: Record, attempt: int) -> list[Typed[Epoch]]:
+    """Returns those of the newest model, since the trials of a search rightly begin alike."""
+    newest = max((model.step or 0 for model in record.typed(Model, attempt)), default=0)
+    return [epoch for epoch in record.typed(Epoch, attempt) if (epoch.step or 0) >= newest]
+
+
 def _same_order(record: Record, attempt: int) -> Finding | None:
-    if not (epochs := [epoch for epoch in record.typed(Epoch, attempt) if epoch.data.shuffles]):
+    if not (epochs := [epoch for epoch in _last_epochs(record, attempt) if epoch.data.shuffles]):
         return None
     firsts = _first_batches(record)
     passes = collections.defaultdict(list)
@@ -168,7 +176,7 @@ def _same_start(record: Record, attempt: int) -> Finding | None:
 def _starting_alike(record: Record, attempt: int, site: str | None) -> set[int]:
     """Takes the latest epochs, since a model with no wrapper is first seen in its second step."""
     epochs = [
-        e for e in record.typed(Epoch, attempt) if e.data.site == site and not e.data.shuffles
+        e for e in _last_epochs(record, attempt) if e.data.site == site and not e.data.shuffles
     ]
     firsts, starts = _first_batches(record) if epochs else {}, collections.defaultdict(list)
     for epoch in sorted(epochs, key=lambda epoch: epoch.data.number):

@@ -9,11 +9,15 @@ from distlog.analysis.record import Record
 from distlog.analysis.training.loss_rise import LEAST_STEPS, Rise, curve_of
 from distlog.analysis.training.metrics import METRICS, Metric, all_metrics, losses
 from distlog.analysis.training.zeroing import KeptGradients, kept_gradients
+from distlog.events.learning import Optimizer
 from distlog.events.metrics import FUSED_RATE, NORM, RATE
 from distlog.events.ranks import name_ranks
 
 _RATE_JUMP = 3  # times the highest rate before; a warm restart only goes back to that rate
 _FIRST_STEPS = 10  # a warm-up's first changes are as large as a jump
+# A range test raises the rate so many times over. Halfway it is below this share of its last rate,
+# where a linear or quadratic warm-up is far above.
+_SWEPT_RANGE, _SWEPT_MIDDLE = 100, 0.1
 _NORM_GROWTH = 5  # times its usual level, which a hard stretch of data does not reach
 _NORM_POINTS = 3  # in a row, since one large gradient is only a hard batch
 
@@ -33,7 +37,10 @@ def causes_of(record: Record, loss: Metric, rise: Rise) -> list[Cause]:
         kept = [one for one in kept_gradients(record, loss.attempt) if one.zeroed_by_step is None]
         found += [never_zeroed(one) for one in kept[:1]]
     lead_steps = max((rise.step - loss.first_step) // 10, LEAST_STEPS)
-    found += rate_jumps(record, loss, rise.step - lead_steps, rise.since[1].step)
+    steps = range(rise.step - lead_steps, rise.since[1].step + 1)
+    # A new optimizer begins a new stage, whose task and loss may be others.
+    if not any(one.step and one.step in steps for one in record.typed(Optimizer, loss.attempt)):
+        found += rate_jumps(record, loss, steps[0], steps[-1])
     if is_single:  # else the record does not say whose gradients those are
         found += _norm_growth(record, loss, rise)
     return found
@@ -71,6 +78,24 @@ def rate_jumps(record: Record, loss: Metric, from_step: int, to_step: int) -> It
             f"Until then, {name!r} had been at most {before:.3g}.",
             "Check the schedule at that step, and go back to a checkpoint from before it.",
         )
+
+
+def range_test(record: Record, loss: Metric, step: int) -> Cause | None:
+    """Finds a rate that grew steadily by a factor up to this step, as a learning-rate finder's."""
+    query = f"""SELECT min(min), max(max) FROM (
+            SELECT *, lag(max) OVER (PARTITION BY name, rank ORDER BY place) AS before FROM metrics
+            WHERE attempt = {loss.attempt} AND source = '{RATE}' AND first_step <= {step})
+        GROUP BY name, rank
+        HAVING bool_and(min > before) AND max(step) >= {step} AND sum(count) >= {LEAST_STEPS}
+            AND max(max) >= {_SWEPT_RANGE} * min(min) AND median(value) < {_SWEPT_MIDDLE} * max(max)
+        ORDER BY name, rank LIMIT 1"""
+    for lowest, highest in record.select(METRICS, query):
+        return Cause(
+            "the learning rate has kept growing",
+            f"The rate went from {lowest:.3g} to {highest:.3g} by step {step}, as in a range test.",
+            "In a search for a rate, that is as it should be. Otherwise, check the schedule.",
+        )
+    return None
 
 
 def _norm_growth(record: Record, loss: Metric, rise: Rise) -> Iterator[Cause]:

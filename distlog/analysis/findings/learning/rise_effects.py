@@ -1,8 +1,8 @@
 """Makes a diverging loss, its spikes and its overflow tell one story, with the cause first."""
 
-from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.findings.learning.diverging import Divergence, divergences
-from distlog.analysis.findings.learning.rise_causes import rate_jumps
+from distlog.analysis.findings.learning.rise_causes import range_test, rate_jumps
 from distlog.analysis.record import Record
 from distlog.analysis.training.loss_rise import LEAST_STEPS
 from distlog.analysis.training.metrics import losses
@@ -25,6 +25,11 @@ def _add_rate_jumps(record: Record, findings: list[Finding]) -> None:
                 for jump in rate_jumps(record, loss, *steps):
                     finding.evidence.insert(0, f"Just before, {jump.clause}. {jump.evidence}")
                     finding.ranks, finding.advice = [], jump.advice
+                if search := range_test(record, loss, finding.step):
+                    finding.evidence.insert(0, search.evidence)
+                    finding.ranks, finding.advice = [], search.advice
+                    if finding.code == "loss_spike":
+                        finding.severity = NOTE
 
 
 def _follow_divergences(record: Record, findings: list[Finding]) -> None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distlog.analysis.findings.finding import WARNING, Finding
+from distlog.analysis.findings.finding import NOTE, WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.layers import last_layers, together
 from distlog.analysis.training.metrics import METRICS, losses
@@ -54,19 +54,27 @@ def stuck_at_zero(record: Record, attempt: int, all_rates: list[Rate]) -> Iterat
             continue
         ranks = sorted({one.rank for one in stuck})
         names = sorted({table for one in stuck for table in tables.get((one.rank, one.name), ())})
-        what = f"the fused learning rate of {listing(names)}"
+        severity, what = WARNING, f"the fused learning rate of {listing(names)}"
         advice = 'Set "learning_rate" in fused_params, or lr in apply_optimizer_in_backward.'
         if source == RATE:
             what = f"the learning rate {listing(sorted({repr(one.name) for one in stuck}))}"
             advice = "Check the rate, and that a warm-up's scheduler is stepped."
+            learning = {_optimizer_of(one) for one in all_rates if one.peak > 0}
+            if learning.issuperset(map(_optimizer_of, stuck)):  # a usual way to freeze a group
+                severity = NOTE
+                advice = "If they are meant to be frozen, `requires_grad_(False)` also saves time."
         yield Finding(
             code="not_learning",
-            severity=WARNING,
+            severity=severity,
             ranks=ranks,
             tables=names,
             summary=f"{what} stays 0 on {name_ranks(ranks)}, so those weights never change.",
             advice=advice,
         )
+
+
+def _optimizer_of(rate: Rate) -> tuple[int, str]:
+    return rate.rank, rate.name.partition("/group_")[0]
 
 
 def often_zero(record: Record, attempt: int, all_rates: list[Rate]) -> Iterator[Finding]:

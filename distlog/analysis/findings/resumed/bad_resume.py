@@ -40,7 +40,8 @@ def _faults(resume: Resume) -> list[Finding]:
         is_same_job = resume.has_same_command and saved.world_size == resume.now.world_size
         if found and found[0].severity == WARNING:
             found[0].evidence.insert(-1, loss.text)
-        elif is_same_job:
+        # A script may have saved a copy from an earlier step, whose loss was higher.
+        elif is_same_job and 2 * resume.weights.filled >= resume.weights.count:
             found.append(lost_place.loss_jump(resume, loss))
     return found
 

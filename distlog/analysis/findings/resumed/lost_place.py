@@ -13,6 +13,7 @@ from distlog.events.resuming import PlaceInData
 
 _FIRST_STEPS = 3  # so many are compared after the load, and all of them must show the fault
 _SPARE_BATCHES = 2  # a pass that is this near its end has ended
+_FETCHED_AHEAD = 4  # batches of the next pass, which a wrapper may hold at the end of an epoch
 _MANY_PASSES = 10  # after so many, a part of one more does no harm
 _RECENT_STEPS = 20  # whose losses are the range that a resumed job should go on in
 _LOSS_JUMP, _LEAST_JUMP = 3, 0.25  # times the width of that range, and times its upper end
@@ -60,6 +61,9 @@ def _is_cyclic(saved: State, rates: list[float]) -> bool:
 
 def _scheduler_at_zero(resume: Resume, saved: State) -> Finding | None:
     """Some schedulers go on from the optimizer's loaded rate, so that the rate does not jump."""
+    earlier, now = saved.first_rates, resume.now.first_rates
+    if any(earlier[number].base != now[number].base for number in earlier.keys() & now.keys()):
+        return None  # the script has begun a new schedule, from another rate
     for before in saved.schedules:
         if before.position <= 1 or before._replace(position=0) not in resume.now.schedules:
             continue
@@ -142,7 +146,7 @@ def data(resume: Resume, saved: State) -> Finding | None:
     if is_again:
         return finding
     # After a single pass, nothing shows whether the loader held all the data or only its start.
-    if place and not place.passes_before and steps[0] <= 1:
+    if place and not place.passes_before and steps[-1] <= 1:
         finding.severity = NOTE
         finding.advice = f"If this is meant to be a second epoch, nothing is wrong. {advice}"
         return finding
@@ -154,11 +158,13 @@ def _is_within_a_pass(place: PlaceInData, steps: list[int], saved_step: int) -> 
     # A model with no wrapper is first seen in its second step.
     began_a_pass = steps[0] <= 1 or any(step - place.first_step in (0, 1) for step in steps)
     is_at_end = place.length is not None and place.batches >= place.length - _SPARE_BATCHES
-    # A script may cut each of its passes short.
-    is_at_usual_end = len(steps) > 1 and saved_step + 1 - place.first_step == steps[1] - steps[0]
-    return (
-        began_a_pass and not (is_at_end or is_at_usual_end) and place.passes_before < _MANY_PASSES
-    )
+    ahead = min(_FETCHED_AHEAD, (place.length or math.inf) / 4)
+    is_at_start = place.passes_before > 0 and place.batches <= ahead
+    # A script may cut each of its passes short, or make one endless pass of all its epochs.
+    period = math.gcd(*(step - steps[0] for step in steps))
+    is_at_usual_end = period > 0 and (saved_step + 1 - place.first_step) % period == 0
+    is_at_edge = is_at_end or is_at_start or is_at_usual_end
+    return began_a_pass and not is_at_edge and place.passes_before < _MANY_PASSES
 
 
 class Losses(NamedTuple):

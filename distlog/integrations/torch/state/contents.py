@@ -128,7 +128,7 @@ def _moments(plain: list[Any], weights: list[Held]) -> tuple[list[Held], list[st
     optimized = [weight for weight in weights if id(weight.tensor) in states]
     if not optimized and len(plain) == 1:  # it updates copies, as DeepSpeed's does
         copies = enumerate(optimizers.weights_of(plain[0]))
-        optimized = [Held(f"copy {place}", weight, None) for place, weight in copies]
+        optimized = [Held(f"copy {at}", one, None) for at, one in copies if id(one) in states]
     moments, without = [], []
     for name, weight, holder in _some(optimized, _MAX_OPTIMIZED):
         state = states[id(weight)]

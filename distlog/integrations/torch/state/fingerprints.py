@@ -30,7 +30,8 @@ _ESSENTIAL_SAVES = 64
 
 class _Looks:
     def __init__(self) -> None:
-        self.saves = self.loads = self.unmatched = 0
+        self.saves = self.loads = 0
+        self.unmatched: dict[int, UnmatchedKeys] = {}  # by the module's id, until the next look
         self.passes_at_load: int | None = None  # None unless the look after a load is still due
         self.steps_at_save = 0
 
@@ -110,16 +111,18 @@ def _is_recorded_rank() -> bool:
 
 def _note_keys(result: Any, module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
     missing, unexpected = result
-    is_wanted = _looks.passes_at_load is not None and _looks.unmatched < _MAX_LOADS
+    is_wanted = _looks.passes_at_load is not None and len(_looks.unmatched) < _MAX_LOADS
+    tried = _looks.unmatched.get(id(module))
+    if tried and tried.unexpected == tried.given and len(unexpected) < len(state_dict):
+        del _looks.unmatched[id(module)]  # the script has tried again with other keys
     if missing and unexpected and is_wanted and _is_recorded_rank():
-        _looks.unmatched += 1
         event = UnmatchedKeys(
             given=len(state_dict),
             unexpected=len(unexpected),
             first_unexpected=str(unexpected[0]),
             first_missing=str(missing[0]),
         )
-        active().observe(event)
+        _looks.unmatched.setdefault(id(module), event)
 
 
 @guarded
@@ -149,6 +152,9 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
 def _record(op: str, step: int | None, with_buffers: bool = True, with_tables: bool = True) -> None:
     kind = TrainingState if _looks.saves <= _ESSENTIAL_SAVES else FrequentState
     event, is_recorded_rank = kind(op=op), _is_recorded_rank()
+    for keys in _looks.unmatched.values():
+        active().observe(keys)
+    _looks.unmatched.clear()
 
     def record(found: list[list[Fingerprint]]) -> None:
         event.weights, event.buffers, event.moments, event.copies = found
