@@ -41,7 +41,7 @@ def _faults(resume: Resume) -> list[Finding]:
         if found and found[0].severity == WARNING:
             found[0].evidence.insert(-1, loss.text)
         # A script may have saved a copy from an earlier step, whose loss was higher.
-        elif is_same_job and 2 * resume.weights.filled >= resume.weights.count:
+        elif is_same_job and 2 * resume.weights.filled >= resume.weights.compared:
             found.append(lost_place.loss_jump(resume, loss))
     return found
 
