@@ -197,7 +197,10 @@ def test_a_layer_that_is_unfrozen_after_ddp_has_wrapped_it():
 
 @pytest.mark.parametrize(
     ("factor", "steps", "words"),
-    [(lambda step: float(step < 5), 80, "0 since step 5"), (None, 400, "in 0 optimizer steps")],
+    [
+        (lambda step: float(step < 5), 80, "0, or next to it, from step 5 to step 79"),
+        (None, 400, "is never stepped"),
+    ],
 )
 def test_a_schedule_that_ends_early_and_a_step_that_is_forgotten(factor, steps, words):
     def job():
