@@ -136,7 +136,7 @@ def _meet(optimizer: Any, known: optimizers.Known) -> None:
         if updated:
             known.models.add(followed.number)
     group = optimizer.param_groups[0] if optimizer.param_groups else {}
-    given = {name: group.get(name) for name in _SETTINGS}
+    given: dict[str, Any] = {name: group.get(name) for name in _SETTINGS}
     given |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
     settings = {name: float(v) for name, v in given.items() if type(v) in (int, float)}
     key = (type(optimizer).__name__, known.first_weight, settings.get("lr"))
