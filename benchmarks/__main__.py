@@ -24,6 +24,7 @@ ALL = (
     "shipping",
     "scale",
     "reading",
+    "mesh",
     "gathering",
     "reporting",
     "querying",

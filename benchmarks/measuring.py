@@ -1,6 +1,7 @@
 """Interleaved timing, and the lines that the benchmarks print."""
 
 import os
+import resource
 import socket
 import statistics
 import subprocess
@@ -10,6 +11,15 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
+LIVE_VERDICT = """
+import pathlib, sys
+from distlog.analysis.findings.check import Stage
+from distlog.analysis.findings.finding import verdict
+from distlog.node import live_console, process
+
+process.prepare_for_many_nodes()
+print(verdict(live_console._findings(pathlib.Path(sys.argv[1]), 0, Stage.FAILURE)))
+"""
 
 
 def report(what, value, *, at_most=None, at_least=None, detail=""):
@@ -45,6 +55,15 @@ def run(*command, output=os.devnull, code=0, **variables):
     if process.returncode != code:
         raise RuntimeError(f"{command} exited with {process.returncode}")
     return time.perf_counter() - start, usage.ru_maxrss / 1000
+
+
+def report_cpu(what, at_most, *command, code=0):
+    """Reports a command's CPU time and peak memory, and returns what it printed."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    _, peak = run(*command, output="said.txt", code=code)
+    used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    report(f"{what}, CPU s", used, at_most=at_most, detail=f"{peak:.0f} MB")
+    return Path("said.txt").read_text()
 
 
 def python(code, **variables):

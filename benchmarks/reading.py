@@ -5,27 +5,17 @@ BENCH_NODES sets another number of nodes, from 2 up.
 
 import math
 import os
-import resource
 import sys
 import time
 from pathlib import Path
 
 from benchmarks.large_job import RANKS_A_NODE, Node, Template
-from benchmarks.measuring import BIN, report, run
+from benchmarks.measuring import BIN, LIVE_VERDICT, report_cpu
 from benchmarks.scale import check_verdict, record_real_job
 from distlog.node.process import prepare_for_many_nodes
 from distlog.store import layout
 
 RANKS = int(os.environ.get("BENCH_NODES", 256)) * RANKS_A_NODE
-LIVE_VERDICT = """
-import pathlib, sys
-from distlog.analysis.findings.check import Stage
-from distlog.analysis.findings.finding import verdict
-from distlog.node import live_console, process
-
-process.prepare_for_many_nodes()
-print(verdict(live_console._findings(pathlib.Path(sys.argv[1]), 0, Stage.FAILURE)))
-"""
 
 
 def write(template, path):
@@ -40,11 +30,7 @@ def write(template, path):
 
 
 def measure(what, at_most, *command, code=0):
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    _, peak = run(*command, output="said.txt", code=code)
-    used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-    report(f"{RANKS:,} ranks: {what}, CPU s", used, at_most=at_most, detail=f"{peak:.0f} MB")
-    return Path("said.txt").read_text()
+    return report_cpu(f"{RANKS:,} ranks: {what}", at_most, *command, code=code)
 
 
 def main(real):

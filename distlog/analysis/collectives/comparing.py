@@ -34,6 +34,8 @@ class Clash(NamedTuple):
 def first_clash(group: GroupCalls, only_certain: bool) -> Clash | None:
     if group.is_creation or len(group.calls) < 2:
         return None
+    if group.is_pair and not _has_unequal_sizes(group):
+        return None
     for position in _doubtful_positions(group):
         calls = group.at(position)
         if len(calls) > 1 and (clash := _clash(group, position, calls)):
@@ -41,6 +43,13 @@ def first_clash(group: GroupCalls, only_certain: bool) -> Clash | None:
             if clash.is_certain or not only_certain:
                 return clash
     return None
+
+
+def _has_unequal_sizes(pair: GroupCalls) -> bool:
+    """Rules out most pairs in one pass. A pipeline has two for each of its ranks."""
+    calls = (call for of_rank in pair.calls.values() for call in of_rank.values())
+    sizes = {(call.position, call.values) for call in calls if call.values >= 0}
+    return len(sizes) > len(dict(sizes))
 
 
 def _doubtful_positions(group: GroupCalls) -> list[int]:
