@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from distlog.analysis.collectives import comparing
 from distlog.analysis.collectives.ledgers import GroupCalls
 from distlog.analysis.collectives.rank_calls import Call
-from distlog.events.collectives import CallSite, Group
+from distlog.events.collectives import PAIR, CallSite, Group
 
 SITES = st.builds(
     CallSite,
@@ -38,3 +38,17 @@ def test_one_ranks_call_differs_in_one_part(usual, changed, data):
     thorough = comparing._clash(group, 1, group.at(1))
     found = comparing.first_clash(group, only_certain=False)
     assert (found and found.sides) == (thorough and thorough.sides)
+
+
+def test_a_send_and_its_receive_clash_where_both_sizes_are_known_and_differ():
+    def calls(op, sizes):
+        made = CallSite(number=0, group=0, op=op)
+        return {at: Call(at, 0, made, 0, 0.0, [size], size) for at, size in enumerate(sizes, 1)}
+
+    def clash(sent, received):
+        event = Group(number=0, name="0", ranks="0-1", backend="gloo", holds=PAIR, sender=0)
+        pair = GroupCalls(event, [0, 1], calls={0: calls("send", sent), 1: calls("recv", received)})
+        return comparing.first_clash(pair, only_certain=False)
+
+    assert clash([4, 8, 2], [4, -1]) is None
+    assert clash([4, 8, 2], [4, 8, 3]).position == 3
