@@ -190,7 +190,7 @@ def _print_periods(record: Record, found: Split) -> None:
 def _print_lines(found: Split, everything: bool) -> None:
     least_ms = 0 if everything else sum(found.spent_ms.values()) / 200
     if lines := [line for line in found.lines if line.ms > least_ms]:
-        terminal.heading("Outside the model, from looks at the stack")
+        terminal.heading("Outside the model, from stack samples")
         rows = [[line.line, line.part, span(line.ms), format_ranks(line.ranks)] for line in lines]
         terminal.table(
             ["line", "part", "time", "ranks"], rows, None if everything else _SHOWN_LINES

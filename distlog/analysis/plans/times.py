@@ -85,7 +85,7 @@ def add(record: Record, sourced: SourcedPlan) -> dict[int, _Terms]:
 def _waits(record: Record, attempt: int) -> tuple[float, float, float]:
     """Returns the largest shares of waiting for a CPU and for data, and the least own step."""
     query = f"""SELECT max(for_cpu), max(for_data), min(step_ms * (1 - for_cpu)) FROM (
-        SELECT least(sum(cpu_wait_ms) / sum(total_ms), 1) AS for_cpu,
+        SELECT sum(cpu_wait_ms) / sum(stepping_ms) AS for_cpu,
             sum(data_ms) / sum(stepping_ms) AS for_data, sum(stepping_ms) / sum(steps) AS step_ms
         FROM times WHERE attempt = {attempt} AND is_steady GROUP BY rank
         HAVING sum(stepping_ms) > 0 AND sum(steps) > 0) HAVING count(*) > 0"""

@@ -52,10 +52,12 @@ class Speed(msgspec.Struct, kw_only=True):
         takes = f"{abs(self.slower_by):.1%} {amount} time"
         if self.slower_by >= 1:
             takes = f"{1 + self.slower_by:,.1f} times as long"
-        verdict = "within" if self.is_within_noise else "beyond"
+        verdict, side = f"On average, {second_run} is {way}", "beyond"
+        if self.is_within_noise:
+            verdict, side = f"{second_run} is not measurably {way}", "within"
         return (
-            f"On average, {second_run} is {way}: each {self.per} takes {takes}, which is"
-            f" {verdict} the runs' own noise of {self.noise:.1%}."
+            f"{verdict[0].upper()}{verdict[1:]}: each {self.per} takes {takes}, which is {side} the"
+            f" runs' own noise of {self.noise:.1%}."
         )
 
 

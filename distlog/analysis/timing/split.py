@@ -29,6 +29,7 @@ PAUSES = (STARTUP, "evaluation", "checkpoint", "compile")  # the parts that are 
 SHOWN_PARTS = (STARTUP, "data", "communication", "compute", *PAUSES[1:], "other")
 Spent = dict[str, float]  # ms, by the names in SHOWN_PARTS
 _TAIL = 0.95
+_LIKE_THE_SLOWEST = 0.1  # in a mean, ranks that spend less at a line would hide the slow ones
 
 
 class RankTime(msgspec.Struct, kw_only=True):
@@ -58,7 +59,7 @@ class Period(msgspec.Struct, kw_only=True):
 class CodeLine(msgspec.Struct, kw_only=True):
     line: str
     part: str
-    ranks: list[int]  # on which it was seen
+    ranks: list[int]  # on which it took long
     ms: float  # the mean of those
 
 
@@ -240,8 +241,10 @@ def _ranks(record: Record, attempt: int, ended: Mapping[int, Ending]) -> list[Ra
 def _lines(record: Record, attempt: int) -> list[CodeLine]:
     """Returns the lines outside the model, the costliest first."""
     query = f"""SELECT line, told, list(rank ORDER BY rank), avg(ms) AS mean_ms
-        FROM ({lines_query(attempt, "NOT is_startup")}) WHERE told IN {DATA, OTHER}
-        GROUP BY line, told ORDER BY mean_ms DESC, line, told"""
+        FROM (
+            FROM ({lines_query(attempt, "NOT is_startup")}) WHERE told IN {DATA, OTHER}
+            QUALIFY ms >= {_LIKE_THE_SLOWEST} * max(ms) OVER (PARTITION BY line, told)
+        ) GROUP BY line, told ORDER BY mean_ms DESC, line, told"""
     return [
         CodeLine(line=line, part=PARTS[part], ranks=ranks, ms=ms)
         for line, part, ranks, ms in record.select(TIMES, query)

@@ -107,7 +107,7 @@ CHECK = Check(
         "crash": Scope(
             (facts.exceptions, facts.endings), "no rank raised an error or exited with one"
         ),
-        "killed": Scope((facts.endings,), "no rank ended by a signal"),
+        "killed": Scope((facts.endings,), "no signal ended a rank before the job had failed"),
         "hang": Scope((facts.stack_samples, facts.endings), "no rank stopped making progress"),
         "no_plan": Scope((facts.planner_calls,), "the planner found a plan"),
     },

@@ -5,6 +5,7 @@ of reinforcement learning. So a rise is a warning only with a cause, or where it
 any of those. Other large rises are notes.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -119,6 +120,9 @@ def _finding(divergence: Divergence) -> Finding:
 
 
 def _compared(record: Record) -> str:
+    last = losses(record, record.manifest.attempts[-1].number)
+    if not all(math.isfinite(loss.last) for loss in last):
+        return "the loss did not rise for good while it was still finite"
     return f"the loss did not rise for good, in {counts.loss_steps(record)}"
 
 

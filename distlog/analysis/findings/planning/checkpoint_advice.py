@@ -11,8 +11,8 @@ _ON_LOOKUPS = ("imbalance", "pooling_mismatch")
 _ON_PLANNER_INPUTS = ("memory_underestimated", "topology_mismatch", "unused_constraint")
 _ON_TABLE_SIZES = ("table_size", "zch_overflow")
 _REPLAN = (
-    "`distlog replan --observed --save FILE` keeps to plans under which they load, and says what"
-    " --fresh would gain."
+    "`distlog replan --observed --save FILE` finds a plan under which the checkpoints still load,"
+    " and says what --fresh would gain."
 )
 
 
@@ -38,7 +38,7 @@ def _advice(finding: Finding, saved: Checkpoints) -> str:
     if skew and skew.uneven and finding.code == "imbalance":
         rule = f"Hashing would spread the ids, but part them from their trained rows. {rule}"
     if saved.sourced.call:  # constraints that are written by hand can move any other table too
-        return f"{rule} {_REPLAN}"
+        return f"{_REPLAN} {rule}"
     needs_cut = skew and any(saved.cutting_obstacle(split.table) for split in skew.splits)
     if saved.is_per_rank or needs_cut or (skew and skew.uneven):
         return f"{rule} `distlog replan --observed` says what --fresh would gain."

@@ -33,6 +33,7 @@ def notes(record: Record) -> Iterator[Finding]:
     ranks = {one.rank for one in waits if one.thread_ms + one.workers_ms >= like_it_ms}
     hosts = [host for host, there in attempt.hosts.items() if ranks.intersection(there)]
     who, waited_ms = name_ranks(ranks), max(worst.thread_ms, worst.workers_ms)
+    waited_ms = min(waited_ms, worst.stepping_ms)  # workers also wait between the steps
     if worst.workers_ms > worst.thread_ms:
         who = f"the DataLoader workers of {who}"
     yield Finding(
