@@ -35,7 +35,7 @@ def test_a_run_is_opened_once_and_again_when_it_or_distlog_has_changed(opened, m
     assert ask(query) == ask(query) == [("succeeded", 1)] and len(opened) == 1
     made.restart().raises(0, "bad batch").ends()
     assert ask(query) == ask(query) == [("failed", 2)] and len(opened) == 2
-    monkeypatch.setattr(cache, "_code", lambda: b"another version")
+    monkeypatch.setattr(cache, "code_digest", lambda: b"another version")
     assert ask(query) == [("failed", 2)] and len(opened) == 3
 
 
