@@ -89,7 +89,7 @@ def note_load(path: str, loaded: object, keys: Any = None) -> None:
     if _looks.loads > _MAX_LOADS:
         return
     event = LoadedTensors(path=path, tensors=[], is_only_tensors=is_only_tensors)
-    event.is_cut, is_recorded_rank = is_cut or is_last, _is_recorded_rank()
+    event.is_cut, is_recorded_rank = is_cut or is_last, sampling.is_recorded_rank()
 
     def record(found: list[list[Fingerprint]]) -> None:
         [event.tensors] = found
@@ -105,17 +105,13 @@ def look_at_next_step() -> None:
     active().steps.at_next_step.add(_at_step)
 
 
-def _is_recorded_rank() -> bool:
-    return (active().where().rank or 0) < sampling.RECORDED_REPLICAS
-
-
 def _note_keys(result: Any, module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
     missing, unexpected = result
     is_wanted = _looks.passes_at_load is not None and len(_looks.unmatched) < _MAX_LOADS
     tried = _looks.unmatched.get(id(module))
     if tried and tried.unexpected == tried.given and len(unexpected) < len(state_dict):
         del _looks.unmatched[id(module)]  # the script has tried again with other keys
-    if missing and unexpected and is_wanted and _is_recorded_rank():
+    if missing and unexpected and is_wanted and sampling.is_recorded_rank():
         event = UnmatchedKeys(
             given=len(state_dict),
             unexpected=len(unexpected),
@@ -151,7 +147,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
 
 def _record(op: str, step: int | None, with_buffers: bool = True, with_tables: bool = True) -> None:
     kind = TrainingState if _looks.saves <= _ESSENTIAL_SAVES else FrequentState
-    event, is_recorded_rank = kind(op=op), _is_recorded_rank()
+    event, is_recorded_rank = kind(op=op), sampling.is_recorded_rank()
     for keys in _looks.unmatched.values():
         active().observe(keys)
     _looks.unmatched.clear()

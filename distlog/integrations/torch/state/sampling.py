@@ -13,7 +13,7 @@ from distlog.events.resuming import Fingerprint, sampled_rows
 from distlog.integrations.torch import checksums, holdings
 from distlog.recording.recorder import active
 
-RECORDED_REPLICAS = 8  # the first ranks stand for all, which keeps a large job's record small
+_RECORDED_REPLICAS = 8  # the first ranks stand for all, which keeps a large job's record small
 _TENSORS_A_CALL = 512  # `checksums.take` would thin out the samples of more
 
 
@@ -28,6 +28,10 @@ class Held(NamedTuple):
 class _Sample(NamedTuple):
     fingerprint: Fingerprint  # without its figures
     values: Any
+
+
+def is_recorded_rank() -> bool:
+    return (active().where().rank or 0) < _RECORDED_REPLICAS
 
 
 def take(groups: list[list[Held]], use: Callable[[list[list[Fingerprint]]], None]) -> None:
@@ -58,7 +62,7 @@ def _samples(held: Held) -> Iterator[_Sample]:
             yield from _of_shard(held.name, shard.tensor, shape, shard.metadata.shard_offsets)
     elif holdings.is_distributed(tensor):
         yield from _of_distributed(held.name, tensor, own)
-    elif (place.rank or 0) >= RECORDED_REPLICAS:
+    elif not is_recorded_rank():
         return
     elif held.holder is None:
         yield from _of_unplaced(held.name, tensor, own)
@@ -70,7 +74,6 @@ def _samples(held: Held) -> Iterator[_Sample]:
 
 def _of_distributed(name: str, tensor: Any, own: str) -> Iterator[_Sample]:
     mesh, local = tensor.device_mesh, tensor._local_tensor
-    is_early_rank = (active().where().rank or 0) < RECORDED_REPLICAS
     if holdings.is_a(local, "LocalShardsWrapper"):  # TorchRec's
         for shard, offsets in zip(local.local_shards(), local.local_offsets(), strict=True):
             yield from _of_shard(name, shard, tensor.shape, offsets)
@@ -86,11 +89,11 @@ def _of_distributed(name: str, tensor: Any, own: str) -> Iterator[_Sample]:
         elif not placement.is_replicate():
             sizes = [-1]
             break
-        elif coordinate and not is_early_rank:
+        elif coordinate and not is_recorded_rank():
             return
     if sizes == list(local.shape):
         yield from _of_shard(name, local, tensor.shape, offsets)
-    elif is_early_rank:
+    elif is_recorded_rank():
         yield from _of_unplaced(name, local, f"{own} in {list(mesh.shape)}")
 
 
