@@ -8,7 +8,7 @@ from torchrec import (
     EmbeddingConfig,
     KeyedJaggedTensor,
 )
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import DistributedModelParallel, model_parallel
 from torchrec.distributed import sharding_plan as by_hand
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.types import ShardingPlan
@@ -63,3 +63,20 @@ def planned(model, world_size=2, **constraints):
         constraints=table_wise | constraints,
     )
     return planner.collective_plan(model)
+
+
+def collection_on_cpu():
+    """Returns a class. It is made late, since an old TorchRec has no DMPCollection."""
+
+    class BackOnCpu(DistributedModelParallel):
+        def __init__(self, module, env, device, *rest):
+            super().__init__(module, env, CPU, *rest)
+
+    class Collection(model_parallel.DMPCollection, BackOnCpu):
+        """DMPCollection asserts a GPU in its first line, and needs none."""
+
+        def _create_process_groups(self, *args, **kwargs):
+            self._device = CPU
+            return super()._create_process_groups(*args, **kwargs)
+
+    return Collection

@@ -81,15 +81,20 @@ def test_fine_tuning_and_evaluation_are_no_resumes():
     assert audit(run_ranks(evaluate, 1)) == "needless: the job did not train after its load"
 
 
+def model_and_adam(resumes):
+    model = DDP(Net())
+    optimizer = torch.optim.Adam(model.parameters())
+    if resumes:
+        saved = torch.load("last.pt")
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+    return model, optimizer
+
+
 def test_an_averaged_copy_and_the_best_weights_at_the_end_are_no_faults():
     def averaged(resumes):
         def run():
-            model = DDP(Net())
-            optimizer = torch.optim.Adam(model.parameters())
-            if resumes:
-                saved = torch.load("last.pt")
-                model.load_state_dict(saved["model"])
-                optimizer.load_state_dict(saved["optimizer"])
+            model, optimizer = model_and_adam(resumes)
             first = copy.deepcopy(model.state_dict())
             train(model, batches(6, part=resumes), optimizer)
             mean = {name: (first[name] + now) / 2 for name, now in model.state_dict().items()}
@@ -108,12 +113,7 @@ def test_an_averaged_copy_and_the_best_weights_at_the_end_are_no_faults():
 def test_a_fixed_order_of_data_may_begin_again_only_at_the_end_of_an_epoch(steps):
     def epoch(resumes):
         def run():
-            model = DDP(Net())
-            optimizer = torch.optim.Adam(model.parameters())
-            if resumes:
-                saved = torch.load("last.pt")
-                model.load_state_dict(saved["model"])
-                optimizer.load_state_dict(saved["optimizer"])
+            model, optimizer = model_and_adam(resumes)
             loader = DataLoader(TensorDataset(*samples(20 * BATCH, 0)), BATCH)
             train(model, (batch for _, batch in zip(range(steps), loader, strict=False)), optimizer)
             if not resumes:

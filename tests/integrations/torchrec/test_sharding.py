@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launching import alarms
+from small_model import collection_on_cpu
 from torch import nn
 from torchrec import (
     EmbeddingBagCollection,
@@ -13,7 +14,7 @@ from torchrec import (
     EmbeddingCollection,
     EmbeddingConfig,
 )
-from torchrec.distributed import DistributedModelParallel, model_parallel
+from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.shard import shard, shard_modules
 from torchrec.distributed.sharding_plan import (
@@ -150,20 +151,11 @@ def test_a_subgroup_s_plan_is_given_in_global_ranks():
 
 @needs("torchrec", "1.3", "DMPCollection on CPU")
 def test_dmp_collection_s_replica_groups_make_one_plan():
-    class BackOnCpu(DistributedModelParallel):
-        def __init__(self, module, env, device, *rest):
-            super().__init__(module, env, CPU, *rest)
-
-    class Collection(model_parallel.DMPCollection, BackOnCpu):
-        """DMPCollection asserts a GPU in its first line, and needs none to shard."""
-
-        def _create_process_groups(self, *args, **kwargs):
-            self._device = CPU
-            return super()._create_process_groups(*args, **kwargs)
+    collection = collection_on_cpu()
 
     def job():
         module, gpu = model(), types.SimpleNamespace(type="cuda")
-        Collection(module, gpu, crossed(module), 4, 2, dist.group.WORLD)
+        collection(module, gpu, crossed(module), 4, 2, dist.group.WORLD)
 
     run = run_ranks(job, 4)
     [plan] = run.plans

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launching import alarms, cli, cli_json
+from small_model import collection_on_cpu
 from torch import nn
 from torch.distributed import _remote_device
 from torchrec import (
@@ -132,21 +133,12 @@ def test_lengths_that_are_filled_in_place_are_healthy():
 def replicated(steps, every=None, **options):
     """Two replicas of one rank each."""
 
-    class BackOnCpu(DistributedModelParallel):
-        def __init__(self, module, env, device, *rest):
-            super().__init__(module, env, CPU, *rest)
-
-    class Collection(model_parallel.DMPCollection, BackOnCpu):
-        """DMPCollection asserts a GPU in its first line, and needs none."""
-
-        def _create_process_groups(self, *args, **kwargs):
-            self._device = CPU
-            return super()._create_process_groups(*args, **kwargs)
+    collection = collection_on_cpu()
 
     def job():
         model_parallel._remote_device = lambda name: _remote_device(name.split("/")[0] + "/cpu")
         model, gpu = Model(), types.SimpleNamespace(type="cuda")
-        model = Collection(model, gpu, plan_for(model, 1), 2, 1, dist.group.WORLD, **options)
+        model = collection(model, gpu, plan_for(model, 1), 2, 1, dist.group.WORLD, **options)
         train(
             model, steps, after_step=lambda step: every and (step + 1) % every == 0 and model.sync()
         )
