@@ -1,5 +1,6 @@
 """These events show whether a model learns: they describe its weights, optimizers and batches."""
 
+from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
 from distlog.events.codec import Payload
@@ -66,6 +67,12 @@ class Checksums(Payload, kw_only=True):
     in_idle_optimizer: list[int] = []  # only optimizers that have made no step hold them
     is_wrapper_called: bool = True
 
+    def fits(self, described: CheckedWeights) -> bool:
+        return len(self.sums) == len(self.norms) == len(described.weights)
+
+    def figures(self) -> Iterable[tuple[int, float, float]]:
+        return zip(range(len(self.sums)), self.sums, self.norms, strict=True)
+
 
 class SpotCheck(Payload, kw_only=True):
     """Holds the checksums of a few replicated weights, where full ones lie minutes apart."""
@@ -75,6 +82,12 @@ class SpotCheck(Payload, kw_only=True):
     model: int
     updates: int
     weights: list[tuple[int, float, float]]  # a place in `CheckedWeights`, the sum and the norm
+
+    def fits(self, described: CheckedWeights) -> bool:
+        return all(0 <= place < len(described.weights) for place, _, _ in self.weights)
+
+    def figures(self) -> Iterable[tuple[int, float, float]]:
+        return self.weights
 
 
 class Batch(Payload, kw_only=True):

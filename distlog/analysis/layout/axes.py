@@ -117,7 +117,7 @@ def _sizes(view: RankLayout, world_size: int) -> dict[str, int]:
 def _has_whole_copies(record: Record, attempt: int, world_size: int) -> bool:
     """All ranks had the very same weights, as where a script averages gradients by hand."""
     checks = next(by_updates(record, attempt, 0), {})
-    figures = {tuple(check.sums.sums) for check in checks.values()}
+    figures = {tuple(total for _, total, _ in one.sums.figures()) for one in checks.values()}
     return len(checks) == world_size and len(figures) == 1
 
 

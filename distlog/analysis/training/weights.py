@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,6 +18,14 @@ class WeightCheck(NamedTuple):
     step: int
     of: CheckedWeights
     sums: Checksums
+
+
+class AnyCheck(NamedTuple):
+    """A check of all the weights or of a few."""
+
+    step: int
+    of: CheckedWeights
+    sums: Checksums | SpotCheck
 
 
 class WeightHistory(NamedTuple):
@@ -92,44 +100,26 @@ def _history(ranks: list[int], checks: list[WeightCheck]) -> WeightHistory:
     )
 
 
-def by_updates(record: Record, attempt: int, model: int) -> Iterator[dict[int, WeightCheck]]:
+def by_updates(
+    record: Record,
+    attempt: int,
+    model: int,
+    kind: type[Checksums | SpotCheck] = Checksums,
+    after_step: int | None = None,
+) -> Iterator[dict[int, AnyCheck]]:
     """Yields each rank's first check after each number of updates, in order."""
-    events = record.rows.typed(Checksums, where=_of_model(attempt, model), order=_BY_UPDATES)
-    return _by_rank(record, events)
-
-
-def spot_checks(
-    record: Record, attempt: int, model: int, after_step: int
-) -> Iterator[dict[int, WeightCheck]]:
-    """Yields them as checks of all weights, in which the weights that were left out are 0."""
-
-    def filled_in(event: Typed[SpotCheck]) -> Typed[Checksums]:
-        described = _described(record, event.attempt, model, event.ranks[0], event.step)
-        size = len(described.weights) if described else 0
-        figures = {place: (total, norm) for place, total, norm in event.data.weights}
-        sums, norms = ([figures.get(at, (0, 0))[part] for at in range(size)] for part in (0, 1))
-        data = Checksums(model=model, updates=event.data.updates, sums=sums, norms=norms)
-        return Typed(event.time, event.attempt, event.ranks, event.step, data)
-
-    if SpotCheck.kind in record.kinds:
-        where = f"{_of_model(attempt, model)} AND step > {after_step}"
-        events = record.rows.typed(SpotCheck, where=where, order=_BY_UPDATES)
-        yield from _by_rank(record, map(filled_in, events))
-
-
-def _of_model(attempt: int, model: int) -> str:
-    return f"attempt = {attempt} AND TRY_CAST(data ->> 'model' AS BIGINT) = {model}"
-
-
-def _by_rank(
-    record: Record, events: Iterator[Typed[Checksums]]
-) -> Iterator[dict[int, WeightCheck]]:
+    if kind.kind not in record.kinds:
+        return
+    where = f"attempt = {attempt} AND TRY_CAST(data ->> 'model' AS BIGINT) = {model}"
+    if after_step is not None:
+        where += f" AND step > {after_step}"
+    events = record.rows.typed(kind, where=where, order=_BY_UPDATES)
     for _, at_once in itertools.groupby(events, lambda event: event.data.updates):
-        checks: dict[int, WeightCheck] = {}
+        checks: dict[int, AnyCheck] = {}
         for event in at_once:
             for rank in event.ranks:
-                if rank not in checks and (check := _named(record, event, rank)):
-                    checks[rank] = check
+                if rank not in checks and (described := _described(record, event, rank)):
+                    checks[rank] = AnyCheck(event.step or 0, described, event.data)
         yield checks
 
 
@@ -142,15 +132,14 @@ def _names(record: Record) -> dict[tuple[int, int, int], list[Typed[CheckedWeigh
     return found
 
 
-def _described(
-    record: Record, attempt: int, model: int, rank: int, step: int | None
-) -> CheckedWeights | None:
-    names = record.derived(_names)[attempt, model, rank]
-    return next((one.data for one in reversed(names) if (one.step or 0) <= (step or 0)), None)
+def _described(record: Record, event: Typed[Any], rank: int) -> CheckedWeights | None:
+    """Returns the weights that a check is of."""
+    names = record.derived(_names)[event.attempt, event.data.model, rank]
+    earlier = (one.data for one in reversed(names) if (one.step or 0) <= (event.step or 0))
+    latest = next(earlier, None)
+    return latest if latest and event.data.fits(latest) else None
 
 
 def _named(record: Record, event: Typed[Checksums], rank: int) -> WeightCheck | None:
-    latest = _described(record, event.attempt, event.data.model, rank, event.step)
-    if latest and len(latest.weights) == len(event.data.sums):
-        return WeightCheck(event.step or 0, latest, event.data)
-    return None
+    described = _described(record, event, rank)
+    return WeightCheck(event.step or 0, described, event.data) if described else None

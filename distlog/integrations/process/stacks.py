@@ -5,6 +5,7 @@ import re
 import sys
 import sysconfig
 import traceback
+import zlib
 from collections.abc import Iterable
 from types import FrameType
 
@@ -50,6 +51,16 @@ def own_line(frame: FrameType | None) -> str | None:
         return None
     code = frame.f_code
     return f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+
+
+def hash_of_lines(frame: FrameType) -> int:
+    """Hashes the lines of the frame's callers, alike in every process."""
+    lines = []
+    caller = frame.f_back
+    while caller:
+        lines.append((os.path.basename(caller.f_code.co_filename), caller.f_lineno))
+        caller = caller.f_back
+    return zlib.crc32(ascii(lines).encode())
 
 
 def main_frame() -> FrameType | None:

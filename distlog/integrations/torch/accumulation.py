@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from distlog.events.zeroing import ThrownAway
 from distlog.integrations.process import stacks
-from distlog.integrations.torch import backward, module_calls, optimizers, readback
+from distlog.integrations.torch import backward, module_calls, optimizers, probes
 from distlog.integrations.torch.tensors import leaves
-from distlog.integrations.torch.zeroing import head_of
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
@@ -38,8 +37,7 @@ class _Watch:
     def __init__(self) -> None:
         self.is_over = False
         self._optimizer: weakref.ref[Any] | None = None
-        # A weak reference to a weight would make `torch.utils.swap_tensors` refuse it.
-        self._place: int | None = None  # among the optimizer's weights, while one is followed
+        self._probe: probes.Probe | None = None
         self._passes: list[_Pass] = []
         self._followed_passes = 0
         self._passes_before = 0  # the job's, at the last update
@@ -54,9 +52,10 @@ class _Watch:
             return
         so_far = active().updates.passes
         with leaves.unseen():
-            if passes:
-                self._judge(type(optimizer).__name__, passes)
-            self._place = _pick(optimizer) if so_far - self._passes_before > 1 else None
+            if passes and self._probe:
+                self._judge(type(optimizer).__name__, passes, self._probe.gradient())
+            accumulates = so_far - self._passes_before > 1
+            self._probe = probes.pick(optimizer, _LEAST_VALUES) if accumulates else None
         self._passes_before = so_far
         self.is_over |= known.steps >= _UPDATES
 
@@ -64,23 +63,23 @@ class _Watch:
         self._passes = []
 
     def before_pass(self, tensors: Any) -> None:
-        if self.is_over or self._place is None or module_calls.is_tracing():
+        if self.is_over or not self._probe or module_calls.is_tracing():
             return
-        one = _Pass(_hash_of_lines(sys._getframe()), [], [], [])
+        one = _Pass(stacks.hash_of_lines(sys._getframe()), [], [], [])
         self._passes.append(one)
         self._site = stacks.own_line(sys._getframe())
         self._followed_passes += 1
         self.is_over = self._followed_passes > _MAX_PASSES
         with leaves.unseen():
-            _read(self._weight(), one.weight.extend)
-            _read(self._gradient(), one.before.extend)
+            probes.read(self._probe.weight(), one.weight.extend)
+            probes.read(self._probe.gradient(), one.before.extend)
 
     def after_pass(self, tensors: Any) -> None:
-        if self._passes and not self.is_over and not module_calls.is_tracing():
+        if self._passes and self._probe and not self.is_over and not module_calls.is_tracing():
             with leaves.unseen():
-                _read(self._gradient(), self._passes[-1].after.extend)
+                probes.read(self._probe.gradient(), self._passes[-1].after.extend)
 
-    def _judge(self, name: str, passes: list[_Pass]) -> None:
+    def _judge(self, name: str, passes: list[_Pass], gradient: Any) -> None:
         step, site = active().steps.number, self._site
 
         def use(applied: list[float]) -> None:
@@ -90,42 +89,7 @@ class _Watch:
             else:
                 self.is_over = True
 
-        _read(self._gradient(), use)
-
-    def _weight(self) -> Any:
-        optimizer = self._optimizer and self._optimizer()
-        weights = [] if optimizer is None else list(optimizers.weights_of(optimizer))
-        is_there = self._place is not None and self._place < len(weights)
-        return weights[self._place or 0] if is_there else None
-
-    def _gradient(self) -> Any:
-        return _gradient_of(self._weight())
-
-
-def _gradient_of(weight: Any) -> Any:
-    return weight.grad if weight is not None and weight.is_leaf else None
-
-
-def _pick(optimizer: Any) -> int | None:
-    """Picks the last weight that will do, since the first is often a sparsely used table."""
-    for place, weight in reversed(list(enumerate(optimizers.weights_of(optimizer)))):
-        gradient = _gradient_of(weight)
-        head = None if gradient is None else head_of(gradient)
-        if head is not None and head.numel() >= _LEAST_VALUES:
-            return place
-    return None
-
-
-def _read(tensor: Any, use: readback.Use) -> None:
-    if tensor is not None and (head := head_of(tensor)) is not None:
-        readback.later(head, use)
-
-
-def _hash_of_lines(frame: Any) -> int:
-    lines = []
-    while frame := frame.f_back:
-        lines.append((id(frame.f_code), frame.f_lineno))
-    return hash(tuple(lines))
+        probes.read(gradient, use)
 
 
 def _lost_passes(passes: list[_Pass], applied: list[float]) -> int:

@@ -4,10 +4,8 @@ A batch was for training if a backward pass or an update came before the job's n
 evaluation if only a model's call did. Batches that are fetched in a row share their fate.
 """
 
-import os
 import sys
 import weakref
-import zlib
 from time import perf_counter
 from typing import Any
 
@@ -53,7 +51,7 @@ class _Loop:
 class Pass:
     def __init__(self, iterator: Any, start_seconds: float = 0, is_reused: bool = False) -> None:
         # A frame in a variable of its own would be a cycle, and keep the iterator's workers alive.
-        key, stack = id(iterator), _hash_of_stack(sys._getframe())
+        key, stack = id(iterator), stacks.hash_of_lines(sys._getframe())
         is_counted_apart = stack in state.loops or len(state.loops) < _MAX_LOOPS
         self._loop = state.loops.setdefault(stack if is_counted_apart else 0, _Loop())
         self.dataset = _dataset_of(iterator)
@@ -273,13 +271,6 @@ def _length(iterator: Any) -> int | None:
         if not owner.startswith("torch.utils.data."):
             return None
     return len(batches)
-
-
-def _hash_of_stack(frame: Any) -> int:
-    lines = []
-    while frame := frame.f_back:
-        lines.append((os.path.basename(frame.f_code.co_filename), frame.f_lineno))
-    return zlib.crc32(ascii(lines).encode())
 
 
 INTEGRATION = Integration("torch.passes", {"torch.utils.data.dataloader": _attach})

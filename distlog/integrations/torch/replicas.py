@@ -11,7 +11,7 @@ from typing import Any
 
 from distlog.events.ranks import encode_ranks
 from distlog.events.setup import BUFFER, FROZEN, TRAINED, Replica, UnusedParameters, Weight
-from distlog.integrations.torch import fsdp
+from distlog.integrations.torch import fsdp, holdings
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, subscribe, wrap
@@ -47,7 +47,7 @@ def _see_ddp(result: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
         buffers = ddp.module.named_buffers() if ddp.broadcast_buffers else ()
         tensors = [*ddp.module.named_parameters(), *buffers]
         shared = [pair for pair in tensors if pair[0] not in ddp.parameters_to_ignore]
-        _record("DistributedDataParallel", _ranks_of(ddp.process_group), shared)
+        _record("DistributedDataParallel", holdings.ranks_of(ddp.process_group), shared)
 
 
 @guarded
@@ -57,7 +57,7 @@ def _see_fsdp(arguments: dict[str, Any]) -> None:
         return
     mesh, groups = arguments.get("device_mesh"), arguments.get("process_group")
     group = groups[0] if isinstance(groups, tuple) else groups
-    ranks = mesh.mesh.flatten().tolist() if mesh is not None else _ranks_of(group)
+    ranks = mesh.mesh.flatten().tolist() if mesh is not None else holdings.ranks_of(group)
     named = arguments["module"].named_parameters()
     whole = [pair for pair in named if not getattr(pair[1], "_fsdp_flattened", False)]
     _record("FullyShardedDataParallel", ranks, whole)
@@ -71,11 +71,6 @@ def _see_fully_shard(state: Any, *args: Any, **kwargs: Any) -> None:
             mesh = sharded[0][1].device_mesh
             alike = [pair for pair in sharded if pair[1].device_mesh == mesh]
             _record("fully_shard", mesh.mesh.flatten().tolist(), alike)
-
-
-def _ranks_of(group: Any) -> list[int]:
-    c10d = sys.modules["torch.distributed.distributed_c10d"]
-    return list(c10d._world.pg_group_ranks.get(group or c10d._world.default_pg, ()))
 
 
 def _record(wrapper: str, ranks: list[int], tensors: Iterable[tuple[str, Any]]) -> None:

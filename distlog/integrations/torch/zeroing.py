@@ -6,17 +6,15 @@ that, so a healthy job pays for it once.
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from distlog.events.zeroing import Zeroing
-from distlog.integrations.torch import backward, holdings, module_calls, optimizers, readback
+from distlog.integrations.torch import backward, module_calls, optimizers, probes
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
-_VALUES = 64
 _MAX_OPTIMIZERS = 16
 _MAX_PASSES = 1024  # an optimizer that waits longer for its next update is no longer in use
 
@@ -25,31 +23,23 @@ class _Watch:
     """Follows one optimizer. On a GPU the values arrive late, but in their order."""
 
     def __init__(self, optimizer: Any, number: int) -> None:
-        self._optimizer, self._number = weakref.ref(optimizer), number
-        self._name = type(optimizer).__name__
+        self._name, self._number = type(optimizer).__name__, number
         self.is_over = False
-        # A weak reference to a weight would make `torch.utils.swap_tensors` refuse it.
-        self._place: tuple[int, int] | None = None  # in `param_groups`, while one is followed
+        self._probe: probes.Probe | None = None
         self._identity = self._passes = 0
         self._values: list[float] = []
         self._was_filled = self._has_grown = self._is_handled = False
 
-    def start(self) -> None:
-        """Picks the last weight with a gradient, since the first is often a sparsely used table."""
-        groups = getattr(self._optimizer(), "param_groups", [])
-        for group in reversed(range(len(groups))):
-            for place in reversed(range(len(groups[group]["params"]))):
-                self._place = group, place
-                if (gradient := self._gradient()) is not None and head_of(gradient) is not None:
-                    self._identity, self._passes = gradient._cdata, 0
-                    _following.append(self)
-                    self._read(self._see_update)
-                    return
-        self._place = None
+    def start(self, optimizer: Any) -> None:
+        self._probe = probes.pick(optimizer)
+        if self._probe:
+            self._identity, self._passes = self._probe.gradient()._cdata, 0
+            _following.append(self)
+            self._read(self._see_update)
 
     def before_pass(self) -> None:
         self._passes += 1
-        if self._passes > _MAX_PASSES or self._optimizer() is None:
+        if self._passes > _MAX_PASSES or not self._probe or self._probe.optimizer() is None:
             self._stop()
         else:
             self._read(self._see_before_pass)
@@ -58,29 +48,19 @@ class _Watch:
         self._read(self._see_after_pass)
 
     def finish(self) -> None:
-        if self._place is not None:
+        if self._probe:
             self._read(functools.partial(self._see_next_update, active().steps.number))
             self._stop()
 
     def _stop(self) -> None:
-        if self._place is not None:
-            self._place = None
+        if self._probe:
+            self._probe = None
             _following.remove(self)
 
-    def _gradient(self) -> Any:
-        groups = getattr(self._optimizer(), "param_groups", [])
-        group, place = self._place or (len(groups), 0)
-        if group >= len(groups) or place >= len(groups[group]["params"]):
-            return None
-        weight = groups[group]["params"][place]
-        return weight.grad if weight.is_leaf else None
-
     def _read(self, use: Callable[[list[float]], None]) -> None:
-        gradient = self._gradient()
+        gradient = self._probe.gradient() if self._probe else None
         is_same = gradient is not None and gradient._cdata == self._identity
-        if is_same and not self.is_over and (head := head_of(gradient)) is not None:
-            readback.later(head, use)
-        else:
+        if self.is_over or not is_same or not probes.read(gradient, use):
             self._end(active().steps.number)
             self._stop()
 
@@ -116,16 +96,6 @@ _watches: dict[optimizers.Known, _Watch] = {}
 _following: list[_Watch] = []
 
 
-def head_of(gradient: Any) -> Any:
-    """Returns a view of the first values that this rank holds, or None if there is none."""
-    local = holdings.local(gradient)
-    if local is None or not local.numel():
-        return None
-    if not local.is_contiguous():  # as in channels-last; one value needs no kernel either
-        return local.as_strided((1,), (1,))
-    return local.view(-1)[:_VALUES]
-
-
 def _attach(autograd: Any) -> None:
     optimizers.before_step.append(_before_update)
     backward.before.append(_before_pass)
@@ -142,7 +112,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
         with leaves.unseen():
             watch.finish()
             if not watch.is_over and active().steps.is_due(known.steps):
-                watch.start()
+                watch.start(optimizer)
 
 
 def _before_pass(tensors: Any) -> None:

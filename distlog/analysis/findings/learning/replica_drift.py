@@ -11,11 +11,11 @@ from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.learning.drift_causes import drift_cause
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
-from distlog.analysis.training.weights import WeightCheck, by_updates, histories, spot_checks
+from distlog.analysis.training.weights import AnyCheck, by_updates, histories
 from distlog.analysis.wording import count, listing
 from distlog.events.collectives import CallSite
 from distlog.events.layout import UNKNOWN
-from distlog.events.learning import BufferSums, CheckedWeights
+from distlog.events.learning import BufferSums, CheckedWeights, Checksums, SpotCheck
 from distlog.events.ranks import name_ranks
 
 # Of a weight's norm. Other hardware may round an update otherwise, which is far less than this.
@@ -38,7 +38,7 @@ class _Comparison(NamedTuple):
     is_wrapper_called: bool
     differing: int  # weights
     first: _Difference | None
-    is_spot_check: bool = False
+    is_spot_check: bool
 
 
 def find(record: Record) -> Iterator[Finding]:
@@ -118,13 +118,13 @@ def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:
         compared = list(filter(None, map(_compare, by_updates(record, attempt, model))))
         if compared and not compared[-1].differing:
             # A spot check can show that the replicas have parted since, not that they are equal.
-            later = map(_compare, spot_checks(record, attempt, model, compared[-1].step))
-            compared += [one._replace(is_spot_check=True) for one in later if one and one.differing]
+            later = map(_compare, by_updates(record, attempt, model, SpotCheck, compared[-1].step))
+            compared += [one for one in later if one and one.differing]
         models.append((attempt, [one for one in compared if one.step < end]))
     return models
 
 
-def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
+def _compare(checks: dict[int, AnyCheck]) -> _Comparison | None:
     """Returns None where no two of these ranks hold replicas."""
     # Ranks with the very same checksums are many, and are compared as one.
     alike = collections.defaultdict(list)
@@ -134,7 +134,8 @@ def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
     held = collections.defaultdict(list)
     for ranks in alike.values():
         _, of, sums = checks[ranks[0]]
-        for weight, total, norm in zip(of.weights, sums.sums, sums.norms, strict=True):
+        for place, total, norm in sums.figures():
+            weight = of.weights[place]
             if weight.group >= 0:
                 held[weight.name, of.groups[weight.group]].append((total, norm, ranks))
     if not any(sum(len(ranks) for *_, ranks in figures) > 1 for figures in held.values()):
@@ -145,12 +146,14 @@ def _compare(checks: dict[int, WeightCheck]) -> _Comparison | None:
         if figures[1:]
     )
     differences = [one for one in found if len(one.sides) > 1]
+    full = [check.sums for check in checks.values() if isinstance(check.sums, Checksums)]
     return _Comparison(
         step=min(check.step for check in checks.values()),
         weights=checks[min(checks)].of,
-        is_wrapper_called=any(check.sums.is_wrapper_called for check in checks.values()),
+        is_wrapper_called=not full or any(sums.is_wrapper_called for sums in full),
         differing=len(differences),
         first=differences[0] if differences else None,
+        is_spot_check=not full,
     )
 
 
