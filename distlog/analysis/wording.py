@@ -30,7 +30,9 @@ def agreeing(ranks: Iterable[int], of_one: str, of_several: str) -> str:
 
 
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+    if amount == 1:
+        return f"1 {noun}"
+    return f"{amount:,} {noun}{'es' if noun.endswith(('batch', 'pass')) else 's'}"
 
 
 def listing(names: Iterable[str], most: int = 4) -> str:

@@ -20,6 +20,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import count, listing, number, size
 from distlog.cli import terminal
 from distlog.events.ranks import format_ranks
+from distlog.events.sharding import IN_DEVICE_MEMORY
 from distlog.store.layout import RunError
 
 SHOWN_RANKS, _SHOWN_MOVES = 16, 10
@@ -42,9 +43,9 @@ def partitioner_text(plan: Plan) -> str:
 
 
 def placement_text(sharding_type: str, kernel: str) -> str:
-    return sharding_type + (
-        "" if kernel in ("fused", "dense") else f" {kernel.removeprefix('fused_')}"
-    )
+    if kernel in IN_DEVICE_MEMORY:
+        return sharding_type
+    return f"{sharding_type} {kernel.removeprefix('fused_')}"
 
 
 def used_bytes(rank: RankTotal) -> int:

@@ -3,6 +3,7 @@
 import click
 
 from distlog.analysis.plans import Plan, time_view
+from distlog.analysis.plans.labels import labels
 from distlog.analysis.plans.time_view import Timed
 from distlog.cli import terminal
 
@@ -20,13 +21,13 @@ def print_times(plan: Plan, everything: bool) -> None:
     )
     terminal.say(f"{time_view.RANKS_NOTE} {time_view.summary(plan)}".strip())
     tables = time_view.of_tables(plan)
-    repeated = len({table.name for table in plan.tables}) < len(plan.tables)
+    label = labels(table.key for table in plan.tables)
     click.echo()
     terminal.table(
         ["table", "lookups and backward", "share", "figure"],
         [
             [
-                ".".join(one.table.key) if repeated else one.table.name,
+                label[one.table.key],
                 Timed(one.ms, one.estimated_ms).text,
                 f"{one.share:.0%}",
                 one.source,

@@ -24,28 +24,21 @@ from distlog.store.layout import RunError
 QUIET_SECONDS = 60
 
 
-def _ranks(context: object, parameter: object, text: str | None) -> list[int]:
-    try:
-        return [] if text is None else parse_ranks(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from error
-
-
-def _steps(context: object, parameter: object, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
+def _parse_steps(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,18})(?:\s*(-|:|\.\.)\s*(\d{1,18})?)?", text.strip())
     if not match or int(match[3] or match[1]) < int(match[1]):
-        raise click.BadParameter(f"{text!r} is not a step or a range such as 10-20 or 10-")
+        raise ValueError(f"{text!r} is not a step or a range such as 10-20 or 10-")
     return int(match[1]), int(match[3] or (1 << 62 if match[2] else match[1]))
 
 
-def parsed_by(parse: Callable[[str], Any]) -> Callable[[object, object, str | None], Any]:
+def parsed_by(
+    parse: Callable[[str], Any], default: Any = None
+) -> Callable[[object, object, str | None], Any]:
     """Makes an option's callback. With `parse` as its type, click 8.2 would drop the reason."""
 
     def callback(context: object, parameter: object, text: str | None) -> Any:
         try:
-            return None if text is None else parse(text)
+            return default if text is None else parse(text)
         except ValueError as error:
             raise click.BadParameter(str(error)) from error
 
@@ -55,8 +48,12 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[object, object, str | No
 run_argument = click.argument("run", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 all_option = click.option("--all", "everything", is_flag=True, help="Leave no row out.")
-rank_option = click.option("--rank", "ranks", callback=_ranks, help="Such as 1 or 0-3,8.")
-step_option = click.option("--step", "steps", callback=_steps, help="Such as 5, 10-20 or 10-.")
+rank_option = click.option(
+    "--rank", "ranks", callback=parsed_by(parse_ranks, []), help="Such as 1 or 0-3,8."
+)
+step_option = click.option(
+    "--step", "steps", callback=parsed_by(_parse_steps), help="Such as 5, 10-20 or 10-."
+)
 attempt_option = click.option("--attempt", type=int, help="Only this attempt, counted from 0.")
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from distlog.events.codec import Part, Payload
 
 DATA_PARALLEL = "data_parallel"
+IN_DEVICE_MEMORY = ("fused", "dense")  # the other kernels keep their tables on the host or a disk
 UVM_CACHING = "fused_uvm_caching"
 ROW_WISE = ("row_wise", "table_row_wise", "grid_shard")
 UNBOUNDED_ROWS = 1 << 62  # ZCH's default range, in which any hash is an id

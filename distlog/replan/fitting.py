@@ -15,9 +15,8 @@ from distlog.analysis.plans.step_cost import expected_cost
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
 from distlog.events import lookup_times as terms
-from distlog.events.sharding import PlannerCall, Storage
+from distlog.events.sharding import IN_DEVICE_MEMORY, PlannerCall, Storage
 
-IN_DEVICE_MEMORY = ("fused", "dense")  # the other kernels have bandwidths of their own
 _MULTIPLIER = "bwd_compute_multiplier"
 _EMBEDDING_EXCHANGES = (terms.FORWARD_EXCHANGE, terms.BACKWARD_EXCHANGE)
 _OUTSIDE_TORCH_BYTES = 2 << 30  # for the CUDA context and NCCL's buffers, which torch cannot count

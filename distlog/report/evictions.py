@@ -76,7 +76,7 @@ def _charts(tables: list[TableEvictions]) -> list[Chart]:
         view("No own row", charts.SHARE, lambda item: item.unmapped_share),
         view("In use", charts.SHARE, lambda item: item.occupancy),
     ]
-    use = [one for one in use if any(y is not None for line in one.data for y in line["y"])]
+    use = [one for one in use if any(y is not None for line in one.lines for y in line.y)]
     meaning = "The share of ids that went to a shared or overflow row, and of rows that hold an id."
     made = [Chart("Evicted by each pass", "The share is of the table's physical rows.", evicted)]
     if use:

@@ -49,8 +49,7 @@ def _last_seen(ending: Ending, name: str) -> int | None:
     if name == _HOST:
         samples = ending.memory.samples if ending.memory else []
         return samples[-1].rss_bytes if samples else None
-    snapshot = ending.state.snapshot if ending.state else None
-    return getattr(snapshot, memory.SIZES[name], None)
+    return getattr(ending.snapshot, memory.SIZES[name], None)
 
 
 def _view(record: Record, attempt: int, name: str, ranks: list[int], died: list[Ending]) -> View:

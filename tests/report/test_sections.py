@@ -102,6 +102,15 @@ def test_passes_with_no_step_stand_at_their_iterations_with_exact_counts():
     assert column(block(section, "Each pass"), "Evicted") == ["1,234,567", "7,654,321", "3"]
 
 
+def test_the_share_of_rows_in_use_is_drawn_after_each_pass():
+    made = MadeUp(1)
+    for step, used in ((1, 20), (2, 50)):
+        shard = ShardEviction(table="t_item", row_offset=0, rows=80, evicted_rows=4, used_rows=used)
+        made.add(Eviction(method="zch", iteration=step, shards=[shard]), step)
+    [view] = block(evictions.section(record(made)), "After each pass").views
+    assert (view.name, view.lines[0].y) == ("In use", [0.25, 0.625])
+
+
 def test_the_line_of_passes_breaks_at_a_restart():
     made = MadeUp(1).add(eviction(1, 5), 1).raises(0, "bad batch").restart(1).add(eviction(2, 6), 2)
     section = evictions.section(record(made))

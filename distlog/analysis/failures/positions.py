@@ -87,7 +87,7 @@ def at_the_timeout(outcome: Outcome, gave_up_at: float) -> dict[int, Position]:
 
 def _was_at_work(ending: Ending, gave_up_at: float) -> bool:
     """Says whether a rank on NCCL kept moving, as in an evaluation, until its peers' timeout."""
-    seen = ending.state.snapshot if ending.state else None
+    seen = ending.snapshot
     if not (seen and ending.timeout_seconds) or ending.overdue or ending.trouble:
         return False
     return seen.us / 1e6 + ending.clock_offset - seen.paused_seconds > gave_up_at
@@ -95,8 +95,7 @@ def _was_at_work(ending: Ending, gave_up_at: float) -> bool:
 
 def _was_seen(ending: Ending) -> bool:
     """A step alone, as with the watchdog disabled, does not show whether the rank was waiting."""
-    has_stack = ending.state and ending.state.snapshot
-    return any((has_stack, ending.failure, ending.stall, ending.pause, ending.finished))
+    return any((ending.snapshot, ending.failure, ending.stall, ending.pause, ending.finished))
 
 
 def _final(ending: Ending) -> Position:
@@ -109,7 +108,7 @@ def _final(ending: Ending) -> Position:
     if ending.failure and ending.interrupted:  # Ctrl-C: Python then goes on to its end
         at = _position(ending.failure.data.state)
         return at._replace(stack=tuple(ending.failure.data.stack))
-    seen = ending.state.snapshot if ending.state else None
+    seen = ending.snapshot
     if stall and (ending.finished or not seen):  # a signal has ended its wait since
         return of_stall(stall)
     silence = (ending.exit_time or 0) - ending.clock_offset - seen.us / 1e6 if seen else 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from distlog.analysis.failures import exceptions
 from distlog.events import last_words
-from distlog.events.job import Exit, ExitCall, Failure, Memory, RankState, Stall
+from distlog.events.job import Exit, ExitCall, Failure, Memory, RankState, Snapshot, Stall
 from distlog.merge.rows import Typed
 
 _STOP_SIGNALS = (-1, -2, -3, -15)
@@ -39,6 +39,10 @@ class Ending:
         return self.exit.code if self.exit else None
 
     @property
+    def snapshot(self) -> Snapshot | None:
+        return self.state.snapshot if self.state else None
+
+    @property
     def step(self) -> int | None:
         state = self.failure.data.state if self.failure else self.state
         return state.current_step if state else None
@@ -58,7 +62,7 @@ class Ending:
         then = self.overdue.state.snapshot if self.overdue else None
         if then and (then.waiting or (then.collectives and not then.collectives.knows_completed)):
             return "timeout"
-        seen = self.state and self.state.snapshot
+        seen = self.snapshot
         limit = (self.timeout_seconds or _LEAST_TIMEOUT_SECONDS) * _SHARE_OF_TIMEOUT
         has_waited = (
             seen and (seen.waiting or self.timeout_seconds) and seen.paused_seconds >= limit

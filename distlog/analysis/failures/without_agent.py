@@ -46,7 +46,7 @@ def mark_victims(ranks: dict[int, Ending]) -> None:
     for ending in ranks.values():
         if not (ending.exit and ending.exit_time and ending.code in _SENT_TO_STOP):
             continue
-        seen = ending.state.snapshot if ending.state else None
+        seen = ending.snapshot
         # A death may be noticed late, so only a sign of life after another's puts this one second.
         has_outlived = (
             first_dead not in (None, ending.rank) and seen and seen.us / 1e6 > first_death

@@ -2,7 +2,7 @@
 
 from distlog.analysis.collectives import reading
 from distlog.analysis.record import Record
-from distlog.analysis.training.metrics import losses
+from distlog.analysis.training.metrics import trained_steps
 from distlog.analysis.wording import count
 from distlog.events.sharding import Sharding
 
@@ -13,8 +13,7 @@ def ranks(record: Record) -> str:
 
 def loss_steps(record: Record) -> str:
     """Counts the steps that have a loss, in all attempts."""
-    by_attempt = (losses(record, attempt.number) for attempt in record.manifest.attempts)
-    return count(sum(max((one.values for one in each), default=0) for each in by_attempt), "step")
+    return count(sum(trained_steps(record, one.number) for one in record.manifest.attempts), "step")
 
 
 def tables(record: Record) -> str:

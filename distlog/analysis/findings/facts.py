@@ -10,7 +10,7 @@ from distlog.analysis.timing import stretches
 from distlog.analysis.timing.times import TIMES
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
-from distlog.analysis.training.metrics import losses
+from distlog.analysis.training.metrics import losses, trained_steps
 from distlog.analysis.wording import count, listing
 from distlog.events.learning import Batch
 from distlog.events.measured import Allocation, Inputs, Pipelining
@@ -54,6 +54,11 @@ def attached(record: Record, *names: str) -> Lack | None:
         if known.name in names and known.state not in (ATTACHED, UNUSED)
     ]
     return Lack(listing(off)) if off else None
+
+
+def is_attached(record: Record, name: str) -> bool:
+    """A run from before the integration existed does not list it."""
+    return any((one.name, one.state) == (name, ATTACHED) for one in record.derived(integrations))
 
 
 def whole_record(record: Record) -> Lack | None:
@@ -116,8 +121,7 @@ def trained_for(least_steps: int) -> Fact:
     """Some attempt has a loss for so many steps."""
 
     def fact(record: Record) -> Lack | None:
-        by_attempt = (losses(record, attempt.number) for attempt in record.manifest.attempts)
-        steps = max((one.values for each in by_attempt for one in each), default=0)
+        steps = max(trained_steps(record, one.number) for one in record.manifest.attempts)
         reason = f"the job trained for only {count(steps, 'step')}"
         return loss(record) or require(steps >= least_steps, reason)
 

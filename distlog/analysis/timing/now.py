@@ -55,7 +55,7 @@ def now(run: Path) -> Now:
     recent = {rank: _recent(of_rank) for rank, of_rank in steady.items() if of_rank}
     ranks = []
     for rank, ending in outcome.ranks.items():
-        seen = ending.state and ending.state.snapshot
+        seen = ending.snapshot
         step = ending.state.step if ending.state else None
         if not ending.state and rank in timed:
             step = timed[rank][-1].last_step

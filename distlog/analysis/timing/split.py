@@ -177,7 +177,7 @@ def _split(record: Record, attempt: int) -> Split:
 
 def _last_seen(ending: Ending | None) -> float:
     """Returns when a rank was last seen, if it had no chance to record its last window."""
-    seen = ending and not ending.finished and ending.state and ending.state.snapshot
+    seen = ending and not ending.finished and ending.snapshot
     return seen.us / 1e6 if seen else 0
 
 

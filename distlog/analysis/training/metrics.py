@@ -146,6 +146,11 @@ def losses(record: Record, attempt: int) -> list[Metric]:
     return [m for m in record.derived(all_metrics) if (m.source, m.attempt) == (LOSS, attempt)]
 
 
+def trained_steps(record: Record, attempt: int) -> int:
+    """Returns how many steps have a loss."""
+    return max((loss.values for loss in losses(record, attempt)), default=0)
+
+
 def skipped_steps(record: Record, attempt: int) -> float:
     """Returns how many steps a GradScaler skipped, on the rank that skipped most."""
     key, metrics = (SKIPPED_STEPS, SCALER, attempt), record.derived(all_metrics)

@@ -11,7 +11,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, after_eager, between_graphs, wrap, wrap_family
 from distlog.recording.recorder import active
-from distlog.recording.torch_versions import FSDP2_API
+from distlog.recording.torch_versions import FSDP2_API, fsdp_parameter_groups
 
 _summed_over: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()  # by module
 
@@ -54,9 +54,7 @@ def _attach_fsdp(module: Any) -> None:
 
 def _see_divisor(result: object, module: Any, factor: float, *args: Any, **kwargs: Any) -> None:
     """Experts are sharded over fewer ranks than the rest, so the largest mesh is the job's."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    ranks = [group.mesh_info.mesh.size() for group in groups if group]
+    ranks = [g.mesh_info.mesh.size() for g in fsdp_parameter_groups(module._get_fsdp_state())]
     if ranks and type(factor) in (int, float) and factor > 0:
         _summed_over[module] = max(ranks) / factor
         losses.summed_over = max(1.0, *_summed_over.values())

@@ -17,6 +17,7 @@ from distlog.analysis.wording import at_step, count, listing
 from distlog.events.collectives import CallSite
 from distlog.events.ranks import name_ranks
 
+BOTH_ARE_NAMED = "Neither side is a majority or broke its own pattern, so both are named."
 _SHOWN_SIDES = 4
 _SEE = "`distlog collectives` shows the calls side by side."
 
@@ -58,7 +59,7 @@ def _of_clash(clash: Clash) -> Finding:
     if reason == "pattern":
         evidence.append(f"In earlier steps, {name_ranks(ranks)} did not make this call here.")
     elif not reason:
-        evidence.append("Neither side is a majority or broke its own pattern, so both are named.")
+        evidence.append(BOTH_ARE_NAMED)
     summary = (
         f"{at_step(step)}, {name_ranks(odd.ranks)} called {describing.whole(odd.call)}, where"
         f" {name_ranks(usual.ranks)} called {describing.whole(usual.call)}."
@@ -138,7 +139,7 @@ def _of_slip(slip: Slip, clash: Clash | None) -> Finding:
     if clash:
         evidence.append(sides_in_words(clash))
     if not slip.others:
-        evidence.append("Neither side is a majority or broke its own pattern, so both are named.")
+        evidence.append(BOTH_ARE_NAMED)
     skipped = any(made.issuer for made in slip.fewer)
     advice = "Every rank of the group must make this call, or none."
     if skipped:

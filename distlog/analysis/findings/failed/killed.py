@@ -59,7 +59,7 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
 
 
 def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
-    seen = first.state.snapshot if first.state else None
+    seen = first.snapshot
     memory, out_of_memory = _memory(first)
     evidence, reason = [], "."
     if first.exit and first.exit.fault_stack:
@@ -96,7 +96,7 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
 def _memory(ending: Ending) -> tuple[list[str], bool | None]:
     """Returns the last samples in words, and whether they point to a lack of memory."""
     parts, short = [], None
-    seen = ending.state.snapshot if ending.state else None
+    seen = ending.snapshot
     if ending.memory and ending.memory.samples:
         last = ending.memory.samples[-1]
         trend = " -> ".join(size(sample.rss_bytes) for sample in ending.memory.samples[-3:])
@@ -145,7 +145,7 @@ def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
     has_agent = outcome.attempt.launcher_abilities.sees_exit_codes
     if not (has_agent and cut and cut[0].exit_time and outcome.stop_time):
         return
-    seen = cut[0].state.snapshot if cut[0].state else None
+    seen = cut[0].snapshot
     inside = f", in {line}" if seen and (line := user_line(seen.stack)) else ""
     finding.summary += (
         f" The launcher's grace period of about {cut[0].exit_time - outcome.stop_time:.0f} s then"

@@ -18,6 +18,10 @@ from distlog.events.out_of_memory import GpuHoldings, Reading, says_gpu_is_full
 
 _LARGE_PART = 0.05  # of the GPU; a smaller part is not worth acting on
 _LARGER_STEP = 1.1  # times the earlier peak; torch rounds the sizes in its error
+END_OTHER_PROCESSES = (
+    "Other processes on that GPU hold what was lacking. End them, and check that each rank"
+    " uses only its own GPU, with `torch.cuda.set_device` and `map_location`."
+)
 _SHARD_OR_SHRINK = (
     "Shard the model and its optimizer over more GPUs, as FSDP does, or keep them in a smaller"
     " dtype. A smaller batch will not help much."
@@ -142,10 +146,7 @@ def _advice(figures: Figures, holdings: GpuHoldings | None, growth: Growth | Non
     if figures.allowed is not None and figures.wanted <= figures.free:
         return f"Raise the script's own limit of {size(figures.allowed)} on torch's allocator."
     if (figures.of_other_processes or 0) >= lacking:
-        return (
-            "Other processes on that GPU hold what was lacking. End them, and check that each rank"
-            " uses only its own GPU, with `torch.cuda.set_device` and `map_location`."
-        )
+        return END_OTHER_PROCESSES
     if figures.fragments >= lacking:
         return (
             "There was room, but in pieces. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True,"

@@ -9,6 +9,7 @@ from distlog.analysis.failures import endings, recurrence
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.recurrence import HOST, STEP, Failed, Recurrence
 from distlog.analysis.findings.failed import hardware_fault
+from distlog.analysis.findings.failed.out_of_memory import END_OTHER_PROCESSES
 from distlog.analysis.findings.failed.restarts import was_an_error
 from distlog.analysis.findings.finding import OF_RESTART, Finding
 from distlog.analysis.record import Record
@@ -129,7 +130,7 @@ def _judge(cause: Finding, latest: Failed, pattern: Recurrence | None) -> Restar
         return Restart(helps=YES, reason="the hardware was at fault", exclude_hosts=hosts)
     if cause.code in _REPEATING_CODES:
         return Restart(helps=NO, reason=_REPEATING_CODES[cause.code])
-    if cause.code == "out_of_memory" and not cause.advice.startswith("Other processes"):
+    if cause.code == "out_of_memory" and cause.advice != END_OTHER_PROCESSES:
         return Restart(helps=NO, reason="the job would ask for the same memory again")
     if cause.code == "crash" and error_type in _MISTAKES:
         return Restart(helps=NO, reason=f"{error_type} comes from the code or its installation")

@@ -1,8 +1,10 @@
 """Adds the counts of batches to a failure that came as some ranks left an evaluation first."""
 
+from distlog.analysis.findings.failed.collective_mismatch import BOTH_ARE_NAMED
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.passes import ShortEvaluation, short_evaluation
+from distlog.analysis.wording import count
 from distlog.events.ranks import name_ranks
 
 _NEAR_STEPS = 2  # the ranks that left may have begun the next step
@@ -35,7 +37,7 @@ def _explain(cause: Finding, short: ShortEvaluation, findings: list[Finding]) ->
         theirs = f"had {short.others_length:,}"
     elif short.others_fetched:
         theirs = f"had {short.others_fetched:,} or more"
-    batches = "1 batch" if short.batches == 1 else f"{short.batches:,} batches"
+    batches = count(short.batches, "batch")
     cause.evidence.insert(
         0,
         f"The evaluation of {name_ranks(short.ranks)} ended after {batches}, while"
@@ -44,7 +46,7 @@ def _explain(cause: Finding, short: ShortEvaluation, findings: list[Finding]) ->
     if not (short.others_length or short.others_fetched):
         cause.advice = f"{_ADVICE} If they have as many: {cause.advice}"
         return
-    cause.evidence = [line for line in cause.evidence if "so both are named" not in line]
+    cause.evidence = [line for line in cause.evidence if line != BOTH_ARE_NAMED]
     cause.ranks, cause.advice = short.ranks, _ADVICE
     for effect in findings:
         if effect is not cause and effect.code == "hang" and effect.severity == ERROR:

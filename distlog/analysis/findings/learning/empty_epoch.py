@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
-from distlog.analysis.integrations import ATTACHED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.training.passes import PASSES
 from distlog.analysis.wording import count
@@ -147,11 +146,10 @@ def _passes(record: Record) -> facts.Lack | None:
     needed = ("torch.loaders", "torch.passes", "torchrec.pipeline", "torchrec.feeding")
     if lack := facts.attached(record, *needed):
         return lack
-    followed = {one.name for one in record.derived(integrations) if one.state == ATTACHED}
-    has_pipeline = record.typed(Pipeline) and "torchrec.feeding" in followed
+    has_pipeline = record.typed(Pipeline) and facts.is_attached(record, "torchrec.feeding")
     if has_pipeline or record.derived(_training_passes):
         return None
-    if "torch.passes" not in followed:
+    if not facts.is_attached(record, "torch.passes"):
         return facts.Lack("no pass over a loader was recorded")
     if LoaderPass.kind in record.kinds:
         return facts.Lack("no training pass over a DataLoader has ended")

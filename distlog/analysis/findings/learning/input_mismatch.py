@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
+from distlog.analysis.findings.sides import minority
 from distlog.analysis.layout import axes
 from distlog.analysis.layout.axes import Layout
 from distlog.analysis.record import Record
@@ -83,7 +84,7 @@ def _finding(axis: str, compared: _Compared) -> Finding | None:
     return Finding(
         code="input_mismatch",
         severity=ERROR,
-        ranks=sorted(r for one, at in differing.items() for r in _odd(compared[one][at[0]])),
+        ranks=sorted(r for one, at in differing.items() for r in minority(compared[one][at[0]])),
         step=steps[0],
         summary=f"{name_ranks(group)} form a {axis}-parallel group and need the same batch, but got"
         f" different ones at step {steps[0]}.",
@@ -91,11 +92,6 @@ def _finding(axis: str, compared: _Compared) -> Finding | None:
         advice="Split the data, and seed its shuffling and augmentation, by the data-parallel rank"
         " and not by the global rank. Or broadcast each batch within the group.",
     )
-
-
-def _odd(sides: _Sides) -> list[int]:
-    has_majority = len(sides[0]) > len(sides[1])
-    return [rank for side in (sides[1:] if has_majority else sides) for rank in side]
 
 
 def _shared_batches(record: Record) -> facts.Lack | None:

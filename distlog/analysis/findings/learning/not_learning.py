@@ -11,7 +11,7 @@ from distlog.analysis.findings.learning import small_updates, zero_rates
 from distlog.analysis.integrations import integrations
 from distlog.analysis.record import Record
 from distlog.analysis.training.layers import last_layers
-from distlog.analysis.training.metrics import losses, skipped_steps
+from distlog.analysis.training.metrics import losses, skipped_steps, trained_steps
 from distlog.analysis.training.weights import WeightHistory, histories
 from distlog.analysis.wording import count, listing
 from distlog.events.learning import Optimizer
@@ -64,10 +64,6 @@ def find(record: Record) -> Iterator[Finding]:
 
 def _has_warning(found: list[Finding]) -> bool:
     return any(finding.severity == WARNING for finding in found)
-
-
-def trained_steps(record: Record, attempt: int) -> int:
-    return max((loss.values for loss in losses(record, attempt)), default=0)
 
 
 def _mostly_skipped(skipped: float, steps: int) -> Finding:

@@ -9,6 +9,7 @@ from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.findings.learning.drift_causes import drift_cause
+from distlog.analysis.findings.sides import minority
 from distlog.analysis.layout import axes
 from distlog.analysis.record import Record
 from distlog.analysis.training.weights import AnyCheck, by_updates, histories
@@ -102,10 +103,9 @@ def _unequal_buffers(record: Record, attempt: int) -> Finding | None:
 
 def _parted(sides: list[list[int]]) -> tuple[list[int], str]:
     """Returns the ranks outside the majority, or all if there is none, and whom they left."""
-    most, *others = sides
-    if len(most) > len(others[0]):
-        return sorted(r for side in others for r in side), f"from those of {name_ranks(most)}"
-    return sorted(rank for side in sides for rank in side), "from each other"
+    most, second, *_ = sides
+    whom = f"those of {name_ranks(most)}" if len(most) > len(second) else "each other"
+    return minority(sides), f"from {whom}"
 
 
 def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:

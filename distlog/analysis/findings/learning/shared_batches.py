@@ -7,6 +7,7 @@ from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.training.batches import BATCHES
+from distlog.analysis.wording import count
 from distlog.events.passes import WorkerBatches
 from distlog.events.ranks import name_ranks
 from distlog.merge.tables import Table
@@ -63,7 +64,7 @@ def _shifted(record: Record) -> Finding | None:
         return None
     attempt, rank, leader, shift, equal, compared, step = pairs[0]
     ranks = sorted({one for pair in pairs for one in pair[1:3]})
-    later = "1 batch" if shift == 1 else f"{shift:,} batches"
+    later = count(shift, "batch")
     more = f" In all, {name_ranks(ranks)} share batches in this way." if len(ranks) > 2 else ""
     return Finding(
         code="repeated_data",

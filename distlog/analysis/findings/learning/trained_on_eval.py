@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from distlog.analysis.findings import facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
-from distlog.analysis.integrations import ATTACHED, integrations
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, count
 from distlog.events.passes import Handover
@@ -21,7 +20,7 @@ def find(record: Record) -> Iterator[Finding]:
     first = min(leaks, key=lambda turn: turn.data.turns)
     last = max(leaks, key=lambda turn: (turn.data.turns, turn.data.leaked))
     ranks = sorted({rank for turn in leaks for rank in turn.ranks})
-    batches = "1 batch" if last.data.leaked == 1 else f"{last.data.leaked:,} batches"
+    batches = count(last.data.leaked, "batch")
     where = f" ({first.data.site})" if first.data.site else ""
     yield Finding(
         code="trained_on_eval",
@@ -47,8 +46,7 @@ def _turns(record: Record) -> facts.Lack | None:
         record, record.typed(Pipeline), "the job has no TorchRec pipeline, which fetches ahead"
     ):
         return lack
-    followed = {one.name for one in record.derived(integrations) if one.state == ATTACHED}
-    if not record.typed(Handover) and "torchrec.feeding" not in followed:
+    if not record.typed(Handover) and not facts.is_attached(record, "torchrec.feeding"):
         return facts.Lack("the batches that the pipeline held were not recorded")
     return facts.applies(
         record, record.typed(Handover), "no pipeline went from evaluation to training"
