@@ -10,8 +10,8 @@ def fingerprint(total=1, piece="", samples=4):
     return Fingerprint("w", [4], 32, piece, samples, total, total)
 
 
-def add_save(made, step, ranks=None, **state):
-    made.add(Checkpoint(number=0, op="save", holds="weights", **_FILE), step, ranks)
+def add_save(made, step, ranks=None, number=0, **state):
+    made.add(Checkpoint(number=number, op="save", holds="weights", **_FILE), step, ranks)
     return made.add(TrainingState(op="save", **{"weights": [fingerprint()]} | state), step, ranks)
 
 

@@ -1,7 +1,7 @@
 import click
 
 from distlog.analysis.failures import endings
-from distlog.analysis.findings import UNKNOWN, Checked, examine, quick_diagnosis
+from distlog.analysis.findings import UNKNOWN, Checked, examine, quick_diagnosis, unchecked_text
 from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.wording import listing
@@ -20,7 +20,8 @@ def command(run: str | None, as_json: bool) -> int:
         record = terminal.open_record(path)
         diagnosis = examine(record)
         if not (diagnosis.findings or as_json):
-            terminal.say(f"No findings in {record.manifest.id} ({endings.status(record)}).")
+            name = f"{record.manifest.id} ({endings.status(record)})"
+            terminal.say(f"No findings in {name}{unchecked_text(diagnosis.checked)}.")
     if as_json:
         terminal.print_json(diagnosis)
     else:

@@ -34,8 +34,8 @@ def chart(spreads: list[Spread], width: int) -> list[str]:
     high = max((s.max for s in spreads if math.isfinite(s.max)), default=0)
     height = _HEIGHT if high > low else 1
     level, is_log = _scale(low, high, height)
-    first, last, columns = spreads[0].step, spreads[-1].step, max(width - MARGIN, 20)
-    columns = min(columns, max(4 * (last - first) + 1, 20))
+    first, last = min(s.first_step for s in spreads), max(s.last_step for s in spreads)
+    columns = min(max(width - MARGIN, 20), max(4 * (last - first) + 1, 20))
     rows = [[" "] * columns for _ in range(height)]
     for spread in spreads:
         column = (spread.step - first) * (columns - 1) // max(last - first, 1)

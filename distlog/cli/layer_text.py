@@ -29,7 +29,7 @@ def print_layers(layers: list[Layer], are_named: bool, everything: bool) -> None
 
 
 def _curve(layer: Layer, title: str) -> list[Spread]:
-    return [Spread(step, value, value, value) for step, value in layer.series(title)]
+    return [Spread(step, value, value, value, step, step) for step, value in layer.series(title)]
 
 
 def _row(layer: Layer) -> list[str]:

@@ -132,21 +132,28 @@ def _print_axes(costs: list[traffic.AxisCost]) -> None:
 
 
 def _print_ranks(found: Split, everything: bool) -> None:
-    ranks, is_cut = found.ranks, len(found.ranks) > _SHOWN_RANKS and not everything
-    if len(ranks) == 1:
+    if len(found.ranks) == 1:
         return
-    terminal.heading("The ranks that wait least for the others" if is_cut else "Each rank")
+    if steps := {one.rank: one.step_ms for one in found.ranks if one.median_step_ms is not None}:
+        _print_parts("mean step", steps, everything)
+    if everything or not steps:
+        _print_parts("whole time", {one.rank: one.spent_ms for one in found.ranks}, everything)
+
+
+def _print_parts(what: str, by_rank: dict[int, split.Spent], everything: bool) -> None:
+    """Prints a row for each rank, whose parts add up to its first figure."""
+    ranks, is_cut = list(by_rank), len(by_rank) > _SHOWN_RANKS and not everything
     if is_cut:
-        ranks = sorted(ranks, key=lambda rank: -split.own_ms(rank.step_ms))
+        ranks.sort(key=lambda rank: -split.own_ms(by_rank[rank]))
+        terminal.heading(f"The {what} of the ranks that wait least for the others")
+    else:
+        terminal.heading(f"Each rank's {what}")
+    parts = [name for name in SHOWN_PARTS if name in by_rank[ranks[0]]]
     rows = [
-        [
-            rank.rank,
-            span(rank.median_step_ms),
-            *(_cell(rank.spent_ms[name]) for name in SHOWN_PARTS),
-        ]
+        [rank, span(sum(by_rank[rank].values())), *(_cell(by_rank[rank][name]) for name in parts)]
         for rank in ranks
     ]
-    terminal.table(["rank", "step", *SHOWN_PARTS], rows, _SHOWN_RANKS if is_cut else None)
+    terminal.table(["rank", "all", *parts], rows, _SHOWN_RANKS if is_cut else None)
 
 
 def _cell(ms: float) -> str:

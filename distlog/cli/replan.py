@@ -133,10 +133,11 @@ def command(
         replan_advice.print_outcome(recorded, result, changes)
     replan_advice.print_further(result, changes, advice)
     replan_times.print_fit(recorded, result)
+    is_needless = replan_times.gains_no_time(recorded, result, changes)
     if save and file:
-        print_file(save, file, changes)
+        print_file(save, file, changes, is_needless)
     elif changes.observed and not save:
-        print_script(recorded, result)
+        print_script(recorded, result, is_needless)
     return int(bool(plan.error))
 
 

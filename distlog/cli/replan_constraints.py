@@ -14,7 +14,7 @@ from distlog.replan.request import Changes
 from distlog.replan.search import Replanned
 
 
-def print_file(path: Path, file: ConstraintsFile, changes: Changes) -> None:
+def print_file(path: Path, file: ConstraintsFile, changes: Changes, is_needless: bool) -> None:
     rows = [["(all)", f"batch_size={file.batch_size}"]] if file.batch_size else []
     for name, fields in file.tables.items():
         given = (f"{field}={value}" for field, value in msgspec.to_builtins(fields).items())
@@ -27,12 +27,18 @@ def print_file(path: Path, file: ConstraintsFile, changes: Changes) -> None:
         terminal.heading("Saved a file with no constraints, which leaves the plan as it is.")
     if not changes.keeps_job:
         terminal.say("The file holds no topology and no table sizes. The script gives those.")
+    if is_needless:
+        terminal.heading("The next run does not need this file, since it would gain no time.")
+        return
     terminal.heading("For the next run, add to DISTLOG=1:")
     click.echo(printable(f"DISTLOG_CONSTRAINTS={shlex.quote(str(path.absolute()))}"))
 
 
-def print_script(recorded: SourcedPlan, result: Replanned) -> None:
-    terminal.say("--save FILE writes the constraints for DISTLOG_CONSTRAINTS, which needs no edit.")
+def print_script(recorded: SourcedPlan, result: Replanned, is_needless: bool) -> None:
+    if is_needless:
+        terminal.say("The constraints below would gain no time, so the script can stay as it is.")
+    else:
+        terminal.say("--save FILE writes the constraints for DISTLOG_CONSTRAINTS, with no edit.")
     terminal.heading("For the script:")
     lines = [result.best.replayed.source]
     lines.append(

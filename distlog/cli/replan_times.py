@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from distlog.analysis.plans import Plan, SourcedPlan
+from distlog.analysis.plans.diff import moves
 from distlog.analysis.plans.shapes import total
 from distlog.analysis.plans.step_cost import doubt, expected_cost, step_cost, unhindered_cost
 from distlog.analysis.wording import listing, number, size
 from distlog.cli import terminal
 from distlog.replan.fitting import IN_DEVICE_MEMORY
+from distlog.replan.request import Changes
 from distlog.replan.search import Replanned
 from distlog.replan.trials import Trial
 
@@ -15,6 +17,16 @@ from distlog.replan.trials import Trial
 def expected_step_ms(recorded: SourcedPlan, trial: Trial) -> float | None:
     cost = expected_cost(trial.replayed.sourced, recorded)
     return cost.step_ms if cost else None
+
+
+def gains_no_time(recorded: SourcedPlan, result: Replanned, changes: Changes) -> bool:
+    """Says whether the same job would run no faster under the new constraints than without any."""
+    if not changes.keeps_job or recorded.given or result.best.plan.error:
+        return False
+    now, ms = step_cost(recorded.plan), expected_step_ms(recorded, result.best)
+    if now and ms:
+        return not now.is_worth(now.step_ms - ms)
+    return not moves(recorded.plan, result.best.plan) and not result.sized_caches
 
 
 def reached_text(recorded: SourcedPlan, trial: Trial) -> str:

@@ -5,7 +5,7 @@ import time
 import click
 
 from distlog.analysis import wording
-from distlog.analysis.findings import diagnose
+from distlog.analysis.findings import diagnose, examine, unchecked_text
 from distlog.analysis.integrations import ATTACHED, DISABLED, UNAVAILABLE
 from distlog.analysis.layout import axes
 from distlog.analysis.plans import current_plan, whole_model
@@ -39,7 +39,7 @@ def command(run: str | None, as_json: bool) -> None:
     for finding in findings[:5]:
         headline(finding)
     if not findings:
-        terminal.say("No findings.")
+        terminal.say(f"No findings{unchecked_text(record.derived(examine).checked)}.")
     commands = {
         "doctor": findings,
         "plan": current_plan(record),

@@ -20,6 +20,10 @@ _SIZES: dict[str, Callable[[MemoryPoint], int | None]] = {
     CUDA: lambda point: point.cuda_allocated_bytes,
 }
 LEAST_POINTS, LEAST_SECONDS = 8, 3  # a shorter series shows no trend
+# While a job runs, a cache that is still filling looks like a leak. So the rise must be larger and
+# must have lasted, and for longer if the limit is far.
+_LIVE_SECONDS, _LIVE_BYTES = 6, 2 * LEAST_BYTES
+_LIVE_FORESIGHT = 500  # the time that is left, over the time that the rise has lasted
 _QUARTERS = 4
 _STEADY = 0.4  # the slowest quarter's rate over the median
 
@@ -35,6 +39,13 @@ class Growth(NamedTuple):
     @property
     def seconds(self) -> float:
         return (self.last.us - self.first.us) / 1e6
+
+    def is_alarming_live(self, seconds_left: float) -> bool:
+        """Says whether a job that is still running should be warned of this rise."""
+        has_lasted = self.seconds >= _LIVE_SECONDS
+        is_large = self.last_bytes - self.first_bytes >= _LIVE_BYTES
+        is_near = seconds_left < min(DAY_SECONDS, self.seconds * _LIVE_FORESIGHT)
+        return has_lasted and is_large and is_near
 
     def left_bytes(self, cuda_limit_bytes: int | None) -> int | None:
         if self.kind != CUDA:
@@ -96,9 +107,8 @@ def _steady_rate(times: Sequence[float], floor: Sequence[int], start: int) -> fl
         return None
     earlier = next(place for place, t in enumerate(times) if t >= 2 * times[start] - times[-1])
     before = _rates(times, floor, earlier, start) if start - earlier >= _QUARTERS else [0]
-    is_filling = (
-        rates[-1] < statistics.median(before) * _STEADY
-    )  # as a cache does, ever more slowly
+    # A cache fills ever more slowly.
+    is_filling = rates[-1] < statistics.median(before) * _STEADY
     return None if is_filling else rate
 
 

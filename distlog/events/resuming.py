@@ -5,6 +5,8 @@ from typing import ClassVar, NamedTuple
 from distlog.events.codec import Payload
 
 FIRST_RATES = 5  # enough to tell one warm-up from another
+# The `op` of a state that follows a save or a load, and holds only weights and their copies.
+AFTER_SAVE, AFTER_LOAD = "after_save", "after_load"
 _FEW_SAMPLES, _MANY_SAMPLES = 64, 1024
 _LONG_ROWS = 1 << 16  # in a longer table, training may have touched few of the rows
 

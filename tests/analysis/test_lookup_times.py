@@ -10,13 +10,15 @@ from made_up_times import GIB, MIB, timed, with_memory
 from distlog.analysis.plans import current_plan
 from distlog.analysis.plans.shapes import rank_totals
 from distlog.analysis.plans.step_cost import add_expected_lookup_ms, expected_cost
-from distlog.cli.replan_times import step_text
+from distlog.cli.replan_times import gains_no_time, step_text
 from distlog.cli.terminal import open_record
 from distlog.events import measured
 from distlog.events.advice import ConstraintsFile, GivenConstraints, Prediction
 from distlog.events.lookup_times import Kernels, LookupTimes
 from distlog.events.timing import Loader
 from distlog.replan import fitting
+from distlog.replan.request import Changes
+from distlog.replan.search import Replanned
 from distlog.replan.trials import Trial
 
 LOPSIDED, LEVEL = {"a": 0, "b": 0, "c": 1, "d": 1}, {"a": 0, "b": 1, "c": 0, "d": 1}
@@ -128,6 +130,14 @@ def test_the_step_is_expected_to_lose_what_the_slowest_rank_loses():
     # Where times vary, one of two level ranks is usually slower than its median.
     noisy = plan_of(job(lambda step: ({16: 60, 32: 70}.get(step, 50), 2), 100))
     assert 73 < expected_ms(noisy) < 78
+
+
+@pytest.mark.parametrize(("step_ms", "is_needless"), [(100, False), (2000, True)])
+def test_constraints_are_offered_only_if_they_shorten_the_step(step_ms, is_needless):
+    recorded = plan_of(job(lambda step: (60, 2), step_ms))
+    result = Replanned(best=Trial(SimpleNamespace(sourced=levelled(recorded)), []))
+    assert gains_no_time(recorded, result, Changes(observed=True)) == is_needless
+    assert not gains_no_time(recorded, result, Changes(observed=True, world_size=4))
 
 
 @pytest.mark.parametrize(

@@ -61,3 +61,16 @@ def test_show_counts_the_attached_integrations_and_names_the_others():
 def test_a_verb_agrees_with_the_number_of_ranks():
     assert agreeing([1, 1], "is", "are") == "rank 1 is"
     assert agreeing([0, 1], "is", "are") == "ranks 0-1 are"
+
+
+def test_a_chart_spans_the_same_steps_as_its_table():
+    path = with_metric(MadeUp(), lambda step, rank: step, range(100, 400)).load().path
+    lines = [line.split() for line in cli("metrics", path).splitlines()]
+    assert ["step", "100", "399"] in lines and any("100-399" in line for line in lines)
+
+
+def test_the_parts_in_each_ranks_row_add_up_to_its_step():
+    path = timed(lambda step, rank: {"compute": 20, "data": 5 + rank}, steps=50).load().path
+    _, header, *rows = cli("perf", path).partition("Each rank's mean step")[2].splitlines()
+    assert header.split() == ["rank", "all", "data", "compute"]
+    assert " ".join(rows[1].split()) == "1 26 ms 6 ms 20 ms"

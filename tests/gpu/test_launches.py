@@ -144,4 +144,4 @@ def test_a_save_and_a_resume_get_no_sync_and_little_memory():
     assert_few_more(on.results[0], off.results[0])
     assert on.results[0]["reserved"] - off.results[0]["reserved"] <= 16 * MIB
     states = [event.data["op"] for event in on.run.events("torch.training_state")]
-    assert states == ["load", "save", "save"]
+    assert states == ["load", "save", "after_save", "save"]

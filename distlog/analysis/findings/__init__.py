@@ -49,6 +49,12 @@ def all_checks() -> list[Check]:
     return sorted((m.CHECK for m in modules if hasattr(m, "CHECK")), key=lambda check: check.stage)
 
 
+def unchecked_text(checked: list[Checked]) -> str:
+    """Completes "No findings", which alone would promise too much if a check could not be made."""
+    codes = [check.code for check in checked if check.outcome == UNKNOWN]
+    return f", but {listing(codes)} could not be checked" if codes else ""
+
+
 def diagnose(record: Record) -> list[Finding]:
     return record.derived(examine).findings
 

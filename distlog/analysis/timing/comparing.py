@@ -17,7 +17,7 @@ from distlog.analysis.training.steps import first_step
 from distlog.events.codec import MAX_NUMBER
 from distlog.events.job import Model, Start
 from distlog.events.learning import Optimizer
-from distlog.events.metrics import UNTIL_CHANGED
+from distlog.events.metrics import RATE, UNTIL_CHANGED
 from distlog.events.setup import NodeSetup
 
 _BLOCKS, _LEAST_STEPS = 8, 5
@@ -81,7 +81,10 @@ def compare(a: Record, b: Record) -> Comparison:
         for record, one in zip((a, b), splits, strict=True)
     ]
     in_files, not_compared = settings.compare_files(a, b)
-    changed = [*in_files, *changes("", *_known_to_both(_setup(a), _setup(b)))]
+    setups = _known_to_both(_setup(a), _setup(b))
+    if "optimizer" in setups[0]:
+        _use_base_rates(setups[0]["optimizer"], setups[1]["optimizer"], _is_mid_schedule(a, b))
+    changed = [*in_files, *changes("", *setups)]
     return Comparison(
         setup=[change for change in changed if not settings.is_only_a_port(change)],
         not_compared=not_compared,
@@ -114,7 +117,9 @@ def _setup(record: Record) -> dict[str, Any]:
     node = next((event.data for event in record.typed(NodeSetup, attempt.number)), None)
     origin = record.derived(checkpoints.origins).get(attempt.number)
     variables = (start.environment if start else {}) | (node.environment if node else {})
-    optimizers = {e.data.name: e.data.settings for e in record.typed(Optimizer, attempt.number)}
+    optimizers = {
+        e.data.name: dict(e.data.settings) for e in record.typed(Optimizer, attempt.number)
+    }
     return {
         "arguments": _options(record.manifest.command[1:]),
         "world_size": attempt.world_size,
@@ -131,6 +136,25 @@ def _setup(record: Record) -> dict[str, Any]:
         ),
         "optimizer": optimizers or None,
     }
+
+
+def _is_mid_schedule(*records: Record) -> bool:
+    """Says whether a resumed run's first rate may be only the position of its schedule."""
+    is_resumed = any(_last(record) in record.derived(checkpoints.origins) for record in records)
+    rates = (m for record in records for m in record.derived(all_metrics) if m.source == RATE)
+    return is_resumed and any(rate.min < rate.max for rate in rates)
+
+
+def _use_base_rates(a: dict[str, Any], b: dict[str, Any], is_mid_schedule: bool) -> None:
+    """Replaces each optimizer's first rate by the rate that its schedule was given."""
+    for name in a.keys() & b.keys():
+        sides = a[name], b[name]
+        bases = [side.pop("initial_lr", None) for side in sides]
+        for side, base in zip(sides, bases, strict=True):
+            if None not in bases:
+                side["lr"] = base
+            elif is_mid_schedule:  # the script sets each rate itself, so no base rate is known
+                side.pop("lr", None)
 
 
 def _known_to_both(a: dict[str, Any], b: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

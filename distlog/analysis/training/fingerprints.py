@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from distlog.events.resuming import Fingerprint, sampled_rows
@@ -15,6 +15,7 @@ def _figures(total: float, norm: float) -> Figures:
 
 
 _ZERO = _figures(0, 0)
+BF16_ROUNDING = 2**-8  # the most that saving a value as bfloat16 changes it, as a share
 
 
 class Tensor:
@@ -43,6 +44,19 @@ class Tensor:
         """Those of each piece and of the whole, except zeros, which may come from anywhere."""
         of_pieces = {one for replicas in self.pieces.values() for one in replicas}
         return (of_pieces | {self.whole or _ZERO}) - {_ZERO}
+
+    def matches(self, figures: Figures, candidates: Collection[Figures], rounding: float) -> bool:
+        """Says whether rounding this tensor's values can turn any candidate into these figures."""
+        if figures in candidates or not rounding:
+            return figures in candidates
+        total, norm = map(float, figures)
+        samples = len(sampled_rows(max(self.shape, default=1)))
+        # The magnitudes of n values add up to at most sqrt(n) times their norm.
+        return any(
+            abs(norm - float(other_norm)) <= rounding * norm
+            and abs(total - float(other_total)) <= rounding * norm * math.sqrt(samples)
+            for other_total, other_norm in candidates
+        )
 
 
 Tensors = dict[tuple[str, tuple[int, ...]], Tensor]  # by name and shape
@@ -80,14 +94,17 @@ class _Piece(NamedTuple):
     is_equal: bool
 
 
-def compare(saved: Tensors, now: Tensors, loaded: set[Figures]) -> Comparison:
-    """Values that were `loaded` are no change: a job may save an average or a rounded copy."""
+def compare(saved: Tensors, now: Tensors, loaded: set[Figures], rounding: float = 0) -> Comparison:
+    """Values that were `loaded` are no change: a job may save an average or a rounded copy.
+
+    Each value may also have changed by the share `rounding`.
+    """
     equal, changes, filled = [], [], 0
     for (name, shape), tensor in now.items():
         before = saved.get((name, shape))
         if not before or before.bits != tensor.bits:
             continue
-        pieces = list(_compared_pieces(before, tensor, loaded))
+        pieces = list(_compared_pieces(before, tensor, loaded, rounding))
         if others := [piece for piece in pieces if not piece.is_equal]:
             is_partly_kept = any(piece.is_equal and piece.figures != _ZERO for piece in pieces)
             ranks = sorted({rank for piece in others for rank in piece.ranks if is_partly_kept})
@@ -95,11 +112,13 @@ def compare(saved: Tensors, now: Tensors, loaded: set[Figures]) -> Comparison:
             changes.append(Change(name, ranks, is_zero, before))
         elif pieces:
             equal.append(name)
-            filled += bool(tensor.figures & before.figures)
+            filled += any(before.matches(one, before.figures, rounding) for one in tensor.figures)
     return Comparison(equal, changes, filled)
 
 
-def _compared_pieces(before: Tensor, now: Tensor, loaded: set[Figures]) -> Iterator[_Piece]:
+def _compared_pieces(
+    before: Tensor, now: Tensor, loaded: set[Figures], rounding: float
+) -> Iterator[_Piece]:
     whole, earlier_whole = now.whole, before.whole
     for piece, replicas in now.pieces.items():
         adds_up = piece in now.parts and len(replicas) == 1
@@ -111,10 +130,11 @@ def _compared_pieces(before: Tensor, now: Tensor, loaded: set[Figures]) -> Itera
                 # A rank may have loaded another rank's shard.
                 is_misplaced = piece in now.parts and figures in before.figures
                 is_loaded = figures in loaded and not is_misplaced
-                yield _Piece(figures, ranks, figures in before.pieces[piece] or is_loaded)
+                is_kept = before.matches(figures, before.pieces[piece], rounding)
+                yield _Piece(figures, ranks, is_kept or is_loaded)
             elif figures in loaded:
                 yield _Piece(figures, ranks, True)
             elif total and earlier_whole:
-                yield _Piece(figures, ranks, total == earlier_whole)
+                yield _Piece(figures, ranks, before.matches(total, [earlier_whole], rounding))
             elif now.shape == [1] and figures == _ZERO:  # a counter, under another plan
                 yield _Piece(figures, ranks, not before.figures)

@@ -9,8 +9,22 @@ from pathlib import Path
 from distlog.analysis.record import Record
 from distlog.analysis.timing import checkpoints
 from distlog.analysis.timing.checkpoints import Origin
-from distlog.analysis.training.fingerprints import Comparison, Figures, Tensors, compare, gathered
-from distlog.events.resuming import FirstRates, LoadedTensors, Schedule, TrainingState
+from distlog.analysis.training.fingerprints import (
+    BF16_ROUNDING,
+    Comparison,
+    Figures,
+    Tensors,
+    compare,
+    gathered,
+)
+from distlog.events.resuming import (
+    AFTER_LOAD,
+    AFTER_SAVE,
+    FirstRates,
+    LoadedTensors,
+    Schedule,
+    TrainingState,
+)
 from distlog.events.timing import LOAD, SAVE
 from distlog.merge.excerpt import Extent
 from distlog.merge.merged import takes_long
@@ -129,7 +143,24 @@ class Resume:
 
     @cached_property
     def moments(self) -> Comparison:
-        return compare(self.saved.moments if self.saved else {}, self.now.moments, set())
+        """A script may save its moments with fewer bits, to make the checkpoint smaller."""
+        saved = self.saved.moments if self.saved else {}
+        return compare(saved, self.now.moments, set(), BF16_ROUNDING)
+
+    @cached_property
+    def after_save(self) -> Tensors:
+        """Some weights at the update after the save, if the job that saved got that far."""
+        if not (saved := self.saved):
+            return {}
+        return State(saved.record, saved.attempt, AFTER_SAVE, saved.step).weights
+
+    @cached_property
+    def after_load(self) -> list[State]:
+        """The weights and their untrained copies in the few steps after the first one."""
+        record, attempt = self.now.record, self.now.attempt
+        where = f"attempt = {attempt} AND (data ->> 'op') = '{AFTER_LOAD}'"
+        steps = {event.step or 0 for event in record.rows.typed(TrainingState, where=where)}
+        return [State(record, attempt, AFTER_LOAD, step) for step in sorted(steps)]
 
     @property
     def schedule_goes_on(self) -> bool:

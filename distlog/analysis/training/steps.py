@@ -26,7 +26,7 @@ def first_step(record: Record, attempt: int) -> int:
     """Returns where an attempt's count began, which after a resume is not at 0."""
     query = f"""SELECT min(step), min(first_step) FILTER (NOT is_startup) FROM times
         WHERE attempt = {attempt} AND steps > 0"""
-    [(first, second)] = record.select(TIMES, query)
+    first, second = next(record.select(TIMES, query), (None, None))
     # The count jumps after a step that only set up the optimizer for a load.
     return int(second if second and second > (first or 0) + 1 else first or 0)
 

@@ -19,9 +19,6 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS, _POINTS_A_LIFE = 0.2, 15, 60
 _FIRST_EVENT_SECONDS, _EVENT_SECONDS, _POINTS_AN_EVENT = 1, 30, 4
 _WORKERS_SHARE = 0.002  # of the time; the kernel walks all their pages to answer
 _KEPT_POINTS = 128
-# The future is unknown here, and a cache that fills looks like a leak. So it must have risen for a
-# while, and for longer if the limit is far.
-_NOTICE_SECONDS, _NOTICE_BYTES, _FORESIGHT = 6, 2 * growth.LEAST_BYTES, 500
 
 
 class MemorySampler:
@@ -97,12 +94,10 @@ class MemorySampler:
         if self._is_rising:
             return
         for one in found:
-            left = one.left_bytes(self._gpu.limit)
-            has_lasted = one.seconds >= _NOTICE_SECONDS
-            if left is None or not has_lasted or one.last_bytes - one.first_bytes < _NOTICE_BYTES:
+            if (left := one.left_bytes(self._gpu.limit)) is None:
                 continue
             seconds_left = left / one.bytes_a_second
-            if seconds_left < min(growth.DAY_SECONDS, one.seconds * _FORESIGHT):
+            if one.is_alarming_live(seconds_left):
                 self._is_rising = True
                 self._tell(
                     f"'s {growth.NAMES[one.kind]} has risen by {size(one.bytes_a_second)} a second"

@@ -31,7 +31,7 @@ _MOST_ACCUMULATED = 128
 # A costly check follows each of the first updates, and then every fourth at most.
 _FIRST_UPDATES, _COSTLY_EVERY = 10, 4
 _SPOT_CHECKED = 4  # few weights, since a long job stores them several times a minute
-_SETTINGS = ("lr", "eps", "weight_decay")
+_SETTINGS = ("lr", "initial_lr", "eps", "weight_decay")
 
 
 class _Followed:

@@ -1,10 +1,14 @@
 """Restarts inside one made-up run, which load what the first attempt saved after step 39."""
 
 import pytest
+import torch
+from launching import cli
 from made_up import MadeUp
 from made_up_resumes import add_load, add_save, fingerprint
+from made_up_times import timed
 from resumed_runs import audit
 
+from distlog.events.learning import Batch
 from distlog.events.metrics import MetricValues, SeriesPart, Window
 from distlog.events.resuming import Fingerprint, FirstRates, Schedule
 
@@ -114,3 +118,59 @@ def test_pieces_that_do_not_add_up_are_unknown_in_another_world_size():
     before = {"weights": [fingerprint(1, piece="rank 0 of 2", samples=0)]}
     after = {"weights": [fingerprint(2, piece="rank 0 of 3", samples=0)]}
     assert audit(restarted(before, after, ranks=3).load()).startswith("unknown: the weights are")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_moments_may_be_rounded_to_bfloat16_but_not_replaced(seed):
+    def moments(values):
+        values = values.double()
+        figures = values.sum().item(), values.norm().item()
+        return {"moments": [Fingerprint("w:exp_avg", [64], 32, "", 64, *figures)]}
+
+    saved, other = torch.randn(2, 64, generator=torch.Generator().manual_seed(seed))
+    assert audit(restarted(moments(saved), moments(saved.bfloat16())).load()).startswith("clear")
+    assert "optimizer's state" in audit(restarted(moments(saved), moments(other)).load())
+
+
+@pytest.mark.parametrize(
+    ("length", "steps_before", "steps_after", "outcome"),
+    [
+        (40, 40, 40, "unknown: the first batches"),
+        (40, 45, 5, "clear"),
+        (40, 40, 45, "clear"),
+        (1000, 45, 5, "found"),
+        (1000, 40, 45, "found"),
+    ],
+)
+def test_a_list_of_batches_may_begin_again_only_if_it_had_ended(
+    length, steps_before, steps_after, outcome
+):
+    made = MadeUp()
+    for step in range(steps_before):
+        made.add(Batch(fingerprint=step % length), step)
+    add_load(add_save(made, 39).restart(), 40)
+    for step in range(steps_after):
+        made.add(Batch(fingerprint=step % length), 40 + step)
+    assert audit(made.load()).startswith(outcome)
+
+
+def test_a_job_that_saves_every_few_steps_has_not_just_ended_its_first_epoch():
+    made = timed(lambda *_: {"compute": 20}, steps=45)
+    for step in range(3):
+        made.add(Batch(fingerprint=step), step)
+    add_load(add_save(add_save(made, 19), 39, number=2).restart(), 40)
+    for step in range(3):
+        made.add(Batch(fingerprint=step), 40 + step)
+    assert "the data is read again" in audit(made.load())
+
+
+def test_saved_weights_that_equal_a_copy_may_be_its_average():
+    run = restarted({"copies": [fingerprint()._replace(name="copy 1's w")]}).load()
+    assert audit(run).startswith("unknown: the saved weights equal a copy")
+
+
+def test_no_findings_is_not_said_alone_if_the_resume_could_not_be_checked():
+    path = add_load(MadeUp(), 40).load().path
+    for command in ("doctor", "show"):
+        _, _, said = " ".join(cli(command, path).split()).partition("No findings")
+        assert said.partition(". ")[0].endswith("could not be checked")

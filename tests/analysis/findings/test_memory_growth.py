@@ -6,6 +6,10 @@ import random
 import pytest
 from made_up_times import GIB, with_memory
 
+from distlog.analysis.findings.check import Stage
+from distlog.merge.excerpt import Extent
+from distlog.node.live_checks import findings_so_far
+
 
 def test_a_leak_has_its_rank_its_step_its_rate_and_its_end():
     def size_at(place, rank):
@@ -68,3 +72,9 @@ def test_a_limit_that_is_more_than_a_day_away_is_no_finding():
 
     assert with_memory(size_at, seconds=15, left=40 * GIB).alarms() == []
     assert with_memory(size_at, seconds=15, left=20 * GIB).alarms() == [("memory_growth", [1])]
+
+
+@pytest.mark.parametrize(("points", "codes"), [(50, []), (100, ["memory_growth"])])
+def test_a_running_job_is_warned_only_once_the_rise_has_outgrown_a_small_cache(points, codes):
+    path = with_memory(lambda place, rank: 8 * place, points=points, seconds=0.2).load().path
+    assert [one.code for one in findings_so_far(path, Extent.RECENT, Stage.MEMORY)] == codes

@@ -204,12 +204,9 @@ def fetched_ahead(resumes):
     return (batch for batch, _ in itertools.islice(pairs, 20))
 
 
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [(zipped, "delivered 10 of its 10"), (endless, "clear: "), (fetched_ahead, "clear: ")],
-)
-def test_the_end_of_an_epoch_need_not_be_that_of_a_pass(data, words):
-    assert words in resumed(data)
+@pytest.mark.parametrize("data", [zipped, endless, fetched_ahead])
+def test_the_end_of_an_epoch_need_not_be_that_of_a_pass(data):
+    assert resumed(data).startswith("clear: ")
 
 
 def test_a_teacher_is_no_resume_even_if_its_keys_match_only_at_the_second_try():

@@ -49,9 +49,9 @@ def test_each_thing_that_a_resume_forgets_is_named():
     text = audit(run_ranks(job("last.pt"), 2))
     assert text.startswith("clear: 6 weights, ") and "12 moments carried on from step 11" in text
 
-    text = audit(run_ranks(job("last.pt", ["model", "prefix", "data"]), 1))
+    text = audit(run_ranks(job("last.pt", ["model", "prefix", "data"], steps=SAVED + 2), 1))
     assert "none of the checkpoint's 9 keys matched" in text and "module.body.0.weight" in text
-    assert "the data is read again: " in text and "trained on from step 0 on" in text
+    assert "the data is read again: " in text and "trained on, from step 0 on" in text
 
     text = audit(run_ranks(job("last.pt", ["model", "buffers", "optimizer"]), 1))
     assert "body.1.running_mean" in text and "the optimizer's state starts afresh" in text
@@ -106,7 +106,46 @@ def test_an_averaged_copy_and_the_best_weights_at_the_end_are_no_faults():
         return run
 
     run_ranks(averaged(False), 1)
-    assert audit(run_ranks(averaged(True), 1)).startswith("clear: 4 weights and 8 moments")
+    assert audit(run_ranks(averaged(True), 1)).startswith("unknown: the checkpoint holds other")
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_save_with_other_weights_swapped_in_is_not_clear(swaps):
+    def run(resumes):
+        model, optimizer = model_and_adam(resumes)
+        average = copy.deepcopy(model.state_dict())
+        train(model, batches(6, part=resumes), optimizer)
+        trained = copy.deepcopy(model.state_dict())
+        model.load_state_dict(average if swaps else trained)
+        if not resumes:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, "last.pt")
+        model.load_state_dict(trained)
+        train(model, batches(2, part=5), optimizer)
+
+    run_ranks(lambda: run(False), 1)
+    expected = "unknown: the checkpoint holds other weights" if swaps else "clear: 4 weights"
+    assert audit(run_ranks(lambda: run(True), 1)).startswith(expected)
+
+
+def test_a_target_network_may_be_synced_after_the_load_and_an_average_may_not():
+    def run(resumes, is_average):
+        model, optimizer = model_and_adam(resumes)
+        other = copy.deepcopy(model.module)
+
+        def update(step):
+            share = 0.1 if is_average else float(step % 4 == 1)
+            for old, new in zip(other.parameters(), model.parameters(), strict=True):
+                old.data.lerp_(new.data, share)
+
+        train(model, batches(8, part=resumes), optimizer, after_step=update)
+        parts = {"model": model, "optimizer": optimizer, "other": other}
+        if not resumes:
+            torch.save({name: part.state_dict() for name, part in parts.items()}, "last.pt")
+
+    run_ranks(lambda: run(False, True), 1)
+    assert "now holds the trained weights" in audit(run_ranks(lambda: run(True, True), 1))
+    assert audit(run_ranks(lambda: run(True, False), 1)).startswith("unknown: a saved copy")
 
 
 @pytest.mark.parametrize("steps", [7, 20])
@@ -124,9 +163,8 @@ def test_a_fixed_order_of_data_may_begin_again_only_at_the_end_of_an_epoch(steps
         return run
 
     run_ranks(epoch(False), 1)
-    [found] = (one for one in run_ranks(epoch(True), 1).findings if one.code == "bad_resume")
-    assert found.severity == ("note" if steps == 20 else "warning")
-    assert f"delivered {steps} of its 20" in found.evidence[0]
+    text = audit(run_ranks(epoch(True), 1))
+    assert text.startswith("clear: ") if steps == 20 else "delivered 7 of its 20" in text
 
 
 def test_sharded_weights_and_moments_add_up_in_another_world_size():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.findings import facts
-from distlog.analysis.findings.check import Check, Scope, Stage
+from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
@@ -32,12 +32,18 @@ _ADVICE = {
 def find(record: Record) -> Iterator[Finding]:
     attempts = [attempt.number for attempt in record.manifest.attempts]
     told: set[str] = set()
+    may_be_filling = False
     for attempt in reversed(attempts):  # each restart begins to leak anew
         rises = [rise for rise in memory.rises(record, attempt) if rise.seconds_left < DAY_SECONDS]
+        if rises and record.is_running and attempt == attempts[-1]:
+            rises = [rise for rise in rises if rise.growth.is_alarming_live(rise.seconds_left)]
+            may_be_filling = not rises
         for kind in dict.fromkeys(r.growth.kind for r in rises if r.growth.kind not in told):
             told.add(kind)
             alike = [rise for rise in rises if rise.growth.kind == kind]
             yield _finding(alike).of_attempt(attempt, len(attempts))
+    if may_be_filling:
+        raise CannotTell("memory has risen too briefly to tell a leak from a cache that fills")
 
 
 def _finding(rises: list[Rise]) -> Finding:

@@ -66,8 +66,10 @@ def _recorded_save(record: Record) -> facts.Lack | None:
     if not resume.is_meant_to_go_on:
         reason = f"the job takes only weights from {resume.origin.run}, as fine-tuning does"
         return facts.Lack(reason, is_needless=True)
-    reason = "the weights are sharded differently than at the save, in pieces that do not add up"
-    return facts.require(resume.weights.compared, reason)
+    if not resume.weights.compared:
+        return facts.Lack("the weights are sharded in another way now, and cannot be compared")
+    doubt = lost_average.doubt(resume, resume.saved) or lost_place.doubt(resume, resume.saved)
+    return facts.Lack(doubt) if doubt else None
 
 
 def _compared(record: Record) -> str:

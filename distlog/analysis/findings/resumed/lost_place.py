@@ -3,13 +3,16 @@
 import math
 from typing import NamedTuple
 
-from distlog.analysis.findings.finding import NOTE, Finding
+from distlog.analysis.findings.finding import Finding
 from distlog.analysis.findings.resumed.lost_state import bad_resume
+from distlog.analysis.timing import checkpoints
 from distlog.analysis.training.batches import BATCHES
 from distlog.analysis.training.metrics import METRICS
 from distlog.analysis.training.resumes import RATE_JUMP, Resume, State
+from distlog.analysis.training.steps import first_step, last_step
 from distlog.events.metrics import LOSS, RATE
 from distlog.events.resuming import PlaceInData
+from distlog.events.timing import SAVE
 
 _FIRST_STEPS = 3  # so many are compared after the load, and all of them must show the fault
 _SPARE_BATCHES = 2  # a pass that is this near its end has ended
@@ -123,34 +126,70 @@ def _seen_batches(saved: State) -> dict[int, list[int]]:
 
 
 def data(resume: Resume, saved: State) -> Finding | None:
-    first, seen = _first_batches(resume.now), _seen_batches(saved)
-    if not first or not all(fingerprint in seen for fingerprint in first):
+    if not _repeats_data(resume, saved):
         return None
-    steps, place, evidence = seen[first[0]], saved.of_first_rank.data, []
-    if place:
-        is_again = _is_within_a_pass(place, steps, saved.step)
+    evidence, step = [], _seen_batches(saved)[_first_batches(resume.now)[0]][-1]
+    if place := saved.of_first_rank.data:
         length = f" of its {place.length:,}" if place.length else ""
         evidence = [f"At the save, the loader had delivered {place.batches:,}{length} batches."]
-    else:  # with no loader, only a batch that came twice shows that the data has epochs
-        has_epochs = any(len(of_batch) > 1 for of_batch in seen.values())
-        is_again = steps == min(seen.values()) and not has_epochs
     summary = (
-        "the data is read again: the first batches after the load are those that were trained on"
-        f" from step {steps[-1]} on."
+        "the data is read again: the first batches after the load were already trained on, from"
+        f" step {step} on."
     )
     advice = (
-        "Save the place in the data and go on from it, as torchdata's `StatefulDataLoader` does, or"
-        " seed the data by the step."
+        "Save and restore the position in the data, as torchdata's `StatefulDataLoader` does, or"
+        " seed the data with the step."
     )
-    finding = bad_resume(resume, summary, evidence, advice)
-    if is_again:
-        return finding
-    # After a single pass, nothing shows whether the loader held all the data or only its start.
-    if place and not place.passes_before and steps[-1] <= 1:
-        finding.severity = NOTE
-        finding.advice = f"If this is meant to be a second epoch, nothing is wrong. {advice}"
-        return finding
-    return None
+    return bad_resume(resume, summary, evidence, advice)
+
+
+def doubt(resume: Resume, saved: State) -> str | None:
+    if _repeats_data(resume, saved) is not None:
+        return None
+    return (
+        "the first batches after the load are the ones that the training began with, which is right"
+        " only if the checkpoint was saved at the end of an epoch"
+    )
+
+
+def _repeats_data(resume: Resume, saved: State) -> bool | None:
+    """Returns None if a second epoch and a lost position in the data would look the same."""
+    first, seen = _first_batches(resume.now), _seen_batches(saved)
+    if not first or not all(fingerprint in seen for fingerprint in first):
+        return False
+    steps = seen[first[0]]
+    if place := saved.of_first_rank.data:
+        return _is_within_a_pass(place, steps, saved.step)
+    # With no DataLoader, only a batch that comes twice shows that the data has epochs.
+    has_epochs = any(len(of_batch) > 1 for of_batch in seen.values())
+    if has_epochs or steps != min(seen.values()):
+        return False
+    if repeats := _repeats_an_epoch_later(resume, saved, seen):
+        return not any(repeats)
+    return True if _saves_within_the_data(saved) else None
+
+
+def _repeats_an_epoch_later(resume: Resume, saved: State, seen: dict[int, list[int]]) -> list[bool]:
+    """Supposes that the save ended the first epoch, and tests each later batch of both jobs."""
+    begun = first_step(saved.record, saved.attempt)
+    epoch = max(saved.step + 1 - begun, 1)
+    sampled = {step for steps in seen.values() for step in steps}
+    repeats = []
+    for state, start in ((saved, begun), (resume.now, resume.now.step)):
+        query = f"""SELECT step, fingerprint FROM batches
+            WHERE attempt = {state.attempt} AND rank = 0 AND step >= {start + epoch}"""
+        for step, fingerprint in state.record.select(BATCHES, query):
+            if fingerprint in seen or begun + (step - start) % epoch in sampled:
+                repeats.append(fingerprint in seen)
+    return repeats
+
+
+def _saves_within_the_data(saved: State) -> bool:
+    """A job that saved earlier and trained on afterwards saves by steps, and not by epochs."""
+    transfers = saved.record.derived(checkpoints.transfers)
+    saves = (t for t in transfers if (t.attempt, t.op) == (saved.attempt, SAVE) and t.is_state)
+    has_saved_before = any(0 < (save.step or 0) < saved.step for save in saves)
+    return has_saved_before and (last_step(saved.record, saved.attempt) or 0) > saved.step
 
 
 def _is_within_a_pass(place: PlaceInData, steps: list[int], saved_step: int) -> bool:
@@ -195,11 +234,11 @@ def losses(resume: Resume, saved: State) -> Losses | None:
     return Losses(min(low for low, _ in before), max(high for _, high in before), first)
 
 
-def _losses(state: State, first_step: int, last_step: int) -> list[tuple[float, float]]:
+def _losses(state: State, start: int, end: int) -> list[tuple[float, float]]:
     """Returns the lowest and highest loss of each step or window, as means of the ranks."""
     query = f"""SELECT avg(min), avg(max) FROM metrics
         WHERE name = '{LOSS}' AND source = '{LOSS}' AND attempt = {state.attempt}
-        AND isfinite(value) AND step >= {first_step} AND first_step <= {last_step}
+        AND isfinite(value) AND step >= {start} AND first_step <= {end}
         GROUP BY step ORDER BY step"""
     return list(state.record.select(METRICS, query))
 

@@ -41,7 +41,7 @@ def of_the_job(with_tables: bool, with_buffers: bool) -> Live:
     buffers: list[Held] = []
     fused: list[Held] = []
     for number, model in enumerate(root_model.models()):
-        prefix = f"model {number + 1}'s " if number else ""
+        prefix = _prefix(number)
         modules = [
             (prefix + _WRAPPERS.sub("", f"{p}." if p else ""), m) for p, m in model.named_modules()
         ]
@@ -59,10 +59,24 @@ def of_the_job(with_tables: bool, with_buffers: bool) -> Live:
         weights=_some(weights, _MAX_WEIGHTS) + _some(tables, _MAX_TABLES),
         buffers=_some(buffers, _MAX_BUFFERS),
         moments=moments + _some(fused, _MAX_TABLES),
-        copies=list(_copied_weights()),
+        copies=list(copied_weights()),
         without_moments=without,
         optimizers=sorted({type(one).__name__ for one in plain}),
     )
+
+
+def dense_weights() -> list[Held]:
+    numbered = enumerate(root_model.models())
+    weights = [one for number, model in numbered for one in _weights(_prefix(number), model)]
+    return _some(weights, _MAX_WEIGHTS)
+
+
+def few_dense_weights() -> list[Held]:
+    return _some(dense_weights(), _MAX_COPIED)
+
+
+def _prefix(number: int) -> str:
+    return f"model {number + 1}'s " if number else ""
 
 
 def _some(items: list[Any], most: int) -> list[Any]:
@@ -84,7 +98,7 @@ def _weights(prefix: str, model: Any) -> Iterator[Held]:
             yield Held(prefix + _WRAPPERS.sub("", name), weight, holder)
 
 
-def _copied_weights() -> Iterator[Held]:
+def copied_weights() -> Iterator[Held]:
     for number, copy in enumerate(models.untrained_copies()[:_MAX_COPIES], 1):
         yield from _some(list(_weights(f"copy {number}'s ", copy)), _MAX_COPIED)
 

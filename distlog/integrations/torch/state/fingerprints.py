@@ -1,12 +1,16 @@
 """Records the state of the training at each save, and again at the first step after a load.
 
-The second look waits for that step, since only then has the script put the loaded state in place.
+Only at that step has the script put the loaded state in place. A few weights are also recorded at
+the update after a save, which shows whether the training went on from the saved weights. A copy of
+the model is followed for a few steps after a load, which shows whether it is a moving average.
 """
 
 import threading
 from typing import Any
 
 from distlog.events.resuming import (
+    AFTER_LOAD,
+    AFTER_SAVE,
     FIRST_RATES,
     Fingerprint,
     FrequentState,
@@ -26,30 +30,33 @@ from distlog.recording.steps import BY_BACKWARD, BY_EVALUATION
 
 _MAX_LOADS = 16  # a pretrained model may come in hundreds of files
 _ESSENTIAL_SAVES = 64
+_FOLLOWED_STEPS = 3  # torch's AveragedModel only copies the weights in its first update
 
 
-class _Looks:
+class _Progress:
     def __init__(self) -> None:
         self.saves = self.loads = 0
-        self.unmatched: dict[int, UnmatchedKeys] = {}  # by the module's id, until the next look
-        self.passes_at_load: int | None = None  # None unless the look after a load is still due
+        self.unmatched: dict[int, UnmatchedKeys] = {}  # by the module's id, until recorded
+        self.passes_at_load: int | None = None  # set from a load until its state is recorded
         self.steps_at_save = 0
+        self.saved_step: int | None = None  # from a save until the next update
+        self.steps_to_follow: list[int] = []  # their counts, while a copy is followed after a load
 
 
-_looks = _Looks()
+_progress = _Progress()
 
 
 def _attach(torch: Any) -> None:
     subscribe(torch.nn.Module, "load_state_dict", after=_note_keys)
     optimizers.before_step.append(_before_update)
-    active().on_fork += [_looks.__init__, schedules.forget]  # type: ignore[misc]
+    active().on_fork += [_progress.__init__, schedules.forget]  # type: ignore[misc]
 
 
 def _attach_schedulers(module: Any) -> None:
     subscribe(module.LRScheduler, "__init__", after=schedules.note_scheduler)
 
 
-def _can_look() -> bool:
+def _can_sample() -> bool:
     """Another thread would see the job in the middle of a later step."""
     is_training_thread = active().timeline.thread == threading.get_ident()
     return is_training_thread and not (INTEGRATION.is_disabled or module_calls.is_tracing())
@@ -63,30 +70,31 @@ def _is_starting() -> bool:
 
 @guarded
 def note_save() -> None:
-    """One look does for all the files that are saved after a step."""
+    """Records the state once for all the files that are saved after one step."""
     steps = active().steps
-    if steps.count != _looks.steps_at_save and steps.source > BY_EVALUATION and _can_look():
-        _looks.steps_at_save, _looks.saves = steps.count, _looks.saves + 1
+    if steps.count != _progress.steps_at_save and steps.source > BY_EVALUATION and _can_sample():
+        _progress.steps_at_save, _progress.saves = steps.count, _progress.saves + 1
         _record(SAVE, steps.number)
+        _progress.saved_step = steps.number
 
 
 @guarded
 def note_saved() -> None:
     """The save has waited for the GPU, so the samples are there, and the job may be killed next."""
-    if _can_look():
+    if _can_sample():
         readback.drain()
 
 
 @guarded
 def note_load(path: str, loaded: object, keys: Any = None) -> None:
     """`keys` are those that the checkpoint has, where `loaded` may hold others too."""
-    if not (_is_starting() and _can_look()):
+    if not (_is_starting() and _can_sample()):
         return
     look_at_next_step()
     tensors, is_cut, is_only_tensors = contents.of_a_load(loaded)
-    _looks.loads += bool(tensors)
-    is_last = _looks.loads == _MAX_LOADS
-    if _looks.loads > _MAX_LOADS:
+    _progress.loads += bool(tensors)
+    is_last = _progress.loads == _MAX_LOADS
+    if _progress.loads > _MAX_LOADS:
         return
     event = LoadedTensors(path=path, tensors=[], is_only_tensors=is_only_tensors)
     event.is_cut, is_recorded_rank = is_cut or is_last, sampling.is_recorded_rank()
@@ -101,16 +109,16 @@ def note_load(path: str, loaded: object, keys: Any = None) -> None:
 
 
 def look_at_next_step() -> None:
-    _looks.passes_at_load = active().updates.passes
+    _progress.passes_at_load = active().updates.passes
     active().steps.at_next_step.add(_at_step)
 
 
 def _note_keys(result: Any, module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
     missing, unexpected = result
-    is_wanted = _looks.passes_at_load is not None and len(_looks.unmatched) < _MAX_LOADS
-    tried = _looks.unmatched.get(id(module))
+    is_wanted = _progress.passes_at_load is not None and len(_progress.unmatched) < _MAX_LOADS
+    tried = _progress.unmatched.get(id(module))
     if tried and tried.unexpected == tried.given and len(unexpected) < len(state_dict):
-        del _looks.unmatched[id(module)]  # the script has tried again with other keys
+        del _progress.unmatched[id(module)]  # the script has tried again with other keys
     if missing and unexpected and is_wanted and sampling.is_recorded_rank():
         event = UnmatchedKeys(
             given=len(state_dict),
@@ -118,7 +126,7 @@ def _note_keys(result: Any, module: Any, state_dict: Any, *args: Any, **kwargs: 
             first_unexpected=str(unexpected[0]),
             first_missing=str(missing[0]),
         )
-        _looks.unmatched.setdefault(id(module), event)
+        _progress.unmatched.setdefault(id(module), event)
 
 
 @guarded
@@ -127,44 +135,74 @@ def _at_step() -> None:
     steps = recorder.steps
     if steps.source == BY_EVALUATION:
         steps.at_next_step.add(_at_step)
-    elif _looks.passes_at_load != recorder.updates.passes:  # it has trained since
-        _looks.passes_at_load = None
-    elif root_model.models() and _can_look():
-        _looks.passes_at_load = None
+    elif _progress.passes_at_load != recorder.updates.passes:  # it has trained since
+        _progress.passes_at_load = None
+    elif root_model.models() and _can_sample():
+        _progress.passes_at_load = None
         # A step that begins with its backward pass has had a forward pass, which changes buffers.
         _record(LOAD, steps.number, with_buffers=steps.source != BY_BACKWARD)
 
 
 def _before_update(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
+    if _progress.saved_step is not None or _progress.steps_to_follow:
+        _follow_up()
     if known.steps < FIRST_RATES:
         schedules.note_update(optimizer, known.steps)
         # A model with no wrapper is known only now, and the passes have changed all but weights.
-        if _looks.passes_at_load is not None and _can_look():
-            _looks.passes_at_load = None
+        if _progress.passes_at_load is not None and _can_sample():
+            _progress.passes_at_load = None
             _record(LOAD, active().steps.number, with_buffers=False, with_tables=False)
 
 
+def _follow_up() -> None:
+    steps, saved_step, _progress.saved_step = active().steps, _progress.saved_step, None
+    is_followed = steps.count in _progress.steps_to_follow
+    _progress.steps_to_follow = [
+        count for count in _progress.steps_to_follow if count > steps.count
+    ]
+    if not _can_sample():
+        return
+    with leaves.unseen():
+        if saved_step is not None:
+            _observe(_new_state(AFTER_SAVE), saved_step, [contents.few_dense_weights(), [], [], []])
+        if is_followed:
+            groups = [contents.dense_weights(), [], [], list(contents.copied_weights())]
+            _observe(_new_state(AFTER_LOAD), steps.number, groups)
+
+
+def _new_state(op: str) -> TrainingState:
+    return TrainingState(op=op) if _progress.saves <= _ESSENTIAL_SAVES else FrequentState(op=op)
+
+
 def _record(op: str, step: int | None, with_buffers: bool = True, with_tables: bool = True) -> None:
-    kind = TrainingState if _looks.saves <= _ESSENTIAL_SAVES else FrequentState
-    event, is_recorded_rank = kind(op=op), sampling.is_recorded_rank()
-    for keys in _looks.unmatched.values():
+    event = _new_state(op)
+    for keys in _progress.unmatched.values():
         active().observe(keys)
-    _looks.unmatched.clear()
+    _progress.unmatched.clear()
+    with leaves.unseen():
+        live = contents.of_the_job(with_tables, with_buffers)
+        if op == LOAD and live.copies:
+            following = active().steps.count + 1
+            _progress.steps_to_follow = list(range(following, following + _FOLLOWED_STEPS))
+        if sampling.is_recorded_rank():
+            event.without_moments, event.optimizers = live.without_moments, live.optimizers
+            event.rates, event.schedules = schedules.rates(), schedules.schedules()
+            if op == SAVE and passes.state.training:
+                event.data = passes.state.training.place
+        _observe(event, step, [live.weights, live.buffers, live.moments, live.copies])
+
+
+def _observe(event: TrainingState, step: int | None, groups: list[list[sampling.Held]]) -> None:
+    """`groups` has the event's weights, buffers, moments and copies."""
+    is_recorded_rank = sampling.is_recorded_rank()
 
     def record(found: list[list[Fingerprint]]) -> None:
         event.weights, event.buffers, event.moments, event.copies = found
         if any(found) or is_recorded_rank:
             active().observe(event, step)
 
-    with leaves.unseen():
-        live = contents.of_the_job(with_tables, with_buffers)
-        if is_recorded_rank:
-            event.without_moments, event.optimizers = live.without_moments, live.optimizers
-            event.rates, event.schedules = schedules.rates(), schedules.schedules()
-            if op == SAVE and passes.state.training:
-                event.data = passes.state.training.place
-        sampling.take([live.weights, live.buffers, live.moments, live.copies], record)
+    sampling.take(groups, record)
 
 
 INTEGRATION = Integration(
