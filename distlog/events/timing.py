@@ -54,12 +54,12 @@ class StepWaits(NamedTuple):
     forward_ms: float = 0  # these two are compute, and the second includes the optimizer's
     backward_ms: float = 0
     # The host's clock measures these two, whichever `clock` the others have.
-    paused_ms: float = 0  # its `Pause`s, but for compiling
+    paused_ms: float = 0  # its `StepPause`s, but for compiling
     cpu_wait_ms: float = 0
     input_values: int = 0  # in the tensors that the root model was given
 
 
-class Pause(NamedTuple):
+class StepPause(NamedTuple):
     """Something held the rank up in a step, whether or not that step was timed."""
 
     step: int
@@ -68,9 +68,9 @@ class Pause(NamedTuple):
     step_ms: float  # of the whole step, with the pause
 
 
-def thinned_pauses(pauses: list[Pause]) -> list[Pause]:
+def thinned_pauses(pauses: list[StepPause]) -> list[StepPause]:
     """Keeps pauses by their steps' numbers alone, so that the ranks keep the same steps."""
-    kept: dict[str, list[Pause]] = collections.defaultdict(list)
+    kept: dict[str, list[StepPause]] = collections.defaultdict(list)
     for pause in sorted(pauses, key=lambda pause: pause.step * _GOLDEN % 1):
         kept[pause.cause].append(pause)
     return sorted(pause for of_cause in kept.values() for pause in of_cause[:_MOST_PAUSES])
@@ -105,7 +105,7 @@ class TimeWindow(Payload, kw_only=True):
     sampled: list[Sampled] = []
     looks: int = 0  # at the stack, and no more than a few for each step
     waiting_looks: int = 0  # those of the `looks` that found it waiting in a collective
-    pauses: list[Pause] = []  # of many, a sample
+    pauses: list[StepPause] = []  # of many, a sample
     pauses_ms: dict[str, float] = {}  # all of them, by cause
     cpu_wait_ms: float = 0  # for which the training thread could have run, but had no CPU
     workers_cpu_wait_ms: float = 0  # the same for one of its DataLoader's workers

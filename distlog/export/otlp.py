@@ -75,7 +75,7 @@ def _send(
 ) -> _Sent:
     """A batch that fails costs only itself, until the receiver seems to be gone for good."""
     total, accepted, unavailable, has_given_up = 0, 0, 0, False
-    remarks, outcome = [], otlp_http.Outcome()
+    remarks, outcome = [], otlp_http.PostResult()
     for items, request in requests:
         total += items
         if has_given_up:

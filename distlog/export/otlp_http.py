@@ -48,7 +48,7 @@ _RETRY = _Retry(
 )
 
 
-class Outcome(NamedTuple):
+class PostResult(NamedTuple):
     answer: bytes = b""  # a protobuf message, where the receiver took the request
     problem: str = ""
     is_unavailable: bool = False  # the fault is not that of this one request
@@ -102,7 +102,7 @@ def _headers(url: SplitResult, signal: str) -> dict[str, str]:
     return headers
 
 
-def post(endpoint: Endpoint, body: bytes) -> Outcome:
+def post(endpoint: Endpoint, body: bytes) -> PostResult:
     """Follows no redirect and uses no proxy, so the records reach no other host."""
     shown = public(endpoint.url.geturl())
     try:
@@ -115,13 +115,15 @@ def post(endpoint: Endpoint, body: bytes) -> Outcome:
         if is_unavailable:  # the next batch must not come sooner than the receiver asks
             _RETRY.sleep_for_retry(response)
     except _PauseTooLong as pause:
-        return Outcome(problem=f"{shown} {pause}", wants_no_more=True)
+        return PostResult(problem=f"{shown} {pause}", wants_no_more=True)
     except HTTPError as error:
-        return Outcome(problem=f"cannot reach {shown} ({_first_cause(error)})", is_unavailable=True)
+        return PostResult(
+            problem=f"cannot reach {shown} ({_first_cause(error)})", is_unavailable=True
+        )
     if response.status // 100 == 2:
-        return Outcome(answer if "protobuf" in response.headers.get("Content-Type", "") else b"")
+        return PostResult(answer if "protobuf" in response.headers.get("Content-Type", "") else b"")
     problem = f"{shown} {_status_of(response)}"
-    return Outcome(b"", problem, is_unavailable, is_unknown_path=response.status == 404)
+    return PostResult(b"", problem, is_unavailable, is_unknown_path=response.status == 404)
 
 
 def _status_of(response: urllib3.HTTPResponse) -> str:

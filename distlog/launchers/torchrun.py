@@ -35,7 +35,7 @@ from distlog.recording.recorder import (
     open_spool,
 )
 from distlog.shutdown.deadline import Deadline
-from distlog.shutdown.ending import Ending
+from distlog.shutdown.ending import JobEnd
 from distlog.store import layout
 from distlog.store.descriptors import Descriptor
 from distlog.store.layout import Identity
@@ -148,7 +148,7 @@ class _Job:
         self._place: Place | None = None
         self._node = NodeHandle()
         self._meeting = Meeting(self._node)
-        self._ending = Ending()
+        self._ending = JobEnd()
         self._staging_lock: Descriptor | None = None
         self._opening: list[Payload] = []
         self._running: dict[int, int] = {}  # global ranks by local rank, until they have exited

@@ -25,7 +25,7 @@ from distlog.shutdown import wrap_up
 from distlog.shutdown.child_process import Parent, serve_until_end
 from distlog.shutdown.deadline import Deadline
 from distlog.shutdown.delivery import deliver
-from distlog.shutdown.ending import Ending
+from distlog.shutdown.ending import JobEnd
 from distlog.transport import inbox
 from distlog.transport.collector import Collector
 from distlog.transport.sealing import CollectorSeal, KeyPair
@@ -45,7 +45,7 @@ class _Node:
         self._shipper: Shipper | None = None
         self._shipper_starts = 0
         guard.sink = self._emit
-        self._ending = Ending()
+        self._ending = JobEnd()
         self._ending.start_uploader(assignment.place, lead=assignment.node == 0)
 
     def _emit(self, event: Payload) -> None:

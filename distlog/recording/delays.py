@@ -10,7 +10,7 @@ from distlog.recording.hot.core import Lap
 _LEAST_PAUSE_SECONDS, _LEAST_PAUSE_SHARE = 0.002, 0.02
 
 
-class Delays:
+class HoldUps:
     def __init__(self) -> None:
         # This gives the calling thread's total so far. It is a system call, so few steps make it.
         self.read_cpu_wait: Callable[[], float | None] = lambda: None

@@ -11,8 +11,8 @@ from distlog.events.timing import (
     MOST_LENGTHS,
     PARTS,
     DeviceStep,
-    Pause,
     Sampled,
+    StepPause,
     StepWaits,
     TimeWindow,
     folded,
@@ -43,7 +43,7 @@ class Tally:
         self.lengths: list[float] = []
         self.lengths_sum = 0.0
         self.cpu_wait = self.workers_cpu_wait = 0.0
-        self._pauses: list[Pause] = []
+        self._pauses: list[StepPause] = []
         self.looks: list[Sampled] = []
         self._parts, self._phases = [0.0] * len(PARTS), [0.0] * len(PHASES)
         self._longest = 0.0
@@ -67,7 +67,7 @@ class Tally:
 
     def add_pauses(self, step: int, pauses: dict[str, float], length: float) -> None:
         for cause, seconds in pauses.items():
-            self._pauses.append(Pause(step, cause, _ms(seconds), _ms(length)))
+            self._pauses.append(StepPause(step, cause, _ms(seconds), _ms(length)))
 
     def add_waits(self, step: TimedStep, clock: str, length: float, lap: Lap) -> None:
         self._waits.append(

@@ -23,7 +23,7 @@ from distlog.events.timing import (
     TimeWindow,
 )
 from distlog.recording import schedule
-from distlog.recording.delays import Delays
+from distlog.recording.delays import HoldUps
 from distlog.recording.hot.core import Core, Lap
 from distlog.recording.time_tally import Tally, TimedStep
 from distlog.store.progress import BETWEEN, FORWARD, PHASES
@@ -53,7 +53,7 @@ class Timeline:
         self.model: Callable[[], Any] = lambda: None  # a weak reference to the one that trains
         self.samples = self.batch_size = 0  # the examples of this step, and of one batch
         self.input_values = 0  # that the root model has been given in this step, if it is timed
-        self.delays = Delays()
+        self.delays = HoldUps()
         self.tally = Tally()  # of the open window
         self._core, self._emit = core, emit
         self._evaluated: tuple[list[float], int] | None = (

@@ -43,7 +43,7 @@ class Grid(Block):
     folded: bool = False
 
 
-class Line(msgspec.Struct, omit_defaults=True):
+class ChartLine(msgspec.Struct, omit_defaults=True):
     """A series over the steps. None breaks the line, and a value that is not finite is a word."""
 
     name: str
@@ -75,7 +75,7 @@ class View(msgspec.Struct, omit_defaults=True):
     data: list[dict[str, Any]]
     layout: dict[str, Any]
     caption: str = ""  # in place of the chart's
-    lines: list[Line] = []
+    lines: list[ChartLine] = []
     marks: list[Mark] = []
     shown_ranks: list[int] = []  # until the reader asks for others
 

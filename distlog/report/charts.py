@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from distlog.merge.lines import printable
-from distlog.report.blocks import Line, View
+from distlog.report.blocks import ChartLine, View
 
 COLOURS = tuple(f"--series-{number}" for number in range(1, 9))
 SHARE = "share"  # as a unit, it is written in per cent
@@ -115,7 +115,9 @@ def stacked(
 
 def over_steps(name: str, series: Mapping[str, Points], unit: str, along: str = "step") -> View:
     lines = [
-        Line(printable(title), colour, [x for x, _ in points], with_words([y for _, y in points]))
+        ChartLine(
+            printable(title), colour, [x for x, _ in points], with_words([y for _, y in points])
+        )
         for (title, points), colour in zip(series.items(), COLOURS, strict=False)
     ]
     layout = _layout(along, unit, False)

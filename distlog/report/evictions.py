@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from distlog.analysis.record import Record
 from distlog.analysis.training import remapping
-from distlog.analysis.training.evictions import Pass, TableEvictions, evictions
+from distlog.analysis.training.evictions import EvictionPass, TableEvictions, evictions
 from distlog.analysis.wording import count, size
 from distlog.report import charts
 from distlog.report.blocks import Chart, Row, Section, View, facts, figure, percent
@@ -51,7 +51,7 @@ def _row(table: TableEvictions) -> Row:
     return Row([table.name, table.method, *map(figure, counts), *shares, saved])
 
 
-def _pass_row(table: str, item: Pass, restarted: bool) -> Row:
+def _pass_row(table: str, item: EvictionPass, restarted: bool) -> Row:
     counts = (item.attempt if restarted else None, item.step, item.iteration, item.evicted_rows)
     shares = (item.evicted_share, item.occupancy, item.unmapped_share)
     reset = {True: "yes", False: "no", None: ""}[item.resets_rows]
@@ -63,7 +63,7 @@ def _charts(tables: list[TableEvictions]) -> list[Chart]:
     has_steps = all(item.step is not None for table in tables for item in table.passes)
     along = "step" if has_steps else "iteration"
 
-    def view(name: str, unit: str, read: Callable[[Pass], float | None]) -> View:
+    def view(name: str, unit: str, read: Callable[[EvictionPass], float | None]) -> View:
         series = {table.name: _points(table, along, read) for table in tables}
         return charts.over_steps(name, series, unit, along)
 
@@ -85,7 +85,7 @@ def _charts(tables: list[TableEvictions]) -> list[Chart]:
 
 
 def _points(
-    table: TableEvictions, along: str, read: Callable[[Pass], float | None]
+    table: TableEvictions, along: str, read: Callable[[EvictionPass], float | None]
 ) -> charts.Points:
     """The line breaks where a restart or a loaded checkpoint counts afresh."""
     points: charts.Points = []

@@ -2,7 +2,7 @@
 
 from distlog.analysis.record import Record
 from distlog.analysis.timing.wording import span
-from distlog.analysis.training.passes import Pass, latest_passes
+from distlog.analysis.training.passes import LoopPass, latest_passes
 from distlog.events.passes import EXHAUSTED, LEFT
 from distlog.report.blocks import Row, Section, cut, figure
 
@@ -37,7 +37,7 @@ def section(record: Record) -> Section:
     return made
 
 
-def _row(one: Pass, has_attempts: bool) -> Row:
+def _row(one: LoopPass, has_attempts: bool) -> Row:
     batches = figure(one.most_batches)
     if one.fewest_batches != one.most_batches:
         batches = (f"{one.fewest_batches:,} to {one.most_batches:,}", one.most_batches)

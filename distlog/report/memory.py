@@ -7,7 +7,7 @@ from distlog.analysis.timing import memory, wording
 from distlog.analysis.timing.memory import Peaks
 from distlog.analysis.wording import byte_unit
 from distlog.report import charts
-from distlog.report.blocks import Chart, Line, View
+from distlog.report.blocks import Chart, ChartLine, View
 from distlog.report.chosen_ranks import at_fault
 
 _MOST_POINTS, _DRAWN_RANKS = 300, len(charts.COLOURS)
@@ -68,6 +68,8 @@ def _view(record: Record, attempt: int, name: str, ranks: list[int], died: list[
     view = charts.over_steps(name[0].upper() + name[1:], series, unit)
     for rank, (step, size) in last.items():
         colour, value = charts.COLOURS[ranks.index(rank)], charts.rounded([size], scale)
-        view.lines.append(Line(f"rank {rank}, last seen", colour, [step], value, symbol="diamond"))
+        view.lines.append(
+            ChartLine(f"rank {rank}, last seen", colour, [step], value, symbol="diamond")
+        )
     view.lines = [line for line in view.lines if line.x]
     return view

@@ -22,7 +22,7 @@ from distlog.analysis.wording import agreeing, count
 from distlog.events.metrics import LOSS, UNTIL_CHANGED
 from distlog.merge.lines import printable
 from distlog.report import charts
-from distlog.report.blocks import Chart, Line, Mark, Section, View, fit
+from distlog.report.blocks import Chart, ChartLine, Mark, Section, View, fit
 from distlog.report.chosen_ranks import at_fault
 
 _MOST_FINDINGS, _MOST_MARKS = 5, 10
@@ -156,9 +156,9 @@ def _view(record: Record, curves: list[_Curve], ranks: _Ranks | None, other: lis
     return view
 
 
-def _line(curve: _Curve, name: str, colour: str, names_attempt: bool) -> Line:
+def _line(curve: _Curve, name: str, colour: str, names_attempt: bool) -> ChartLine:
     spreads = curve.spreads
-    line = Line(
+    line = ChartLine(
         f"{name}, attempt {curve.metric.attempt}" if names_attempt else name,
         colour,
         [spread.step for spread in spreads],

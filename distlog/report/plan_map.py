@@ -27,7 +27,7 @@ class MapRow(msgspec.Struct):
     spots: list[Spot | None]
 
 
-class Layer(msgspec.Struct):
+class MapLayer(msgspec.Struct):
     name: str
     lines: list[MapRow]
 
@@ -36,7 +36,7 @@ class Map(Block):
     columns: list[str]  # the ranks of each
     labels: list[tuple[int, int]]  # a first rank, and how many columns it stands over
     hues: dict[str, int]
-    layers: list[Layer]
+    layers: list[MapLayer]
     caption: str
 
 
@@ -75,7 +75,7 @@ def build(plan: Plan, names: dict[tuple[str, str], str]) -> tuple[Map, list[str]
 
 def _layer(
     plan: Plan, names: dict[tuple[str, str], str], measure: _Measure, width: int, columns: int
-) -> Layer | None:
+) -> MapLayer | None:
     title, read, show = measure
     totals = {table.key: sum(read(shard) or 0 for shard in table.shards) for table in plan.tables}
     if not any(totals.values()):
@@ -97,7 +97,7 @@ def _layer(
             for column, v in row.items()
         }
         lines.append(MapRow(name, members[0].sharding_type, [spots.get(c) for c in range(columns)]))
-    return Layer(title, lines)
+    return MapLayer(title, lines)
 
 
 def _peaks(

@@ -10,7 +10,18 @@ from distlog.analysis.tensors.summaries import TensorSummary, regroupings, tenso
 from distlog.analysis.wording import count, listing
 from distlog.events.ranks import name_ranks
 from distlog.report import charts
-from distlog.report.blocks import Chart, Line, Note, Row, Section, View, cut, figure, fit, percent
+from distlog.report.blocks import (
+    Chart,
+    ChartLine,
+    Note,
+    Row,
+    Section,
+    View,
+    cut,
+    figure,
+    fit,
+    percent,
+)
 from distlog.report.chosen_ranks import chosen_ranks
 
 _MOST_RANKS, _MOST_STEPS, _VIEWS_BYTES = 16, 100, 1_000_000
@@ -81,7 +92,7 @@ def _view(label: str, by_step: _ByStep) -> View:
     view = charts.over_steps(cut(label, 100), series, "value")
     if bad := [step for step, whole in pooled.items() if whole.nans or whole.infinities]:
         words = ["NaN" if pooled[step].nans else "infinity" for step in bad]
-        view.lines.append(Line("NaN or infinity", "--error", bad, words, symbol="x"))
+        view.lines.append(ChartLine("NaN or infinity", "--error", bad, words, symbol="x"))
     return view
 
 

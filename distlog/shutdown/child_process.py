@@ -32,7 +32,7 @@ class Request(msgspec.Struct, kw_only=True):
     deadline: Deadline | None = None  # set once the job has ended
 
 
-class Answer(msgspec.Struct):
+class Reply(msgspec.Struct):
     text: str
     is_result: bool  # the helper exits after its result
 
@@ -74,7 +74,7 @@ class Parent(Generic[R]):
         return requests
 
     def answer(self, text: str, is_result: bool = False) -> None:
-        answer = Answer(text.encode(errors="replace").decode(), is_result)
+        answer = Reply(text.encode(errors="replace").decode(), is_result)
         with ignoring(OSError), open(self._answers, "wb", closefd=False) as pipe:
             pipe.write(msgspec.json.encode(answer) + b"\n")
 

@@ -32,7 +32,7 @@ def add_lines(last_words: str, more: list[str]) -> str:
     return "\n".join(lines + more)
 
 
-class Ending:
+class JobEnd:
     """Keeps a folder's uploader and copier until the job ends. It never touches DISTLOG_DIR."""
 
     def __init__(self) -> None:

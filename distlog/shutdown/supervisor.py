@@ -16,7 +16,7 @@ import msgspec
 from distlog.interruptions import ignoring
 from distlog.recording import notices
 from distlog.recording.place import RANK
-from distlog.shutdown.child_process import Answer, Request
+from distlog.shutdown.child_process import Reply, Request
 from distlog.shutdown.deadline import seconds_until
 from distlog.store.descriptors import Descriptor
 
@@ -142,7 +142,7 @@ class Supervisor:
                     self._unsent, self._waiting = msgspec.json.encode(self._waiting) + b"\n", None
                 self._unsent = self._unsent[os.write(self._pipes[0].fd, self._unsent) :]
 
-    def _next_answer(self, until: float) -> Answer | None:
+    def _next_answer(self, until: float) -> Reply | None:
         """A result stays in `_received`, so `result` finds one that `early_answer` came upon."""
         while b"\n" not in self._received:
             self._write()
@@ -153,7 +153,7 @@ class Supervisor:
             elif not seconds_until(until):
                 return None
         line, _, rest = self._received.partition(b"\n")
-        answer = msgspec.json.decode(line, type=Answer)
+        answer = msgspec.json.decode(line, type=Reply)
         if not answer.is_result:
             self._received = rest
         return answer

@@ -9,10 +9,10 @@ from distlog.recording.notices import say, unmerged_notice
 from distlog.recording.place import Place
 from distlog.shutdown.child_process import Request
 from distlog.shutdown.deadline import Deadline
-from distlog.shutdown.ending import Ending
+from distlog.shutdown.ending import JobEnd
 from distlog.shutdown.supervisor import Supervisor
 
-_endings: dict[str, Ending] = defaultdict(Ending)  # by folder: a forked child may open its own
+_endings: dict[str, JobEnd] = defaultdict(JobEnd)  # by folder: a forked child may open its own
 
 
 def start(place: Place) -> None:
@@ -36,7 +36,7 @@ def finish(place: Place, stop_watcher: Callable[[], object] = lambda: None) -> N
             say(unmerged_notice(place.home))
         return ""
 
-    ending = _endings.pop(place.folder, Ending())
+    ending = _endings.pop(place.folder, JobEnd())
     say(ending.finish(place, place.speaks_for_job, deadline, conclude))
 
 

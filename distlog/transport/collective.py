@@ -41,7 +41,7 @@ def exchange(group: Any, outbox: Outbox | None, folder: str, collector: Collecto
         chunks = []
         with ignoring(OSError):
             chunks = outbox.take(waiting, room) if outbox else []
-        message = wire.encode(wire.Batch("", folder, "", chunks)) if chunks else b""
+        message = wire.encode(wire.ChunkBatch("", folder, "", chunks)) if chunks else b""
         if not (width := largest(len(message))):
             return
         buffers = _allocate(message, width, device, size if is_first else 0)

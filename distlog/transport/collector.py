@@ -33,12 +33,12 @@ class Collector:
             quiet, self._with_news = self._senders - self._with_news, set()
             yield quiet
 
-    def receive(self, batch: wire.Batch) -> dict[str, int] | None:
+    def receive(self, batch: wire.ChunkBatch) -> dict[str, int] | None:
         """Accepts a batch from the network, once no reader has paused the collector."""
         with self._working:
             return self.accept(batch) if batch.run == self._run.name else None
 
-    def accept(self, batch: wire.Batch) -> dict[str, int] | None:
+    def accept(self, batch: wire.ChunkBatch) -> dict[str, int] | None:
         """Writes the batch and returns each segment's size, or None if it refuses the batch."""
         names_are_ours = all(layout.holds_events(chunk.name) for chunk in batch.chunks)
         if not (names_are_ours and layout.FOLDER.fullmatch(batch.folder)):

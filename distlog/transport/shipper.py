@@ -91,7 +91,7 @@ class Shipper(threading.Thread):
             final = finishing and not chunks
             moved = False
             if chunks or final:
-                batch = wire.Batch(self._run, self._folder.name, reply_to, chunks, final)
+                batch = wire.ChunkBatch(self._run, self._folder.name, reply_to, chunks, final)
                 sizes = self._exchange(queues, batch)
                 if sizes is not None:
                     moved = any(sizes.get(chunk.name, 0) > chunk.offset for chunk in chunks)
@@ -102,7 +102,7 @@ class Shipper(threading.Thread):
             if not (self.delivered or (moved and (backlog or finishing))):
                 self._hurried.wait(_SHORTEST_SECONDS if finishing else self._interval)
 
-    def _exchange(self, queues: Any, batch: wire.Batch) -> dict[str, int] | None:
+    def _exchange(self, queues: Any, batch: wire.ChunkBatch) -> dict[str, int] | None:
         message = self._seal.seal(wire.encode(batch))
         self._calling_since, sent = time.monotonic(), time.time_ns() // 1000
         queues.queue_push(wire.INBOX, message)

@@ -30,7 +30,7 @@ class Chunk(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     data: bytes
 
 
-class Batch(msgspec.Struct, forbid_unknown_fields=True):
+class ChunkBatch(msgspec.Struct, forbid_unknown_fields=True):
     run: _Name
     folder: _Name
     reply_to: _Name
@@ -45,7 +45,7 @@ class Ack(msgspec.Struct):
     us: _Count
 
 
-def encode(message: Batch | Ack) -> bytes:
+def encode(message: ChunkBatch | Ack) -> bytes:
     return zlib.compress(msgspec.msgpack.encode(message), level=1)
 
 
@@ -58,8 +58,8 @@ def _decode(message: bytes, kind: type[M]) -> M | None:
         return None
 
 
-def decode_batch(message: bytes) -> Batch | None:
-    return _decode(message, Batch)
+def decode_batch(message: bytes) -> ChunkBatch | None:
+    return _decode(message, ChunkBatch)
 
 
 def decode_ack(message: bytes) -> Ack | None:

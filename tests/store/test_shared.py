@@ -95,7 +95,7 @@ def test_a_rank_that_moves_to_another_run_takes_it_along(has_peer):
 def by_shipping(made):
     outbox, collector = Outbox(made.folder), Collector(Path("far"), 1 << 30, 8)
     while chunks := outbox.take(outbox.waiting(), room=1000):
-        batch = wire.decode_batch(wire.encode(wire.Batch("far", made.folder.name, "", chunks)))
+        batch = wire.decode_batch(wire.encode(wire.ChunkBatch("far", made.folder.name, "", chunks)))
         outbox.confirm(collector.accept(batch))
     return "far"
 

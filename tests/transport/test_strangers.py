@@ -32,7 +32,7 @@ def client(address):
 
 
 def batch(data, run="run", reply_to="me"):
-    return wire.encode(wire.Batch(run, FOLDER, reply_to, [wire.Chunk(NAME, 0, data)]))
+    return wire.encode(wire.ChunkBatch(run, FOLDER, reply_to, [wire.Chunk(NAME, 0, data)]))
 
 
 def start_shipper(collector):

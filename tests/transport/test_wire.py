@@ -16,7 +16,7 @@ SEGMENT = Path("run/spools/0000000a", NAME)
 
 
 def batch(*chunks, folder="0000000a"):
-    return wire.Batch("run", folder, "reply", [wire.Chunk(*chunk) for chunk in chunks])
+    return wire.ChunkBatch("run", folder, "reply", [wire.Chunk(*chunk) for chunk in chunks])
 
 
 @pytest.fixture

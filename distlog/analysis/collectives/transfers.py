@@ -11,7 +11,7 @@ from distlog.store.ring import CALLING, WAITING
 _BUFFERED_BYTES = 4 * 2**20  # a send that fits NCCL's default buffer may end with no receive
 
 
-class Transfer(NamedTuple):
+class SendEnd(NamedTuple):
     """One rank's end of a send."""
 
     rank: int
@@ -25,10 +25,10 @@ class Transfer(NamedTuple):
         return id(self.group), self.call.position
 
 
-def _transfers(ledgers: Ledgers) -> list[Transfer]:
+def _transfers(ledgers: Ledgers) -> list[SendEnd]:
     """Returns those of the training threads, in the order in which they were issued."""
     found = [
-        Transfer(rank, sum(group.ranks) - rank, group, call)
+        SendEnd(rank, sum(group.ranks) - rank, group, call)
         for group in ledgers.groups
         if group.is_pair and len(group.ranks) == 2
         for rank, calls in group.calls.items()
@@ -38,7 +38,7 @@ def _transfers(ledgers: Ledgers) -> list[Transfer]:
     return sorted(found, key=lambda transfer: transfer.call.time)
 
 
-def waited_for(ledgers: Ledgers) -> dict[int, Transfer]:
+def waited_for(ledgers: Ledgers) -> dict[int, SendEnd]:
     """Returns the send or receive on gloo in which each rank waits, if it does."""
     return {
         one.rank: one
@@ -49,7 +49,7 @@ def waited_for(ledgers: Ledgers) -> dict[int, Transfer]:
     }
 
 
-def with_other_tags(ledgers: Ledgers) -> list[Transfer]:
+def with_other_tags(ledgers: Ledgers) -> list[SendEnd]:
     """Returns a send and a receive that wait for each other with different tags, or nothing."""
     waiting = waited_for(ledgers)
     for send in (one for one in waiting.values() if one.call.op == "send"):
@@ -59,13 +59,13 @@ def with_other_tags(ledgers: Ledgers) -> list[Transfer]:
     return []
 
 
-def crossed(ledgers: Ledgers) -> list[Transfer]:
+def crossed(ledgers: Ledgers) -> list[SendEnd]:
     """Returns the calls of a circle of ranks whose devices each wait for the next one's.
 
     On NCCL all hosts issue their calls, so only their order shows such a deadlock.
     """
     by_rank = collections.defaultdict(list)
-    by_two_ranks: dict[object, dict[int, list[Transfer]]] = collections.defaultdict(dict)
+    by_two_ranks: dict[object, dict[int, list[SendEnd]]] = collections.defaultdict(dict)
     for one in _transfers(ledgers):
         if one.group.enqueues and one.call.position in one.group.calls.get(one.peer, ()):
             by_rank[one.rank].append(one)
@@ -79,11 +79,11 @@ def crossed(ledgers: Ledgers) -> list[Transfer]:
 
 
 def _harmful_circle(
-    queues: dict[int, list[Transfer]], holds_up_the_next: Callable[[Call], bool], ledgers: Ledgers
-) -> list[Transfer]:
+    queues: dict[int, list[SendEnd]], holds_up_the_next: Callable[[Call], bool], ledgers: Ledgers
+) -> list[SendEnd]:
     """Small sends may cross in every step and do no harm, so they count only if that is new."""
 
-    def is_recent(one: Transfer) -> bool:
+    def is_recent(one: SendEnd) -> bool:
         if one.call.step is None:
             return one.call.position == one.group.issued[one.rank]
         return one.call.step >= ledgers.steps[one.rank] - 1
@@ -96,8 +96,8 @@ def _harmful_circle(
 
 
 def _first_circle(
-    queues: dict[int, list[Transfer]], holds_up_the_next: Callable[[Call], bool]
-) -> list[Transfer]:
+    queues: dict[int, list[SendEnd]], holds_up_the_next: Callable[[Call], bool]
+) -> list[SendEnd]:
     """Plays each rank's calls as far as they go, and follows those that are left to their peers."""
     left = {rank: collections.deque(queue) for rank, queue in queues.items()}
     unstarted = {(one.rank, one.key) for queue in queues.values() for one in queue}

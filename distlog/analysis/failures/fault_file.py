@@ -26,13 +26,13 @@ _OURS = re.compile(
 )
 
 
-class Fault(NamedTuple):
+class FatalSignal(NamedTuple):
     code: int | None  # the exit code that the signal gives
     stack: list[str]
     time: float
 
 
-def read(path: Path) -> Fault | None:
+def read(path: Path) -> FatalSignal | None:
     """Returns None where the file tells of no signal."""
     with contextlib.suppress(OSError):
         text = _both_ends(path)
@@ -40,7 +40,7 @@ def read(path: Path) -> Fault | None:
             frames = _FRAME.findall(text.rpartition(_STACK)[2])
             of_job = [frame for frame in reversed(frames) if not _OURS.match(frame[0])]
             stack = [f"{file}:{line} in {name}" for file, line, name in of_job]
-            return Fault(_code(text), stack, path.stat().st_mtime)
+            return FatalSignal(_code(text), stack, path.stat().st_mtime)
     return None
 
 

@@ -14,7 +14,7 @@ _LEAST_GROWTH_PART = 0.05  # of the GPU; less cannot be what filled it
 _LEAST_RISING_PART = 0.6  # of the readings, which tells a leak from one jump
 
 
-class Figures(NamedTuple):
+class ErrorSizes(NamedTuple):
     """These are the sizes that torch's error gives, in bytes."""
 
     wanted: int
@@ -36,13 +36,13 @@ class Figures(NamedTuple):
         return max(self.capacity - self.free - self.of_process, 0)
 
 
-class Growth(NamedTuple):
+class TensorGrowth(NamedTuple):
     first_step: int
     last_step: int
     bytes_a_step: float
 
 
-def figures_in(message: str) -> Figures | None:
+def figures_in(message: str) -> ErrorSizes | None:
     def size(before: str, after: str = "") -> int | None:
         match = re.search(before + _SIZE + after, message)
         return round(float(match[1]) * _UNIT_BYTES[match[2]]) if match else None
@@ -57,7 +57,7 @@ def figures_in(message: str) -> Figures | None:
     known = [one for one in sizes if one is not None]
     if len(known) < len(sizes):
         return None
-    return Figures._make([*known, size("this process has "), size("", " allowed;")])
+    return ErrorSizes._make([*known, size("this process has "), size("", " allowed;")])
 
 
 def device_in(message: str) -> str:
@@ -70,7 +70,7 @@ def settled(readings: list[Reading]) -> list[Reading]:
     return readings[_SETTLING_STEPS:]
 
 
-def growth_in(readings: list[Reading], capacity_bytes: int) -> Growth | None:
+def growth_in(readings: list[Reading], capacity_bytes: int) -> TensorGrowth | None:
     """Finds a rise that went on step by step, up to the last reading."""
     readings = settled(readings)
     if len(readings) < _LEAST_READINGS:
@@ -81,4 +81,4 @@ def growth_in(readings: list[Reading], capacity_bytes: int) -> Growth | None:
     is_steady = sum(rises) >= _LEAST_RISING_PART * len(rises)
     if not is_steady or grown < _LEAST_GROWTH_PART * capacity_bytes or last.step <= first.step:
         return None
-    return Growth(first.step, last.step, grown / (last.step - first.step))
+    return TensorGrowth(first.step, last.step, grown / (last.step - first.step))

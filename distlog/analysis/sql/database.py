@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distlog.analysis.record import Record
 from distlog.analysis.sql.collecting import OnDamaged, collect
-from distlog.analysis.sql.views import VIEWS, View
+from distlog.analysis.sql.views import VIEWS, SqlView
 from distlog.events.codec import MAX_LINE_BYTES
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.tables import Table
@@ -28,7 +28,7 @@ def open_views(
             yield db
 
 
-def _rows(view: View, files: dict[str, Path]) -> str:
+def _rows(view: SqlView, files: dict[str, Path]) -> str:
     """Makes one scan of all runs' files. DuckDB takes seconds to plan a union of hundreds."""
     names, paths = ", ".join(map(literal, files)), ", ".join(map(file_literal, files.values()))
     run = f"[{names}][file_index::BIGINT + 1] AS run"
@@ -46,7 +46,7 @@ def _rows(view: View, files: dict[str, Path]) -> str:
         maximum_object_size = {4 * MAX_LINE_BYTES})"""
 
 
-def _typed(view: View, rows: str | None) -> str:
+def _typed(view: SqlView, rows: str | None) -> str:
     columns = ", ".join(
         f'TRY_CAST({name if rows else "NULL"} AS {kind}) AS "{name}"'
         for name, kind in view.columns.items()

@@ -27,7 +27,7 @@ from distlog.merge.tables import Table
 Row = dict[str, Any]
 
 
-class View(NamedTuple):
+class SqlView(NamedTuple):
     declaration: str
     # A query of `merged`, the runs' Parquet files; a table; or a function that gives a run's rows.
     source: str | Table | Callable[[Record], Iterable[Row]]
@@ -130,7 +130,7 @@ _WHEN = "time TIMESTAMP, attempt INTEGER"
 _TABLE = "table_name VARCHAR, module VARCHAR, sharding_type VARCHAR, compute_kernel VARCHAR"
 
 VIEWS = {
-    "runs": View(
+    "runs": SqlView(
         """id VARCHAR, name VARCHAR, path VARCHAR, status VARCHAR, started TIMESTAMP,
         duration_seconds DOUBLE, command VARCHAR, world_size INTEGER, hosts VARCHAR[],
         attempts INTEGER, steps BIGINT, events BIGINT, dropped_events BIGINT, complete BOOLEAN,
@@ -138,15 +138,15 @@ VIEWS = {
         versions JSON""",
         _runs,
     ),
-    "workers": View(
+    "workers": SqlView(
         "attempt INTEGER, rank INTEGER, host VARCHAR, exit_code INTEGER, clock_offset_us BIGINT",
         _workers,
     ),
-    "events": View(
+    "events": SqlView(
         f"{_WHEN}, ranks INTEGER[], step BIGINT, kind VARCHAR, data JSON, delays_us BIGINT[]",
         "FROM merged",
     ),
-    "logs": View(
+    "logs": SqlView(
         f"""{_WHEN}, ranks INTEGER[], step BIGINT, level VARCHAR, levelno INTEGER, message VARCHAR,
         source VARCHAR, logger VARCHAR, site VARCHAR, traceback VARCHAR, extra JSON,
         delays_us BIGINT[]""",
@@ -161,14 +161,14 @@ VIEWS = {
             FROM merged WHERE kind IN {LOG_KINDS}
         )""",
     ),
-    "plans": View(
+    "plans": SqlView(
         """plan INTEGER, is_current BOOLEAN, attempt INTEGER, applied_by VARCHAR,
         world_size INTEGER, device VARCHAR, batch_size INTEGER, measured_batch_size DOUBLE,
         partitioner VARCHAR, partitioner_settings JSON, estimators VARCHAR[], table_count INTEGER,
         error VARCHAR""",
         _plans,
     ),
-    "shards": View(
+    "shards": SqlView(
         f"""plan INTEGER, is_current BOOLEAN, {_TABLE}, table_rows BIGINT, dim INTEGER,
         dtype VARCHAR, features VARCHAR[], optimizer VARCHAR, rank INTEGER, offsets BIGINT[],
         sizes BIGINT[], estimated_bytes BIGINT, estimated_device_bytes BIGINT, estimated_ms DOUBLE,
@@ -176,25 +176,25 @@ VIEWS = {
         optimizer_bytes BIGINT, itep_bytes BIGINT, lookups DOUBLE""",
         _shards,
     ),
-    "estimates": View(
+    "estimates": SqlView(
         f"""plan INTEGER, is_current BOOLEAN, {_TABLE}, chosen BOOLEAN, shard_count INTEGER,
         hbm_bytes BIGINT, ddr_bytes BIGINT, ssd_bytes BIGINT, total_ms DOUBLE,
         slowest_shard_ms DOUBLE""",
         _estimates,
     ),
-    "evictions": View(
+    "evictions": SqlView(
         """attempt INTEGER, step BIGINT, iteration BIGINT, table_name VARCHAR, method VARCHAR,
         table_rows BIGINT, logical_rows BIGINT, evicted_rows BIGINT, evicted_share DOUBLE,
         occupancy DOUBLE, unmapped_share DOUBLE""",
         _evictions,
     ),
-    "ids": View(
+    "ids": SqlView(
         """table_name VARCHAR, module VARCHAR, table_rows BIGINT, batches BIGINT, lookups BIGINT,
         distinct_ids BIGINT, new_id_share DOUBLE, rows_for_99_percent BIGINT, hot_ids BIGINT[],
         hot_shares DOUBLE[], cache_rows BIGINT[], miss_rates DOUBLE[], shard_shares DOUBLE[]""",
         _ids,
     ),
-    "steps": View(
+    "steps": SqlView(
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, total_ms DOUBLE, mean_ms DOUBLE,
         max_ms DOUBLE, phases_ms JSON""",
         # Formats 1 and 2 have `job.steps`, and no phases in their `job.time`.
@@ -215,39 +215,39 @@ VIEWS = {
             FROM merged WHERE kind IN ('job.time', 'job.steps')
         ) WHERE step_count > 0 AND total_ms IS NOT NULL""",
     ),
-    "metrics": View(
+    "metrics": SqlView(
         f"""{_WHEN}, rank INTEGER, name VARCHAR, source VARCHAR, first_step BIGINT, step BIGINT,
         count BIGINT, value DOUBLE, min DOUBLE, max DOUBLE""",
         METRICS,
     ),
-    "times": View(
+    "times": SqlView(
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, samples BIGINT, clock VARCHAR,
         median_step_ms DOUBLE, {", ".join(f"{name}_ms DOUBLE" for name in split.SHOWN_PARTS)}""",
         TIMES,
     ),
-    "memory": View(
+    "memory": SqlView(
         f"""{_WHEN}, rank INTEGER, step BIGINT, host_bytes BIGINT, workers_bytes BIGINT,
         available_bytes BIGINT, limit_bytes BIGINT, limited_by VARCHAR, cuda_allocated_bytes BIGINT,
         cuda_reserved_bytes BIGINT, cuda_limit_bytes BIGINT""",
         MEMORY,
     ),
-    "gpus": View(
+    "gpus": SqlView(
         f"""{_WHEN}, rank INTEGER, gpu INTEGER, step BIGINT, utilization_percent INTEGER,
         celsius INTEGER, watts INTEGER, clock_mhz INTEGER, used_bytes BIGINT, slowed_by INTEGER""",
         GPUS,
     ),
-    "checkpoints": View(
+    "checkpoints": SqlView(
         f"""{_WHEN}, rank INTEGER, step BIGINT, op VARCHAR, function VARCHAR, path VARCHAR,
         is_state BOOLEAN, size_bytes BIGINT, duration_ms DOUBLE, error VARCHAR""",
         lambda record: map(asdict, record.derived(transfers)),
     ),
-    "tensors": View(
+    "tensors": SqlView(
         """attempt INTEGER, step BIGINT, rank INTEGER, module VARCHAR, name VARCHAR, call INTEGER,
         gradient BOOLEAN, shape BIGINT[], dtype VARCHAR, min DOUBLE, max DOUBLE, mean DOUBLE,
         std DOUBLE, zeros BIGINT, nans BIGINT, infinities BIGINT""",
         lambda record: map(asdict, tensors(record)),
     ),
-    "findings": View(
+    "findings": SqlView(
         """position INTEGER, code VARCHAR, severity VARCHAR, attempt INTEGER, ranks INTEGER[],
         tables VARCHAR[], step BIGINT, summary VARCHAR, evidence VARCHAR[], advice VARCHAR""",
         _findings,

@@ -19,7 +19,7 @@ _FILE_OF_A_FOLDER = re.compile(r"training_args\.bin|random_states_\d+\.pkl|.*mp_
 _COMPARED_CHECKPOINTS = 2  # a part that both of the last two had is expected again
 
 
-class Part(NamedTuple):
+class SavedPart(NamedTuple):
     """Saves of the same part, such as `best.pt` and `last.pt`, can stand in for each other."""
 
     rank: int
@@ -30,7 +30,9 @@ class Part(NamedTuple):
 class SavedStep(NamedTuple):
     step: int | None
     saves: list[Transfer]
-    missing: set[Part]  # the job saves these at other steps, and ended before it began them here
+    missing: set[
+        SavedPart
+    ]  # the job saves these at other steps, and ended before it began them here
     shared_folders: set[str]  # several steps have saved there, so none of them is a checkpoint
 
     def has_weights(self, usable: Iterable[Transfer]) -> bool:
@@ -54,13 +56,13 @@ class SavedStep(NamedTuple):
         named.sort(key=lambda save: save.rank)
         return list(dict.fromkeys(folders.get(save.path, save.path) for save in named))
 
-    def _parts(self) -> set[Part]:
+    def _parts(self) -> set[SavedPart]:
         return set(map(part_of, self.saves)) | self.missing
 
 
-def part_of(save: Transfer) -> Part:
+def part_of(save: Transfer) -> SavedPart:
     identity = save.keys_digest or _NUMBER.sub("#", os.path.basename(save.path))
-    return Part(save.rank, save.may_hold_weights, identity)
+    return SavedPart(save.rank, save.may_hold_weights, identity)
 
 
 def saved_steps(record: Record, attempt: int) -> list[SavedStep]:
@@ -105,13 +107,13 @@ def _last_steps(record: Record, attempt: int) -> dict[int, int]:
     return {rank: (end.state and end.state.step) or 0 for rank, end in outcome.ranks.items()}
 
 
-def _usual_parts(saves: list[Transfer], earlier: list[SavedStep]) -> set[Part]:
+def _usual_parts(saves: list[Transfer], earlier: list[SavedStep]) -> set[SavedPart]:
     """Only checkpoints with weights of a like name count: a job may also export its best model."""
 
     def patterns(saves: list[Transfer]) -> set[str]:
         return {_NUMBER.sub("#", save.path) for save in saves if save.may_hold_weights}
 
-    wanted, alike = patterns(saves), list[set[Part]]()
+    wanted, alike = patterns(saves), list[set[SavedPart]]()
     for saved in reversed(earlier):
         if wanted & patterns(saved.saves):
             alike.append(set(map(part_of, saved.saves)))

@@ -15,7 +15,7 @@ from distlog.events.training import Eviction, Itep, Remapping, ShardEviction
 _Key = tuple[str, str]  # method and table
 
 
-class Pass(msgspec.Struct, kw_only=True):
+class EvictionPass(msgspec.Struct, kw_only=True):
     attempt: int
     step: int | None
     iteration: int  # the module's own count, which a checkpoint restores
@@ -45,7 +45,7 @@ class TableEvictions(msgspec.Struct, kw_only=True):
     occupancy: float | None = None  # at the last pass
     unmapped_share: float | None = None  # in the later half of the samples; ZCH's overflow
     saved_bytes: int | None = None  # against a table of `logical_rows`, net of the buffers
-    passes: list[Pass] = []
+    passes: list[EvictionPass] = []
     shards: list[ShardUse] = []
 
 
@@ -83,7 +83,7 @@ def evictions(record: Record) -> list[TableEvictions]:
         table.evicted_rows += evicted
         table.occupancy = _total(shards, "used_rows") / max(rows, 1)
         table.passes.append(
-            Pass(
+            EvictionPass(
                 attempt=attempt,
                 step=seen.step,
                 iteration=iteration,
@@ -174,7 +174,7 @@ def _settled(samples: list[list[int]]) -> list[list[int]]:
     return samples[2 * len(samples) // 3 :]
 
 
-def _moment(item: Pass) -> tuple[int, int, int]:
+def _moment(item: EvictionPass) -> tuple[int, int, int]:
     return item.attempt, item.step or 0, item.iteration
 
 

@@ -43,7 +43,7 @@ class ShortEvaluation(NamedTuple):
     site: str | None
 
 
-class Pass(NamedTuple):
+class LoopPass(NamedTuple):
     """The same pass of the same loop, over the ranks that made it."""
 
     attempt: int
@@ -59,7 +59,7 @@ class Pass(NamedTuple):
     waited_ms: float  # for its first batch, on the rank that waited longest
 
 
-def latest_passes(record: Record, most: int) -> list[Pass]:
+def latest_passes(record: Record, most: int) -> list[LoopPass]:
     """Returns the latest first."""
     query = f"""SELECT attempt, min(step), min(site), number, max(use), count(DISTINCT rank),
             min(batches) FILTER (has_ended), max(batches) FILTER (has_ended),
@@ -68,7 +68,7 @@ def latest_passes(record: Record, most: int) -> list[Pass]:
         FROM (SELECT *, ending IS NOT NULL AS has_ended FROM passes)
         GROUP BY attempt, loop, number
         ORDER BY attempt DESC, min(step) DESC, min(serial) DESC LIMIT {most}"""
-    return [Pass(*row) for row in record.select(PASSES, query)]
+    return [LoopPass(*row) for row in record.select(PASSES, query)]
 
 
 def short_evaluation(record: Record, attempt: int) -> ShortEvaluation | None:

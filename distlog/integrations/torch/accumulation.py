@@ -37,7 +37,7 @@ class _Watch:
     def __init__(self) -> None:
         self.is_over = False
         self._optimizer: weakref.ref[Any] | None = None
-        self._probe: probes.Probe | None = None
+        self._probe: probes.WeightProbe | None = None
         self._passes: list[_Pass] = []
         self._followed_passes = 0
         self._passes_before = 0  # the job's, at the last update

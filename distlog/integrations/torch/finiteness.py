@@ -42,7 +42,7 @@ class _History:
 _history = _History()
 
 
-class Check:
+class CheckedCall:
     """One training call. Its inputs are read before the model can change them."""
 
     def __init__(self, steps: StepCounter, args: Any, kwargs: Any) -> None:

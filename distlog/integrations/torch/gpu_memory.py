@@ -17,7 +17,7 @@ _INTERVAL_SECONDS = 2
 _ALLOCATORS_WITH_FIGURES = ("native", "cudaMallocAsync")  # one that the job plugs in has none
 
 
-class Figures(NamedTuple):
+class AllocatorSizes(NamedTuple):
     device: int
     allocated_bytes: int
     peak_bytes: int  # allocated, since the job last reset it
@@ -28,7 +28,7 @@ def _uses_gpu() -> bool:
     return getattr(sys.modules.get("torch.cuda"), "_initialized", False)
 
 
-def of_each_gpu() -> list[Figures]:
+def of_each_gpu() -> list[AllocatorSizes]:
     """Returns none if the job has no allocator with figures. Only its thread may call this."""
     cuda: Any = sys.modules.get("torch.cuda")
     if not _uses_gpu() or cuda.get_allocator_backend() not in _ALLOCATORS_WITH_FIGURES:
@@ -37,14 +37,14 @@ def of_each_gpu() -> list[Figures]:
     return [_figures(cuda, device) for device in range(cuda.device_count())]
 
 
-def of_fullest_gpu() -> Figures | None:
+def of_fullest_gpu() -> AllocatorSizes | None:
     return max(of_each_gpu(), key=lambda figures: figures.reserved_bytes, default=None)
 
 
-def _figures(cuda: Any, device: int) -> Figures:
+def _figures(cuda: Any, device: int) -> AllocatorSizes:
     stats = cuda.memory_stats_as_nested_dict(device)
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-    return Figures(device, allocated["current"], allocated["peak"], reserved["current"])
+    return AllocatorSizes(device, allocated["current"], allocated["peak"], reserved["current"])
 
 
 class GpuMemory:

@@ -48,7 +48,7 @@ class _Loop:
         self.last: tuple[object, ...] = ()  # how its last pass went
 
 
-class Pass:
+class OpenPass:
     def __init__(self, iterator: Any, start_seconds: float = 0, is_reused: bool = False) -> None:
         # A frame in a variable of its own would be a cycle, and keep the iterator's workers alive.
         key, stack = id(iterator), stacks.hash_of_lines(sys._getframe())
@@ -146,13 +146,13 @@ class _State:
         self.reset()
 
     def reset(self) -> None:
-        self.by_iterator: dict[int, Pass] = {}
+        self.by_iterator: dict[int, OpenPass] = {}
         self.datasets: dict[int, Dataset] = {}  # by id, since their `__hash__` is the user's code
         self.loops: dict[int, _Loop] = {}
-        self.waiting: dict[Pass, int] = {}  # their batches that no model has worked on yet
-        self.newest: Pass | None = None  # the last that began
-        self.delivering: Pass | None = None  # the last that gave a batch
-        self.training: Pass | None = None  # the last whose batch was trained on
+        self.waiting: dict[OpenPass, int] = {}  # their batches that no model has worked on yet
+        self.newest: OpenPass | None = None  # the last that began
+        self.delivering: OpenPass | None = None  # the last that gave a batch
+        self.training: OpenPass | None = None  # the last whose batch was trained on
         self.passes, self.began = 0, 0.0
         self._work = 0, 0, 0
 
@@ -199,13 +199,13 @@ def _note_reuse(iterator: Any) -> None:
         _new_pass(iterator, is_reused=True)
 
 
-def _new_pass(iterator: Any, start_seconds: float = 0, is_reused: bool = False) -> Pass | None:
+def _new_pass(iterator: Any, start_seconds: float = 0, is_reused: bool = False) -> OpenPass | None:
     """A loader inside a worker feeds no model, and a subclass may have iterators of its own."""
     is_in_worker = sys.modules["torch.utils.data"].get_worker_info() is not None
     if is_in_worker or INTEGRATION.is_disabled or not hasattr(iterator, "_persistent_workers"):
         return None
     _leave(id(iterator))  # persistent workers keep their iterator
-    state.newest = state.by_iterator[id(iterator)] = Pass(iterator, start_seconds, is_reused)
+    state.newest = state.by_iterator[id(iterator)] = OpenPass(iterator, start_seconds, is_reused)
     return state.newest
 
 

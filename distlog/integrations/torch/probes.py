@@ -8,7 +8,7 @@ from distlog.integrations.torch import holdings, readback
 _VALUES = 64
 
 
-class Probe:
+class WeightProbe:
     """Knows a weight by its place in an optimizer.
 
     A weak reference to the weight itself would make `torch.utils.swap_tensors` refuse it.
@@ -27,11 +27,11 @@ class Probe:
         return weight.grad if weight is not None and weight.is_leaf else None
 
 
-def pick(optimizer: Any, least_values: int = 1) -> Probe | None:
+def pick(optimizer: Any, least_values: int = 1) -> WeightProbe | None:
     """Picks the last weight with a gradient, since the first is often a sparsely used table."""
     for number, group in reversed(list(enumerate(optimizer.param_groups))):
         for place in reversed(range(len(group["params"]))):
-            probe = Probe(optimizer, number, place)
+            probe = WeightProbe(optimizer, number, place)
             head = _head_of(probe.gradient())
             if head is not None and head.numel() >= least_values:
                 return probe

@@ -147,7 +147,7 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         is_counted = recorder.updates.forward(id(root), optimizers.updating)
         is_checked = is_counted and steps.checked and not inferring_shapes.depth
         if is_checked and not finiteness.INTEGRATION.is_disabled:
-            check = finiteness.Check(steps, args, kwargs)
+            check = finiteness.CheckedCall(steps, args, kwargs)
         if is_counted and (steps.compared or batches.epochs.is_wanted):
             batches.see(root, args, kwargs)
             timeline.model = _roots[root]
@@ -182,7 +182,7 @@ def _after_evaluation(output: Any) -> None:
     active().timeline.note_evaluation()
 
 
-def _after_call(output: Any, check: finiteness.Check | None = None) -> None:
+def _after_call(output: Any, check: finiteness.CheckedCall | None = None) -> None:
     _calling.root = 0
     recorder = active()
     steps = recorder.steps

@@ -33,7 +33,7 @@ _STATE_PATH = re.compile(
 _MAX_KEYS, _MAX_ITEMS, _MAX_CONTAINERS, _MAX_DEPTH = 64, 8, 100, 4
 
 
-class Contents(NamedTuple):
+class SavedContents(NamedTuple):
     holds: str
     is_state: bool
     keys_digest: int | None = None
@@ -43,7 +43,7 @@ def is_named_like_state(path: str) -> bool:
     return bool(_STATE_PATH.search(path))
 
 
-def contents_of(saved: object, path: str) -> Contents:
+def contents_of(saved: object, path: str) -> SavedContents:
     holds, is_state = NO_WEIGHTS, is_named_like_state(path)
     waiting = collections.deque([(os.path.splitext(os.path.basename(path))[0], saved, 0)])
     for _ in range(_MAX_CONTAINERS):
@@ -54,7 +54,7 @@ def contents_of(saved: object, path: str) -> Contents:
         if "param_groups" in fields:  # its state may hold parameters, or be keyed by their names
             holds, is_state = OPTIMIZER, True
         elif _is_weights(name, value, fields):
-            return Contents(WEIGHTS, True, _digest(fields))
+            return SavedContents(WEIGHTS, True, _digest(fields))
         elif depth < _MAX_DEPTH:
             is_state = is_state or any(key.endswith("state_dict") for key in fields)
             inner = [(key, item) for key, item in fields.items() if _may_hold_more(item)]
@@ -63,7 +63,7 @@ def contents_of(saved: object, path: str) -> Contents:
                 for key, item in inner
                 if not _NAME_OF_OTHER_TENSORS.search(key) or "param_groups" in _fields(item)
             ]
-    return Contents(holds, is_state)
+    return SavedContents(holds, is_state)
 
 
 def is_only_tensors(saved: object) -> bool:

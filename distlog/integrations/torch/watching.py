@@ -115,6 +115,6 @@ class _Watcher:
         if module_calls.in_backward() or module_calls.is_tracing():  # a checkpoint recomputes
             return None
         self._calls = self._calls + 1 if step == self._step else 0
-        self._step, call = step, outputs.Call(self._path, self._calls, step)
+        self._step, call = step, outputs.WatchedCall(self._path, self._calls, step)
         readback.drain()
         return None if self._calls >= _CALLS_A_STEP else lambda out: outputs.summarise(call, out)

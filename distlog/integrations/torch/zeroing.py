@@ -25,7 +25,7 @@ class _Watch:
     def __init__(self, optimizer: Any, number: int) -> None:
         self._name, self._number = type(optimizer).__name__, number
         self.is_over = False
-        self._probe: probes.Probe | None = None
+        self._probe: probes.WeightProbe | None = None
         self._identity = self._passes = 0
         self._values: list[float] = []
         self._was_filled = self._has_grown = self._is_handled = False

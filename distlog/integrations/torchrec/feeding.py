@@ -26,7 +26,7 @@ _OF_SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 class _Fetch(NamedTuple):
     is_training: bool  # the pipeline was, when it fetched the batch
     iterator: int  # the id of the one that it was given
-    loader_pass: passes.Pass | None  # if a DataLoader made the batch during the fetch
+    loader_pass: passes.OpenPass | None  # if a DataLoader made the batch during the fetch
     left: int  # the batches that a list's iterator still had
 
 
@@ -143,7 +143,7 @@ def _held(pipeline: Any) -> int:
     return int(fields.get("_cur_batch") is not None)
 
 
-def _unasked_pass(iterator: Any) -> passes.Pass | None:
+def _unasked_pass(iterator: Any) -> passes.OpenPass | None:
     """The iterator may be a wrapper, as from `map`, around the training loader's newest pass."""
     found = passes.state.by_iterator.get(id(iterator))
     newest = passes.state.newest

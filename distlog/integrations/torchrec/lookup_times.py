@@ -12,7 +12,7 @@ from distlog.events.lookup_times import Kernels, LookupTimes
 from distlog.events.sharding import Sharding
 from distlog.integrations.torch import backward, device_time, module_calls, readback
 from distlog.integrations.torch.tensors import leaves
-from distlog.integrations.torchrec.spans import Spans, Start
+from distlog.integrations.torchrec.spans import Spans, SpanStart
 from distlog.keeping import never_free
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
@@ -41,7 +41,7 @@ class _Rank:
 
 
 class _Waiting(threading.local):
-    began: tuple[_Step, Start | None] | None = None
+    began: tuple[_Step, SpanStart | None] | None = None
 
 
 _rank, _waiting = _Rank(), _Waiting()

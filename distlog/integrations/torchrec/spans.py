@@ -12,7 +12,7 @@ from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
 
-class Start(NamedTuple):
+class SpanStart(NamedTuple):
     device: Any
     at: Any  # the host's clock, or a CUDA event
 
@@ -26,13 +26,13 @@ class Spans:
         self.is_whole = True  # no span was left out
         self._hooks: list[Any] = []  # their handles, which hold no node
 
-    def start(self, device: Any) -> Start | None:
+    def start(self, device: Any) -> SpanStart | None:
         if module_calls.is_tracing():
             self.is_whole = False
             return None
-        return Start(device, _event(device) if device.type == "cuda" else _host_seconds())
+        return SpanStart(device, _event(device) if device.type == "cuda" else _host_seconds())
 
-    def stop(self, name: Hashable, start: Start | None) -> None:
+    def stop(self, name: Hashable, start: SpanStart | None) -> None:
         if not start:
             return
         if start.device.type != "cuda":
@@ -49,7 +49,7 @@ class Spans:
 
     def time_backward(self, name: Hashable, node: Any, device: Any) -> None:
         """Times one node of the autograd graph, if a backward pass comes to it."""
-        starts: list[Start | None] = []
+        starts: list[SpanStart | None] = []
 
         # What a hook returns would replace the gradients.
         def before(*gradients: Any) -> None:

@@ -21,7 +21,7 @@ from distlog.integrations.process import activity, watchdog
 from distlog.integrations.torch import checkpoints
 from distlog.integrations.torch.ledger import native
 from distlog.recording import timeline
-from distlog.recording.delays import Delays
+from distlog.recording.delays import HoldUps
 from distlog.recording.recorder import active
 from distlog.testing import run_ranks
 
@@ -55,7 +55,7 @@ def on_the_clock(job, ranks=2):
             module.perf_counter = lambda: clock.now
         active().core.clock = lambda: clock.now
         timeline.time, watchdog.activity = clock, mock.Mock()
-        active().timeline.delays = Delays()  # the kernel's clocks are not this one
+        active().timeline.delays = HoldUps()  # the kernel's clocks are not this one
         job()
 
     run = run_ranks(main, ranks)

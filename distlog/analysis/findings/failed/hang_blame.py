@@ -11,7 +11,7 @@ from typing import NamedTuple
 from distlog.analysis.collectives import describing, habits, transfers, waits
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.collectives.reading import Difference
-from distlog.analysis.collectives.transfers import Transfer
+from distlog.analysis.collectives.transfers import SendEnd
 from distlog.analysis.collectives.waits import Wait
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.positions import Position
@@ -100,11 +100,11 @@ def _of_devices(positions: dict[int, Position], ledgers: Ledgers) -> Blame | Non
     return Blame(ranks, "did not finish a call that all peers have finished", advice, [evidence])
 
 
-def _all_in(stuck: list[Transfer], positions: dict[int, Position]) -> bool:
+def _all_in(stuck: list[SendEnd], positions: dict[int, Position]) -> bool:
     return bool(stuck) and all(transfer.rank in positions for transfer in stuck)
 
 
-def _of_transfers(stuck: list[Transfer], what: str, advice: str) -> Blame:
+def _of_transfers(stuck: list[SendEnd], what: str, advice: str) -> Blame:
     told = [
         f"rank {rank} waits for rank {peer} in {describing.whole(call)}"
         for rank, peer, _, call in stuck

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from distlog.analysis.failures import endings, gpu_memory
-from distlog.analysis.failures.gpu_memory import Figures, Growth
+from distlog.analysis.failures.gpu_memory import ErrorSizes, TensorGrowth
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.failures.stack_text import user_line
 from distlog.analysis.findings import facts
@@ -95,7 +95,7 @@ def _training_state_bytes(holdings: GpuHoldings | None) -> int:
     return holdings.weights_bytes + holdings.gradients_bytes + holdings.optimizer_bytes
 
 
-def _parts(figures: Figures, holdings: GpuHoldings | None) -> list[str]:
+def _parts(figures: ErrorSizes, holdings: GpuHoldings | None) -> list[str]:
     parts = {"tensors": figures.allocated}
     if holdings and holdings.weights_bytes:
         rest = max(figures.allocated - _training_state_bytes(holdings), 0)
@@ -115,13 +115,15 @@ def _parts(figures: Figures, holdings: GpuHoldings | None) -> list[str]:
     return [f"{name} {size(amount)}" for name, amount in parts.items()]
 
 
-def _is_larger_step(figures: Figures, readings: list[Reading]) -> bool:
+def _is_larger_step(figures: ErrorSizes, readings: list[Reading]) -> bool:
     earlier = gpu_memory.settled(readings)
     needed = figures.allocated + figures.wanted
     return bool(earlier) and needed > _LARGER_STEP * earlier[-1].peak_bytes
 
 
-def _history(figures: Figures, readings: list[Reading], growth: Growth | None) -> list[str]:
+def _history(
+    figures: ErrorSizes, readings: list[Reading], growth: TensorGrowth | None
+) -> list[str]:
     if growth:
         return [f"It grew step by step, from step {growth.first_step} to {growth.last_step}."]
     if not (earlier := gpu_memory.settled(readings)):
@@ -135,7 +137,7 @@ def _history(figures: Figures, readings: list[Reading], growth: Growth | None) -
     return [text]
 
 
-def _advice(figures: Figures, holdings: GpuHoldings | None, growth: Growth | None) -> str:
+def _advice(figures: ErrorSizes, holdings: GpuHoldings | None, growth: TensorGrowth | None) -> str:
     """Names the first cause that explains the error, from the most specific one on."""
     lacking = max(figures.wanted - figures.free, _LARGE_PART * figures.capacity)
     if growth:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from distlog.analysis.findings import counts, facts
 from distlog.analysis.findings.check import Check, Scope, Stage
 from distlog.analysis.findings.finding import NOTE, WARNING, Finding
-from distlog.analysis.findings.learning.rise_causes import Cause, causes_of, range_test
+from distlog.analysis.findings.learning.rise_causes import RiseCause, causes_of, range_test
 from distlog.analysis.record import Record
 from distlog.analysis.training.loss_rise import LEAST_STEPS, Rise, curve_of, rise_of
 from distlog.analysis.training.metrics import Metric, losses
@@ -31,7 +31,7 @@ _SMALLEST_START = 0.1  # a distance from a copy of the model starts near 0, and 
 class Divergence(NamedTuple):
     loss: Metric
     rise: Rise
-    causes: list[Cause]
+    causes: list[RiseCause]
     severity: str
 
     @property
@@ -55,7 +55,7 @@ def divergences(record: Record) -> list[Divergence]:
     return found
 
 
-def severity_of(loss: Metric, rise: Rise, causes: list[Cause], is_single: bool) -> str | None:
+def severity_of(loss: Metric, rise: Rise, causes: list[RiseCause], is_single: bool) -> str | None:
     """`is_single` says that the job has no other loss. None means that nothing is reported."""
     lost = rise.level - rise.low
     if lost <= max(_CLEAR_RISE * abs(rise.low), _LOST_SHARE * (rise.start - rise.low)):

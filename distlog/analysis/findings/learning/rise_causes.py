@@ -22,7 +22,7 @@ _NORM_GROWTH = 5  # times its usual level, which a hard stretch of data does not
 _NORM_POINTS = 3  # in a row, since one large gradient is only a hard batch
 
 
-class Cause(NamedTuple):
+class RiseCause(NamedTuple):
     clause: str  # it can begin a sentence, such as "the gradients are never zeroed"
     evidence: str
     advice: str
@@ -30,7 +30,7 @@ class Cause(NamedTuple):
     ranks: tuple[int, ...] = ()
 
 
-def causes_of(record: Record, loss: Metric, rise: Rise) -> list[Cause]:
+def causes_of(record: Record, loss: Metric, rise: Rise) -> list[RiseCause]:
     """Returns the most certain first."""
     found = []
     if is_single := len(losses(record, loss.attempt)) == 1:
@@ -46,10 +46,10 @@ def causes_of(record: Record, loss: Metric, rise: Rise) -> list[Cause]:
     return found
 
 
-def never_zeroed(kept: KeptGradients) -> Cause:
+def never_zeroed(kept: KeptGradients) -> RiseCause:
     where = f" on {name_ranks(kept.ranks)}" if kept.ranks else ""
     how = "never zeroed" if kept.zeroed_by_step is None else "not zeroed after each update"
-    return Cause(
+    return RiseCause(
         f"the gradients are {how}{where}",
         f"In {kept.updates:,} sampled updates of {kept.optimizer}, from step {kept.first_step} to"
         f" step {kept.last_step}, the backward pass added to the gradient of the update before.",
@@ -59,7 +59,7 @@ def never_zeroed(kept: KeptGradients) -> Cause:
     )
 
 
-def rate_jumps(record: Record, loss: Metric, from_step: int, to_step: int) -> Iterator[Cause]:
+def rate_jumps(record: Record, loss: Metric, from_step: int, to_step: int) -> Iterator[RiseCause]:
     """Yields the first jump of a rate in these steps, if there is one."""
     # A rate is recorded when it changes, so a window of many values is a ramp.
     query = f"""
@@ -73,14 +73,14 @@ def rate_jumps(record: Record, loss: Metric, from_step: int, to_step: int) -> It
             AND step BETWEEN {from_step} AND {to_step}
         ORDER BY first_step, name LIMIT 1"""
     for name, step, before, after in record.select(METRICS, query):
-        yield Cause(
+        yield RiseCause(
             f"the learning rate jumped to {after:.3g} at step {step}",
             f"Until then, {name!r} had been at most {before:.3g}.",
             "Check the schedule at that step, and go back to a checkpoint from before it.",
         )
 
 
-def range_test(record: Record, loss: Metric, step: int) -> Cause | None:
+def range_test(record: Record, loss: Metric, step: int) -> RiseCause | None:
     """Finds a rate that grew steadily by a factor up to this step, as a learning-rate finder's."""
     query = f"""SELECT min(min), max(max) FROM (
             SELECT *, lag(max) OVER (PARTITION BY name, rank ORDER BY place) AS before FROM metrics
@@ -90,7 +90,7 @@ def range_test(record: Record, loss: Metric, step: int) -> Cause | None:
             AND max(max) >= {_SWEPT_RANGE} * min(min) AND median(value) < {_SWEPT_MIDDLE} * max(max)
         ORDER BY name, rank LIMIT 1"""
     for lowest, highest in record.select(METRICS, query):
-        return Cause(
+        return RiseCause(
             "the learning rate has kept growing",
             f"The rate went from {lowest:.3g} to {highest:.3g} by step {step}, as in a range test.",
             "In a search for a rate, that is as it should be. Otherwise, check the schedule.",
@@ -98,7 +98,7 @@ def range_test(record: Record, loss: Metric, step: int) -> Cause | None:
     return None
 
 
-def _norm_growth(record: Record, loss: Metric, rise: Rise) -> Iterator[Cause]:
+def _norm_growth(record: Record, loss: Metric, rise: Rise) -> Iterator[RiseCause]:
     wanted = ("grad_norm", NORM, loss.attempt)
     for norm in record.derived(all_metrics):
         if (norm.name, norm.source, norm.attempt) != wanted:
@@ -111,7 +111,7 @@ def _norm_growth(record: Record, loss: Metric, rise: Rise) -> Iterator[Cause]:
         while before[-1 - grown].mean > _NORM_GROWTH * usual > 0 and grown < len(before) - 1:
             grown += 1
         if grown >= _NORM_POINTS:
-            yield Cause(
+            yield RiseCause(
                 f"the gradient norm grew from step {before[-grown].step} on",
                 f"The norm went from about {usual:.3g} to {before[-1].mean:.3g} while the loss was"
                 " still low.",

@@ -12,7 +12,7 @@ from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
 
-class Call(NamedTuple):
+class WatchedCall(NamedTuple):
     module: str
     number: int
     step: int
@@ -35,7 +35,7 @@ class _Split(NamedTuple):
 
 @guarded
 @leaves.unseen()
-def summarise(call: Call, output: Any, name: str = "") -> None:
+def summarise(call: WatchedCall, output: Any, name: str = "") -> None:
     found = []
     for label, kind, leaf in leaves.leaves(output, name):
         if kind == leaves.LAZY:
@@ -50,7 +50,7 @@ def summarise(call: Call, output: Any, name: str = "") -> None:
             tensor.register_hook(_gradient_hook(call, split))
 
 
-def _when_waited_for(call: Call, lazy: Any, name: str) -> None:
+def _when_waited_for(call: WatchedCall, lazy: Any, name: str) -> None:
     """Calling `wait()` here would break the model's own wait."""
     if (result := vars(lazy).get("_result")) is not None:
         summarise(call, result, name)
@@ -79,7 +79,7 @@ def _split(name: str, kind: str, leaf: Any) -> _Split:
     return _Split([name]) if sizes is None else _Split(names, list(sizes))
 
 
-def _gradient_hook(call: Call, split: _Split) -> Any:
+def _gradient_hook(call: WatchedCall, split: _Split) -> Any:
     @guarded
     @leaves.unseen()
     def see(gradient: Any) -> None:
@@ -89,13 +89,13 @@ def _gradient_hook(call: Call, split: _Split) -> Any:
     return see
 
 
-def _record(call: Call, found: list[tuple[_Split, Any]], gradient: bool) -> None:
+def _record(call: WatchedCall, found: list[tuple[_Split, Any]], gradient: bool) -> None:
     parts = [part for split, tensor in found for part in split.parts(tensor)]
     for device in dict.fromkeys(tensor.device for _, tensor in parts):
         _record_on_device(call, [part for part in parts if part[1].device == device], gradient)
 
 
-def _record_on_device(call: Call, parts: list[tuple[str, Any]], gradient: bool) -> None:
+def _record_on_device(call: WatchedCall, parts: list[tuple[str, Any]], gradient: bool) -> None:
     described = [statistics.describe(name, tensor) for name, tensor in parts]
     for item, (_, tensor) in zip(described, parts, strict=True):
         item.kept = keeping.keep(tensor)
