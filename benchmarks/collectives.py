@@ -7,9 +7,11 @@ import torch.distributed as dist
 
 import distlog
 from benchmarks.measuring import interleaved, report
+from distlog.integrations.torch.ledger import calls, operations
 from distlog.recording import recorder
+from distlog.recording.hot import compiled
 
-CALLS = 5000
+CALLS, PLAIN_WAIT = 5000, vars(dist.Work)["wait"]
 distlog.init()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 tensor = torch.ones(8)
@@ -40,10 +42,13 @@ def us_a_call(allreduce, wait):
 
 group = Instant(0, 1)
 dist.distributed_c10d._world.pg_group_ranks[group] = {0: 0}
-ours = Instant.allreduce, dist.Work.wait
+plain = Instant.allreduce.__wrapped__, PLAIN_WAIT
+ours = Instant.allreduce, vars(dist.Work)["wait"]
+if compiled.extension:  # torch's own backends have this wrapper, and one in Python has its twin
+    ours = calls.in_c(plain[0], ours[0], operations.BY_METHOD["allreduce"]), ours[1]
 contenders = {
     "on": lambda: us_a_call(*ours),
-    "off": lambda: us_a_call(*(method.__wrapped__ for method in ours)),
+    "off": lambda: us_a_call(*plain),
 }
 times = interleaved(contenders, 21)
 detail = f"{times['on']:.1f} us and {times['off']:.1f} us"

@@ -229,6 +229,8 @@ def _is_in_a_call(frame: FrameType) -> bool:
     """Says whether the main thread is in torch's collective code, or in `Work.wait`."""
     if _COLLECTIVE_CODE.search(frame.f_code.co_filename):
         return True
+    if threads.training().ident in book.waiting_threads:
+        return True
     # `frame` is never one of distlog's wrappers, and only the wrapper shows a `Work.wait`.
     innermost = other_threads.frame_of(threads.training().ident)
     if innermost is None:

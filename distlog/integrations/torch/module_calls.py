@@ -65,9 +65,9 @@ def in_backward() -> bool:
     return sys.modules["torch"]._C._current_graph_task_id() != -1
 
 
-def backward_pass() -> int:
-    """Returns the id of the backward pass that this thread works for, or -1."""
-    return sys.modules["torch"]._C._current_graph_task_id()
+def reader_of_backward_pass() -> Callable[[], int]:
+    """The reader returns the id of the backward pass that its thread works for, or -1."""
+    return sys.modules["torch"]._C._current_graph_task_id
 
 
 def _class_to_patch(cls: type) -> type:

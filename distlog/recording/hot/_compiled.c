@@ -1,8 +1,8 @@
 /* What runs for each step and each collective, in C.
  *
  * Each function has a twin in Python, which is its definition: the methods of Core are those of
- * core.py, and the two functions at the end are those of integrations/torch/ledger. What is rare
- * is left to Python.
+ * core.py, and the wrappers at the end are those of integrations/torch/ledger. What is rare is
+ * left to Python.
  *
  * Only Python's public API is used, and nothing of torch's. Any call into Python may run a signal
  * handler, a finalizer or another thread, so an object that is needed across such a call is owned,
@@ -31,7 +31,8 @@ enum { OTHER, COMPUTE, DATA, COMMUNICATION };
 enum { KNOWN_CALLERS = 3 };
 
 /* As in store/ring.py. */
-enum { SLOTS = 256, MAX_DIMENSIONS = 5, METRIC_SLOTS = 256, CALLING = 0 };
+enum { SLOTS = 256, MAX_DIMENSIONS = 5, METRIC_SLOTS = 256 };
+enum { CALLING, ISSUED, WAITING, RETURNED };
 
 typedef struct __attribute__((packed)) {
     int64_t shape[MAX_DIMENSIONS];
@@ -53,9 +54,10 @@ typedef struct __attribute__((packed)) {
 
 /* The names of the attributes that are read, as Python strings. */
 #define NAMES(X) \
-    X(by_id) X(catch_up) X(core) X(dtype) X(f_lasti) X(groups) X(is_cpu) X(known) X(limit) \
-    X(number) X(numel) X(offset) X(parts) X(patterns) X(phases) X(position) X(rootRank) \
-    X(sections) X(sequence) X(shape) X(sites) X(waits)
+    X(_get_sequence_number_for_group) X(book) X(by_id) X(catch_up) X(core) X(dtype) X(enter_wait) \
+    X(event) X(groups) X(handles) X(is_cpu) X(is_timed) X(known) X(last_pass) X(limit) X(number) \
+    X(numel) X(offset) X(parts) X(patterns) X(phases) X(pop) X(position) X(read_pass) X(rootRank) \
+    X(sections) X(sequence) X(shape) X(sites) X(timeline) X(waits)
 #define DECLARE(name) PyObject *name;
 static struct { NAMES(DECLARE) } names;
 
@@ -91,8 +93,13 @@ static bool read_float(PyObject *number, double *result) {
     return *result != -1 || !PyErr_Occurred();
 }
 
+/* `owner` may be the NULL of a call that failed. */
+static PyObject *attribute(PyObject *owner, PyObject *name) {
+    return owner ? PyObject_GetAttr(owner, name) : NULL;
+}
+
 static bool read_int_attribute(PyObject *owner, PyObject *name, int64_t *result) {
-    OWNED *number = PyObject_GetAttr(owner, name);
+    OWNED *number = attribute(owner, name);
     return read_int(number, result);
 }
 
@@ -246,6 +253,16 @@ static int64_t issue(Core *core, Slot call) {
     return serial;
 }
 
+static bool mark(Core *core, int64_t serial, uint8_t state) {
+    Py_buffer view;
+    Ring *ring = open_ring(core, &view);
+    if (!ring) return false;
+    Slot *slot = &ring->slots[(uint64_t)serial % SLOTS];
+    if (slot->serial == serial) slot->state = state;
+    PyBuffer_Release(&view);
+    return true;
+}
+
 static PyObject *core_begin_step(Core *core, PyObject *const *args, Py_ssize_t count) {
     int64_t phase;
     if (!has_count(count, 2, 2) || !read_int(args[1], &phase)) return NULL;
@@ -320,13 +337,7 @@ static PyObject *core_mark(Core *core, PyObject *const *args, Py_ssize_t count) 
     int64_t serial, state;
     if (!has_count(count, 2, 2) || !read_int(args[0], &serial)) return NULL;
     if (!read_int_within(args[1], UINT8_MAX, &state)) return NULL;
-    Py_buffer view;
-    Ring *ring = open_ring(core, &view);
-    if (!ring) return NULL;
-    Slot *slot = &ring->slots[(uint64_t)serial % SLOTS];
-    if (slot->serial == serial) slot->state = (uint8_t)state;
-    PyBuffer_Release(&view);
-    Py_RETURN_NONE;
+    return none_if(mark(core, serial, (uint8_t)state));
 }
 
 static PyObject *core_put_metric(Core *core, PyObject *const *args, Py_ssize_t count) {
@@ -407,29 +418,36 @@ static PyObject *look_up(PyObject *dict, PyObject *key) {
     return found || PyErr_Occurred() ? Py_XNewRef(found) : PyObject_GetItem(dict, key);
 }
 
-/* `owners` holds three things: the owner of each file, PLUMBING and OWN. */
+#if PY_VERSION_HEX < 0x030B0000
+#define PyFrame_GetLasti(frame) (frame)->f_lasti
+#endif
+
+static uint64_t mixed(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9E3779B97F4A7C15;
+    return hash ^ hash >> 32;
+}
+
+/* Returns a hash of the path. `owners` holds the owner of each file, PLUMBING and OWN. */
 static PyObject *path_from(PyObject *owners, PyObject *start) {
     if (!PyTuple_Check(owners) || PyTuple_GET_SIZE(owners) != 3)
         return PyErr_Format(PyExc_TypeError, "the owners must be a tuple of three");
     if (!is_none(start) && !PyFrame_Check(start))
         return PyErr_Format(PyExc_TypeError, "a path starts at a frame");
-    OWNED *path = PyList_New(0);
+    uint64_t path = 0;
     OWNED *frame = is_none(start) ? NULL : Py_NewRef(start);
     int callers = -1; /* until the user's line is found */
-    while (path && frame) {
+    while (frame) {
         OWNED *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
         OWNED *owner = look_up(PyTuple_GET_ITEM(owners, 0), ((PyCodeObject *)code)->co_filename);
         if (!owner) return NULL;
         if (owner != PyTuple_GET_ITEM(owners, 1)) {
-            OWNED *id = PyLong_FromVoidPtr(code);
-            OWNED *offset = id ? PyObject_GetAttr(frame, names.f_lasti) : NULL;
-            if (!offset || PyList_Append(path, id) || PyList_Append(path, offset)) return NULL;
+            path = mixed(mixed(path, (uintptr_t)code), PyFrame_GetLasti((PyFrameObject *)frame));
             if (callers >= 0 || owner == PyTuple_GET_ITEM(owners, 2)) callers++;
             if (callers == KNOWN_CALLERS) break;
         }
         Py_SETREF(frame, (PyObject *)PyFrame_GetBack((PyFrameObject *)frame));
     }
-    return PyErr_Occurred() ? NULL : PyList_AsTuple(path);
+    return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(path);
 }
 
 static PyObject *call_path(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -446,6 +464,11 @@ typedef struct {
     Slot slot;
 } Call;
 
+typedef struct {
+    PyObject *const *values; /* those after the group, named ones included */
+    Py_ssize_t count;
+} Arguments;
+
 static void release_call(Call *call) {
     Py_XDECREF(call->tensor);
     Py_XDECREF(call->dtype);
@@ -456,11 +479,12 @@ static bool is_list(PyObject *value) {
     return PyList_CheckExact(value) || PyTuple_CheckExact(value);
 }
 
-/* Returns a borrowed argument, which the tuple keeps alive. */
-static PyObject *argument_at(PyObject *operation, int field, int further, PyObject *arguments) {
+/* Returns a borrowed argument, which the caller keeps alive. */
+static PyObject *argument_at(PyObject *operation, int field, int further, Arguments arguments) {
     int64_t place;
     if (!read_int_within(PyTuple_GET_ITEM(operation, field), UINT8_MAX, &place)) return NULL;
-    return PyTuple_GetItem(arguments, place + further);
+    if (place + further < arguments.count) return arguments.values[place + further];
+    return PyErr_Format(PyExc_IndexError, "the call has too few arguments");
 }
 
 static bool has_field(PyObject *operation, int field) {
@@ -485,7 +509,7 @@ static bool add_values(PyObject *tensors, int depth, int64_t *total) {
 }
 
 /* Returns 1 if the call says how many values it expects, 0 if not, and -1 at an error. */
-static int has_expectation(PyObject *operation, PyObject *arguments) {
+static int has_expectation(PyObject *operation, Arguments arguments) {
     if (!has_field(operation, EXPECTED_AT)) return 0;
     if (!has_field(operation, SPLITS_AT)) return 1;
     for (int further = 0; further < 2; further++) {
@@ -496,7 +520,7 @@ static int has_expectation(PyObject *operation, PyObject *arguments) {
     return 0;
 }
 
-static bool read_root(PyObject *operation, PyObject *arguments, Call *call) {
+static bool read_root(PyObject *operation, Arguments arguments, Call *call) {
     if (!has_field(operation, ROOT_AT)) {
         call->root = Py_NewRef(Py_None);
         return true;
@@ -509,7 +533,7 @@ static bool read_root(PyObject *operation, PyObject *arguments, Call *call) {
     return call->root != NULL;
 }
 
-static bool measure(PyObject *operation, PyObject *arguments, Call *call) {
+static bool measure(PyObject *operation, Arguments arguments, Call *call) {
     PyObject *given = argument_at(operation, GIVEN_AT, 0, arguments);
     if (!given) return false;
     call->tensor = is_list(given) ? PySequence_GetItem(given, 0) : Py_NewRef(given);
@@ -534,46 +558,72 @@ static bool measure(PyObject *operation, PyObject *arguments, Call *call) {
 
 /* ---- A collective's entry, as in ledger/calls.py and Book.enter ---- */
 
+/* A wrapper is a built-in function whose `self` is a tuple of these. */
+enum { ORIGINAL, IN_PYTHON, PROCESS, SURVIVE, WAITING_THREADS, OWNERS, OPERATION, WRAPPER_FIELDS };
+#define FIELD(name) PyTuple_GET_ITEM(wrapper, name)
+
 /* Python's twin will meet the same error, and knows what to do. But one that has come through
  * Python code may be a signal handler's, which must reach the job. */
-static PyObject *leave_to_python(void) {
+static void leave_to_python(void) {
     PyObject *kind, *error, *traceback;
     PyErr_Fetch(&kind, &error, &traceback);
     bool is_plain = !traceback && PyErr_GivenExceptionMatches(kind, PyExc_Exception);
     PyErr_Restore(kind, error, traceback);
     if (is_plain) PyErr_Clear();
-    return none_if(is_plain);
+}
+
+/* Hands the error to the guard. Returns false if it is the job's, and so is still set. */
+static bool survive(PyObject *wrapper) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return false;
+    OWNED *kind;
+    OWNED *error;
+    OWNED *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PyErr_NormalizeException(&kind, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    OWNED *result = PyObject_CallOneArg(FIELD(SURVIVE), error);
+    return result != NULL;
 }
 
 static PyObject *series_for(PyObject *of_group, PyObject *tensor) {
-    if (PyObject_Length(of_group) == 1) return PySequence_GetItem(of_group, 0);
+    if (PyList_GET_SIZE(of_group) == 1) return PySequence_GetItem(of_group, 0);
     OWNED *is_cpu = PyObject_GetAttr(tensor, names.is_cpu);
     return is_cpu ? PySequence_GetItem(of_group, is_cpu == Py_True ? 0 : -1) : NULL;
 }
 
+/* Returns None unless this thread works for the backward pass whose path Python has found. */
+static PyObject *path_of_backward_pass(PyObject *sites) {
+    OWNED *now = PyObject_CallMethodNoArgs(sites, names.read_pass);
+    OWNED *last = now ? PyObject_GetAttr(sites, names.last_pass) : NULL;
+    OWNED *id = last ? PySequence_GetItem(last, 0) : NULL;
+    int is_same = id ? PyObject_RichCompareBool(id, now, Py_EQ) : -1;
+    return is_same > 0 ? PySequence_GetItem(last, 1) : none_if(is_same == 0);
+}
+
 static PyObject *site_of(
-    PyObject *owners, PyObject *book, Core *core, PyObject *series, PyObject *op, Call *call
+    PyObject *wrapper, PyObject *book, Core *core, PyObject *series, Call *call
 ) {
+    PyObject *op = PyTuple_GET_ITEM(FIELD(OPERATION), NAME);
     OWNED *sites = PyObject_GetAttr(book, names.sites);
     if (!sites) return NULL;
-    if (is_own_thread(core)) {
-        OWNED *path = path_from(owners, (PyObject *)PyEval_GetFrame());
-        if (!path) return NULL;
-        OWNED *key = PyTuple_Pack(6, series, op, call->dtype, call->root, Py_None, path);
-        OWNED *known = key ? PyObject_GetAttr(sites, names.known) : NULL;
-        PyObject *site = known ? PyDict_GetItemWithError(known, key) : NULL;
-        if (site || PyErr_Occurred()) return Py_XNewRef(site);
-    }
+    OWNED *path = is_own_thread(core) ? path_from(FIELD(OWNERS), (PyObject *)PyEval_GetFrame())
+                                      : path_of_backward_pass(sites);
+    OWNED *key = path ? PyTuple_Pack(6, series, op, call->dtype, call->root, Py_None, path) : NULL;
+    OWNED *known = key ? PyObject_GetAttr(sites, names.known) : NULL;
+    PyObject *site = known ? PyDict_GetItemWithError(known, key) : NULL;
+    if (site || PyErr_Occurred()) return Py_XNewRef(site);
     PyObject *arguments[] = {sites, series, op, call->tensor, call->root};
     return PyObject_VectorcallMethod(names.number, arguments, 5, NULL);
 }
 
-static bool take_position(PyObject *book, PyObject *series, int64_t *position) {
+/* `group` is NULL if it has several backends. Else it is quicker to ask than the series. */
+static bool take_position(PyObject *book, PyObject *series, PyObject *group, int64_t *position) {
     OWNED *sequence = PyObject_GetAttr(series, names.sequence);
     if (!sequence) return false;
     int64_t issued = 0, offset;
     if (sequence != Py_None) {
-        OWNED *count = PyObject_CallNoArgs(sequence);
+        OWNED *count = group ? PyObject_CallMethodNoArgs(group, names._get_sequence_number_for_group)
+                             : PyObject_CallNoArgs(sequence);
         if (!read_int(count, &issued) || !read_int_attribute(series, names.offset, &offset))
             return false;
         issued -= offset;
@@ -590,55 +640,170 @@ static bool take_position(PyObject *book, PyObject *series, int64_t *position) {
     return next && PyObject_SetAttr(series, names.position, next) == 0;
 }
 
-static PyObject *enter(PyObject *book, Core *core, PyObject *series, PyObject *site, Slot slot) {
+/* Returns the call's series, and sets its serial number. With neither a series nor an error, the
+ * call is an odd one, and nothing has changed. */
+static PyObject *enter(
+    PyObject *wrapper, PyObject *book, Core *core, PyObject *group, Arguments given, int64_t *serial
+) {
+    OWNED *groups = PyObject_GetAttr(book, names.groups);
+    OWNED *by_id = attribute(groups, names.by_id);
+    OWNED *id = by_id ? PyLong_FromVoidPtr(group) : NULL;
+    OWNED *of_group = id ? Py_XNewRef(PyDict_GetItemWithError(by_id, id)) : NULL;
+    if (!of_group || !PyList_Check(of_group)) return NULL;
+
+    __attribute__((cleanup(release_call))) Call call = {.slot = {.state = CALLING, .calls = 1}};
+    bool is_measured = measure(FIELD(OPERATION), given, &call);
+    OWNED *series = is_measured ? series_for(of_group, call.tensor) : NULL;
+    if (!series) {
+        leave_to_python();
+        return NULL;
+    }
     int64_t site_number, position;
+    OWNED *site = site_of(wrapper, book, core, series, &call);
     if (!read_int_within(site, UINT32_MAX, &site_number)) return NULL;
-    if (!take_position(book, series, &position)) return NULL;
+    if (!take_position(book, series, PyList_GET_SIZE(of_group) == 1 ? group : NULL, &position))
+        return NULL;
     OWNED *patterns = PyObject_GetAttr(book, names.patterns);
-    OWNED *of_step = patterns ? PyObject_GetAttr(patterns, names.sites) : NULL;
+    OWNED *of_step = attribute(patterns, names.sites);
     if (!of_step || PyList_Append(of_step, site) < 0) return NULL;
-    slot.site = (uint32_t)site_number;
-    slot.position = position;
-    int64_t serial = issue(core, slot);
+    call.slot.site = (uint32_t)site_number;
+    call.slot.position = position;
+    *serial = issue(core, call.slot);
     if (PyErr_Occurred()) return NULL;
-    if (serial % SLOTS == 0) {
+    if (*serial % SLOTS == 0) {
         OWNED *result = PyObject_CallMethodNoArgs(patterns, names.limit);
         if (!result) return NULL;
     }
-    OWNED *number = PyLong_FromLongLong(serial);
-    return number ? PyTuple_Pack(2, series, number) : NULL;
+    return Py_NewRef(series);
 }
 
-/* Returns the series and the serial number. Where it returns None, it has changed nothing. */
-static PyObject *enter_collective(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_count(count, 5, 5)) return NULL;
-    PyObject *owners = args[0], *operation = args[1], *book = args[2], *arguments = args[4];
-    OWNED *core = PyObject_GetAttr(book, names.core);
-    if (!core) return NULL;
+/* ---- The wrappers, as in ledger/calls.py ---- */
+
+/* Returns NULL with no error if the process has no book yet, or its core is in Python. */
+static PyObject *core_of(PyObject *book) {
+    OWNED *core = is_none(book) ? NULL : PyObject_GetAttr(book, names.core);
+    return core && PyObject_TypeCheck(core, &CoreType) ? Py_NewRef(core) : NULL;
+}
+
+/* Returns what `leave` needs. A call that is no `wait` counts as one only in a timed step. */
+static PyObject *enter_wait(PyObject *book, Core *core, PyObject *series, bool is_wait) {
+    OWNED *timeline = PyObject_GetAttr(book, names.timeline);
+    OWNED *is_timed = attribute(timeline, names.is_timed);
+    if (!is_timed) return NULL;
+    if (is_timed == Py_False && !is_wait) Py_RETURN_NONE;
+    if (is_timed != Py_False || !is_own_thread(core))
+        return PyObject_CallMethodOneArg(book, names.enter_wait, series);
+    OWNED *event = PyObject_GetAttr(series, names.event);
+    OWNED *number = attribute(event, names.number);
+    return number ? core_enter_wait(core, (PyObject *[]){number, Py_False}, 2) : NULL;
+}
+
+/* As in a `finally`: an error that is set stays, unless another takes its place. */
+static bool leave_finally(Core *core, PyObject *outer) {
+    if (outer == Py_None) return !PyErr_Occurred();
+    OWNED *kind;
+    OWNED *error;
+    OWNED *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    OWNED *result = core_leave(core, outer);
+    if (result && kind) PyErr_Restore(Py_NewRef(kind), Py_XNewRef(error), Py_XNewRef(traceback));
+    return result && !kind;
+}
+
+static bool keep_handle(PyObject *book, PyObject *work, PyObject *series, int64_t serial) {
+    OWNED *handles = PyObject_GetAttr(book, names.handles);
+    OWNED *pop = attribute(handles, names.pop);
+    OWNED *id = pop ? PyLong_FromVoidPtr(work) : NULL;
+    OWNED *forget = id ? PyMethod_New(pop, id) : NULL;
+    OWNED *held = forget ? PyWeakref_NewRef(work, forget) : NULL;
+    if (forget && !held && PyErr_ExceptionMatches(PyExc_TypeError)) {
+        PyErr_Clear(); /* it is no handle */
+        return true;
+    }
+    OWNED *number = held ? PyLong_FromLongLong(serial) : NULL;
+    OWNED *call = number ? PyTuple_Pack(3, series, number, held) : NULL;
+    return call && PyObject_SetItem(handles, id, call) == 0;
+}
+
+#define WRAPPER(name) \
+    PyObject *name(PyObject *wrapper, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+#define PASS_TO(name) PyObject_Vectorcall(FIELD(name), args, count, keywords)
+
+static WRAPPER(collective) {
+    OWNED *book = PyObject_GetAttr(FIELD(PROCESS), names.book);
+    OWNED *held_core = core_of(book);
+    Core *core = (Core *)held_core;
+    int64_t serial = 0;
+    Arguments given = {args + 1, count - 1 + (keywords ? PyTuple_GET_SIZE(keywords) : 0)};
+    OWNED *series = core && count ? enter(wrapper, book, core, args[0], given, &serial) : NULL;
+    if (PyErr_Occurred()) return survive(wrapper) ? PASS_TO(ORIGINAL) : NULL;
+    if (!series) return PASS_TO(IN_PYTHON);
+
+    OWNED *outer = enter_wait(book, core, series, false);
+    if (!outer) return NULL;
+    OWNED *work = PASS_TO(ORIGINAL);
+    if (!leave_finally(core, outer) || !mark(core, serial, work == Py_None ? RETURNED : ISSUED))
+        return NULL;
+    return work == Py_None || keep_handle(book, work, series, serial) ? Py_NewRef(work) : NULL;
+}
+
+/* Calls the original. There is no frame to show the watchdog that this thread waits. */
+static WRAPPER(shown_wait) {
+    OWNED *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    if (!thread || PySet_Add(FIELD(WAITING_THREADS), thread) < 0) return NULL;
+    PyObject *result = PASS_TO(ORIGINAL), *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PySet_Discard(FIELD(WAITING_THREADS), thread);
+    PyErr_Restore(kind, error, traceback);
+    return result;
+}
+
+static WRAPPER(wait_for_work) {
+    OWNED *book = PyObject_GetAttr(FIELD(PROCESS), names.book);
+    OWNED *held_core = core_of(book);
+    Core *core = (Core *)held_core;
+    OWNED *handles = core && count ? PyObject_GetAttr(book, names.handles) : NULL;
+    OWNED *id = handles ? PyLong_FromVoidPtr(args[0]) : NULL;
+    OWNED *call = id ? Py_XNewRef(PyDict_GetItemWithError(handles, id)) : NULL;
+    if (PyErr_Occurred()) return NULL;
+    if (!call || !PyTuple_Check(call) || PyTuple_GET_SIZE(call) != 3) return PASS_TO(IN_PYTHON);
+
+    int64_t serial;
+    if (!read_int(PyTuple_GET_ITEM(call, 1), &serial) || !mark(core, serial, WAITING)) return NULL;
+    OWNED *outer = enter_wait(book, core, PyTuple_GET_ITEM(call, 0), true);
+    if (!outer) return NULL;
+    OWNED *result = shown_wait(wrapper, args, count, keywords);
+    if (!leave_finally(core, outer)) return NULL;
+    if (PyDict_DelItem(handles, id) < 0) PyErr_Clear(); /* another thread has waited too */
+    return mark(core, serial, RETURNED) ? Py_NewRef(result) : NULL;
+}
+
+/* Takes a name, a docstring and the wrapper's fields. With no operation it wraps a wait. */
+static PyObject *wrap(PyObject *module, PyObject *args) {
+    const char *name, *doc;
+    PyObject *wrapper;
+    if (!PyArg_ParseTuple(args, "ssO!", &name, &doc, &PyTuple_Type, &wrapper)) return NULL;
+    if (!has_count(PyTuple_GET_SIZE(wrapper), WRAPPER_FIELDS, WRAPPER_FIELDS)) return NULL;
+    PyObject *operation = FIELD(OPERATION);
     bool is_operation = PyTuple_Check(operation) && PyTuple_GET_SIZE(operation) == OPERATION_FIELDS;
-    if (!is_operation || !PyTuple_Check(arguments) || !PyObject_TypeCheck(core, &CoreType))
-        return PyErr_Format(PyExc_TypeError, "takes an Operation, a Book in C and a tuple");
-
-    OWNED *groups = PyObject_GetAttr(book, names.groups);
-    OWNED *by_id = groups ? PyObject_GetAttr(groups, names.by_id) : NULL;
-    OWNED *id = by_id ? PyLong_FromVoidPtr(args[3]) : NULL;
-    OWNED *of_group = id ? Py_XNewRef(PyDict_GetItemWithError(by_id, id)) : NULL;
-    if (!of_group || !PyList_Check(of_group)) return none_if(!PyErr_Occurred());
-
-    __attribute__((cleanup(release_call))) Call call = {.slot = {.state = CALLING, .calls = 1}};
-    if (!measure(operation, arguments, &call)) return leave_to_python();
-    OWNED *series = series_for(of_group, call.tensor);
-    if (!series) return leave_to_python();
-    PyObject *op = PyTuple_GET_ITEM(operation, NAME);
-    OWNED *site = site_of(owners, book, (Core *)core, series, op, &call);
-    return site ? enter(book, (Core *)core, series, site, call.slot) : NULL;
+    if (!is_operation && operation != Py_None)
+        return PyErr_Format(PyExc_TypeError, "takes an Operation or None");
+    /* A function does not own its definition, so that stays for good, and so do its two texts. */
+    PyMethodDef *method = PyMem_RawMalloc(sizeof *method);
+    if (!method) return PyErr_NoMemory();
+    Py_INCREF(PyTuple_GET_ITEM(args, 0));
+    Py_INCREF(PyTuple_GET_ITEM(args, 1));
+    PyCFunction call = is_operation ? FUNCTION(collective) : FUNCTION(wait_for_work);
+    *method = (PyMethodDef){name, call, METH_FASTCALL | METH_KEYWORDS, doc};
+    OWNED *function = PyCFunction_New(method, wrapper);
+    return function ? PyInstanceMethod_New(function) : NULL;
 }
 
 /* ---- The module ---- */
 
 static PyMethodDef functions[] = {
     {"call_path", FUNCTION(call_path), METH_FASTCALL},
-    {"enter_collective", FUNCTION(enter_collective), METH_FASTCALL},
+    {"wrap", FUNCTION(wrap), METH_VARARGS},
     {NULL},
 };
 

@@ -15,6 +15,7 @@ import pytest
 from cores import BOTH_CORES, NEEDS_C, in_language
 
 from distlog.events.collectives import CallSite
+from distlog.events.timing import OTHER
 from distlog.integrations.torch import device_time, module_calls
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import calls, operations
@@ -62,10 +63,17 @@ class Group:
         return Work()
 
 
+def wrapped(original, operation=None):
+    twin = (calls.recording_of(operation) if operation else calls.recording_wait)(original)
+    is_in_c = compiled.extension and operation is not operations.BARRIER
+    return calls.in_c(original, twin, operation) if is_in_c else twin
+
+
 class Rank:
     def __init__(self):
         self.core, self.events = compiled.new_core(threading.get_ident(), 0), []
         self.core.wall_clock = itertools.count(10**18, 1999).__next__
+        self.core.clock = itertools.count(0.0).__next__
         self.timeline, self.steps = SimpleNamespace(is_timed=True), SimpleNamespace(before_step=[])
         self.place, self.observe = None, self.events.append
         recorder.current = self
@@ -73,9 +81,9 @@ class Rank:
         self.group, self.mixed = Group(), Group("gloo", "xccl")
         for group in (self.group, self.mixed):
             self.book.groups.add(group, "0", [4, 5, 6])
-        self.wait = calls.recording_wait(lambda work: None)
+        self.wait = wrapped(lambda work: None)
         for name, operation in operations.BY_METHOD.items():
-            setattr(self, name, calls.recording_of(operation)(Group.issue))
+            setattr(self, name, wrapped(Group.issue, operation))
 
     def entries(self):
         return ring.read(bytes(self.core.buffer)).entries
@@ -88,7 +96,7 @@ class Rank:
 def put_back(monkeypatch):
     monkeypatch.setattr(recorder, "current", None)
     monkeypatch.setattr(books.process, "book", None)
-    monkeypatch.setattr(module_calls, "backward_pass", lambda: -1)
+    monkeypatch.setattr(module_calls, "reader_of_backward_pass", lambda: lambda: -1)
     monkeypatch.setattr(module_calls, "in_backward", lambda: False)
     monkeypatch.setattr(device_time, "is_on_side_stream", lambda device, group: False)
     monkeypatch.setattr(guard, "_reported", set())
@@ -148,6 +156,7 @@ def any_argument(draw):
 def all_that_is_recorded(seed):
     rank, draw, works, seen = Rank(), random.Random(seed), [], []
     for step in range(12):
+        rank.timeline.is_timed = step % 3 == 0
         for _ in range(50):
             method = getattr(rank, draw.choice(sorted(operations.BY_METHOD)))
             group = draw.choice([rank.group, rank.mixed])
@@ -159,7 +168,7 @@ def all_that_is_recorded(seed):
         rank.book._end_step()
         rank.core.begin_step(step, 1)
         seen += ring.read(bytes(rank.core.buffer)).entries
-        seen.append(zlib.crc32(rank.core.buffer))
+        seen += zlib.crc32(rank.core.buffer), rank.core.end_lap().waits
     return seen + rank.events
 
 
@@ -191,6 +200,60 @@ def test_what_a_signal_handler_raises_reaches_the_job(kind, place):
             rank.allreduce(rank.group, [tensor])
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+@BOTH_CORES
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_the_jobs_own_error_reaches_it_and_the_call_stays_open(is_timed):
+    def fail(*args, **kwargs):
+        raise RuntimeError("timed out", kwargs)
+
+    rank = Rank()
+    rank.timeline.is_timed = is_timed
+    work = rank.allreduce(rank.group, [Tensor(2)])
+    with pytest.raises(RuntimeError, match="'timeout': 3"):
+        wrapped(fail)(work, timeout=3)
+    with pytest.raises(RuntimeError, match="timed out"):
+        wrapped(fail, operations.BY_METHOD["allreduce"])(rank.group, [Tensor(2)])
+    assert [entry.state for entry in rank.entries()] == [ring.WAITING, ring.CALLING]
+    assert rank.core.part == OTHER and not books.waiting_threads
+    rank.wait(work)
+    assert rank.entries()[0].state == ring.RETURNED
+
+
+@BOTH_CORES
+def test_an_error_of_distlogs_is_reported_and_the_call_is_made(monkeypatch):
+    rank, errors = Rank(), []
+    monkeypatch.setattr(guard, "sink", errors.append)
+    rank.book.sites.number = lambda *args: 1 / 0
+    assert isinstance(rank.allreduce(rank.group, [Tensor(2)]), Work)
+    assert rank.group.count == 1 and "1 / 0" in errors[0].traceback
+
+
+@BOTH_CORES
+def test_a_backward_pass_in_a_thread_of_its_own_has_the_line_that_started_it():
+    def backward(number):
+        rank.book.sites.read_pass = lambda: number
+        thread = threading.Thread(
+            target=lambda: [rank.allreduce(rank.group, [Tensor(2)]) for _ in range(2)]
+        )
+        thread.start()
+        thread.join()
+
+    rank = Rank()
+    backward(1)
+    backward(2)
+    first, second, third, fourth = (entry.site for entry in rank.entries())
+    assert first == second != third == fourth
+    assert all(site.site.endswith(" in backward") for site in rank.sites())
+
+
+@NEEDS_C
+def test_a_wait_in_c_shows_its_thread():
+    with in_language("C"):
+        rank, wait = Rank(), wrapped(lambda work: set(books.waiting_threads))
+    assert wait(rank.allreduce(rank.group, [Tensor(2)])) == {threading.get_ident()}
+    assert not books.waiting_threads
 
 
 @BOTH_CORES

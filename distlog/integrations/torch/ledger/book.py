@@ -1,6 +1,7 @@
 """Writes a rank's calls into its ring. `enter` runs for every collective of the job.
 
-The core in C has a twin of `enter`, which reads the attributes of `Book` and `Series` by name.
+The core in C has twins of `enter` and `enter_wait`, which read the attributes of `Book` and
+`Series` by name.
 """
 
 import weakref
@@ -126,6 +127,7 @@ class _Process:
 
 
 process = _Process()
+waiting_threads: set[int] = set()  # those in a wait whose wrapper is in C, and so has no frame
 
 
 def opened() -> Book:
@@ -135,7 +137,7 @@ def opened() -> Book:
 
 def install() -> None:
     active().on_finish.append(_finish)
-    active().on_fork.append(process.__init__)  # type: ignore[misc]
+    active().on_fork += [process.__init__, waiting_threads.clear]  # type: ignore[misc]
 
 
 @guarded

@@ -3,11 +3,13 @@
 The methods of ProcessGroup are wrapped, and not the functions of torch.distributed: Dynamo knows
 those by identity, scripts import them by name, and TorchRec goes past them.
 
-The core in C measures and enters the usual collective. Each wrapper is still a function in Python,
-since Dynamo, pybind11, `warnings` and the watchdog all go by its frame.
+torch's own collectives and waits get wrappers in C, which leave an odd call to their twins here.
+A backend that is written in Python gets only the twins, since pybind11 takes nothing built in for
+an override.
 """
 
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -19,6 +21,8 @@ from distlog.integrations.torch.ledger import creations, functional, operations,
 from distlog.integrations.torch.ledger.book import Book
 from distlog.integrations.torch.ledger.groups import Series
 from distlog.integrations.torch.ledger.operations import Operation
+from distlog.integrations.torch.ledger.patterns import PatternLog
+from distlog.integrations.torch.ledger.sites import Sites
 from distlog.interruptions import pass_on
 from distlog.recording.guard import guarded, survive
 from distlog.recording.hot import compiled
@@ -53,6 +57,8 @@ def _attach(c10d: Any) -> None:
         if hasattr(c10d.ProcessGroup, name):
             _wrap_virtual(c10d.ProcessGroup, name, wrapper)
     _wrap_virtual(c10d.Work, "wait", recording_wait)
+    if compiled.extension:
+        _put_c_in_front(c10d)
     creations.attach(c10d)
     if c10d.is_initialized():
         books.opened()
@@ -71,15 +77,41 @@ def _wrap_virtual(cls: type, name: str, wrapper: Wrapper) -> None:
     wrap_family(cls, name, named)
 
 
+def _put_c_in_front(c10d: Any) -> None:
+    methods: list[tuple[type, str, Operation | None]] = [(c10d.Work, "wait", None)]
+    for name, operation in operations.BY_METHOD.items():
+        if operation is not operations.BARRIER:
+            methods.append((c10d.ProcessGroup, name, operation))
+    for cls, name, operation in methods:
+        twin: Any = vars(cls).get(name)
+        if hasattr(twin, "__wrapped__") and inspect.isbuiltin(inspect.unwrap(twin)):
+            setattr(cls, name, in_c(twin.__wrapped__, twin, operation))
+    # A wrapper in C has no frame that would keep Dynamo out of what it calls.
+    for callee in (Book.enter_wait, Book.catch_up, Sites.number, PatternLog.limit, _survive):
+        never_compile(callee)
+
+
+def in_c(original: Any, twin: Any, operation: Operation | None) -> Any:
+    """Returns a method that does what `twin` does. With no operation, it is a wait."""
+    assert compiled.extension
+    fields = original, twin, books.process, _survive, books.waiting_threads, sites.OWNERS, operation
+    method = compiled.extension.wrap(original.__name__, original.__doc__ or "", fields)
+    method.__func__.__module__ = original.__module__
+    return method
+
+
+def _survive(raised: Exception) -> None:
+    try:
+        raise raised
+    except Exception as error:
+        survive(error, "recording a collective")
+
+
 def recording_of(operation: Operation) -> Wrapper:
-    enter = functools.partial(_enter_collective, operation)
-    if not compiled.extension or operation.given_at is None:
-        return _recording(enter)
-    in_c = functools.partial(compiled.extension.enter_collective, sites.OWNERS, operation)
-    return _recording(in_c, otherwise=enter)
+    return _recording(functools.partial(_enter_collective, operation))
 
 
-def _recording(enter: Enter, otherwise: Enter | None = None) -> Wrapper:
+def _recording(enter: Enter) -> Wrapper:
     def wrapper(original: Any) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             book, entered = books.process.book, None
@@ -87,8 +119,6 @@ def _recording(enter: Enter, otherwise: Enter | None = None) -> Wrapper:
                 if book is not None:
                     given = (*args, *kwargs.values()) if kwargs else args
                     entered = enter(book, self, given)
-                    if entered is None and otherwise:
-                        entered = otherwise(book, self, given)
             except Exception as error:
                 survive(error, "recording a collective")
             if book is None or entered is None:

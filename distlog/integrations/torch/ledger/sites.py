@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -22,12 +22,13 @@ _C10D = "torch/distributed/distributed_c10d.py"
 _JOIN = "torch/distributed/algorithms/join.py"
 OWNERS = (owner_of, PLUMBING, OWN)  # what the core in C needs to follow a path
 
-CallPath = tuple[int, ...]
 
+def call_path(frame: FrameType | None) -> Hashable:
+    """Returns the id of each caller's code and its offset, up to a few beyond the user's line.
 
-def call_path(frame: FrameType | None) -> CallPath:
-    """Returns the id of each caller's code and its offset, up to a few beyond the user's line."""
-    path: CallPath = ()
+    The twin in C returns a hash of them.
+    """
+    path: tuple[int, ...] = ()
     callers = -1  # until the user's line is found
     while frame is not None:
         code = frame.f_code
@@ -46,10 +47,11 @@ class Sites:
     def __init__(self, emit: Callable[[CallSite], None], core: Core) -> None:
         self.known: dict[tuple[object, ...], int] = {}  # the core in C builds the same keys
         self._emit, self._core = emit, core
-        self._call_path: Callable[[FrameType | None], CallPath] = call_path
+        self._call_path: Callable[[FrameType | None], Hashable] = call_path
         if compiled.extension:
             self._call_path = functools.partial(compiled.extension.call_path, OWNERS)
-        self._last_pass: tuple[int, CallPath] = -1, ()  # its id, and the path that started it
+        self.read_pass = module_calls.reader_of_backward_pass()
+        self.last_pass: tuple[int, Hashable] = -1, None  # its id, and the path that started it
         self._codes: list[object] = []  # alive, so that their ids stay theirs
         self._count = 0
 
@@ -57,14 +59,14 @@ class Sites:
         self, series: Series, op: str, tensor: Any, root: int | None, issuer: str | None = None
     ) -> int:
         # A GPU's backward pass has a thread with no user's code, so the caller of the pass counts.
-        backward_pass = -1 if get_ident() == self._core.thread else module_calls.backward_pass()
+        backward_pass = -1 if get_ident() == self._core.thread else self.read_pass()
         if backward_pass == -1:
             path = self._call_path(sys._getframe(1))
         else:
-            last_pass, path = self._last_pass
+            last_pass, path = self.last_pass
             if backward_pass != last_pass:
                 path = self._call_path(stacks.main_frame())
-                self._last_pass = backward_pass, path
+                self.last_pass = backward_pass, path
         key = series, op, tensor is None or tensor.dtype, root, issuer, path
         found = self.known.get(key)
         if found is None:
