@@ -52,7 +52,7 @@ class Metrics:
         if key not in self._series and not self._is_full:
             self._is_full = len(self._series) == MAX_SERIES
             if self._is_full:
-                self._emit(Limit(what=f"metrics with new names, after {MAX_SERIES:,}"))
+                self._emit(Limit(what=f"metrics with new names (beyond {MAX_SERIES:,})"))
             else:
                 made = self._series[key] = LiveSeries(len(self._series), *key)
                 if self.is_safe_to_wait:

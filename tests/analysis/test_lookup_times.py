@@ -67,7 +67,7 @@ def plan_of(run):
 @pytest.mark.parametrize(
     ("lookup_ms", "step_ms", "severity", "words"),
     [
-        ((60, 2), 100, "warning", "would save up to 29 ms of a step's 100"),
+        ((60, 2), 100, "warning", "would save up to 29 ms of a 100 ms step"),
         ((6, 0.2), 260, "note", "Sharding is not the bottleneck"),
         ((1.2, 0.2), 8, "note", "would save only 0.5 ms"),
         ((30, 29), 70, "note", "The balance of lookups is not the bottleneck"),

@@ -40,7 +40,7 @@ def test_one_large_batch_is_no_growth_and_the_parts_are_told_apart():
     cause = train(lambda step: empty(1800 if step == 12 else 100))[0]
     assert cause.code == "out_of_memory" and "grown" not in cause.summary
     assert "weights 64.0 MiB, gradients 64.0 MiB, optimizer state 128.0 MiB" in told(cause)
-    assert cause.advice.startswith("One step needed more")
+    assert cause.advice.startswith("This step needed more")
 
 
 def test_a_model_whose_state_does_not_fit_is_told_to_shard():

@@ -282,7 +282,7 @@ def test_a_resume_goes_on_from_its_checkpoint_after_a_step_that_only_sets_up_the
     train_from("last.pt")
     run = run_ranks(job, 2, check=False)
     assert [list(series_of(run, rank)["loss"]) for rank in (0, 1)] == [[0, 4, 5, 6]] * 2
-    assert "That loses 3 steps" in told(run.findings[0])
+    assert "Resuming from it loses 3 steps" in told(run.findings[0])
 
 
 def test_a_run_that_starts_from_the_weights_of_another_counts_from_0():
@@ -298,7 +298,7 @@ def test_a_resumed_run_that_fails_loses_only_its_own_steps():
 
     train_from("last.pt")
     first = run_ranks(job, 1, check=False).findings[0]
-    assert first.step == 7 and "That loses 3 steps" in told(first)
+    assert first.step == 7 and "Resuming from it loses 3 steps" in told(first)
 
 
 def test_updates_take_over_from_a_pipeline_that_has_ended(monkeypatch):

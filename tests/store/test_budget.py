@@ -91,7 +91,7 @@ def test_lines_go_before_any_series_gets_coarser():
     assert [value for *_, value, _ in windows_of(run)] == [1 + 1 / n for n in range(1, 401)]
     assert len(run.events("job.time")) == 400 and not run.events("job.outline")
     [note] = [finding for finding in run.findings if finding.code == "incomplete"]
-    assert note.severity == "note" and "are all there" in note.evidence[1]
+    assert note.severity == "note" and "are complete" in note.evidence[1]
 
 
 @pytest.mark.slow

@@ -161,6 +161,6 @@ def _not_checked(codes: Iterable[str], failure: str) -> Finding:
         code="incomplete",
         severity=WARNING,
         summary=f"the run was not checked for {listing(codes)}.",
-        evidence=[f"In distlog, {failure}"],
+        evidence=[f"Inside distlog, {failure}"],
         advice="The other checks were made. Please report this with the run's versions.",
     )

@@ -106,7 +106,7 @@ def collectives(record: Record) -> Lack | None:
 
 def replicas(record: Record) -> Lack | None:
     return attached(record, "torch.replicas") or require(
-        record.typed(Replica), "no model of DDP or FSDP was recorded"
+        record.typed(Replica), "no DDP or FSDP model was recorded"
     )
 
 
@@ -130,7 +130,7 @@ def trained_for(least_steps: int) -> Fact:
 
 def batches(record: Record) -> Lack | None:
     return attached(record, "torch.root_model", "torch.batches") or require(
-        Batch.kind in record.kinds, "no model was given tensors to train on"
+        Batch.kind in record.kinds, "no training batch was recorded"
     )
 
 
@@ -148,7 +148,7 @@ def data_waits(record: Record) -> Lack | None:
 
 def memory_series(record: Record) -> Lack | None:
     return attached(record, "process.memory", "process.watchdog") or require(
-        MemorySeries.kind in record.kinds, "the run has no series of its memory"
+        MemorySeries.kind in record.kinds, "no memory samples were recorded"
     )
 
 
@@ -192,7 +192,7 @@ def id_profiles(record: Record) -> Lack | None:
     return (
         attached(record, "torchrec.ids", "torchrec.inputs")
         or sharded_tables(record)
-        or require(record.derived(table_ids), "no ids were profiled, which takes DISTLOG_IDS=1")
+        or require(record.derived(table_ids), "ids are profiled only with DISTLOG_IDS=1")
     )
 
 

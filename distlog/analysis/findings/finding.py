@@ -8,8 +8,8 @@ from distlog.analysis.failures.stack_text import brief
 from distlog.merge.lines import printable
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
-OF_CHECKPOINTS, OF_RESTART = "Checkpoint:", "Restart:"
-_ALWAYS_SHOWN = ("Victims:", "It follows ", OF_CHECKPOINTS, OF_RESTART)
+OF_CHECKPOINTS, OF_RESTART, OF_PATTERN, OF_CAUSE = "Checkpoint:", "Restart:", "Pattern:", "Cause:"
+_ALWAYS_SHOWN = ("Victims:", OF_PATTERN, OF_CAUSE, OF_CHECKPOINTS, OF_RESTART)
 _WIDTH = 91  # 100 columns, with "distlog: " in front
 _VERDICT_EVIDENCE = 3
 
@@ -46,7 +46,7 @@ def wrap(text: str, indent: str = "", width: int = _WIDTH) -> str:
 
 
 def verdict(findings: list[Finding]) -> str:
-    """Words the first finding briefly, for the job's console."""
+    """Describes the first finding briefly, for the job's console."""
     first, *others = findings
     lines = [wrap(f"{first.severity}: {first.code}: {first.summary}")]
     if first.severity == ERROR or first.code == "hang":

@@ -178,7 +178,7 @@ def _series_of(usage: _Usage, origin: _Origin) -> _Series | None:
 
 @functools.cache
 def _state_limit() -> None:
-    active().observe(Limit(what=f"torchmetrics of one line, after {_MAX_SERIES_OF_SITE}"))
+    active().observe(Limit(what=f"torchmetrics of one line (beyond {_MAX_SERIES_OF_SITE})"))
 
 
 INTEGRATION = Integration(

@@ -63,4 +63,7 @@ def test_a_nan_after_a_restart_is_not_hidden_by_the_earlier_attempt():
 def test_a_limit_that_was_reached_is_said():
     [note] = MadeUp().add(job.Limit(what="changes of keys"), 31).load().findings
     assert (note.code, note.severity) == ("incomplete", "note")
-    assert note.summary == "changes of keys were too many to record, and stop at step 31."
+    assert (
+        note.summary
+        == "distlog stopped recording changes of keys at step 31, since there were too many."
+    )

@@ -143,7 +143,7 @@ def test_the_rank_that_overflows_first_is_not_blamed():
     overflow, rise, spike = keeps_gradients(made).load().findings
     assert [overflow.code, rise.code, spike.code] == ["non_finite", "diverging", "loss_spike"]
     for effect in (overflow, spike):
-        assert effect.evidence[0].startswith("It follows from diverging: the gradients are never")
+        assert effect.evidence[0].startswith("Cause: the gradients are never")
         assert (effect.ranks, effect.advice) == ([], rise.advice)
 
 

@@ -37,7 +37,7 @@ def test_the_rank_that_has_not_issued_the_call_is_named(backend):
 def test_a_rank_that_compiles_alone_is_named_as_such(file, is_compiling):
     stack = (IN_SCRIPT, f"/env/site-packages/torch/_dynamo/{file}.py:9 in run")
     found = blame(rank_1_behind(), {1: OUTSIDE._replace(stack=stack)})
-    assert (found.ranks, "compiling alone" in found.what) == ([1], is_compiling)
+    assert (found.ranks, "while compiling" in found.what) == ([1], is_compiling)
 
 
 def test_a_rank_that_does_not_respond_is_called_frozen():
@@ -50,9 +50,11 @@ def test_a_rank_that_is_behind_since_it_waits_for_its_gpu_is_not_named():
 
 
 def test_the_words_agree_with_the_number_of_ranks_that_are_behind():
-    assert blame(rank_1_behind("nccl"), {}).what.startswith("rank 1 is behind only since it waits")
+    assert blame(rank_1_behind("nccl"), {}).what.startswith(
+        "rank 1 is behind only because it waits"
+    )
     two_behind = MadeUpCalls(3, "nccl").call(ALL, "first").call([2], "second", returned=False)
-    assert blame(two_behind, {}).what.startswith("ranks 0-1 are behind only since they wait")
+    assert blame(two_behind, {}).what.startswith("ranks 0-1 are behind only because they wait")
 
 
 @pytest.mark.parametrize(

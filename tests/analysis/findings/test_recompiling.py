@@ -41,7 +41,7 @@ LENGTHS = {step: size(1, step) for step in (5, 10, 15, 20, 25)}
 def test_each_new_length_compiles_again():
     run = compiling(LENGTHS)
     assert verdicts(run) == [("warning", "recompiling", [])] and run.findings[0].step == 5
-    for words in (f"{NAME} 6 times", "has not given up", "took 10.0 s", "index 1"):
+    for words in (f"{NAME} 6 times", "has not reached its limit", "took 10.0 s", "index 1"):
         assert words in told(run.findings[0])
     assert "mark_dynamic" in run.findings[0].advice
 

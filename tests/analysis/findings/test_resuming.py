@@ -69,7 +69,8 @@ def test_a_folder_that_lacks_a_shard_or_a_usual_file_is_incomplete(files):
 def test_a_whole_folder_is_named_and_none_of_its_files():
     text = Job().saves_folder(4).saves_folder(9).left(fails_at=12)
     assert text == (
-        "the last complete one is out/checkpoint-10, saved after step 9. That loses 2 steps."
+        "the last complete one is out/checkpoint-10, saved after step 9."
+        " Resuming from it loses 2 steps."
     )
 
 
@@ -141,10 +142,10 @@ def test_another_machine_says_what_it_cannot_see(monkeypatch):
     job = Job().saves("model-4.pt", 4).saves("model-9.pt", 9, is_gone=True)
     monkeypatch.setattr(socket, "gethostname", lambda: "laptop")
     os.remove("model-9.pt")
-    assert "one is model-4.pt," in (text := job.left()) and "cannot be seen" not in text
+    assert "one is model-4.pt," in (text := job.left()) and "cannot be reached" not in text
     os.remove("model-4.pt")
     text = told_of(distlog.load(job.path))
-    assert "one is model-4.pt," in text and "whether it is still there is unknown" in text
+    assert "one is model-4.pt," in text and "it may no longer exist" in text
     assert "model-9.pt, saved after step 9, is no longer there" in text
 
 
@@ -154,7 +155,7 @@ def test_the_verdict_does_not_wait_for_a_frozen_disk(monkeypatch):
     monkeypatch.setattr(remains, "stamp_of", lambda path: thawed.wait(600) and None)
     text = Job().saves("model-9.pt", 9).left()
     thawed.set()
-    assert "one is model-9.pt," in text and "cannot be seen from here" in text
+    assert "one is model-9.pt," in text and "cannot be reached from this machine" in text
 
 
 def test_weights_that_no_hook_saw_are_not_called_lost():

@@ -49,7 +49,7 @@ def test_steps_and_metrics_are_the_framework_s_own():
 
     checked = cli_json("doctor", "trainer-resumed")["checked"]
     [resume] = (one for one in checked if one["code"] == "bad_resume")
-    assert resume["compared"].startswith("2 weights and 4 moments carried on from step 13")
+    assert resume["compared"].startswith("the load restored 2 weights and 4 moments from step 13")
 
     pairs = logged("lightning")
     means = {step: sum(pairs[2 * step : 2 * step + 2]) / 2 for step in range(20)}

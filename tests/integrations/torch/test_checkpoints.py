@@ -66,7 +66,7 @@ def test_a_failed_runs_verdict_names_the_last_checkpoint_and_the_steps_lost(save
     run = run_ranks(saving(save), 2, check=False)
     path = Path("model-9.pt").absolute()
     assert left(run).startswith(
-        f"the last complete one is {path}, saved after step 9. That loses 3"
+        f"the last complete one is {path}, saved after step 9. Resuming from it loses 3"
     )
     [row] = run.sql("FROM checkpoints WHERE step = 9 AND rank = 0 AND is_state")
     files = list(path.glob("*.distcp")) or [path]
@@ -82,7 +82,10 @@ class Dies:
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("model-{step}-{rank}.pt", "model-4-1.pt, saved after step 4. That loses 5 steps."),
+        (
+            "model-{step}-{rank}.pt",
+            "model-4-1.pt, saved after step 4. Resuming from it loses 5 steps.",
+        ),
         ("model-{rank}.pt", "no complete one is left"),
     ],
 )
@@ -118,7 +121,9 @@ def as_trainer_does(model, step, rank, folder="checkpoint-{}", dies_at=None):
 def test_a_folder_with_arguments_and_no_weights_is_no_checkpoint():
     text = left(run_ranks(saving(lambda *args: as_trainer_does(*args, dies_at=9)), 2, check=False))
     whole, half = Path("checkpoint-5").absolute(), Path("checkpoint-10").absolute()
-    assert text.startswith(f"the last complete one is {whole}, saved after step 4. That loses 5")
+    assert text.startswith(
+        f"the last complete one is {whole}, saved after step 4. Resuming from it loses 5"
+    )
     assert f"no weights were seen to be saved with {half}." in text
 
 

@@ -47,7 +47,10 @@ def job(path=None, forget=(), warm_up=8, steps=SAVED, lr=0.01):
 def test_each_thing_that_a_resume_forgets_is_named():
     run_ranks(job(), 2)
     text = audit(run_ranks(job("last.pt"), 2))
-    assert text.startswith("clear: 6 weights, ") and "12 moments carried on from step 11" in text
+    assert (
+        text.startswith("clear: the load restored 6 weights, ")
+        and "12 moments from step 11" in text
+    )
 
     text = audit(run_ranks(job("last.pt", ["model", "prefix", "data"], steps=SAVED + 2), 1))
     assert "none of the checkpoint's 9 keys matched" in text and "module.body.0.weight" in text
@@ -62,7 +65,7 @@ def test_a_second_resume_that_warms_up_again_is_known_by_the_first_run():
     run_ranks(job("last.pt"), 1)
 
     text = audit(run_ranks(job("later.pt", ["scheduler"]), 1))
-    assert "warms up again" in text and "It was 0.01 at the save, and is 0.0025" in text
+    assert "warms up again" in text and "rate was 0.01 at the save, and is 0.0025" in text
     assert audit(run_ranks(job("last.pt", ["scheduler"], warm_up=5), 1)).startswith("clear")
 
 
@@ -124,7 +127,11 @@ def test_a_save_with_other_weights_swapped_in_is_not_clear(swaps):
         train(model, batches(2, part=5), optimizer)
 
     run_ranks(lambda: run(False), 1)
-    expected = "unknown: the checkpoint holds other weights" if swaps else "clear: 4 weights"
+    expected = (
+        "unknown: the checkpoint holds other weights"
+        if swaps
+        else "clear: the load restored 4 weights"
+    )
     assert audit(run_ranks(lambda: run(True), 1)).startswith(expected)
 
 
@@ -192,9 +199,11 @@ def test_sharded_weights_and_moments_add_up_in_another_world_size():
         return run
 
     run_ranks(sharded(False), 2)
-    assert audit(run_ranks(sharded(True), 3)).startswith("clear: 4 weights and 8 moments")
+    assert audit(run_ranks(sharded(True), 3)).startswith(
+        "clear: the load restored 4 weights and 8 moments"
+    )
     text = audit(run_ranks(sharded(True, spoils=True), 1))
-    assert "2 of 4 compared weights did not carry on from the checkpoint: head.weight and" in text
+    assert "did not restore 2 of 4 compared weights: head.weight and" in text
 
 
 @pytest.mark.parametrize("harm", ["nan", "drift"])
@@ -216,5 +225,5 @@ def test_the_verdict_passes_over_a_checkpoint_that_was_saved_after_the_harm(harm
     assert (
         "Checkpoint: the last healthy one is" in text and "model-4.pt, saved after step 4." in text
     )
-    why = "the loss became non-finite at step 7" if harm == "nan" else "the replicas parted"
+    why = "the loss became non-finite at step 7" if harm == "nan" else "the replicas diverged"
     assert f"model-14.pt was saved after {why}" in text

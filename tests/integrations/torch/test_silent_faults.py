@@ -122,7 +122,7 @@ def test_a_seed_that_is_set_again_for_each_epoch():
 def test_a_list_of_batches_over_and_over_is_a_note(length):
     [found] = run_ranks(lambda: train(DDP(Net()), list(batches(length)) * 20), 2).findings
     assert (found.code, found.severity) == ("repeated_data", "note")
-    assert ("every 7 steps" if length > 1 else "one and the same") in found.summary
+    assert ("every 7 steps" if length > 1 else "the same batch in every") in found.summary
 
 
 def test_a_layer_that_is_in_no_optimizer():
@@ -154,7 +154,7 @@ def test_gradients_that_are_cleared_before_the_step():
         optimizer.register_step_pre_hook(lambda *_: optimizer.zero_grad())
         train(model, optimizer=optimizer)
 
-    assert "most of the model, did not change" in only_alarm(job).summary
+    assert "most of the model did not change" in only_alarm(job).summary
 
 
 @pytest.mark.parametrize("at", [5, pytest.param(1203, marks=pytest.mark.slow)])
@@ -198,7 +198,7 @@ def test_a_layer_that_is_unfrozen_after_ddp_has_wrapped_it():
 @pytest.mark.parametrize(
     ("factor", "steps", "words"),
     [
-        (lambda step: float(step < 5), 80, "0, or next to it, from step 5 to step 79"),
+        (lambda step: float(step < 5), 80, "0, or nearly 0, from step 5 to step 79"),
         (None, 400, "is never stepped"),
     ],
 )

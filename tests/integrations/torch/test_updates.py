@@ -147,7 +147,7 @@ def no_step_at_all():
 FAULTS = {
     "clipped before `unscale_`, so updates are up to 65,536 times": scaled,
     "stepped once for each process": lambda: scheduled(lambda step: max(0, 1 - step / 50)),
-    "from step 0 to step 29. That wasted 30 of": lambda: scheduled(lambda step: step // 30 / 3),
+    "from step 0 to step 29. In all, 30 of": lambda: scheduled(lambda step: step // 30 / 3),
     "from step 66 to step 99": lambda: scheduled(lambda step: 0.1 ** (step // 6 * 2 // 3)),
     "updates of body.1.weight round away": lambda: in_bfloat16(torch.optim.AdamW, 1e-3),
     "optimizer of head.weight and head.bias is never stepped": lambda: two_optimizers(99),

@@ -98,7 +98,7 @@ def test_a_nan_made_in_the_model_names_its_module():
 
     [finding] = alarms(run_ranks(job, 2, watch="*"))
     assert (finding.ranks, finding.step) == ([0], 3)
-    assert "tensor with it is 1, on rank 0" in " ".join(finding.evidence)
+    assert "tensor that is not finite is 1, on rank 0" in " ".join(finding.evidence)
 
 
 def test_a_mask_in_the_input_is_no_alarm():

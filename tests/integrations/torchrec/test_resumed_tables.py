@@ -70,7 +70,7 @@ def job(kind, choice, loads=None):
 def test_a_table_and_its_moments_are_compared_under_another_plan():
     run_ranks(job("plain", by_hand.row_wise()), 2)
     by_columns = job("plain", by_hand.column_wise(ranks=[1, 0]), lambda key: True)
-    assert audit(run_ranks(by_columns, 2)).startswith("clear: 1 weight and 1 moment carried on")
+    assert audit(run_ranks(by_columns, 2)).startswith("clear: the load restored 1 weight and 1")
     text = audit(run_ranks(job("plain", by_hand.table_wise(0), lambda key: key != "fused"), 1))
     assert "state starts afresh" in text and "t had moments" in text
 
@@ -81,7 +81,7 @@ def test_the_rows_that_ids_were_given_must_carry_on(kind, ranks, left_out):
     run_ranks(job(kind, choice), ranks)
     assert " buffers and " in audit(run_ranks(job(kind, choice, lambda key: True), ranks))
     text = audit(run_ranks(job(kind, choice, lambda key: left_out not in key), ranks))
-    assert "buffers did not carry on" in text and left_out in text
+    assert "did not restore" in text and " buffers: " in text and left_out in text
     if ranks > 1:  # its shards have another size in another world
         assert audit(run_ranks(job(kind, choice, lambda key: True), 1)).startswith("clear")
         assert "_mch_counts" in audit(run_ranks(job(kind, choice, lambda k: left_out not in k), 1))

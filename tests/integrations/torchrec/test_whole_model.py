@@ -117,7 +117,7 @@ def test_lengths_beyond_the_ids_are_blamed_on_their_rank(bad_step, is_cached):
     run = run_ranks(lambda: train(sharded(Model()), 13, batch_at), 2, check=False)
     first = run.findings[0]
     assert (first.code, first.ranks, first.step) == ("id_out_of_range", [1], bad_step)
-    assert "claim 19 ids, 3 more than it has" in first.summary
+    assert "claim 19 ids, 3 more than the batch has" in first.summary
     assert not [finding for finding in alarms(run) if 0 in finding.ranks]
 
 

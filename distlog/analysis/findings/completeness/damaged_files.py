@@ -27,7 +27,7 @@ def find(record: Record) -> Iterator[Finding]:
             severity=WARNING,
             summary=f"the run's files are damaged: {problems[0]}{others}.",
             evidence=problems[1:_LISTED],
-            advice="The rest was read. Check the disk, or copy the run again.",
+            advice="The other files were read. Check the disk, or copy the run again.",
         )
 
 
@@ -37,7 +37,7 @@ def _in_manifest(record: Record) -> Iterator[str]:
     for attempt in record.manifest.attempts:
         if attempt.stray_ranks:
             ranks = name_ranks(attempt.stray_ranks)
-            yield f"some are of {ranks}, though the world size was {attempt.world_size}"
+            yield f"some files belong to {ranks}, though the world size was {attempt.world_size}"
 
 
 def _in_spools(record: Record) -> Iterator[str]:

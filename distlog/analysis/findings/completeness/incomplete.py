@@ -38,8 +38,9 @@ def find(record: Record) -> Iterator[Finding]:
             ranks=first.ranks,
             step=first.step,
             attempt=first.attempt,
-            summary=f"{what} were too many to record, and stop {at_step(first.step)}.",
-            advice="Mend the first ones, and the later ones will show.",
+            summary=f"distlog stopped recording {what} {at_step(first.step)}, since there were too"
+            " many.",
+            advice="If you need the later ones, reduce their number.",
         )
     failed = {event.data.where: event.data.error for event in record.typed(InternalError)}
     absent = {event.data.hook: event.data.reason for event in record.typed(Unavailable)}
@@ -48,8 +49,8 @@ def find(record: Record) -> Iterator[Finding]:
             yield Finding(
                 code="incomplete",
                 severity=severity,
-                summary=f"{count(len(hooks), 'part')} of distlog {what}, so what they observe may"
-                " be missing.",
+                summary=f"{count(len(hooks), 'part')} of distlog {what}, so the record may be"
+                " incomplete.",
                 evidence=[f"{hook}: {reason}" for hook, reason in hooks.items()],
                 advice="Training was not affected. Please report this with the run's versions.",
             )
@@ -65,21 +66,25 @@ def _over_budget(record: Record) -> Iterator[Finding]:
     lanes = {lane for writer in writers for lane in writer.trimmed}
     evidence = []
     if BULK in lanes:
-        evidence.append("Log lines and the script's own events are missing from the middle.")
+        evidence.append(
+            "Log lines and the script's own events are missing from the middle of the run."
+        )
     if DETAIL in lanes:
-        evidence.append("Metrics, times and samples cover the whole run, but are coarser there.")
+        evidence.append(
+            "Metrics, times and samples cover the whole run, but are coarser in the middle."
+        )
     else:
-        evidence.append("Metrics, times and samples are all there.")
+        evidence.append("Metrics, times and samples are complete.")
     yield Finding(
         code="incomplete",
         severity=NOTE,
         ranks=ranks,
         attempt=writers[-1].attempt,
-        summary=f"the record outgrew its room, and lacks {total} of"
+        summary=f"the record outgrew its size limit, and lacks {total} of"
         f" {name_ranks(ranks) if ranks else 'a launcher'}.",
         evidence=evidence,
         advice="Log less, raise DISTLOG_MAX_BYTES, or use a disk with more free space: a run takes"
-        " at most a tenth of that.",
+        " at most a tenth of the free space.",
     )
 
 
@@ -99,7 +104,7 @@ def _absent_ranks(record: Record) -> Iterator[_Gap]:
         if partial := sorted(set(attempt.partial_ranks) - _cut_by_a_signal(record, attempt)):
             why = "No exit was recorded: the launcher was killed too, or its node stopped sending."
             if attempt.exit_codes.keys() >= set(partial):
-                why = "Their files are shorter here than they were when the ranks exited."
+                why = "The ranks' files are shorter here than they were when the ranks exited."
             advice = _MERGE
             if record.is_running and attempt is attempts[-1]:
                 why, advice = "The job is still running.", "Look again when it has ended."
@@ -123,8 +128,9 @@ def _not_yet_copied(record: Record) -> Iterator[_Gap]:
     if notes := record.unfinished_copies:
         hosts = listing(dict.fromkeys(note.host for note in notes))
         why = (
-            "The job ended before all that it had written to a local disk was copied here. On"
-            f" {notes[0].host} the rest is in {notes[0].staging}, unless that was emptied."
+            "The job ended before its record had been copied here from a local disk. On"
+            f" {notes[0].host} the rest is in {notes[0].staging}, unless that directory was"
+            " emptied."
         )
         yield [], f"what {hosts} had not yet copied", why, f"Run `distlog merge` on {hosts}."
 
@@ -137,8 +143,8 @@ def _lost_events(record: Record) -> Iterator[_Gap]:
         (
             dropped,
             "dropped event",
-            "The disk was full, files went, the byte budget ran out, or a process logged over"
-            " 10,000 lines before it joined the job.",
+            "The disk was full, files were deleted, the byte budget ran out, or a process logged"
+            " over 10,000 lines before it joined the job.",
             "Free the disk, log less, or raise DISTLOG_MAX_BYTES.",
         ),
         (
@@ -161,7 +167,7 @@ def _unreadable_events(record: Record) -> Iterator[_Gap]:
         total = count(sum(len(event.ranks) or 1 for event in events), "event")
         kinds = listing(dict.fromkeys(event.kind for event in events))
         why = f"The fields of {kinds} were damaged, cut to size or written by another version."
-        why += f" The first: {events[0].data['reason']}."
+        why += f" The first error: {events[0].data['reason']}."
         yield (
             ranks,
             f"{total} that cannot be decoded",

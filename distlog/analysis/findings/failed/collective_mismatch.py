@@ -17,7 +17,7 @@ from distlog.analysis.wording import at_step, count, listing
 from distlog.events.collectives import CallSite
 from distlog.events.ranks import name_ranks
 
-BOTH_ARE_NAMED = "Neither side is a majority or broke its own pattern, so both are named."
+BOTH_ARE_NAMED = "Neither side is a majority or departed from its earlier steps, so both are named."
 _SHOWN_SIDES = 4
 _SEE = "`distlog collectives` shows the calls side by side."
 
@@ -30,7 +30,9 @@ def find(record: Record) -> Iterator[Finding]:
         # The rank whose call looks odd is the one that was told to expect too many ids.
         if cause and (finding.step or 0) >= (cause.step or 0) - bad_lengths.STEPS_AHEAD:
             finding.ranks, finding.evidence = cause.ranks, finding.evidence[:1]
-            finding.advice = "Mend the lengths first, since this most likely follows from them."
+            finding.advice = (
+                "Fix the batch's lengths first, since they most likely caused this mismatch."
+            )
         yield in_its_attempt(finding, record, attempt)
 
 
@@ -48,7 +50,7 @@ def _of_clash(clash: Clash) -> Finding:
     # A rank that has skipped a call is a step further than where the others make it.
     steps = [side.call.step for side in sides]
     step = None if None in steps else min(step or 0 for step in steps)
-    evidence = [f"That was position {clash.position:,} of {clash.group.title}."]
+    evidence = [f"The calls differ at position {clash.position:,} of {clash.group.title}."]
     if len(sides) > 2 or steps[0] != steps[-1]:
         evidence = [sides_in_words(clash)]
     if frames := describing.differing_frames(odd.call, usual.call):
@@ -84,7 +86,7 @@ def _lopsided(clash: Clash, step: int | None) -> str:
     calls = clash.group.at(clash.position).values()
     sent, expected = sum(call.values for call in calls), sum(call.received for call in calls)
     return (
-        f"the split sizes of {describing.whole(clash.sides[0].call)} do not fit {at_step(step)}:"
+        f"the split sizes of {describing.whole(clash.sides[0].call)} do not add up {at_step(step)}:"
         f" the ranks send {count(sent, 'value')} in all, and expect {expected:,}."
     )
 
@@ -109,20 +111,23 @@ def _remedy(clash: Clash, odd: Call, usual: Call) -> str:
         )
     is_another_call = (odd.op, odd.made.site) != (usual.op, usual.made.site)
     if is_another_call or describing.differing_frames(odd, usual):
-        advice = "Every rank of the group must make this call, or none."
+        advice = "Make this call on every rank of the group, or on none."
         if (odd.step or 0) < (usual.step or 0):  # the end of a list or a generator is not seen
-            advice += " If it follows the loop, give every rank the same number of batches."
+            advice += (
+                " If the call comes after the training loop, give every rank the same number of"
+                " batches."
+            )
         return advice
     if odd.made.root != usual.made.root:
-        return "Give the same root on every rank."
+        return "Pass the same root on every rank."
     if not is_users:
         return (
-            "A library makes this call, so give it the same on every rank: the same model and"
-            " settings, and the same modules called in the same order."
+            "A library makes this call, so give every rank the same model and settings, and call"
+            " the same modules in the same order."
         )
     if odd.made.dtype != usual.made.dtype:
-        return "Give the same dtype on every rank."
-    return "Give the same size on every rank: exchange the sizes first, and pad."
+        return "Pass the same dtype on every rank."
+    return "Pass the same size on every rank: exchange the sizes first, and pad."
 
 
 def _of_slip(slip: Slip, clash: Clash | None) -> Finding:
@@ -133,7 +138,7 @@ def _of_slip(slip: Slip, clash: Clash | None) -> Finding:
     done += [f"left out {_calls(slip.fewer)}"] if slip.fewer else []
     gap = slip.offsets[slip.ranks[0]] - slip.offsets[slip.peer]
     evidence = [
-        f"Since then the calls in {slip.group.title} have met those of other steps. In the end rank"
+        f"From then on, {slip.group.title} paired calls of different steps. In the end, rank"
         f" {slip.ranks[0]} was {count(abs(gap), 'call')} {'ahead' if gap > 0 else 'behind'}."
     ]
     if clash:
@@ -141,9 +146,11 @@ def _of_slip(slip: Slip, clash: Clash | None) -> Finding:
     if not slip.others:
         evidence.append(BOTH_ARE_NAMED)
     skipped = any(made.issuer for made in slip.fewer)
-    advice = "Every rank of the group must make this call, or none."
+    advice = "Make this call on every rank of the group, or on none."
     if skipped:
-        advice = "If one rank skips its backward pass all must: agree on that with an all_reduce."
+        advice = (
+            "Skip a backward pass on all ranks or on none. An all_reduce of a flag lets them agree."
+        )
     return Finding(
         code="collective_mismatch",
         severity=ERROR,

@@ -43,7 +43,7 @@ def _finding(endings: list[Ending], failure: Failure, severity: str, where: str 
     first_cause = failure.causes[-1].partition("\n")[0][:300] if failure.causes else told
     evidence = [failure.traceback.rstrip()]
     if first_cause != told:
-        evidence.append(f"It began with {first_cause}")
+        evidence.append(f"The first exception in the chain was {first_cause}")
     return Finding(
         code="crash",
         severity=severity,
@@ -86,9 +86,10 @@ def _name_unused_parameters(finding: Finding, record: Record, outcome: Outcome) 
             f"{finding.summary.partition(': ')[0]}: DDP got no gradient for {listing(unused[-1])}"
             " in the step before."
         )
-        finding.evidence.append(f"With no gradient: {listing(unused[-1], most=40)}.")
+        finding.evidence.append(f"Parameters with no gradient: {listing(unused[-1], most=40)}.")
         finding.advice = (
-            "Use these in the loss, remove or freeze them, or give DDP find_unused_parameters=True."
+            "Use these parameters in the loss, remove or freeze them, or give DDP"
+            " find_unused_parameters=True."
         )
 
 
@@ -132,7 +133,7 @@ def exits(record: Record, outcome: Outcome) -> Iterator[Timed]:
 
 def _last_words(record: Record, outcome: Outcome, ending: Ending) -> list[str]:
     call = ending.exit_call
-    called = [stack_text(f"It called {call.function} at:", call.stack)] if call else []
+    called = [stack_text(f"The rank called {call.function} at:", call.stack)] if call else []
     return called + last_lines(record, outcome, ending.rank)
 
 
@@ -161,8 +162,8 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
         code="crash",
         severity=ERROR,
         step=lost[0].step,
-        summary=f"{name_ranks(e.rank for e in lost)} lost a peer {at_step(lost[0].step)}, and the"
-        " record does not show why.",
+        summary=f"{name_ranks(e.rank for e in lost)} lost the connection to a peer"
+        f" {at_step(lost[0].step)}, and the record does not show why.",
         evidence=[lost[0].failure.data.traceback.rstrip()],
         advice="Check the network and the hosts. If other nodes kept records of their own,"
         " `distlog merge DIR...` adds them.",
@@ -172,8 +173,13 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
         finding.step = culprits[0].step if culprits[0].state else finding.step
         finding.evidence = _last_words(record, outcome, culprits[0])
     if left:
-        finding.summary = f"{who(left)} left {at_step(finding.step)}, while the others trained on."
-        finding.advice = "Give every rank the same number of batches, and the same reasons to stop."
+        finding.summary = (
+            f"{who(left)} exited {at_step(finding.step)}, while the others trained on."
+        )
+        finding.advice = (
+            "Give every rank the same number of batches, and let all ranks stop on the same"
+            " condition."
+        )
     elif vanished:
         finding.code = "killed"
         what = "vanished"
@@ -183,7 +189,7 @@ def of_lost_peers(record: Record, outcome: Outcome) -> Iterator[Finding]:
             f"{who(vanished)} {what} {at_step(finding.step)}. No launcher recorded the signal."
         )
         finding.advice = (
-            "Check that host, its network and the scheduler's log. If it kept a record of its own,"
-            " `distlog merge DIR...` adds it."
+            "Check that host, its network and the scheduler's log. If the host kept a record of its"
+            " own, `distlog merge DIR...` adds it."
         )
     yield finding

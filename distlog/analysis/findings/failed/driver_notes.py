@@ -1,4 +1,4 @@
-"""Adds to a failure what NCCL and the GPU's driver said around it, where that was no fault."""
+"""Adds the warnings of NCCL and the GPU's driver to a failure that is no hardware fault."""
 
 from distlog.analysis.findings.failed import hardware_fault
 from distlog.analysis.findings.finding import ERROR, Finding
@@ -28,5 +28,7 @@ def add_driver_notes(record: Record, findings: list[Finding]) -> None:
     where = f"contains(data, 'NCCL WARN') AND coalesce(step, 0) >= {since}"
     if warning := next(record.events(["log"], attempt=error.attempt, where=where), None):
         message = str(warning.data.get("message"))[:300]
-        notes.append(f"NCCL's first warning there, on {name_ranks(warning.ranks)}: {message}")
+        notes.append(
+            f"NCCL's first warning near the failure, on {name_ranks(warning.ranks)}: {message}"
+        )
     error.evidence = [*error.evidence, *notes]

@@ -1,4 +1,4 @@
-"""Keeps what follows from a mismatch of collectives from naming its victims."""
+"""Clears the ranks of findings that a collective_mismatch caused, since they are only victims."""
 
 from distlog.analysis.findings.finding import Finding
 
@@ -12,4 +12,4 @@ def spare_victims(findings: list[Finding]) -> None:
         since = mismatches.get(finding.attempt)
         if finding.code in _OF_MIXED_VALUES and since is not None and (finding.step or 0) > since:
             finding.ranks = []
-            finding.advice = "This came after the collective_mismatch. Mend that first."
+            finding.advice = "Fix the collective_mismatch first, since it came before this finding."

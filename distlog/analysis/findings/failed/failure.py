@@ -44,14 +44,14 @@ def _make_an_effect(finding: Finding, at_fault: list[int]) -> None:
         finding.ranks = at_fault
     elif finding.ranks:
         finding.ranks = [rank for rank in finding.ranks if rank in at_fault]
-        finding.advice = "Mend the finding above first, since this most likely follows from it."
+        finding.advice = "Fix the finding above first, since it most likely caused this failure."
 
 
 def _of_attempt(record: Record, outcome: Outcome) -> Iterator[Finding]:
     if outcome.launch_failure:
         yield launch.finding(outcome.launch_failure, outcome.attempt.launcher)
         return
-    # By step first: it holds where the hosts' clocks do not agree.
+    # They are ordered by step first, since the hosts' clocks may disagree.
     timed = [
         *crash.exceptions(record, outcome),
         *crash.exits(record, outcome),
@@ -107,7 +107,9 @@ CHECK = Check(
         "crash": Scope(
             (facts.exceptions, facts.endings), "no rank raised an error or exited with one"
         ),
-        "killed": Scope((facts.endings,), "no signal ended a rank before the job had failed"),
+        "killed": Scope(
+            (facts.endings,), "no rank was killed by a signal, unless the job had already failed"
+        ),
         "hang": Scope((facts.stack_samples, facts.endings), "no rank stopped making progress"),
         "no_plan": Scope((facts.planner_calls,), "the planner found a plan"),
     },

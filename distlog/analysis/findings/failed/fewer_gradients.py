@@ -74,9 +74,10 @@ def _finding(step: int, odd: dict[int, set[str]], reached: frozenset[int]) -> Fi
         summary=f"at step {step}, {name_ranks(alike)} gave FSDP no gradient for"
         f" {listing(sorted(names))}, unlike {name_ranks(reached.difference(alike))}.",
         evidence=[
-            "FSDP packs the gradients that a rank has, so the ranks' reduce_scatter calls did not"
-            " hold the same parameters.",
-            f"With no gradient on some rank: {listing(sorted(set().union(*odd.values())), 40)}.",
+            "FSDP packs only the gradients that a rank has, so the ranks' reduce_scatter calls did"
+            " not hold the same parameters.",
+            "Parameters with no gradient on some rank:"
+            f" {listing(sorted(set().union(*odd.values())), 40)}.",
         ],
         advice="Use every parameter on every rank in each pass. An expert that gets no token can be"
         " called with an empty batch, or added to the loss with a factor of 0.",

@@ -1,4 +1,4 @@
-"""Finds whom the ranks of a hung job wait for: by their ledgers, or else by their stacks.
+"""Finds which ranks a hung job waits for, from their collectives or else from their stacks.
 
 On NCCL a host blocks wherever it next needs its device, so its stack never makes a rank the cause.
 """
@@ -33,17 +33,17 @@ _COMPILE_AT_ONCE = (
     " process group's timeout and DISTLOG_STALL_SECONDS."
 )
 _FROZEN = "The process is stopped, swapped out, or in native code that holds the GIL."
-_LOOK = (
-    "See what that stack waits for. If it is evaluation or a checkpoint, raise the process group's"
-    " timeout and DISTLOG_STALL_SECONDS."
+_READ_STACK = (
+    "Look at that rank's stack above. If the rank is evaluating or saving a checkpoint, raise the"
+    " process group's timeout and DISTLOG_STALL_SECONDS."
 )
 _SAME_CALLS = "Give every rank the same number of batches and the same collectives."
 _SEND_FIRST = "Let one side send first and the other receive, or use batch_isend_irecv."
 _DEADLOCK = "waited for ranks that were waiting in turn, which is a deadlock"
 _DEVICES = "Check each host's GPUs (`dmesg` shows Xid errors) and the network between the hosts."
 _TELL_APART = (
-    "See whether the last line of that stack reads from the GPU. distlog can tell only where"
-    " torch's Flight Recorder is on and TORCH_NCCL_BLOCKING_WAIT is not set."
+    "Check whether the last line of the stack above reads from the GPU. distlog can tell this only"
+    " if torch's Flight Recorder is on and TORCH_NCCL_BLOCKING_WAIT is not set."
 )
 
 
@@ -125,9 +125,15 @@ def _of_counts(
     if silent := [rank for rank, position in positions.items() if not position.responsive]:
         return Blame(silent, "stopped responding", _FROZEN)
     if ledgers.enqueues and not unseen and any(p.waiting for p in positions.values()):
-        return Blame([], "all ranks have issued the same calls, and one does not finish", _DEVICES)
+        return Blame(
+            [], "all ranks have issued the same calls, and one call does not finish", _DEVICES
+        )
     if ledgers.enqueues and not unseen and any(p.could_wait_unseen for p in positions.values()):
-        return Blame([], "all ranks have issued the same calls, and may wait for one", _TELL_APART)
+        return Blame(
+            [],
+            "all ranks have issued the same calls, and may be waiting for one of them",
+            _TELL_APART,
+        )
     return _of_stacks(positions, unseen, may_blame=not ledgers.enqueues)
 
 
@@ -137,17 +143,22 @@ def of_difference(difference: Difference) -> Blame:
         what = "ran out of data first, while the others trained on"
         advice = "Give every rank the same number of batches, or train under DDP's `join()`."
         return Blame(difference.ran_out, what, advice, [sides_in_words(clash)])
-    return Blame(difference.ranks, "made other calls than the rest", "Mend the mismatch above.")
+    return Blame(
+        difference.ranks, "made different calls from the other ranks", "Fix the mismatch above."
+    )
 
 
 def of_rendezvous(
     outcome: Outcome, positions: dict[int, Position], unseen: list[int]
 ) -> Blame | None:
-    """Ranks with no record at all are named only if the store missed as many."""
+    """Ranks with no record are named only if the rendezvous lacked just that many ranks."""
     for ending in outcome.ranks.values():
         joined = _JOINED.search(ending.failure.data.message) if ending.failure else None
         if joined and int(joined[2]) - int(joined[1]) == len(unseen) > 0:
-            advice = "See that they were started, with the same address, port and world size."
+            advice = (
+                "Check that the missing ranks were started, with the same address, port and world"
+                " size."
+            )
             return Blame(unseen, "never reached the rendezvous", advice)
     return None
 
@@ -162,7 +173,7 @@ def _of_waits(
             return _of_deadlock(found, blamed, ledgers)
     if ledgers.enqueues and all(positions[rank].waiting for rank in blamed):
         behind = agreeing(
-            blamed, "is behind only since it waits", "are behind only since they wait"
+            blamed, "is behind only because it waits", "are behind only because they wait"
         )
         return Blame([], f"{behind} for an earlier call to finish", _DEVICES)
     if unseen and all(positions[rank].waiting for rank in blamed):
@@ -179,17 +190,21 @@ def _of_waits(
     if all(
         (wait.group.event.holds, wait.group.event.name) == (CREATION, "0") for wait in for_blamed
     ):
-        return Blame(blamed, "never reached the rendezvous in init_process_group", _LOOK)
+        return Blame(blamed, "never reached the rendezvous in init_process_group", _READ_STACK)
     if all(positions[rank].waiting for rank in blamed):
-        return Blame(blamed, "waited elsewhere, and did not issue the others' call", _SAME_CALLS)
+        return Blame(
+            blamed,
+            "waited in another collective, and did not issue the call that the others wait in",
+            _SAME_CALLS,
+        )
     return _of_outsiders(blamed, positions)
 
 
 def _of_outsiders(ranks: list[int], positions: dict[int, Position]) -> Blame:
     what = "stayed outside the collective that the others wait in"
     if all(any(map(_COMPILER.search, positions[rank].stack)) for rank in ranks):
-        return Blame(ranks, f"{what}, compiling alone", _COMPILE_AT_ONCE)
-    return Blame(ranks, what, _LOOK)
+        return Blame(ranks, f"{what}, while compiling", _COMPILE_AT_ONCE)
+    return Blame(ranks, what, _READ_STACK)
 
 
 def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blame:
@@ -201,8 +216,16 @@ def _of_deadlock(found: list[Wait], circle: list[int], ledgers: Ledgers) -> Blam
             f" called {usual.op} ({usual.site})."
         )
         what = "left the usual order of calls, and the ranks are in a deadlock"
-        return Blame(sorted(departed), what, "See what led into another branch.", [evidence])
-    advice = "Make groups, and call them, in one order on all ranks, also non-members."
+        return Blame(
+            sorted(departed),
+            what,
+            "Find the condition that sent that rank into another branch.",
+            [evidence],
+        )
+    advice = (
+        "Create the groups in the same order on all ranks, including non-members, and issue their"
+        " collectives in the same order."
+    )
     if all(wait.group.is_pair for wait in found):
         advice = _SEND_FIRST
     return Blame(circle, _DEADLOCK, advice)
@@ -233,14 +256,24 @@ def _in_words(found: list[Wait], blamed: list[int]) -> str:
 
 
 def _of_unseen(positions: dict[int, Position], unseen: list[int]) -> Blame:
-    advice = "They may be working still, or gone, or their record may be on another node."
-    return Blame([], f"{name_ranks(positions)} stood waiting, but not {name_ranks(unseen)}", advice)
+    advice = (
+        "Check the ranks that were not seen. They may still be working, may have died, or may have"
+        " their record on another node."
+    )
+    return Blame(
+        [],
+        f"{name_ranks(positions)} stopped, and the state of {name_ranks(unseen)} is unknown",
+        advice,
+    )
 
 
 def _of_stacks(positions: dict[int, Position], unseen: list[int], may_blame: bool) -> Blame:
     outside = [rank for rank, p in positions.items() if not p.waiting]
     if len(outside) == len(positions):
-        advice = "If this is loading, evaluation or a checkpoint, raise DISTLOG_STALL_SECONDS."
+        advice = (
+            "If the job is only loading, evaluating or saving a checkpoint, raise"
+            " DISTLOG_STALL_SECONDS."
+        )
         return Blame([], "no rank is waiting in a collective", advice)
     if outside and may_blame:
         return _of_outsiders(outside, positions)
@@ -250,15 +283,15 @@ def _of_stacks(positions: dict[int, Position], unseen: list[int], may_blame: boo
             furthest = max(values.values())
             if behind := [rank for rank, value in values.items() if value < furthest]:
                 ahead = name_ranks(values.keys() - behind)
-                what = f"fell behind, in another collective than {ahead}"
+                what = f"fell behind {ahead}, and waited in an earlier collective"
                 return Blame(behind, what, _SAME_CALLS)
     if unseen:
         return _of_unseen(positions, unseen)
     places = collections.Counter(p.stack for p in positions.values()).most_common()
-    advice = "Make all ranks take one branch."
+    advice = "Make all ranks take the same branch."
     if len(places) > 1 and places[0][1] > len(positions) / 2:
         odd = [rank for rank, p in positions.items() if p.stack != places[0][0]]
-        return Blame(odd, "called another collective than the rest", advice)
+        return Blame(odd, "called a different collective from the other ranks", advice)
     if len(places) > 1:
         return Blame([], "the ranks wait in different collectives", advice)
     return Blame(

@@ -94,7 +94,7 @@ def _finding(found: list[Fault], is_fatal: bool) -> Finding:
     for fault in others[:_SHOWN_DEVICES]:
         evidence.append(f"Then {fault.device} on {fault.host} {fault.what} {at_step(fault.step)}.")
     if not is_fatal:
-        evidence.append("Nothing in the record shows that this stopped the job.")
+        evidence.append("Nothing in the record shows that this fault stopped the job.")
     return Finding(
         code=CODE,
         severity=ERROR if is_fatal else WARNING,
@@ -112,7 +112,9 @@ def _advice(found: list[Fault], is_fatal: bool) -> str:
     if not hosts:
         return "The host need not be excluded: the GPU contained the error, and stays usable."
     if are_ports and len(hosts) > 1:
-        return "Ports of several hosts failed, so have the switch checked before you exclude any."
+        return (
+            "Ports of several hosts failed, so have the switch checked before you exclude a host."
+        )
     if are_ports and not is_fatal:
         return f"Have that port's cable checked, and exclude {hosts[0]} if it happens again."
     until = "its port has been checked" if are_ports else "it has been reset and tested"
@@ -130,7 +132,7 @@ def mark_effects(findings: list[Finding]) -> None:
             if finding.code == "hang":  # the hosts may have run on past the GPU's step
                 summary = finding.summary.replace(at_step(finding.step), at_step(cause.step), 1)
                 finding.summary, finding.step, finding.ranks = summary, cause.step, cause.ranks
-            finding.advice = f"This follows from the {CODE} above, and not from the script."
+            finding.advice = f"The {CODE} above caused this failure, so the script is not at fault."
 
 
 def _sampled_gpus(record: Record) -> facts.Lack | None:

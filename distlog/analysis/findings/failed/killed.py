@@ -17,7 +17,7 @@ _UNKNOWN = "an unknown signal"  # only a process's parent, or a new kernel, tell
 _UNTRACED = ("SIGKILL", _UNKNOWN)
 _NEARLY_FULL = 0.9
 _AFTER = {
-    "time limit": "Ask for more with --time, or save a checkpoint in time and resume from it.",
+    "time limit": "Ask for more time with --time, or save a checkpoint in time and resume from it.",
     "preemption": "Save checkpoints, and submit the job with --requeue.",
 }
 
@@ -42,18 +42,18 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
             finding.evidence[1:1] = last_lines(record, outcome, first.rank)
         if first.abort_message:
             finding.summary = f"{finding.summary.removesuffix('.')}: {first.abort_message[:300]}"
-            finding.advice = "Native code gave up with that message, so start there."
+            finding.advice = "Start from that message, with which native code aborted the process."
         elif name == "SIGABRT" and has_no_stack:
             finding.advice = (
-                "A native thread aborted, and said why on stderr. distlog records that where stderr"
-                " is a file, or under torchrun --tee 3."
+                "A native thread aborted, and said why on stderr. distlog records the message only"
+                " if stderr is a file, or under torchrun --tee 3."
             )
         is_order_known = outcome.attempt.launcher_abilities.sees_exit_codes
         if name in _UNTRACED and len(endings) > 1 and not is_order_known:
             finding.ranks = []
             finding.evidence.append(
-                "They died together, so none is named. The whole job may have been killed, or one"
-                f" rank and then the rest. Rank {first.rank} was missed first."
+                "The ranks died together, so none is named. The whole job may have been killed, or"
+                f" one rank and then the rest. Rank {first.rank} was the first to be found dead."
             )
         yield first.exit_time or 0, finding
 
@@ -72,13 +72,13 @@ def _finding(name: str, endings: list[Ending], first: Ending) -> Finding:
         reason = ", most likely for lack of memory."
         advice = "Use fewer DataLoader workers or smaller host tables, or ask for more memory."
     else:
-        advice = "Something sent this signal: check the scheduler's log and `dmesg` on that host."
+        advice = "Check the scheduler's log and `dmesg` on that host to find what sent the signal."
         if name in _UNTRACED and out_of_memory is False:
             memory.append(
                 "Memory was not short at the last sample, and the kernel reported no OOM."
             )
     if name == _UNKNOWN:
-        evidence.append("It left no trace, as with SIGKILL or an `exit()` in native code.")
+        evidence.append("The process left no trace, as with SIGKILL or an `exit()` in native code.")
     evidence += memory
     if seen and seen.stack and not (first.exit and first.exit.fault_stack):
         evidence.append(stack_text("Last seen, up to a second earlier, at:", seen.stack))
@@ -128,9 +128,10 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
         severity=severity,
         step=step,
         summary=f"the job was stopped from outside by {outcome.stop_signal} {at_step(step)}. No"
-        " rank is to blame for that.",
+        " rank is to blame.",
         evidence=[f"The signal went to {target}, not to one rank.", *stacks],
-        advice="If it was not you, look for a time limit or a preemption in the scheduler's log.",
+        advice="If you did not stop the job, look for a time limit or a preemption in the"
+        " scheduler's log.",
     )
     if outcome.stop_cause and outcome.slurm:
         finding.summary += f" Slurm ended job {outcome.slurm.id} for its {outcome.stop_cause}."
@@ -149,11 +150,11 @@ def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
     inside = f", in {line}" if seen and (line := user_line(seen.stack)) else ""
     finding.summary += (
         f" The launcher's grace period of about {cut[0].exit_time - outcome.stop_time:.0f} s then"
-        f" ran out, and it killed {name_ranks(ending.rank for ending in cut)}{inside}."
+        f" ran out, so the launcher killed {name_ranks(ending.rank for ending in cut)}{inside}."
     )
     finding.advice = (
-        "What a signal handler was saving there is unfinished. Make it quicker, or give it longer"
-        " with torchrun --shutdown-timeout and the scheduler's own grace period."
+        "Anything that the signal handler was saving is unfinished. Make the handler quicker, or"
+        " give it more time with torchrun --shutdown-timeout and the scheduler's own grace period."
     )
 
 
@@ -185,7 +186,9 @@ def by_launcher(outcome: Outcome) -> Finding:
         step=stopped[0].step,
         summary=f"the launcher stopped {who(stopped)} {at_step(stopped[0].step)}, though no rank"
         " in this record had failed.",
-        evidence=["A launcher does so when it loses the rendezvous, or when nodes come or go."],
+        evidence=[
+            "A launcher stops its ranks when it loses the rendezvous, or when nodes join or leave."
+        ],
         advice="Read the launcher's own error. If other nodes kept records of their own,"
         " `distlog merge DIR...` adds them.",
     )

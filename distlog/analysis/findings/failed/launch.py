@@ -9,7 +9,7 @@ from distlog.events.ranks import format_ranks, name_ranks
 
 _JOINED = re.compile(r"(\d+)/\d+ clients joined")
 _NO_ANSWER = re.compile(r"client socket has (timed out|failed to connect)", re.IGNORECASE)
-_SAME_MEETING = "See that every node was started, with the same endpoint, --rdzv-id and --nnodes."
+_SAME_MEETING = "Check that every node was started, with the same endpoint, --rdzv-id and --nnodes."
 
 
 def finding(failure: LaunchFailure, launcher: str) -> Finding:
@@ -21,10 +21,12 @@ def finding(failure: LaunchFailure, launcher: str) -> Finding:
         evidence=[f"Nodes that had arrived: {listing(failure.arrived, 12)}."]
         if failure.arrived
         else [],
-        advice=f"Mend this error in {launcher}'s own command or host.",
+        advice=f"Fix this error in {launcher}'s own command or host.",
     )
     if "address already in use" in said.lower():
-        found.advice = "Another job has that port. Give torchrun another, or use --standalone."
+        found.advice = (
+            "Another job is using that port. Give torchrun a free port, or use --standalone."
+        )
     elif told := _missing_nodes(failure):
         nodes, what = told
         size = failure.ranks_per_node
@@ -46,5 +48,7 @@ def _missing_nodes(failure: LaunchFailure) -> tuple[list[int], str] | None:
         nodes = [node for node in range(failure.nodes) if node != failure.node] if is_alone else []
         return nodes, f"only {arrived} of {count(failure.nodes, 'node')} arrived in time"
     if _NO_ANSWER.search(failure.message):
-        return [], "nobody answered at the rendezvous: node 0 never reached it, or is out of reach"
+        return [], (
+            "nobody answered at the rendezvous: node 0 never started it, or cannot be reached"
+        )
     return None

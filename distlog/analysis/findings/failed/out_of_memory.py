@@ -19,8 +19,8 @@ from distlog.events.out_of_memory import GpuHoldings, Reading, says_gpu_is_full
 _LARGE_PART = 0.05  # of the GPU; a smaller part is not worth acting on
 _LARGER_STEP = 1.1  # times the earlier peak; torch rounds the sizes in its error
 END_OTHER_PROCESSES = (
-    "Other processes on that GPU hold what was lacking. End them, and check that each rank"
-    " uses only its own GPU, with `torch.cuda.set_device` and `map_location`."
+    "Other processes on that GPU hold the memory that was needed. End them, and check that each"
+    " rank uses only its own GPU, with `torch.cuda.set_device` and `map_location`."
 )
 _SHARD_OR_SHRINK = (
     "Shard the model and its optimizer over more GPUs, as FSDP does, or keep them in a smaller"
@@ -67,8 +67,8 @@ def _finding(record: Record, attempt: int, full: list[Ending]) -> Finding:
     if not (figures := gpu_memory.figures_in(message)):
         finding.evidence = [f"{message.strip().splitlines()[0][:300]}{_in_line(failure)}"]
         finding.advice = (
-            "The error does not say what held the memory. Look for other processes on that GPU."
-            " If there are none, leave more of it free for CUDA and NCCL, with a smaller batch."
+            "The error does not say what held the memory. Look for other processes on that GPU. If"
+            " there are none, use a smaller batch, which leaves more memory for CUDA and NCCL."
         )
         return finding
     growth = gpu_memory.growth_in(readings, figures.capacity)
@@ -125,12 +125,16 @@ def _history(
     figures: ErrorSizes, readings: list[Reading], growth: TensorGrowth | None
 ) -> list[str]:
     if growth:
-        return [f"It grew step by step, from step {growth.first_step} to {growth.last_step}."]
+        return [
+            f"The allocated memory grew in every step, from step {growth.first_step} to"
+            f" {growth.last_step}."
+        ]
     if not (earlier := gpu_memory.settled(readings)):
         return []
     last = earlier[-1]
     text = (
-        f"Up to step {last.step}, it did not grow steadily, and peaked at {size(last.peak_bytes)}."
+        f"Up to step {last.step}, the allocated memory did not grow steadily, and peaked at"
+        f" {size(last.peak_bytes)}."
     )
     if _is_larger_step(figures, readings):
         text += f" This step needed at least {size(figures.allocated + figures.wanted)}."
@@ -143,7 +147,7 @@ def _advice(figures: ErrorSizes, holdings: GpuHoldings | None, growth: TensorGro
     if growth:
         return (
             "Look for tensors that the script keeps from step to step, such as losses or outputs in"
-            " a list. Keep `.item()` or `.detach().cpu()` of them."
+            " a list. Keep their `.item()` or `.detach().cpu()` instead."
         )
     if figures.allowed is not None and figures.wanted <= figures.free:
         return f"Raise the script's own limit of {size(figures.allowed)} on torch's allocator."
@@ -151,13 +155,13 @@ def _advice(figures: ErrorSizes, holdings: GpuHoldings | None, growth: TensorGro
         return END_OTHER_PROCESSES
     if figures.fragments >= lacking:
         return (
-            "There was room, but in pieces. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True,"
-            " or pad the batches to a few sizes."
+            "There was enough free memory, but it was fragmented. Set"
+            " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad the batches to a few sizes."
         )
     if holdings and _is_larger_step(figures, holdings.readings):
         return (
-            "One step needed more than those before it. Look for a larger batch, longer inputs or"
-            " an evaluation there, and limit its size."
+            "This step needed more memory than the earlier ones. Look for a larger batch, longer"
+            " inputs or an evaluation in it, and limit its size."
         )
     is_state = _training_state_bytes(holdings) > (figures.allocated + figures.wanted) * 3 / 4
     if is_state:

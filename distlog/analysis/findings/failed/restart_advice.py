@@ -11,7 +11,7 @@ from distlog.analysis.failures.recurrence import HOST, STEP, Failed, Recurrence
 from distlog.analysis.findings.failed import hardware_fault
 from distlog.analysis.findings.failed.out_of_memory import END_OTHER_PROCESSES
 from distlog.analysis.findings.failed.restarts import was_an_error
-from distlog.analysis.findings.finding import OF_RESTART, Finding
+from distlog.analysis.findings.finding import OF_PATTERN, OF_RESTART, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.wording import at_step, listing
 from distlog.events.ranks import name_ranks
@@ -111,15 +111,15 @@ def _describe(record: Record, outcome: Outcome, cause: Finding) -> Failed:
 def _pattern_text(pattern: Recurrence, latest: Failed) -> str:
     others = listing(dict.fromkeys(pattern.earlier), most=3)
     if pattern.follows == STEP:
-        return f"It follows the step: {others} failed in the same way {at_step(latest.step)}."
+        return f"{OF_PATTERN} {others} failed in the same way {at_step(latest.step)}."
     if pattern.follows != HOST:
-        return f"It follows {name_ranks(pattern.ranks)}, which also failed in {others}."
+        return f"{OF_PATTERN} {name_ranks(pattern.ranks)} also failed in {others}."
     if pattern.ranks:
         return (
-            f"It follows host {pattern.hosts[0]} or {name_ranks(pattern.ranks)}, which ran there"
-            f" and also failed in {others}."
+            f"{OF_PATTERN} {name_ranks(pattern.ranks)} on host {pattern.hosts[0]} also failed in"
+            f" {others}, so either the host or the rank may be at fault."
         )
-    return f"It follows host {pattern.hosts[0]}, which also failed in {others}."
+    return f"{OF_PATTERN} host {pattern.hosts[0]} also failed in {others}."
 
 
 def _judge(cause: Finding, latest: Failed, pattern: Recurrence | None) -> Restart:
@@ -135,9 +135,18 @@ def _judge(cause: Finding, latest: Failed, pattern: Recurrence | None) -> Restar
     if cause.code == "crash" and error_type in _MISTAKES:
         return Restart(helps=NO, reason=f"{error_type} comes from the code or its installation")
     if not pattern:
-        return Restart(helps=UNKNOWN, reason="the record does not show that this would recur")
+        return Restart(
+            helps=UNKNOWN, reason="the record does not show whether the failure would recur"
+        )
     if pattern.follows == STEP:
         return Restart(helps=NO, reason="the same failure has come back at the same point")
     if pattern.follows == HOST and not pattern.ranks:
-        return Restart(helps=YES, reason="the failures follow it", exclude_hosts=pattern.hosts)
-    return Restart(helps=UNKNOWN, reason="move that rank to another host to tell its work from it")
+        return Restart(
+            helps=YES,
+            reason="the failures keep happening on that host",
+            exclude_hosts=pattern.hosts,
+        )
+    return Restart(
+        helps=UNKNOWN,
+        reason="run that rank on another host, to see whether the failure moves with it",
+    )

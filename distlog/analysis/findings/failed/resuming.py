@@ -57,9 +57,9 @@ def _what_is_left(record: Record, outcome: endings.Outcome, harm: Harm) -> list[
     touched = {save.path for one in found for save in one.saved.saves}
     if origin and origin.path not in touched:
         made = max((done or 0) - first_step(record, attempt), 0)
-        since = "" if done is None else f" That loses {count(made, 'step')}."
-        none = "no complete one is left" if found else "none was completed"
-        return [f"{none} since it loaded {origin.text}.{since}", *faults]
+        since = "" if done is None else f" Resuming from it loses {count(made, 'step')}."
+        none = "no complete one is left" if found else "no save was completed"
+        return [f"{none} since the job loaded {origin.text}.{since}", *faults]
     if not any(save.may_hold_weights for one in found for save in one.saved.saves):
         # The job may write its weights in a way that no hook sees.
         return ["no save of this attempt was seen to hold the weights."] if found else []
@@ -72,12 +72,12 @@ def _describe(last: Remains, steps_done: int | None, what: str = "complete one")
     text = f"the last {what} is {_names(last, last.left)}, saved {_when(last)}."
     if steps_done is not None:
         steps_kept = 0 if last.saved.step is None else last.saved.step + 1
-        text += f" That loses {count(max(steps_done - steps_kept, 0), 'step')}."
+        text += f" Resuming from it loses {count(max(steps_done - steps_kept, 0), 'step')}."
     if not holds_weights:
         text += " Whether it holds the weights was not recorded."
     if last.saves(UNSEEN):
         unseen = "Some of it" if last.saves(THERE) else "It"
-        text += f" {unseen} cannot be seen from here, so whether it is still there is unknown."
+        text += f" {unseen} cannot be reached from this machine, so it may no longer exist."
     return text
 
 
@@ -121,7 +121,7 @@ def _failed_load(record: Record, outcome: endings.Outcome) -> list[str]:
     is_before_training = any(not failure.state.step for failure in failures)
     if not (origin and failed_in_load and is_before_training):
         return []
-    return [f"it failed to load {origin.text}.", *_changes(record, origin)]
+    return [f"the job failed to load {origin.text}.", *_changes(record, origin)]
 
 
 def _changes(record: Record, origin: Origin) -> list[str]:
@@ -140,10 +140,13 @@ def _changes(record: Record, origin: Origin) -> list[str]:
     if old and new and (moved := moves(old.plan, new.plan)):
         changed.append(f"the sharding plan differs for {listing(move.name for move in moved)}")
         if rekeyed := [move.name for move in moved if move.changes_optimizer_keys]:
-            changed.append(f"data_parallel has other optimizer keys for {listing(rekeyed)}")
+            changed.append(
+                "a move to or from data_parallel renamed the optimizer's state of"
+                f" {listing(rekeyed)}"
+            )
     text = (
         f"since that save, {listing(changed)}."
         if changed
-        else "its world size and plan are the same."
+        else "the world size and the plan have not changed since the save."
     )
     return [f"{text} `distlog diff {origin.run} {record.path.name}` shows all that changed."]

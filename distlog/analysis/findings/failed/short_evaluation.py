@@ -9,8 +9,8 @@ from distlog.events.ranks import name_ranks
 
 _NEAR_STEPS = 2  # the ranks that left may have begun the next step
 _ADVICE = (
-    "Give every rank the same number of evaluation batches, as DistributedSampler does, or make no"
-    " collective call for each batch."
+    "Give every rank the same number of evaluation batches, as DistributedSampler does, or do not"
+    " call a collective for each batch."
 )
 
 
@@ -44,7 +44,7 @@ def _explain(cause: Finding, short: ShortEvaluation, findings: list[Finding]) ->
         f" {name_ranks(short.others)} {theirs}" + (f" ({short.site})." if short.site else "."),
     )
     if not (short.others_length or short.others_fetched):
-        cause.advice = f"{_ADVICE} If they have as many: {cause.advice}"
+        cause.advice = f"{_ADVICE} If the ranks already have equal numbers: {cause.advice}"
         return
     cause.evidence = [line for line in cause.evidence if line != BOTH_ARE_NAMED]
     cause.ranks, cause.advice = short.ranks, _ADVICE

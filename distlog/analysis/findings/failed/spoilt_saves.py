@@ -12,9 +12,9 @@ class Harm:
         self._record, self._attempt = record, attempt
         errors = (one for one in findings if (one.severity, one.attempt) == (ERROR, attempt))
         steps = {one.code: one.step for one in errors}
-        self._bad_loss, self._parted = steps.get("non_finite"), steps.get("replica_drift")
-        self._equal = None if self._parted is None else last_equal_step(record, attempt)
-        self.is_known = self._bad_loss is not None or self._parted is not None
+        self._bad_loss, self._diverged = steps.get("non_finite"), steps.get("replica_drift")
+        self._equal = None if self._diverged is None else last_equal_step(record, attempt)
+        self.is_known = self._bad_loss is not None or self._diverged is not None
 
     def to_save(self, step: int | None) -> str | None:
         """Says what is wrong with the weights that were saved after this step."""
@@ -26,7 +26,7 @@ class Harm:
         if not State(self._record, self._attempt, SAVE, step).is_finite:
             return "holds weights that are not finite"
         # Replicas are compared before a step's update, and a save comes after it.
-        if self._parted is None or self._equal is None or step < self._equal:
+        if self._diverged is None or self._equal is None or step < self._equal:
             return None
-        is_sure = step + 1 >= self._parted
-        return f"{'was' if is_sure else 'may have been'} saved after the replicas parted"
+        is_sure = step + 1 >= self._diverged
+        return f"{'was' if is_sure else 'may have been'} saved after the replicas diverged"

@@ -1,4 +1,4 @@
-"""diverging: the loss has risen for good.
+"""diverging: the loss has risen and stayed high.
 
 Many healthy losses rise too: a curriculum's, an opponent's, one whose weight is annealed in, one
 of reinforcement learning. So a rise is a warning only with a cause, or where it is too large for
@@ -97,7 +97,7 @@ def _finding(divergence: Divergence) -> Finding:
         step=rise.step,
         summary=f"{course} since step {rise.step}, and has not come back.",
         advice="Go back to a checkpoint from before that step. Try a lower learning rate or"
-        " clipping, and look at what changed in the data there.",
+        " gradient clipping, and look for a change in the data at that step.",
     )
     if causes:
         first = causes[0]
@@ -122,8 +122,8 @@ def _finding(divergence: Divergence) -> Finding:
 def _compared(record: Record) -> str:
     last = losses(record, record.manifest.attempts[-1].number)
     if not all(math.isfinite(loss.last) for loss in last):
-        return "the loss did not rise for good while it was still finite"
-    return f"the loss did not rise for good, in {counts.loss_steps(record)}"
+        return "the loss had no lasting rise while it was still finite"
+    return f"the loss had no lasting rise, in {counts.loss_steps(record)}"
 
 
 _SCOPE = Scope((facts.trained_for(LEAST_STEPS),), _compared)

@@ -1,4 +1,4 @@
-"""Finds what changed in the steps in which equal replicas parted."""
+"""Finds what changed in the steps in which equal replicas diverged."""
 
 from typing import NamedTuple
 
@@ -36,9 +36,9 @@ def _stopped_reducing(record: Record, attempt: int, rank: int, steps: range) -> 
         return None
     return DriftCause(
         f"DDP reduced no gradient in step {step:,}, though it does in other steps.",
-        "Look at what the script did just before. DDP stops reducing once its model is moved or"
-        " cast, is called as `.module`, or is updated inside `no_sync()`. After a move, wrap"
-        " the model anew.",
+        "Look at what the script did just before that step. DDP stops reducing once its model is"
+        " moved or cast, is called as `.module`, or is updated inside `no_sync()`. After a move,"
+        " wrap the model in DDP again.",
     )
 
 
@@ -62,7 +62,7 @@ def _unequal_rates(
         return DriftCause(
             f"In step {step:,} the learning rate was {one:.4g} on rank {ranks[0]} and {other:.4g}"
             f" on rank {ranks[1]}.",
-            "Step the scheduler alike on every rank. If it follows a metric, as ReduceLROnPlateau"
-            " does, average that metric over the ranks first.",
+            "Step the scheduler in the same way on every rank. If it follows a metric, as"
+            " ReduceLROnPlateau does, average that metric over the ranks first.",
         )
     return None

@@ -17,14 +17,14 @@ from distlog.merge.rows import Typed
 # A loop may ask an iterator once more to learn that it has ended, and may evaluate once on its
 # training data. It does neither twice in a row.
 _LEAST_REPEATS = 2
-_NEW_ITERATOR = "Call `iter(loader)` anew for each epoch."
+_NEW_ITERATOR = "Call `iter(loader)` again for each epoch."
 
 
 def find(record: Record) -> Iterator[Finding]:
     attempts = record.manifest.attempts
     for attempt in reversed(attempts):
-        for look in (_of_loaders, _of_pipelines, _only_evaluated):
-            if finding := look(record, attempt.number):
+        for finder in (_of_loaders, _of_pipelines, _only_evaluated):
+            if finding := finder(record, attempt.number):
                 yield finding.of_attempt(attempt.number, len(attempts))
                 return
 
@@ -56,12 +56,12 @@ def _of_loaders(record: Record, attempt: int) -> Finding | None:
     _, step, passes, is_reused, before, site = rows[0]
     cause = "The loader delivered no batch"
     advice = (
-        "The dataset or its sampler can be read only once, as a generator can, or keeps its place."
-        " Make its `__iter__` start afresh."
+        "The dataset or its sampler can be read only once, like a generator, or it keeps its"
+        " position. Make its `__iter__` start from the beginning."
     )
     if is_reused:
         cause, advice = "The loop went over an iterator that had already ended", _NEW_ITERATOR
-    evidence = f"{cause}{_at(site)}. The last pass that trained had {before:,} batches."
+    evidence = f"{cause}{_at(site)}. The last pass that trained had {count(before, 'batch')}."
     return _finding({rank for row in rows for rank in row[0]}, step, passes, evidence, advice)
 
 
@@ -126,7 +126,8 @@ def _finding(ranks: set[int], step: int | None, passes: int, evidence: str, advi
         severity=WARNING,
         ranks=sorted(ranks),
         step=step,
-        summary=f"{what} on {name_ranks(ranks)} made no step, where step {step or 0:,} was next.",
+        summary=f"{what} on {name_ranks(ranks)} ended without making a step. Step {step or 0:,}"
+        " would have been next.",
         evidence=[evidence],
         advice=advice,
     )

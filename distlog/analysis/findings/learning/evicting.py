@@ -15,7 +15,7 @@ _OVERFLOWING = 0.25  # the share of a shard's ids that find no slot
 _CHURNING = 0.2  # the share of the rows that a pass evicts, so that a row lasts about five passes
 _MIN_PASSES = 3  # so that one large pass is no churn
 _ITEP_WARM_UP = 10  # its first three passes replace the rows that were handed out blindly
-_SIZING = "With DISTLOG_IDS=1, `distlog ids` gives the size."
+_SIZING = "With DISTLOG_IDS=1, `distlog ids` gives the size that a table needs."
 
 
 def _churn(table: TableEvictions) -> float:
@@ -49,18 +49,20 @@ def _overflow(tables: list[TableEvictions]) -> Finding:
     larger = f"raise zch_size and num_embeddings above {worst.rows:,}, or filter out rare ids."
     if (worst.occupancy or 0) >= _FULL or len(full) == len(worst.shards):
         lost = sum((shard.unmapped_share or 0) * shard.ids_share for shard in worst.shards)
-        summary = f"{lost:.0%} of the ids of {worst.name} find no slot, and share another's row"
+        summary = (
+            f"{lost:.0%} of the ids of {worst.name} find no slot, and share a row with other ids"
+        )
         return _finding("zch_overflow", tables, summary, f"{larger.capitalize()} {_SIZING}")
     emptiest = min(worst.shards, key=lambda shard: shard.occupancy)
     finding = _finding(
         "zch_overflow",
         tables,
-        f"{worst.name}'s shard on rank {full[0].rank} gets {full[0].ids_share:.0%} of its ids, and"
-        f" {full[0].unmapped_share:.0%} of those find no slot, while its shard on rank"
+        f"{worst.name}'s shard on rank {full[0].rank} gets {full[0].ids_share:.0%} of the table's"
+        f" ids, and {full[0].unmapped_share:.0%} of them find no slot, while its shard on rank"
         f" {emptiest.rank} is {emptiest.occupancy:.0%} in use",
-        "Each shard takes an equal block of the ids from 0 to input_hash_size. Set that to the real"
-        " range of the ids, or hash them over the range before they reach the model. If the table"
-        f" then still overflows, {larger} {_SIZING}",
+        "Each shard takes an equal block of the ids from 0 to input_hash_size. Set input_hash_size"
+        " to the real range of the ids, or hash them over the range before they reach the model. If"
+        f" the table then still overflows, {larger} {_SIZING}",
     )
     finding.ranks = sorted(shard.rank for shard in full)
     return finding
@@ -77,14 +79,18 @@ def find(record: Record) -> Iterator[Finding]:
         yield _finding(
             "eviction_churn",
             churning,
-            f"{worst.name} replaces {_churn(worst):.0%} of its rows at each pass, so they go before"
-            " they have learnt much",
+            f"{worst.name} replaces {_churn(worst):.0%} of its rows at each pass, so rows are"
+            " evicted before they have learnt much",
             f"Raise num_embeddings above {worst.rows:,}, or evict less often.",
         )
 
 
 def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str) -> Finding:
-    others = f"; likewise {listing(table.name for table in tables[1:])}" if tables[1:] else ""
+    others = (
+        (f"; the same holds for {listing(table.name for table in tables[1:])}")
+        if tables[1:]
+        else ""
+    )
     return Finding(
         code=code,
         severity=WARNING,
@@ -93,7 +99,8 @@ def _finding(code: str, tables: list[TableEvictions], summary: str, advice: str)
         summary=f"{summary}{others}.",
         evidence=[
             f"{table.name}: {table.rows:,} rows, {table.occupancy or 0:.0%} in use; its last passes"
-            f" evicted {', '.join(f'{p.evicted_share:.0%}' for p in table.passes[-4:])} of them."
+            f" evicted {', '.join(f'{p.evicted_share:.0%}' for p in table.passes[-4:])} of the"
+            " rows."
             for table in tables[:6]
         ],
         advice=advice,

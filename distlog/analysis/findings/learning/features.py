@@ -45,11 +45,11 @@ def _moved(before: Features, after: Features, owners: dict[str, str]) -> list[st
 
 def _difference(before: Features, after: Features) -> str:
     if before.keys == after.keys:
-        return f"dtypes {after.dtypes} in place of {before.dtypes}"
+        return f"dtypes {after.dtypes} instead of {before.dtypes}"
     pairs = zip([*before.keys, None], [*after.keys, None], strict=False)
     start = next(index for index, (old, new) in enumerate(pairs) if old != new)
     new, old = (", ".join(side.keys[start : start + 4]) for side in (after, before))
-    return f"keys [{new}] in place of [{old}], from position {start}"
+    return f"keys [{new}] instead of [{old}], from position {start}"
 
 
 def _from_first(events: list[Typed[Features]], owners: dict[str, str]) -> Finding | None:
@@ -104,7 +104,10 @@ def _between_ranks(events: list[Typed[Features]], owners: dict[str, str]) -> Fin
         step=min((event.step or 0 for event in events if event.data.first), default=None),
         summary=f"the first batch of {name_ranks(ranks)} differs from that of {name_ranks(most)}:"
         f" {_difference(usual, odd)}.",
-        evidence=["TorchRec sorts out each rank's order, but code that goes by position does not."],
+        evidence=[
+            "TorchRec handles each rank's own order, but code that picks features by position does"
+            " not."
+        ],
         advice="Build the keys from a list, not a set.",
     )
 

@@ -42,7 +42,7 @@ def find(record: Record) -> Iterator[Finding]:
                 f" {sent[0][1].example}."
                 for (table, feature), sent in list(seen.items())[:8]
             ),
-            "By default FBGEMM reads and trains row 0 in their place.",
+            "By default FBGEMM reads and trains row 0 for each such id.",
         ],
         advice=f"Hash the feature into range, as in ids % {first.limit}, or enlarge the table."
         " DISTLOG_WATCH_EVERY=1 checks every batch.",

@@ -104,7 +104,9 @@ def _shared_batches(record: Record) -> facts.Lack | None:
     compared = [one for (at, _), one in record.derived(_comparisons).items() if at == attempt]
     return facts.applies(
         record, compared, "the job has no tensor or context parallelism"
-    ) or facts.require(all(compared), "the ranks that share layers may rightly get different input")
+    ) or facts.require(
+        all(compared), "the ranks that share layers may be meant to get different inputs"
+    )
 
 
 def _compared(record: Record) -> str:

@@ -98,12 +98,17 @@ def _finding(loss: Metric, spikes: list[_Spike]) -> Finding:
     firsts = sorted((s for s in spikes if s.step == step), key=lambda spike: -spike.window.max)
     first, began_on = firsts[0], sorted(spike.rank for spike in firsts)
     is_everywhere = len(firsts) == ranks > 1
-    evidence = [f"In the steps before, it lay between {first.low:.4g} and {first.high:.4g} there."]
+    evidence = [
+        f"In the steps before, rank {first.rank}'s loss was between {first.low:.4g} and"
+        f" {first.high:.4g}."
+    ]
     if later := [spike for spike in spikes if spike.step > step]:
         reached = name_ranks(spike.rank for spike in later)
-        evidence.append(f"From step {min(spike.step for spike in later)} it rose on {reached} too.")
+        evidence.append(
+            f"From step {min(spike.step for spike in later)} the loss rose on {reached} too."
+        )
     if first.last.first_step > step:
-        evidence.append(f"It ended at {first.last.mean:.4g}.")
+        evidence.append(f"The last loss was {first.last.mean:.4g}.")
     when = f"at step {step}"
     if first.window.first_step < step:
         when = f"between steps {first.window.first_step} and {step}"
@@ -115,7 +120,7 @@ def _finding(loss: Metric, spikes: list[_Spike]) -> Finding:
         summary=f"{'the ' if name == 'loss' else ''}{name} jumped to {first.window.max:.4g}"
         f" {when}, on {'all ranks at once' if is_everywhere else name_ranks(began_on)}.",
         evidence=evidence,
-        advice="Look at the update before it, the learning rate and any change of the data."
+        advice="Look at the update before the spike, the learning rate and any change of the data."
         if is_everywhere
         else "Look at that rank's batch and its targets. Clipping the gradients limits the harm.",
     )

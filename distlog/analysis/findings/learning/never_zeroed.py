@@ -20,7 +20,7 @@ def find(record: Record) -> Iterator[Finding]:
     for kept in kept_gradients(record, attempt):
         cause = never_zeroed(kept)
         if any(cause in divergence.causes for divergence in record.derived(divergences)):
-            continue  # that finding tells of it
+            continue  # the diverging finding already names this cause
         yield Finding(
             code="not_learning",
             severity=WARNING,
@@ -35,7 +35,9 @@ def find(record: Record) -> Iterator[Finding]:
 def _followed_gradients(record: Record) -> facts.Lack | None:
     attempt = record.manifest.attempts[-1].number
     if kept_gradients(record, attempt):
-        return facts.Lack("`diverging` tells of the gradients", is_needless=True)
+        return facts.Lack(
+            "`diverging` reports the gradients that were not zeroed", is_needless=True
+        )
     return (
         facts.attached(record, "torch.zeroing")
         or facts.applies(record, record.typed(Optimizer, attempt), "no optimizer made an update")

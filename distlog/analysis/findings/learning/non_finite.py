@@ -92,10 +92,14 @@ def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Fin
     elif any(
         e.data.checked_before == step and set(e.ranks) & set(ranks) and _is_bad(e) for e in events
     ):
-        finding.evidence = ["The model's output was finite in that step, so it is not at fault."]
-        finding.advice = "Look at that batch's targets, and at what computes the loss from them."
+        finding.evidence = [
+            "The model's output was finite in that step, so the model is not at fault."
+        ]
+        finding.advice = (
+            "Look at that batch's targets, and at the code that computes the loss from them."
+        )
     elif any(map(_is_bad, seen)):
-        finding.evidence = ["It was already in the model's output."]
+        finding.evidence = ["The model's output already held NaN or infinity."]
         finding.advice = "Look at that batch, and at any log, division or root in the model."
     else:
         finding.advice = "Look at that rank's batch and targets, and any log, division or root."
@@ -103,7 +107,7 @@ def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Fin
     if later := [(rank, at) for rank, at, _ in starts if at > step]:
         following = min(at for _, at in later)
         spread = name_ranks(rank for rank, at in later if at == following)
-        finding.evidence.append(f"By step {following} it was on {spread}.")
+        finding.evidence.append(f"By step {following} the non-finite loss had spread to {spread}.")
     if not lasting:
         is_caught = skipped_steps(record, attempt) > 0
         finding.severity = NOTE if is_caught else WARNING
@@ -115,8 +119,8 @@ def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Fin
 def _add_module(finding: Finding, record: Record, attempt: int, step: int) -> None:
     if origin := _first_module(record, attempt, step):
         finding.evidence.append(
-            f"The first watched tensor with it is {origin.label}, on rank {origin.rank} at step"
-            f" {origin.step}: {origin.nans} NaN and {origin.infinities} infinite."
+            f"The first watched tensor that is not finite is {origin.label}, on rank {origin.rank}"
+            f" at step {origin.step}: {origin.nans} NaN and {origin.infinities} infinite."
         )
 
 
@@ -149,7 +153,9 @@ def _in_output(record: Record, events: list[_Event]) -> Finding:
         _add_module(finding, record, events[0].attempt, step)
     if later := [event for event in bad if (event.step or 0) > step]:
         ranks = {rank for event in later if event.step == later[0].step for rank in event.ranks}
-        finding.evidence.append(f"By step {later[0].step} it was on {name_ranks(ranks)}.")
+        finding.evidence.append(
+            f"By step {later[0].step} the non-finite loss had spread to {name_ranks(ranks)}."
+        )
     if not lasting:
         finding.evidence.append("The loss was finite again afterwards.")
     return finding
@@ -166,7 +172,9 @@ def _blame(finding: Finding, firsts: list[_Event], step: int) -> None:
         finding.advice = "Find that batch in the rank's data, and drop or clean such values."
     else:
         finding.summary = f"the loss became {loss} {where}."
-        finding.evidence = ["The inputs were not found at fault, so it arose in the model."]
+        finding.evidence = [
+            "No NaN or infinity was found in the inputs, so the value arose in the model."
+        ]
         finding.advice = "Check the learning rate, and any log, division or root."
 
 

@@ -95,11 +95,12 @@ def _outside_optimizers(model: list[WeightHistory], prefix: str) -> Iterator[Fin
             code="not_learning",
             severity=WARNING,
             ranks=sorted({rank for ranks in names.values() for rank in ranks}),
-            summary=f"{listing(names)} {'get' if len(names) > 1 else 'gets'} gradients, but no"
-            " optimizer holds them, and they never change.",
-            evidence=[f"They are {listing(names, most=30)}."] if len(names) > 4 else [],
-            advice="Give them to the optimizer, which must be made after the model is complete. If"
-            " they are meant to be frozen, `requires_grad_(False)` also saves their gradients.",
+            summary=f"no optimizer holds {listing(names)}, so the gradients are computed and never"
+            " applied.",
+            evidence=[f"The weights are {listing(names, most=30)}."] if len(names) > 4 else [],
+            advice="Give these weights to the optimizer, and create it only after the model is"
+            " complete. If they are meant to be frozen, call `requires_grad_(False)`, which also"
+            " saves time and memory.",
         )
 
 
@@ -119,10 +120,10 @@ def _never_stepped(model: list[WeightHistory], prefix: str) -> Iterator[Finding]
             code="not_learning",
             severity=WARNING,
             ranks=sorted({rank for ranks in names.values() for rank in ranks}),
-            summary=f"the optimizer of {listing(names)} is never stepped. Those weights get"
-            f" gradients, and did not change in {span}.",
-            advice="Call `step()` on each optimizer. If the weights are meant to be frozen,"
-            " `requires_grad_(False)` also saves their gradients.",
+            summary=f"the optimizer of {listing(names)} is never stepped. The weights get"
+            f" gradients, but did not change in {span}.",
+            advice="Call `step()` on each optimizer. If the weights are meant to be frozen, call"
+            " `requires_grad_(False)`, which also saves time and memory.",
         )
 
 
@@ -139,20 +140,18 @@ def _standing_still(model: list[WeightHistory], prefix: str) -> Iterator[Finding
     if not (stuck := list(filter(_stands_still, model))):
         return
     last, places = stuck[0].last, sorted(stuck[0].unmoved)
-    why = (
-        "They get gradients, which may be zero, or cleared before the step, or too small to count."
-    )
-    advice = "See that `zero_grad()` does not stand between `backward()` and `step()`."
+    why = "The weights get gradients, but these may be zero, too small, or cleared before the step."
+    advice = "Check that `zero_grad()` is not called between `backward()` and `step()`."
     if set(places) <= set(last.sums.without_gradient):
-        why = "They get no gradient."
-        advice = "Look for a `detach()`, `.data` or `no_grad()` between them and the loss."
+        why = "The weights get no gradient."
+        advice = "Look for a `detach()`, `.data` or `no_grad()` between these weights and the loss."
     names = listing(prefix + last.of.weights[place].name for place in places)
     yield Finding(
         code="not_learning",
         severity=WARNING,
         ranks=sorted(rank for history in stuck for rank in history.ranks),
-        summary=f"{names}, most of the model, did not change in {last.sums.updates:,} optimizer"
-        " steps.",
+        summary=f"most of the model did not change in {last.sums.updates:,} optimizer steps:"
+        f" {names}.",
         evidence=[why],
         advice=advice,
     )

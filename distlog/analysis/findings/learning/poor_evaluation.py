@@ -121,7 +121,7 @@ def _worse(
         severity=NOTE,
         summary=f"{fall}, but {name} got worse, from {points[best].value:.3g} to"
         f" {points[-1].value:.3g}.",
-        evidence=[f"It was best at its step {points[best].step}."],
+        evidence=[f"{name} was best at its step {points[best].step}."],
         advice="The model may be overfitting. Keep the checkpoint of that step, or use more data.",
     )
 
@@ -133,7 +133,7 @@ def _known_metric(record: Record) -> facts.Lack | None:
 
 def _compared(record: Record) -> str:
     names = listing(metric.name for metric, _ in record.derived(_evaluations))
-    return f"{names} did not fall behind the training loss"
+    return f"{names} did not get worse or stay at chance while the training loss fell"
 
 
 CHECK = Check(Stage.MODEL_QUALITY, find, {"not_learning": Scope((_known_metric,), _compared)})

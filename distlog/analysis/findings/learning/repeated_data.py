@@ -77,7 +77,11 @@ def _same_on_ranks(record: Record, sampled: dict[int, _Sampled]) -> Finding | No
     if not lasting:
         return None
     first, steps, first_step = lasting[0]
-    more = f", and so do {len(lasting) - 1} more sets of ranks" if len(lasting) > 1 else ""
+    more = (
+        (f", and the same holds for {count(len(lasting) - 1, 'more set')} of ranks")
+        if len(lasting) > 1
+        else ""
+    )
     return Finding(
         code="repeated_data",
         severity=WARNING,
@@ -85,8 +89,9 @@ def _same_on_ranks(record: Record, sampled: dict[int, _Sampled]) -> Finding | No
         step=first_step,
         summary=f"{name_ranks(first)} train on the same batches{more}.",
         evidence=[
-            f"The model's inputs were equal there in {steps} of the {sampled[first[0]].steps}"
-            " steps that were compared, so all but one of those ranks add nothing."
+            f"The model's inputs were equal on these ranks in {steps} of the"
+            f" {sampled[first[0]].steps} steps that were compared, so only one of the ranks adds"
+            " anything."
         ],
         advice="Give each rank its own part of the data, as DistributedSampler does.",
     )
@@ -113,7 +118,7 @@ def _same_order(record: Record, attempt: int) -> Finding | None:
     passes = collections.defaultdict(list)
     for epoch in epochs:
         for rank in epoch.ranks:
-            # A look at the first batch or two is no epoch.
+            # A script may fetch only the first batch or two, which is no epoch.
             if (rank, epoch.data.number) in firsts:
                 passes[rank, epoch.data.site].append(epoch)
     repeats = {}
@@ -129,7 +134,7 @@ def _same_order(record: Record, attempt: int) -> Finding | None:
     if not repeats:
         return None
     before, after = repeats[min(repeats)]
-    cause = "Its random seed is the same each time. Seed once, before the first epoch."
+    cause = "The loader's random seed is the same in each epoch. Seed once, before the first epoch."
     if after.data.order:
         cause = "Call the sampler's `set_epoch(epoch)` before each epoch."
     return Finding(
@@ -139,7 +144,7 @@ def _same_order(record: Record, attempt: int) -> Finding | None:
         step=after.step,
         summary=f"a loader that shuffles gives {name_ranks(repeats)} the same order in each epoch.",
         evidence=[
-            f"The epoch from step {after.step} repeats that from step {before.step}"
+            f"The epoch from step {after.step} repeats the one from step {before.step}"
             + (f", at {after.data.site}." if after.data.site else ".")
         ],
         advice=cause,
@@ -255,9 +260,9 @@ def _one_batch(sampled: dict[int, _Sampled]) -> Finding | None:
         code="repeated_data",
         severity=NOTE,
         ranks=ranks,
-        summary=f"the model on {name_ranks(ranks)} got one and the same batch in every step that"
-        " was looked at.",
-        advice="In a benchmark, or a test that the model can overfit, that is as it should be.",
+        summary=f"the model on {name_ranks(ranks)} got the same batch in every sampled step.",
+        advice="If this is a benchmark, or a test that the model can overfit one batch, nothing is"
+        " wrong.",
     )
 
 
@@ -274,7 +279,7 @@ def _compared(record: Record) -> str:
     steps = count(max((one.steps for one in sampled.values()), default=0), "sampled step")
     if len(sampled) < 2:
         return f"no shuffled epoch repeated its order, in {steps}"
-    return f"no two ranks had equal batches, at once or some steps apart, in {steps}"
+    return f"no two ranks had equal batches, in the same step or a few steps apart, in {steps}"
 
 
 CHECK = Check(

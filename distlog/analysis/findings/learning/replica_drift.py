@@ -65,7 +65,7 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def last_equal_step(record: Record, attempt: int) -> int | None:
-    """Returns the last step that began with equal weights, or None if they never parted."""
+    """Returns the last step that began with equal weights, or None if they never diverged."""
     steps = [
         max((one.step for one in compared if not one.differing), default=0)
         for number, compared in record.derived(_compared_models)
@@ -86,7 +86,7 @@ def _unequal_buffers(record: Record, attempt: int) -> Finding | None:
     )
     if not (differences := [one for one in found if len(one.sides) > 1]):
         return None
-    ranks, who = _parted(differences[0].sides)
+    ranks, who = _outliers(differences[0].sides)
     names = list(dict.fromkeys(one.name for one in differences))
     return Finding(
         code="replica_drift",
@@ -96,13 +96,13 @@ def _unequal_buffers(record: Record, attempt: int) -> Finding | None:
         summary=f"the buffers of {name_ranks(ranks)} differ {who} from the start, in"
         f" {listing(names)}.",
         evidence=["Training does not change these buffers, so each rank has a different model."],
-        advice="Seed every rank alike while the model is built, or broadcast the buffers. After"
-        " `to_empty()`, fill them again.",
+        advice="Use the same seed on every rank while the model is built, or broadcast the buffers."
+        " After `to_empty()`, fill them again.",
     )
 
 
-def _parted(sides: list[list[int]]) -> tuple[list[int], str]:
-    """Returns the ranks outside the majority, or all if there is none, and whom they left."""
+def _outliers(sides: list[list[int]]) -> tuple[list[int], str]:
+    """Returns the ranks outside the majority, or all if there is none, and words for the rest."""
     most, second, *_ = sides
     whom = f"those of {name_ranks(most)}" if len(most) > len(second) else "each other"
     return minority(sides), f"from {whom}"
@@ -117,7 +117,7 @@ def _compared_models(record: Record) -> list[tuple[int, list[_Comparison]]]:
         end = min((site.step or 0 for site in sites if site.data.joined), default=math.inf)
         compared = list(filter(None, map(_compare, by_updates(record, attempt, model))))
         if compared and not compared[-1].differing:
-            # A spot check can show that the replicas have parted since, not that they are equal.
+            # A spot check can show that the replicas have diverged since, not that they are equal.
             later = map(_compare, by_updates(record, attempt, model, SpotCheck, compared[-1].step))
             compared += [one for one in later if one and one.differing]
         models.append((attempt, [one for one in compared if one.step < end]))
@@ -196,13 +196,13 @@ def _finding(record: Record, attempt: int, compared: list[_Comparison]) -> Findi
     equal = [place for place, one in enumerate(compared) if not one.differing]
     began = compared[equal[-1] + 1 if equal else 0]
     assert began.first
-    name, (ranks, who) = began.first.name, _parted(began.first.sides)
+    name, (ranks, who) = began.first.name, _outliers(began.first.sides)
     when = f"by step {began.step}, when they were first compared"
     if equal:
         when = f"between steps {compared[equal[-1]].step} and {began.step}"
     advice = (
         "Look for code that changes or loads weights, or skips the optimizer's step, on some ranks"
-        " only; and for gradients that change after the backward pass, or are never reduced."
+        " only. Also look for gradients that change after the backward pass, or are never reduced."
     )
     last = compared[-1]
     at_least = "at least " if last.is_spot_check else ""
@@ -211,9 +211,11 @@ def _finding(record: Record, attempt: int, compared: list[_Comparison]) -> Findi
         f" {at_least}{count(last.differing, 'weight')} still differed."
     ]
     if not equal:
-        advice = f"Seed every rank alike while the model is built. {advice}"
+        advice = f"Use the same seed on every rank while the model is built. {advice}"
     if not began.is_wrapper_called:
-        evidence.append("The wrapper was never called, so it never reduced a gradient.")
+        evidence.append(
+            "The model's distributed wrapper was never called, so it never reduced a gradient."
+        )
         advice = "Call the wrapped model in training, not its `.module`."
     elif equal:
         one_of_each = sorted(side[0] for side in began.first.sides[:2])
@@ -225,7 +227,7 @@ def _finding(record: Record, attempt: int, compared: list[_Comparison]) -> Findi
         severity=ERROR,
         ranks=ranks,
         step=began.step,
-        summary=f"the weights of {name_ranks(ranks)} parted {who} {when}, first in {name}.",
+        summary=f"the weights of {name_ranks(ranks)} diverged {who} {when}, first in {name}.",
         evidence=evidence,
         advice=advice,
     )

@@ -52,7 +52,7 @@ def never_zeroed(kept: KeptGradients) -> RiseCause:
     return RiseCause(
         f"the gradients are {how}{where}",
         f"In {kept.updates:,} sampled updates of {kept.optimizer}, from step {kept.first_step} to"
-        f" step {kept.last_step}, the backward pass added to the gradient of the update before.",
+        f" step {kept.last_step}, the backward pass added to the previous update's gradient.",
         "Call the optimizer's `zero_grad()` once for each `step()`.",
         is_standing=True,
         ranks=tuple(kept.ranks),
@@ -93,7 +93,8 @@ def range_test(record: Record, loss: Metric, step: int) -> RiseCause | None:
         return RiseCause(
             "the learning rate has kept growing",
             f"The rate went from {lowest:.3g} to {highest:.3g} by step {step}, as in a range test.",
-            "In a search for a rate, that is as it should be. Otherwise, check the schedule.",
+            "If the job searches for a learning rate, nothing is wrong. Otherwise, check the"
+            " schedule.",
         )
     return None
 

@@ -1,6 +1,6 @@
 """Makes a diverging loss, its spikes and its overflow tell one story, with the cause first."""
 
-from distlog.analysis.findings.finding import NOTE, WARNING, Finding
+from distlog.analysis.findings.finding import NOTE, OF_CAUSE, WARNING, Finding
 from distlog.analysis.findings.learning.diverging import Divergence, divergences
 from distlog.analysis.findings.learning.rise_causes import range_test, rate_jumps
 from distlog.analysis.record import Record
@@ -42,12 +42,12 @@ def _follow_divergences(record: Record, findings: list[Finding]) -> None:
         )
         for finding in [f for f in findings if f.attempt == cause.attempt]:
             if finding.code == "loss_spike" and _is_its_start(finding, divergence):
-                cause.evidence[-1] = f"It began with the loss_spike at step {finding.step}."
+                cause.evidence[-1] = f"The rise began with the loss_spike at step {finding.step}."
                 findings.remove(finding)
                 findings.insert(findings.index(cause), finding)
             elif _is_effect(record, finding, divergence):
                 told = cause.summary.removeprefix(f"In attempt {cause.attempt}, ")
-                finding.evidence = [f"It follows from diverging: {told}"]
+                finding.evidence = [f"{OF_CAUSE} {told}"]
                 finding.ranks, finding.advice = cause.ranks, cause.advice
 
 

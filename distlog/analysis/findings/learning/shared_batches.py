@@ -73,8 +73,10 @@ def _shifted(record: Record) -> Finding | None:
         step=step,
         attempt=attempt,
         summary=f"rank {rank} trains on the batches of rank {leader}, {later} later.",
-        evidence=[f"That held for {equal:,} of the {compared:,} batches that were compared.{more}"],
-        advice="The ranks read one stream from different places, as when they share a seed. Give"
+        evidence=[
+            f"{equal:,} of the {compared:,} compared batches were equal at that offset.{more}"
+        ],
+        advice="The ranks read one stream from different offsets, as when they share a seed. Give"
         " each rank its own seed, or its own part of the data.",
     )
 

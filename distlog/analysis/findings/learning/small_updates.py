@@ -59,7 +59,7 @@ def clipped_while_scaled(record: Record, attempt: int) -> Iterator[Finding]:
             continue
         # Adam and its kin divide by the gradient's own size, which undoes most of the harm.
         is_slowed = "SGD" in updates[0].optimizer or typical_update(updates) < _SLOW_UPDATE
-        effect = "updates are up to" if is_slowed else "the limit is"
+        effect = "updates are up to" if is_slowed else "the clipping limit is"
         yield Finding(
             code="not_learning",
             severity=WARNING if is_slowed else NOTE,
@@ -68,8 +68,8 @@ def clipped_while_scaled(record: Record, attempt: int) -> Iterator[Finding]:
             summary=f"gradients are clipped before `unscale_`, so {effect} {number(scale)} times"
             " too small.",
             evidence=[
-                f"They are clipped to a norm of {max_norm:g} while scaled, and reach the optimizer"
-                f" with a norm of {gradient:.2g}.",
+                f"The gradients are clipped to a norm of {max_norm:g} while scaled, and reach the"
+                f" optimizer with a norm of {gradient:.2g}.",
                 f"An update changes the weights by {typical_update(updates):.1e} of their norm.",
             ],
             advice="Call `scaler.unscale_(optimizer)` before `clip_grad_norm_`.",
@@ -109,7 +109,7 @@ def rounded_away(record: Record) -> Iterator[Finding]:
             evidence=[
                 f"{names[0]} has a gradient{f' and a rate of up to {rate:g}' if rate else ''}, and"
                 f" {changed} changed in any of {len(updates)} sampled updates.",
-                *([f"They are {listing(names, most=30)}."] if len(names) > 4 else []),
+                *([f"The weights are {listing(names, most=30)}."] if len(names) > 4 else []),
             ],
             advice="Keep the weights in float32, and compute in 16 bits with `torch.autocast` or"
             " FSDP's mixed precision.",
@@ -136,7 +136,8 @@ def too_small(record: Record, attempt: int) -> Iterator[Finding]:
             severity=WARNING,
             ranks=_ranks(layers),
             summary=f"the updates of {listing(layer.name for layer in layers)} are too small to"
-            f" matter: none of {len(updates)} sampled ones was over {largest:.1e} of their norm.",
+            f" matter: none of {len(updates)} sampled updates was over {largest:.1e} of the"
+            " weights' norm.",
             evidence=[
                 f"Their gradients have a norm of about {gradient:.2g}"
                 + (f", and their highest learning rate is {rate:g}." if rate else ".")

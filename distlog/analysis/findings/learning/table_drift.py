@@ -1,4 +1,4 @@
-"""Finds the tables whose replicas under 2D sharding never meet, which is a replica_drift.
+"""Finds the tables whose replicas under 2D sharding are never averaged, which is a replica_drift.
 
 Replicas rightly differ between two calls of `sync()`, however far apart the script has put them.
 """
@@ -99,7 +99,8 @@ def _unequal_after_sync(compared: list[_Comparison]) -> Finding | None:
         tables,
         synced[0].step,
         "still differ after `sync()`.",
-        f"They were compared just after calls {synced[0].syncs:,} and {synced[-1].syncs:,}.",
+        f"The replicas were compared just after calls {synced[0].syncs:,} and {synced[-1].syncs:,}"
+        " of `sync()`.",
         "Check that a custom all-reduce averages its tensors in place, over the replica group, and"
         " that `sync()` covers these tables.",
     )
@@ -129,10 +130,10 @@ def _never_synced(
     return _finding(
         tables,
         apart[0].step,
-        f"{'no longer' if syncs else 'never'} meet, since `sync()` {why}.",
-        f"They differed in all {count(len(apart), 'comparison')}, from step {apart[0].step} to"
-        f" {apart[-1].step}. Each of the {len(replication.groups):,} replica groups trains its own"
-        " copy, on its own share of the data.",
+        f"are {'no longer' if syncs else 'never'} averaged, since `sync()` {why}.",
+        f"The replicas differed in all {count(len(apart), 'comparison')}, from step {apart[0].step}"
+        f" to {apart[-1].step}. Each of the {len(replication.groups):,} replica groups trains its"
+        " own copy, on its own share of the data.",
         "Call the DMPCollection's `sync()` after the optimizer's step, in every step or every few.",
     )
 
@@ -173,7 +174,7 @@ def _compared_tables(record: Record) -> facts.Lack | None:
 
 def _compared(record: Record) -> str:
     comparisons = count(sum(map(len, record.derived(_comparisons).values())), "comparison")
-    return f"the tables' replicas did not stay apart, in {comparisons}"
+    return f"the tables' replicas showed no lasting difference, in {comparisons}"
 
 
 CHECK = Check(Stage.MODEL_QUALITY, find, {"replica_drift": Scope((_compared_tables,), _compared)})

@@ -72,9 +72,12 @@ def _without_ids(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
             severity=WARNING,
             tables=tables,
             summary=f"{listing(tables)} never got an id for {listing(map(repr, empty))}, on any"
-            " rank, and so learnt nothing from there.",
-            evidence=["Each of a rank's first 1,024 batches was looked at, and then sampled ones."],
-            advice="Check that column's name and contents in the data, and what fills its lengths.",
+            " rank, and so learnt nothing from such features.",
+            evidence=[
+                "distlog checked each rank's first 1,024 batches, and a sample of the later ones."
+            ],
+            advice="Check that column's name and contents in the data, and the code that fills its"
+            " lengths.",
         )
 
 
@@ -135,8 +138,9 @@ def _given_in_vain(
             code="not_learning",
             severity=WARNING,
             tables=sorted(tables),
-            summary=f"{name} (lr {rate:g}) was given {listing(sorted(tables))}, and cannot update a"
-            f" fused table. The kernel's own {shard.optimizer} (lr {shard.learning_rate:g}) does.",
+            summary=f"{name} (lr {rate:g}) was given {listing(sorted(tables))}, but cannot update a"
+            f" fused table. The kernel's own {shard.optimizer} (lr {shard.learning_rate:g}) makes"
+            " the updates instead.",
             evidence=["A fused kernel updates in the backward pass, and leaves no gradient."],
             advice=f"Before sharding, call apply_optimizer_in_backward({name}, tables.parameters(),"
             f' {{"lr": {rate:g}}}), and give the dense optimizer the other parameters.',
@@ -161,8 +165,8 @@ def _other_settings(fused: dict[str, AllocatedShard], dense: list[Optimizer]) ->
             severity=NOTE,
             tables=tables,
             summary=f"the fused optimizer of {listing(tables)} has {listing(differing)}.",
-            advice="FBGEMM has defaults of its own. If the two should agree, name these settings in"
-            " fused_params or apply_optimizer_in_backward.",
+            advice="FBGEMM has defaults of its own. If the two optimizers should agree, name these"
+            " settings in fused_params or apply_optimizer_in_backward.",
         )
 
 

@@ -32,8 +32,9 @@ def find(record: Record) -> Iterator[Finding]:
         evidence=[
             "When training went on, the pipeline still held the batches that it had fetched ahead"
             f" for the evaluation{where}.",
-            f"That was {batches} on each rank, after {count(last.data.turns, 'evaluation')}. Later"
-            " evaluations on that data look better than they should.",
+            f"Each rank trained on {batches} of that kind, after"
+            f" {count(last.data.turns, 'evaluation')}. Later evaluations on that data look better"
+            " than they should.",
         ],
         advice="Shorten the evaluation's iterator, as with `itertools.islice`, and call"
         " `progress()` until it raises StopIteration. Or evaluate with a pipeline of its own.",

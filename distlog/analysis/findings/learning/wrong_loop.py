@@ -18,8 +18,8 @@ _LEAST_UPDATES = 3  # a script may skip an update or two, or evaluate just befor
 
 def find(record: Record) -> Iterator[Finding]:
     attempts = record.manifest.attempts
-    for look in (_thrown_away, _eval_mode):
-        if finding := look(record, attempts[-1].number):
+    for finder in (_thrown_away, _eval_mode):
+        if finding := finder(record, attempts[-1].number):
             yield finding.of_attempt(attempts[-1].number, len(attempts))
 
 
@@ -44,7 +44,7 @@ def _thrown_away(record: Record, attempt: int) -> Finding | None:
         " thrown away, since the gradients are zeroed between them.",
         evidence=[
             f"In the first updates of {seen.optimizer} on {name_ranks(ranks)}, one line made all"
-            f" the passes{at}, and only those after the zeroing reached the weights."
+            f" the passes{at}, and only the passes after the zeroing reached the weights."
         ],
         advice="Call `zero_grad()` only after the optimizer's `step()`, not before each pass.",
     )
@@ -64,8 +64,8 @@ def _eval_mode(record: Record, attempt: int) -> Finding | None:
         summary=f"{seen.model} is trained in `eval()` mode on {name_ranks(ranks)}, so its"
         f" {listing(seen.layers)} layers act as in an evaluation.",
         evidence=[
-            f"It began in training mode, and was in `eval()` mode at {len(steps):,} sampled updates"
-            f" from step {steps[0]:,} to step {steps[-1]:,}."
+            f"The model began in training mode, and was in `eval()` mode at {len(steps):,} sampled"
+            f" updates from step {steps[0]:,} to step {steps[-1]:,}."
         ],
         advice="Call `model.train()` after each evaluation, on every rank that evaluates.",
     )

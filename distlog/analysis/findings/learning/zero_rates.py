@@ -62,13 +62,17 @@ def stuck_at_zero(record: Record, attempt: int, all_rates: list[Rate]) -> Iterat
             learning = {_optimizer_of(one) for one in all_rates if one.peak > 0}
             if learning.issuperset(map(_optimizer_of, stuck)):  # a usual way to freeze a group
                 severity = NOTE
-                advice = "If they are meant to be frozen, `requires_grad_(False)` also saves time."
+                advice = (
+                    "If the weights are meant to be frozen, call `requires_grad_(False)`, which"
+                    " also saves time."
+                )
         yield Finding(
             code="not_learning",
             severity=severity,
             ranks=ranks,
             tables=names,
-            summary=f"{what} stays 0 on {name_ranks(ranks)}, so those weights never change.",
+            summary=f"{what} stays 0 on {name_ranks(ranks)}, so the weights that use it never"
+            " change.",
             advice=advice,
         )
 
@@ -96,7 +100,7 @@ def often_zero(record: Record, attempt: int, all_rates: list[Rate]) -> Iterator[
     ranks = record.manifest.most_ranks
     if longest.stop == end and ranks > 1 and round(end / max(longest.start, 1), 1) == ranks:
         evidence.append(
-            f"The schedule ran {ranks} times too fast, and the job has {ranks} ranks. That happens"
+            f"The schedule ran {ranks} times too fast, and the job has {ranks} ranks. This happens"
             " when a scheduler is stepped once for each process."
         )
     advice = "Give the scheduler the run's real number of steps, and step it once for each update."
@@ -106,8 +110,8 @@ def often_zero(record: Record, attempt: int, all_rates: list[Rate]) -> Iterator[
         code="not_learning",
         severity=WARNING,
         step=longest.start,
-        summary=f"every learning rate was 0, or next to it, from step {longest.start:,} to step"
-        f" {longest.stop - 1:,}. That wasted {idle:,} of the run's {end - first:,} steps.",
+        summary=f"every learning rate was 0, or nearly 0, from step {longest.start:,} to step"
+        f" {longest.stop - 1:,}. In all, {idle:,} of the run's {end - first:,} steps were wasted.",
         evidence=evidence,
         advice=advice,
     )

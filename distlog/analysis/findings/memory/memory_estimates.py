@@ -71,8 +71,8 @@ def _of_plan(sourced: SourcedPlan) -> Iterator[Finding]:
         tables=[table.name for table in tables],
         attempt=sourced.plan.attempt,
         summary=f"the tables on rank {worst.rank} take {size(worst.allocated_bytes)}, {ratio:.2f}"
-        f" times the planner's {size(worst.estimated_bytes)}; it has"
-        f" {size(_room(sourced, worst))} for them.",
+        f" times the planner's {size(worst.estimated_bytes)}. The rank has"
+        f" {size(_room(sourced, worst))} for tables.",
         evidence=[_evidence(table) for table in tables[:5]],
         advice=_advice(sourced, tables, worst),
     )
@@ -82,7 +82,7 @@ def _evidence(table: Table) -> str:
     state, itep = (total(table.shards, field) for field in ("optimizer_bytes", "itep_bytes"))
     parts = []
     if state:
-        parts.append(f"{size(state)} is state of {table.optimizer}")
+        parts.append(f"{size(state)} is the state of {table.optimizer}")
     if itep:
         parts.append(f"{size(itep)} is ITEP's buffers")
     allocated, estimated = (total(table.shards, f) for f in ("allocated_bytes", "estimated_bytes"))
@@ -110,7 +110,7 @@ def _advice(sourced: SourcedPlan, tables: list[Table], worst: RankTotal) -> str:
         missed = (worst.allocated_bytes or 0) - (worst.estimated_bytes or 0)
         cap = "ddr_cap" if sourced.plan.device == "cpu" else "hbm_cap"
         left = max((worst.capacity_bytes or 0) - (worst.itep_bytes or missed), 0)
-        what = "ITEP's buffers" if worst.itep_bytes else "these bytes"
+        what = "ITEP's buffers" if worst.itep_bytes else "the extra bytes"
         lines.append(f"The planner cannot count {what}, so leave room: Topology({cap}={left:_}).")
     return " ".join(lines)
 

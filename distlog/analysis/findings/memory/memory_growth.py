@@ -24,8 +24,8 @@ _KEPT_TENSORS = "Look for a list or dict that keeps tensors, such as losses with
 _ADVICE = {
     HOST: _KEPT_TENSORS,
     CUDA: _KEPT_TENSORS,
-    WORKERS: "Look for a cache in the dataset, or a long Python list in it: each worker comes to"
-    " copy such a list as it reads it, which it does not do with an array.",
+    WORKERS: "Look for a cache in the dataset, or a long Python list. Each worker gradually copies"
+    " a list as it reads it, so use an array instead.",
 }
 
 
@@ -62,11 +62,12 @@ def _finding(rises: list[Rise]) -> Finding:
         step=growth.first.step,
         summary=f"the {NAMES[growth.kind]} of {name_ranks(ranks)} has risen since step"
         f" {growth.first.step}, by {size(a_step)} a step ({size(growth.bytes_a_second)} a second)."
-        f" At that rate it runs out in {duration(seconds_left)}, near step {last_step:,}.",
+        f" At that rate, memory runs out in {duration(seconds_left)}, near step {last_step:,}.",
         evidence=[
             f"Rank {rank} went from {size(growth.first_bytes)} at step {growth.first.step} to"
             f" {size(growth.last_bytes)} at step {growth.last.step}.",
-            f"Then {size(growth.left_bytes(peaks.cuda_limit_bytes))} of {limit} were left.",
+            f"At that step, {size(growth.left_bytes(peaks.cuda_limit_bytes))} of {limit} were"
+            " left.",
         ],
         advice=_ADVICE[growth.kind],
     )

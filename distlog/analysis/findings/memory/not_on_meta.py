@@ -39,7 +39,8 @@ def find(record: Record) -> Iterator[Finding]:
         summary=f"{name_ranks(ranks)} {'each ' if ranks[1:] else ''}allocated all"
         f" {size(max(by_rank.values()))} of {listing(names)} before sharding.",
         evidence=[
-            "Sharding makes the weights anew, so those cost only memory and time at the start.",
+            "Sharding allocates new weights, so the whole tables only waste memory and start-up"
+            " time.",
             *(f"{key[1]}: {size(sizes[key])}." for key in largest[:4]),
         ],
         advice='Build the collection with device=torch.device("meta").',

@@ -35,12 +35,12 @@ def _is_too_small(table: TableIds) -> bool:
 def find(record: Record) -> Iterator[Finding]:
     tables = record.derived(table_ids)
     if small := sorted(filter(_is_too_small, tables), key=lambda t: t.rows / t.distinct_ids):
-        way = "Raise its size" if small[0].remapped_by else "Raise num_embeddings, or use ZCH"
+        way = "Enlarge the table" if small[0].remapped_by else "Raise num_embeddings, or use ZCH"
         yield _finding(record, small, "few", f"{way}: {_keeps(small[0])}.")
     if large := sorted(filter(_is_too_large, tables), key=lambda t: -t.rows * t.dim):
         advice = (
-            f"If the whole data has no more ids, number them from 0 and lower num_embeddings. As a"
-            f" ZCH or ITEP table, {_keeps(large[0])}."
+            "If the rest of the data has no other ids, number the ids from 0 and lower"
+            f" num_embeddings. As a ZCH or ITEP table, {_keeps(large[0])}."
         )
         yield _finding(record, large, "many", advice)
 
@@ -51,7 +51,11 @@ def _keeps(table: TableIds) -> str:
 
 def _finding(record: Record, tables: list[TableIds], too: str, advice: str) -> Finding:
     first = tables[0]
-    others = f"; likewise {listing(table.name for table in tables[1:])}" if tables[1:] else ""
+    others = (
+        (f"; the same holds for {listing(table.name for table in tables[1:])}")
+        if tables[1:]
+        else ""
+    )
     return Finding(
         code="table_size",
         severity=NOTE,
@@ -61,7 +65,7 @@ def _finding(record: Record, tables: list[TableIds], too: str, advice: str) -> F
         f" distinct ids{others}.",
         evidence=[
             f"{table.name}: {table.rows:,} rows, {table.distinct_ids:,} ids in {table.lookups:,}"
-            f" lookups; {table.rows_for_99_percent:,} of them have 99%."
+            f" lookups; {table.rows_for_99_percent:,} ids account for 99% of the lookups."
             for table in tables[:6]
         ],
         advice=advice,

@@ -33,10 +33,10 @@ def _advice(finding: Finding, saved: Checkpoints) -> str:
         return f"{finding.advice} The run's checkpoints do not load into tables of another size."
     rule = f"The run's checkpoints load only while {_condition(saved)}."
     if finding.code in _ON_PLANNER_INPUTS:
-        return f"{finding.advice} That can change the plan. {rule}"
+        return f"{finding.advice} This change can alter the plan. {rule}"
     skew = avoidable_skew(saved.sourced)
     if skew and skew.uneven and finding.code == "imbalance":
-        rule = f"Hashing would spread the ids, but part them from their trained rows. {rule}"
+        rule = f"Hashing would spread the ids, but separate them from their trained rows. {rule}"
     if saved.sourced.call:  # constraints that are written by hand can move any other table too
         return f"{_REPLAN} {rule}"
     needs_cut = skew and any(saved.cutting_obstacle(split.table) for split in skew.splits)
@@ -50,5 +50,5 @@ def _condition(saved: Checkpoints) -> str:
         return "every shard stays on its rank, since each rank has a file of its own"
     condition = "no table moves to or from data_parallel"
     if uncuttable := [table.name for table in saved.uncuttable()]:
-        condition += f", and the columns of {listing(uncuttable)} are cut no other way"
+        condition += f", and the columns of {listing(uncuttable)} are split as they are now"
     return condition

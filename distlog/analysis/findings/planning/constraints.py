@@ -27,9 +27,9 @@ def find(record: Record) -> Iterator[Finding]:
     free = [table for name, table in tables.items() if name not in given]
     meant = {name: near for name in unused if (near := _near_miss(name, free))}
     first = next(iter(meant), unused[0])
-    hint = f"; {meant[first]} is the near miss" if meant else ""
+    hint = f"; {meant[first]} was probably meant" if meant else ""
     verb = "does" if len(unused) == 2 else "do"
-    more = f", and so {verb} {len(unused) - 1} more" if len(unused) > 1 else ""
+    more = f", and neither {verb} {len(unused) - 1} more" if len(unused) > 1 else ""
     yield Finding(
         code="unused_constraint",
         severity=WARNING if any(given[name] for name in meant) else NOTE,
@@ -44,7 +44,7 @@ def find(record: Record) -> Iterator[Finding]:
             f"{len(given) - len(unused)} of {count(len(given), 'constraint')} matched. The tables"
             f" are {listing(tables, most=6)}.",
         ],
-        advice=f"Write {meant[first]!r}: ParameterConstraints(...) in place of {first!r}."
+        advice=f"Write {meant[first]!r}: ParameterConstraints(...) instead of {first!r}."
         if meant
         else f"Remove {listing(map(repr, unused))} from the constraints.",
     )

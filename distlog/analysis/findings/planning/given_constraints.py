@@ -43,8 +43,8 @@ def find(record: Record) -> Iterator[Finding]:
             attempt=last,
             summary=f"{given[0].path} has constraints for {listing(unknown)}, and the model has no"
             " such table.",
-            evidence=[f"They are {', '.join(unknown)}."] if len(unknown) > 4 else [],
-            advice="Mend the names, or save the file again from this run.",
+            evidence=[f"The unknown tables are {', '.join(unknown)}."] if len(unknown) > 4 else [],
+            advice="Fix the names, or save the file again from this run.",
         )
     if overruled := {(o.table, o.field): o.reason for g in given for o in g.overruled}:
         tables = list(dict.fromkeys(table for table, _ in overruled))
@@ -53,9 +53,9 @@ def find(record: Record) -> Iterator[Finding]:
             severity=NOTE,
             tables=tables,
             attempt=last,
-            summary=f"{listing(tables)} did not get all that {given[0].path} holds.",
+            summary=f"{listing(tables)} did not get all the constraints in {given[0].path}.",
             evidence=[f"{table}'s {field}: {why}." for (table, field), why in overruled.items()],
-            advice='With "override": true the file outranks the script. Only the script can move a'
+            advice='With "override": true the file overrides the script. Only the script can move a'
             " table to or from data_parallel.",
         )
 
@@ -70,16 +70,17 @@ def _ignored(sourced: SourcedPlan) -> Iterator[Finding]:
     first, tables = (of_file or unmet)[0], list(dict.fromkeys(one.table for one in unmet))
     enumerator = ignored.own_enumerator(sourced.call)
     others = [name for name in tables if name != first.table]
+    more = f"; the same holds for {listing(others)}" if others else ""
     yield Finding(
         code="unused_constraint",
         severity=WARNING if of_file else NOTE,
         tables=tables,
         attempt=sourced.plan.attempt,
         summary=f"{first.table} {first.outcome}, though {source} asks for"
-        f" {first.field}={first.value}{f'; likewise {listing(others)}' if others else ''}.",
+        f" {first.field}={first.value}{more}.",
         evidence=[f"{one.text}." for one in unmet[:_SHOWN_CONSTRAINTS]],
-        advice=f"The script's enumerator, {enumerator}, lists each table's options. Let it read the"
-        " constraints, or ask for that placement in the way that it expects."
+        advice=f"The script's enumerator, {enumerator}, lists each table's options. Make it read"
+        " the constraints, or ask for that placement in the way that it expects."
         if enumerator
         else "Look for what changes the plan in the script: a proposer, a callback or an edit.",
     )

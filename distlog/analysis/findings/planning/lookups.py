@@ -76,15 +76,17 @@ class _Stakes(NamedTuple):
 def _stakes(plan: Plan, skew: Skew) -> _Stakes:
     cost, unhindered = step_cost(plan), unhindered_cost(plan)
     if not (cost and unhindered):
-        return _Stakes(WARNING, "", "The lookups were not timed, so the step's gain is not known.")
+        return _Stakes(
+            WARNING, "", "The lookups were not timed, so the gain in step time is unknown."
+        )
     ms = min(gain_ms(plan, skew), cost.lookup_ms)
-    saving = f"{number(round(ms, 2))} ms of a step's {number(cost.step_ms)}"
+    saving = f"{number(round(ms, 2))} ms of a {number(cost.step_ms)} ms step"
     if unhindered != cost:
         saving = f"{number(round(ms, 2))} ms a step, on a host that is not busy"
     if unhindered.is_worth(ms):
-        return _Stakes(WARNING, f" The better balance would save up to {saving}.", cost.text)
+        return _Stakes(WARNING, f" A better balance would save up to {saving}.", cost.text)
     gain = "only make the ranks wait longer" if cost.is_input_bound else f"save only {saving}"
-    return _Stakes(NOTE, f" {unhindered.verdict}: the better balance would {gain}.", cost.text)
+    return _Stakes(NOTE, f" {unhindered.verdict}: a better balance would {gain}.", cost.text)
 
 
 def _skew_text(skew: Skew) -> str:
@@ -99,7 +101,7 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
     fields = ", ".join(f"{name}={value}" for name, value in first.measured_constraints.items())
     others = f"; it was also wrong about {listing(t.name for t in wrong[1:])}" if wrong[1:] else ""
     stakes = _stakes(plan, skew) if skew else None
-    effect = "That alone costs no balance."
+    effect = "This alone does not unbalance the ranks."
     if skew and stakes:
         effect = f"So {_skew_text(skew)}.{stakes.sentence}"
     return Finding(
@@ -108,7 +110,7 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
         ranks=skew.busiest if skew else [],
         tables=[table.name for table in wrong],
         attempt=plan.attempt,
-        summary=f"{first.name} gets {number(_measured(first))} ids a sample where the planner"
+        summary=f"{first.name} gets {number(_measured(first))} ids a sample, where the planner"
         f" assumed {number(first.assumed_ids_per_sample)}{others}. {effect}",
         evidence=[
             f"{table.name}: {number(_measured(table))} measured,"
@@ -118,8 +120,8 @@ def _pooling(plan: Plan, wrong: list[Table], skew: Skew | None) -> Finding:
             for table in wrong[:_SHOWN_TABLES]
         ]
         + ([stakes.evidence] if stakes else []),
-        advice=f"Tell the planner, as in {first.name!r}: ParameterConstraints({fields})."
-        f" {_REPLAN} does so for every table, with no edit.",
+        advice=f"Give the planner the measured figures, as in {first.name!r}:"
+        f" ParameterConstraints({fields}). {_REPLAN} does so for every table, with no edit.",
     )
 
 
@@ -140,7 +142,10 @@ def _imbalance(plan: Plan, skew: Skew) -> Finding:
         name, constraint = forbidden[0].table.name, forbidden[0].forbidden_by
         cause = f" The script's own {constraint} keeps {name} from being split."
     elif skew.splits:
-        cause = f" That takes splitting {listing(split.table.name for split in skew.splits)}."
+        cause = (
+            " A better balance requires splitting"
+            f" {listing(split.table.name for split in skew.splits)}."
+        )
     return Finding(
         code="imbalance",
         severity=NOTE if forbidden and not uneven else stakes.severity,  # the script asked for it
@@ -169,8 +174,8 @@ def _uneven_text(table: Table) -> str:
 def _placement_advice(plan: Plan, skew: Skew, top: list[str]) -> str:
     if plan.partitioner and skew.splits:
         return (
-            f"Write {skew.splits[0].source}, beside its other fields. {_REPLAN} tries that in the"
-            " planner, and needs no edit."
+            f"Write {skew.splits[0].source}, beside the table's other constraints. {_REPLAN} tries"
+            " this split in the planner, and needs no edit."
         )
     if plan.partitioner:
         return f"{_REPLAN} looks for constraints with which the planner does better."
@@ -186,7 +191,7 @@ def _placement_advice(plan: Plan, skew: Skew, top: list[str]) -> str:
 def _no_other_finding(record: Record) -> facts.Lack | None:
     """Where wrong pooling factors have upset the balance, it must not be called good."""
     if any(finding.ranks for finding in find(record)):
-        return facts.Lack("`pooling_mismatch` tells of the imbalance", is_needless=True)
+        return facts.Lack("`pooling_mismatch` reports the imbalance", is_needless=True)
     return None
 
 
@@ -197,7 +202,7 @@ CHECK = Check(
         "pooling_mismatch": Scope(
             (facts.planner_calls, facts.table_inputs),
             lambda record: (
-                f"the planner's ids a sample were near enough to the sampled batches', for"
+                "the planner's pooling factors were close to the measured ones, for"
                 f" {counts.tables(record)}"
             ),
         ),

@@ -37,7 +37,7 @@ def _of_plan(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
             code="topology_mismatch",
             severity=WARNING if matters else NOTE,
             attempt=plan.attempt,
-            summary=f"the planner was told of {what}.",
+            summary=f"the planner assumed {what}.",
             evidence=[effect],
             advice=f"Pass {line}.",
         )
@@ -58,14 +58,15 @@ def _ranks(
         yield bool(absent or (idle and crowded)), what, effect, f"Topology(world_size={real})"
     if topology.compute_device != plan.device != "meta":
         what = f"{topology.compute_device}, and the tables are on {plan.device}"
-        effect = "Its options, capacities and times are those of another device."
+        effect = "The planner's options, capacities and time estimates are for another device."
         yield True, what, effect, f"Topology(compute_device={plan.device!r})"
     local = max(map(len, hosts.values()), default=real)
     if plan.device != "cpu" and len(hosts) > 1 and topology.local_world_size != min(local, real):
         by_host = any(t.sharding_type in _BY_HOST and len(t.shards) > 1 for t in plan.tables)
         what = f"{topology.local_world_size} ranks a host, and the job has {local}"
         effect = (
-            "It counts traffic between hosts at the speed of traffic within one, or the reverse."
+            "The planner counts traffic between hosts at the speed of traffic within a host, or the"
+            " reverse."
         )
         yield by_host, what, effect, f"Topology(local_world_size={local})"
 
@@ -81,7 +82,7 @@ def _memory(plan: Plan, topology: Topology, hosts: dict[str, list[int]]) -> Iter
         peers = next((ranks for ranks in hosts.values() if fullest.rank in ranks), [fullest.rank])
         used = sum(r.allocated_device_bytes or 0 for r in measured if r.rank in peers) // len(peers)
         real //= len(peers)
-    what = f"{size(told)} a rank, and there is {size(real)}"
+    what = f"{size(told)} a rank, and a rank has {size(real)}"
     line = f"Topology({'ddr_cap' if plan.device == 'cpu' else 'hbm_cap'}={real:_})"
     tight = used > real * _TIGHT
     # Few people set ddr_cap, so on CPU a difference alone is not worth a line.
@@ -96,8 +97,11 @@ def _memory(plan: Plan, topology: Topology, hosts: dict[str, list[int]]) -> Iter
 def _batch(plan: Plan) -> Iterator[_Mismatch]:
     told, real = plan.batch_size, plan.measured_batch_size
     if told and real and max(told / real, real / told) >= _OTHER_BATCH:
-        what = f"batches of {told}, and a rank's are {number(real)}"
-        effect = "Its times, and its bytes for inputs and outputs, are off by that factor."
+        what = f"batches of {told}, and a rank's batches have {number(real)} samples"
+        effect = (
+            "The planner's estimates of time, and of memory for inputs and outputs, are off by the"
+            " same factor."
+        )
         yield False, what, effect, f"EmbeddingShardingPlanner(batch_size={round(real)})"
 
 
@@ -107,7 +111,7 @@ CHECK = Check(
     {
         "topology_mismatch": Scope(
             (facts.planner_calls, facts.sharded_tables),
-            "the planner's ranks, device, memory and batch size were near enough to the job's",
+            "the planner's ranks, device, memory and batch size were close to the job's",
         )
     },
 )

@@ -1,4 +1,4 @@
-"""bad_resume: something that the job had at a save did not carry on after the load."""
+"""bad_resume: something that the job had at a save was not restored by the load."""
 
 from collections.abc import Iterator
 
@@ -59,8 +59,8 @@ def _recorded_save(record: Record) -> facts.Lack | None:
     resume = found[0]
     if not resume.origin.run:
         if all(load.data.is_only_tensors for load in resume.loads):
-            return facts.Lack("the job only started from given weights", is_needless=True)
-        return facts.Lack(f"no run beside this one saved {resume.origin.path}")
+            return facts.Lack("the job loaded only initial weights", is_needless=True)
+        return facts.Lack(f"no run in the same directory saved {resume.origin.path}")
     if not resume.saved:
         return facts.Lack(f"{resume.origin.run} did not record the state that it saved")
     if not resume.is_meant_to_go_on:
@@ -77,7 +77,7 @@ def _compared(record: Record) -> str:
     assert resume.saved
     tensors = (("weight", resume.weights), ("buffer", resume.buffers), ("moment", resume.moments))
     equal = [count(len(one.equal), noun) for noun, one in tensors if one.equal]
-    text = f"{listing(equal)} carried on from step {resume.saved.step}"
+    text = f"the load restored {listing(equal)} from step {resume.saved.step}"
     others = []
     if resume.now.first_rates:
         others.append("rates")
@@ -85,7 +85,7 @@ def _compared(record: Record) -> str:
         others.append("batches")
     if (found := lost_place.losses(resume, resume.saved)) and not found.has_jumped:
         others.append("losses")
-    return f"{text}, and the first {listing(others)} show no fresh start" if others else text
+    return f"{text}, and the first {listing(others)} did not start over" if others else text
 
 
 CHECK = Check(Stage.BAD_DATA, find, {"bad_resume": Scope((_recorded_save,), _compared)})

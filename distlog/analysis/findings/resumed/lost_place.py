@@ -21,7 +21,7 @@ _MANY_PASSES = 10  # after so many, a part of one more does no harm
 _RECENT_STEPS = 20  # whose losses are the range that a resumed job should go on in
 _LOSS_JUMP, _LEAST_JUMP = 3, 0.25  # times the width of that range, and times its upper end
 _RATE_CHANGES = 2  # so many must repeat those of the beginning, since one may do so by chance
-_SAVE_SCHEDULER = "Save the scheduler's `state_dict()`, and load it after the scheduler is made."
+_SAVE_SCHEDULER = "Save the scheduler's `state_dict()`, and load it after the scheduler is created."
 
 
 def schedule(resume: Resume, saved: State) -> Finding | None:
@@ -42,10 +42,11 @@ def _first_rates_again(resume: Resume, saved: State) -> Finding | None:
         is_repeated = any(one and one.rates[1:] == rates for one in beginnings)
         if is_repeated and not _is_cyclic(saved, rates):
             how = "warms up again" if rates[-1] > rates[0] else "begins again"
-            summary = f"the learning rate {how}: its schedule did not carry on from the checkpoint."
+            summary = f"the learning rate {how}: its schedule was not restored from the checkpoint."
             evidence = (
-                f"It was {at_save:.3g} at the save, and is {rates[0]:.3g} at step"
-                f" {resume.now.step + 1}. The first rates are those that the training began with."
+                f"The rate was {at_save:.3g} at the save, and is {rates[0]:.3g} at step"
+                f" {resume.now.step + 1}. The first rates after the load repeat the first rates of"
+                " the training."
             )
             return bad_resume(resume, summary, [evidence], _SAVE_SCHEDULER)
     return None
@@ -77,10 +78,10 @@ def _scheduler_at_zero(resume: Resume, saved: State) -> Finding | None:
         else:  # it may be another function on purpose, so only the rates can tell
             matters = _changes_as_at_first(resume.now, saved)
         if matters:
-            summary = "the learning rate's schedule did not carry on from the checkpoint."
+            summary = "the learning rate's schedule was not restored from the checkpoint."
             length = f" of {before.length:,}" if before.length else ""
             evidence = (
-                f"{before.name} stood at {before.position:,}{length} at the save, and at 0 after"
+                f"{before.name} was at step {before.position:,}{length} at the save, and at 0 after"
                 " the load."
             )
             return bad_resume(resume, summary, [evidence], _SAVE_SCHEDULER)
@@ -219,7 +220,7 @@ class Losses(NamedTuple):
     @property
     def text(self) -> str:
         return (
-            f"The loss lay between {self.low:.4g} and {self.high:.4g} around the save, and is"
+            f"The loss was between {self.low:.4g} and {self.high:.4g} around the save, and is"
             f" {self.first[0]:.4g} after the load."
         )
 
@@ -245,7 +246,7 @@ def _losses(state: State, start: int, end: int) -> list[tuple[float, float]]:
 
 def loss_jump(resume: Resume, found: Losses) -> Finding:
     advice = (
-        "The compared weights and optimizer's state did carry on. Look for other state that is not"
+        "The compared weights and optimizer state were restored. Look for other state that is not"
         " saved, such as a vocabulary or the statistics of the inputs, and for changed data."
     )
     return bad_resume(resume, "the loss jumped at the resume.", [found.text], advice)

@@ -21,7 +21,7 @@ def bad_resume(resume: Resume, summary: str, evidence: list[str], advice: str) -
         severity=WARNING,
         step=resume.now.step,
         summary=summary,
-        evidence=[*evidence, f"It loaded {resume.origin.text}."],
+        evidence=[*evidence, f"The job loaded {resume.origin.text}."],
         advice=advice,
     )
 
@@ -29,7 +29,7 @@ def bad_resume(resume: Resume, summary: str, evidence: list[str], advice: str) -
 def _on_ranks(finding: Finding, ranks: Iterable[int]) -> Finding:
     if at_fault := sorted(set(ranks)):
         finding.ranks = at_fault
-        finding.evidence.insert(0, f"This was seen on {name_ranks(at_fault)}, and not on others.")
+        finding.evidence.insert(0, f"The fault was seen only on {name_ranks(at_fault)}.")
     return finding
 
 
@@ -63,8 +63,8 @@ def weights(resume: Resume, saved: State) -> Finding | None:
     if not (changes := resume.weights.changes) or is_turned:
         return None
     summary = (
-        f"{len(changes):,} of {count(resume.weights.compared, 'compared weight')} did not carry on"
-        f" from the checkpoint: {_names(changes)}."
+        f"the load did not restore {len(changes):,} of"
+        f" {count(resume.weights.compared, 'compared weight')}: {_names(changes)}."
     )
     if unmatched := _unmatched(resume):
         evidence = [
@@ -74,10 +74,12 @@ def weights(resume: Resume, saved: State) -> Finding | None:
         advice = _STRICTLY
     elif key := _key_in_checkpoint(resume, changes[0]):
         evidence = [f"The load returned the saved values of {changes[0].name}, as {key}."]
-        advice = "Pass them to `load_state_dict`, and initialise nothing after that."
+        advice = "Pass the loaded values to `load_state_dict`, and initialise nothing afterwards."
     else:
-        evidence = ["Their values are neither those that were saved, nor any that were loaded."]
-        advice = "Check that they are saved, and that every rank loads its own part of them."
+        evidence = ["The weights match neither the saved values nor any loaded ones."]
+        advice = (
+            "Check that these weights are saved, and that every rank loads its own part of them."
+        )
     return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
 
 
@@ -95,9 +97,7 @@ def buffers(resume: Resume, saved: State) -> Finding | None:
     changes += _emptied_buffers(resume, saved)
     if not changes:
         return None
-    summary = (
-        f"{count(len(changes), 'buffer')} did not carry on from the checkpoint: {_names(changes)}."
-    )
+    summary = f"the load did not restore {count(len(changes), 'buffer')}: {_names(changes)}."
     evidence = [
         "Buffers hold running statistics, and the rows that ITEP and ZCH have given to ids."
     ]
@@ -140,7 +140,7 @@ def moments(resume: Resume, saved: State) -> Finding | None:
     afresh += [(weight_of(change.name), change.ranks) for change in changes if change.is_zero]
     if afresh:
         names = list(dict.fromkeys(name for name, _ in afresh))
-        summary = "the optimizer's state starts afresh, and did not carry on from the checkpoint."
+        summary = "the optimizer's state starts afresh: it was not restored from the checkpoint."
         evidence = [f"{listing(names)} had moments at the save, and none after the load."]
         advice = (
             "Save and load each optimizer's `state_dict()`, and TorchRec's `fused_optimizer` too."
@@ -152,7 +152,7 @@ def moments(resume: Resume, saved: State) -> Finding | None:
     # A script may save a copy from an earlier step, and then its weights are of that step too.
     if changes and resume.weights.filled == len(resume.weights.equal) > 0:
         summary = "the optimizer's state is not the one that was saved."
-        evidence = [f"Its values differ in {_names(changes)}."]
+        evidence = [f"The values differ in {_names(changes)}."]
         advice = (
             "Give the optimizer its weights in the same order as before, and let every rank load"
             " its own part of the state."

@@ -59,15 +59,19 @@ def _finding(events: list[Typed[BadLengths]]) -> Finding:
         ranks=ranks,
         step=first.step,
         summary=f"the lengths in the batch of {name_ranks(first.ranks)} {at_step(first.step)} claim"
-        f" {count(claimed, 'id')}, {claimed - ids:,} more than it has.",
+        f" {count(claimed, 'id')}, {claimed - ids:,} more than the batch has.",
         evidence=evidence,
         advice="Look for code that changes a KeyedJaggedTensor's lengths in place, reuses their"
-        " buffer, or cuts the values alone. Build a new KeyedJaggedTensor instead.",
+        " buffer, or truncates only the values. Build a new KeyedJaggedTensor instead.",
     )
 
 
 CHECK = Check(
     Stage.SET_UP,
     find,
-    {"id_out_of_range": Scope((facts.table_inputs,), "no batch's lengths went beyond its ids")},
+    {
+        "id_out_of_range": Scope(
+            (facts.table_inputs,), "no batch's lengths claimed more ids than it had"
+        )
+    },
 )

@@ -57,9 +57,9 @@ def _first_split(events: list[Typed[Features]]) -> Finding | None:
                 ranks=ranks,
                 step=shown,
                 summary=f"the batch of {name_ranks(sides[odd])} {at_step(shown)} has dtypes {odd},"
-                f" where that of {name_ranks(sides[usual])} has {usual}.",
+                f" where the batch of {name_ranks(sides[usual])} has {usual}.",
                 evidence=[
-                    "The ranks exchange these tensors as bytes, so they misread each other's."
+                    "The ranks exchange these tensors as bytes, so they misread each other's data."
                 ],
                 advice="Build every KeyedJaggedTensor with fixed dtypes for lengths and values.",
             )

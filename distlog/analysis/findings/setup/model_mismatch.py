@@ -58,11 +58,11 @@ def _finding(
         code="model_mismatch",
         severity=ERROR,
         ranks=blamed,
-        summary=f"{name_ranks(ranks)} gave {replica.wrapper} another model than {name_ranks(most)}:"
-        f" they differ in {listing(differences)}.",
+        summary=f"{name_ranks(ranks)} gave {replica.wrapper} a different model from"
+        f" {name_ranks(most)}: the models differ in {listing(differences)}.",
         evidence=evidence,
-        advice="Build the model from the same code, settings and vocabulary on every rank, and"
-        " never from a set.",
+        advice="Build the model from the same code, settings and vocabulary on every rank. Do not"
+        " iterate over a set, whose order differs between processes.",
     )
 
 
@@ -90,13 +90,13 @@ def _differences(usual: Replica, odd: Replica) -> dict[str, str]:
     found |= {name: "missing" for name in usual_weights if name not in odd_weights}
     for name, weight in odd_weights.items():
         if usual_weights.get(name, weight) != weight:
-            found[name] = f"{_words(weight)} in place of {_words(usual_weights[name])}"
+            found[name] = f"{_words(weight)} instead of {_words(usual_weights[name])}"
     moved = (
         (mine, other)
         for mine, other in zip(odd_weights, usual_weights, strict=False)
         if mine != other
     )
-    return found or {mine: f"stands in the place of {other}" for mine, other in moved}
+    return found or {mine: f"has the position of {other}" for mine, other in moved}
 
 
 def _words(weight: Weight) -> str:

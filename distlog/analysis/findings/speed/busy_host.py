@@ -47,6 +47,6 @@ def notes(record: Record) -> Iterator[Finding]:
             f"The kernel counted {duration(waited_ms / 1000)} of such waits for rank {worst.rank}.",
             *([f"Host: {listing(hosts)}."] if hosts else []),
         ],
-        advice="See what else runs there, or give the job more cores. Its own ranks and workers"
-        " compete for them too.",
+        advice="Check what else runs on the host, or give the job more cores. The job's own ranks"
+        " and workers also compete for them.",
     )

@@ -1,4 +1,4 @@
-"""input_bound: most ranks spend much of the step waiting for batches. One such is a straggler."""
+"""input_bound: most ranks wait long for their batches. A single such rank is a straggler."""
 
 import itertools
 from collections.abc import Iterator
@@ -70,12 +70,12 @@ def _slow_starts(record: Record, lost: LostTime) -> Iterator[Finding]:
         severity=WARNING,
         ranks=ranks,
         attempt=attempt,
-        summary=f"each epoch waits for the DataLoader's workers to start{place}. That costs"
+        summary=f"each epoch waits for the DataLoader's workers to start{place}. This wait costs"
         f" {wait_ms / lost.step_ms:.0%} of the {span(lost.step_ms)} step, which would take"
         f" {span(lost.step_ms - wait_ms)} without it.",
         evidence=[
-            f"That has cost {span(wait_ms * lost.steps)} in {count(lost.steps, 'step')}, from"
-            " each start to its first batch.",
+            f"The waits for each epoch's first batch add up to {span(wait_ms * lost.steps)} in"
+            f" {count(lost.steps, 'step')}.",
             *([_loader_text(loader)] if loader else []),
         ],
         advice="Pass persistent_workers=True to the DataLoader, so that its workers start once.",
@@ -138,9 +138,10 @@ def _slow_reading(record: Record) -> Iterator[Finding]:
         summary=f"from step {step} {until}, {who} for data for {number(wait_ms)} ms of each"
         f" {number(step_ms)} ms step{''.join(f', at {place}' for place in places)}.",
         evidence=[
-            f"That is {duration(waited_ms / len(waiting) / 1000)} on each, by the {clock} clock.",
+            f"The waits add up to {duration(waited_ms / len(waiting) / 1000)} on each rank, by the"
+            f" {clock} clock.",
             *(
-                f"{ms / waited_ms:.0%} of it is at {line}."
+                f"{ms / waited_ms:.0%} of the wait is at {line}."
                 for line, ms in lines[:3]
                 if ms > waited_ms / 20
             ),
@@ -214,11 +215,11 @@ def _refilling_ms(record: Record, attempt: int) -> float:
 def _advice(loader: Loader | None, refilling_share: float) -> str:
     if refilling_share > 1 / 2:
         return (
-            "Most of that wait is for an epoch's first batch, since workers read ahead only within"
+            "Most of the wait is for an epoch's first batch, since workers read ahead only within"
             " an epoch. Give the DataLoader a sampler that goes on through several epochs."
         )
     if not loader:
-        return "Make the batches faster, or make them in other processes while the model runs."
+        return "Build the batches faster, or build them in other processes while the model runs."
     if not loader.workers:
         return "Give the DataLoader workers, so that it reads while the model runs."
     return "Make reading a sample faster, or give the DataLoader more workers if cores are free."
@@ -226,7 +227,7 @@ def _advice(loader: Loader | None, refilling_share: float) -> str:
 
 def _compared(record: Record) -> str:
     steps = count(stretches.steady_steps(record, record.manifest.attempts[-1].number), "step")
-    return f"reading data held most ranks up for under a quarter of a step, or briefly, in {steps}"
+    return f"most ranks had no lasting wait for data of a quarter of a step or more, in {steps}"
 
 
 CHECK = Check(

@@ -40,11 +40,11 @@ def find(record: Record) -> Iterator[Finding]:
         severity=WARNING if matters else NOTE,
         tables=[table.name for table in plan.tables if table.module in reasons],
         attempt=plan.attempt,
-        summary=f"{event.data.pipeline} gives {listing(f'`{module}`' for module in reasons)} no"
-        f" overlap: {_reason(source)}.",
+        summary=f"{event.data.pipeline} cannot overlap the input exchange of"
+        f" {listing(f'`{module}`' for module in reasons)}: {_reason(source)}.",
         evidence=[
-            f"Ids are exchanged in forward for {len(reasons)} of {count(modules, 'module')},"
-            f" with {share:.0%} of the lookups that travel.",
+            f"Ids are exchanged in forward for {len(reasons)} of {count(modules, 'module')}, with"
+            f" {share:.0%} of the lookups that are sent between ranks.",
             *(f"`{module}`: {_reason(why)}." for module, why in list(reasons.items())[1:6]),
         ],
         advice=_advice(first, source),
@@ -60,7 +60,7 @@ def _reason(source: str | None) -> str:
 def _advice(module: str, source: str | None) -> str:
     call = f"self.{module.rpartition('.')[2]}(batch.sparse_features)"
     if source is None:
-        return f"Call it from the model's own forward, as {call}."
+        return f"Call the sharded module from the model's own forward, as {call}."
     if source.startswith("the module"):
         return "Pass pipeline_postproc=True to the pipeline, or do that work in the data loader."
     return f"Move {source} into the data loader, and pass the batch's field as it is: {call}."
@@ -68,7 +68,7 @@ def _advice(module: str, source: str | None) -> str:
 
 def _compared(record: Record) -> str:
     modules = {module for event in record.typed(Pipelining) for module in event.data.pipelined}
-    return f"the pipeline took on every sharded module in use: {count(len(modules), 'module')}"
+    return f"the pipeline overlaps every sharded module in use: {count(len(modules), 'module')}"
 
 
 CHECK = Check(

@@ -53,7 +53,7 @@ def find(record: Record) -> Iterator[Finding]:
     lost_ms = compiles.recompiling_ms(record, attempt, names) if names else 0
     if _is_worth_saying(record, lost_ms):
         for one in repeated:
-            what = f"{one.compiles} times up to step {one.last_step}, and has not given up"
+            what = f"{one.compiles} times up to step {one.last_step}, and has not reached its limit"
             culprit = _Culprit(one.name, one.ranks, one.first_step, what, one.guard, one.site)
             culprits.setdefault(one.name, culprit)
     if culprits:
@@ -106,9 +106,11 @@ def _warning(record: Record, culprits: list[_Culprit], lost_ms: float) -> Findin
         has_waited = alone and _others_waited(record, ranks, alone.ms)
         summary += ", while the other ranks waited." if has_waited else "."
     summary += f" The failing guard: {first.guard}" if first.guard else " torch named no guard."
-    evidence = [f"It is called at {first.site}."] if first.site else []
+    evidence = [f"The function is called at {first.site}."] if first.site else []
     if record.typed(CompileLimit, attempt.number):
-        evidence.append("From then on, a call that fits none of its graphs runs uncompiled.")
+        evidence.append(
+            "After the limit, a call that fits none of the compiled graphs runs uncompiled."
+        )
     if others:
         evidence.append(f"Also compiled again: {listing(one.name for one in others)}.")
     return Finding(
@@ -132,8 +134,8 @@ def _advice(guard: str | None) -> str:
             " torch._dynamo.mark_dynamic on the input."
         )
     return (
-        "Keep what that guard looks at constant, or pass it as a tensor. TORCH_LOGS=recompiles"
-        " shows every guard that fails."
+        "Keep the value that the guard checks constant, or pass it as a tensor."
+        " TORCH_LOGS=recompiles shows every guard that fails."
     )
 
 
@@ -164,7 +166,10 @@ def _lone_compile(record: Record, attempt: int) -> Iterator[Finding]:
 
 def _compiles(record: Record) -> facts.Lack | None:
     return (
-        facts.require(record.manifest.format >= _FIRST_FORMAT, "its release recorded no compiles")
+        facts.require(
+            record.manifest.format >= _FIRST_FORMAT,
+            "the version of distlog that recorded this run did not record compiles",
+        )
         or facts.attached(record, "torch.compiling")
         or facts.applies(record, Compilation.kind in record.kinds, "the job compiled nothing")
     )
@@ -173,7 +178,7 @@ def _compiles(record: Record) -> facts.Lack | None:
 def _compared(record: Record) -> str:
     functions, compiled = compiles.totals(record, record.manifest.attempts[-1].number)
     return (
-        "torch gave up on no function, and lost little time to repeats, in"
+        "torch gave up on no function, and lost little time to recompiling, in"
         f" {count(compiled, 'compile')} of {count(functions, 'function')}"
     )
 

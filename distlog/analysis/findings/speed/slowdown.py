@@ -75,14 +75,15 @@ def find(record: Record) -> Iterator[Finding]:
         step=slower.step,
         attempt=attempt,
         summary=f"from step {slower.step} on, the step has grown from {number(before)} ms to"
-        f" {number(after)} ms. The time goes to {line or _NAMES[part]}{where}.",
+        f" {number(after)} ms. The extra time goes to {line or _NAMES[part]}{where}.",
         evidence=[
             f"In a step, {_NAMES[part]} took {number(ms_a_step(was, part))} ms in steps"
             f" {_span(slower.early)}, and {number(ms_a_step(now, part))} ms in steps"
             f" {_span(slower.late)}.",
-            f"That has cost {duration(slower.lost_ms / 1000)}.",
+            f"The slowdown has cost {duration(slower.lost_ms / 1000)}.",
         ],
-        advice="See what grows or changed there. `distlog perf` shows the split over time.",
+        advice="Look for something that grows, or that changed at that step. `distlog perf` shows"
+        " the split over time.",
     )
 
 
@@ -244,7 +245,7 @@ _NAMES |= {part: PARTS[part] for part in (COMMUNICATION, COMPUTE)}
 
 def _compared(record: Record) -> str:
     steps = count(stretches.steady_steps(record, record.manifest.attempts[-1].number), "step")
-    return f"the job's own work took little longer at the end than early on, over {steps}"
+    return f"the job's own work was not much slower at the end than at the start, over {steps}"
 
 
 CHECK = Check(Stage.SLOWDOWN, find, {"slowdown": Scope((facts.step_times,), _compared)})

@@ -28,7 +28,7 @@ def with_gpu_cause(finding: Finding, record: Record) -> Finding:
         0,
         f"GPU {worst.gpu} ran at {worst.slowed_clock_mhz:,.0f} MHz, and the others at"
         f" {usual_mhz:,.0f} MHz, in {worst.slowed_share:.0%} of {count(worst.samples, 'sample')}."
-        f" Its driver gave as the reason: {listing(worst.slowed_by)}.",
+        f" The driver gives this reason: {listing(worst.slowed_by)}.",
     )
     finding.advice = (
         f"Exclude {listing(hosts) or 'that host'}, or have its cooling and power limit checked."

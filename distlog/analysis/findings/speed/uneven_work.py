@@ -33,9 +33,10 @@ _WORTH_A_NOTE = _Loss(share=0.2, step_ms=1, total_ms=10_000)  # for waits for a 
 _LEAST_STEPS = 6  # that were timed on all ranks, and that had a pause
 # The other causes have findings of their own, or are unknown.
 _ADVICE = {
-    COLLECTING: "Make all ranks collect in the same step: call gc.disable(), and gc.collect() every"
-    " few hundred steps. gc.freeze() after the set-up makes each collection shorter.",
-    INPUTS: "Give the ranks alike work in each step: batch samples of like length together, or"
+    COLLECTING: "Make all ranks collect garbage in the same step: call gc.disable(), and"
+    " gc.collect() every few hundred steps. gc.freeze() after the set-up makes each collection"
+    " shorter.",
+    INPUTS: "Give the ranks equal work in each step: batch samples of similar length together, or"
     " pack sequences so that the sum of their squared lengths is even.",
     STAGE: "Move layers from that stage to the lighter ones. The last stage also computes the"
     " output layer and the loss, so it needs fewer layers.",
@@ -85,17 +86,17 @@ def _finding(record: Record, lost: LostTime, cause: Cause) -> Finding:
     others = [one for one in lost.causes if one is not cause][:3]
     evidence = [
         _evidence(lost, cause),
-        f"That has cost {span(cause.lost_ms * lost.steps)} in {count(lost.steps, 'step')}.",
+        f"The waits have cost {span(cause.lost_ms * lost.steps)} in {count(lost.steps, 'step')}.",
     ]
     if others:
         shares = (f"{lost_time.NAMES[one.cause]} {one.share_of_step:.0%}" for one in others)
-        evidence.append(f"Also lost: {'; '.join(shares)}.")
+        evidence.append(f"Other lost time: {'; '.join(shares)}.")
     return Finding(
         code="uneven_work",
         severity=WARNING,
         ranks=[] if is_in_turn else cause.ranks,
         attempt=attempt,
-        summary=f"the steps wait for {reason}. That costs {cause.share_of_step:.0%} of the"
+        summary=f"the steps wait for {reason}. This wait costs {cause.share_of_step:.0%} of the"
         f" {span(lost.step_ms)} step, which would take {span(cause.step_without_ms)} without it.",
         evidence=evidence,
         advice=_ADVICE[cause.cause],
@@ -106,13 +107,13 @@ def _evidence(lost: LostTime, cause: Cause) -> str:
     first, steps = lost.timed[0], count(len(lost.timed), "timed step")
     if cause.cause == STAGE:
         return (
-            f"In {steps}, that stage worked {span(cause.lost_ms)} a step longer than the mean"
-            " stage, waits not counted."
+            f"In {steps}, that stage worked {span(cause.lost_ms)} a step longer than the average"
+            " stage, not counting waits."
         )
     if cause.cause != INPUTS:
         return (
-            f"The mean rank spends {span(lost.pauses[cause.cause].mean_ms)} of a step on it, but"
-            " waits while the others do."
+            f"On average a rank pauses for only {span(lost.pauses[cause.cause].mean_ms)} of a step,"
+            " but it also waits while the other ranks pause."
         )
     if first.size_correlation is not None:
         return (
@@ -121,8 +122,8 @@ def _evidence(lost: LostTime, cause: Cause) -> str:
         )
     return (
         f"In {steps}, a rank's forward and backward passes grew together (correlation"
-        f" {first.passes_correlation:.2f}), and for one step alone. So the work depends on what is"
-        " in the batch, as with packed sequences of uneven length."
+        f" {first.passes_correlation:.2f}), each time for a single step. So the work depends on"
+        " what is in the batch, as with packed sequences of uneven length."
     )
 
 
@@ -141,7 +142,10 @@ def _work_of_all_ranks(record: Record) -> facts.Lack | None:
 def _compared(record: Record) -> str:
     lost = record.derived(lost_time.of_last_attempt)
     steps = count(len(lost.timed) if lost else 0, "timed step")
-    return f"little was lost to a heavier stage, longer inputs or pauses in turn, in {steps}"
+    return (
+        "little time was lost to a heavier pipeline stage, longer inputs or ranks that pause in"
+        f" turn, in {steps}"
+    )
 
 
 CHECK = Check(

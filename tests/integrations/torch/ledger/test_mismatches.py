@@ -180,9 +180,9 @@ def reordered(net):
     ("change", "words"),
     [
         (extra_layer, "extra.weight: only here"),
-        (wider_head, "head.weight: float32 [2, 16] in place of float32 [1, 16]"),
+        (wider_head, "head.weight: float32 [2, 16] instead of float32 [1, 16]"),
         (lambda net: net.head.requires_grad_(False), "head.bias: frozen"),
-        (reordered, "head.weight: stands in the place of body.0.weight"),
+        (reordered, "head.weight: has the position of body.0.weight"),
     ],
 )
 def test_a_replica_with_other_parameters_is_named(backend, change, words):
