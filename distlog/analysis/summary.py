@@ -74,7 +74,7 @@ def summarise(record: Record) -> Summary:
         events=manifest.events,
         dropped_events=sum(writer.dropped for writer in manifest.writers),
         steps=1 + max((step for step in reached if step is not None), default=-1),
-        models=list(dict.fromkeys(_model_text(event.data) for event in record.typed(Model))),
+        models=list(dict.fromkeys(event.data.text for event in record.typed(Model))),
         layout=axes.of_last_attempt(record).sizes or None,
         parameters=axes.of_last_attempt(record).parameters,
         pipelines=_distinct(
@@ -85,10 +85,6 @@ def summarise(record: Record) -> Summary:
         integrations=record.derived(integrations),
         hot_core=hot_core(record),
     )
-
-
-def _model_text(model: Model) -> str:
-    return f"{model.name} in {model.wrapper}" if model.wrapper else model.name
 
 
 def _distinct(items: Any) -> list[dict[str, Any]]:

@@ -48,14 +48,14 @@ def command(
         for answer in answers:
             _print_why(answer, label[answer.module, answer.table])
     else:
-        print_plan(sourced, everything)
+        _print_plan(sourced, everything)
         plans = record.derived(all_plans)
         if len(plans) > 1:
             shown = next(i for i, other in enumerate(plans) if other is sourced)
             terminal.say(f"This is plan {shown} of 0-{len(plans) - 1}; --index picks another.")
 
 
-def print_plan(sourced: SourcedPlan, everything: bool) -> None:
+def _print_plan(sourced: SourcedPlan, everything: bool) -> None:
     plan = whole_model.with_unsharded(sourced)
     how = f"applied by {plan.applied_by}" if plan.applied_by else "planned, not applied"
     title = f"{count(len(plan.tables), 'table')} on {count(plan.world_size, plan.device + ' rank')}"
@@ -65,7 +65,7 @@ def print_plan(sourced: SourcedPlan, everything: bool) -> None:
         terminal.say(plan.error.splitlines()[0].strip() + " `distlog doctor` says more.")
         return
     click.echo()
-    print_tables(plan, None if everything else _SHOWN_TABLES)
+    _print_tables(plan, None if everything else _SHOWN_TABLES)
     click.echo()
     _print_ranks(plan, None if everything else SHOWN_RANKS)
     print_times(sourced.plan, everything)
@@ -118,7 +118,7 @@ def _measured(plan: Plan) -> list[tuple[str, str]]:
     ]
 
 
-def print_tables(plan: Plan, most: int | None) -> None:
+def _print_tables(plan: Plan, most: int | None) -> None:
     def weight(table: Table) -> float:
         return total(table.shards, "estimated_bytes") or table.rows * table.dim
 

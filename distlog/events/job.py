@@ -90,7 +90,11 @@ class ProcessGroup(Payload, kw_only=True):
 class Model(Payload, kw_only=True):
     kind: ClassVar[str] = "torch.model"
     name: str
-    wrapper: str
+    wrapper: str  # empty if it has none
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} in {self.wrapper}" if self.wrapper else self.name
 
 
 class Steps(Payload, kw_only=True):

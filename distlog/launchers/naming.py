@@ -12,7 +12,7 @@ from distlog.store import layout
 from distlog.store.layout import Identity
 
 
-def script_name(command: list[str]) -> str:
+def _script_name(command: list[str]) -> str:
     """Returns 'train' for `python train.py` and for `python -m pkg.train`."""
     words = [word for word in command if word not in ("-u", "-m")]
     if len(words) > 1 and Path(words[0]).name.startswith("python"):
@@ -22,7 +22,7 @@ def script_name(command: list[str]) -> str:
 
 
 def new_identity(settings: Settings, command: list[str]) -> Identity:
-    name = settings.name or script_name(command)
+    name = settings.name or _script_name(command)
     return Identity.new(name.encode(errors="replace").decode())
 
 

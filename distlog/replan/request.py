@@ -52,7 +52,7 @@ class Changes(NamedTuple):
         return self.keeps_tables and not any(machine)
 
 
-def recorded_call(sourced: SourcedPlan) -> PlannerCall:
+def _recorded_call(sourced: SourcedPlan) -> PlannerCall:
     """Returns the recorded call. A hand-built plan gets the call that TorchRec's defaults make."""
     if sourced.call and sourced.call.topology:
         return sourced.call
@@ -76,7 +76,7 @@ def recorded_call(sourced: SourcedPlan) -> PlannerCall:
 
 
 def wanted_call(sourced: SourcedPlan, changes: Changes) -> PlannerCall:
-    before = recorded_call(sourced)
+    before = _recorded_call(sourced)
     call = copy.deepcopy(before)
     if changes.observed:
         _observe(call, sourced)

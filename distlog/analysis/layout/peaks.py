@@ -28,7 +28,7 @@ class Peak(NamedTuple):
     teraflops: int
 
 
-def of_name(name: str) -> Peak | None:
+def _of_name(name: str) -> Peak | None:
     if "MIG" in name:  # a slice of a GPU
         return None
     found = (peak for pattern, peak in _TERAFLOPS.items() if re.search(rf"\b{pattern}\b", name))
@@ -38,4 +38,4 @@ def of_name(name: str) -> Peak | None:
 def of_gpus(record: Record, attempt: int) -> Peak | None:
     """Returns None unless all the job's GPUs are of one kind."""
     names = {event.data.name or "" for event in record.typed(Gpu, attempt)}
-    return of_name(names.pop()) if len(names) == 1 else None
+    return _of_name(names.pop()) if len(names) == 1 else None

@@ -51,7 +51,7 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
     heavy = [s for s in splits(sourced, plan, 1.0) if s.table.sharding_type not in ROW_WISE]
     allowed = [split for split in heavy if not split.forbidden_by]
     halves = [s for s in splits(sourced, plan, 0.5) if s.table.sharding_type not in ROW_WISE]
-    uneven = list(filter(is_uneven, plan.tables))
+    uneven = list(filter(_is_uneven, plan.tables))
     for cut, evened, is_reshaping in (
         ([], [], False),
         ([split for split in allowed if split.is_an_option], [], False),
@@ -76,7 +76,7 @@ def gain_ms(plan: Plan, skew: Skew) -> float:
     return max(max(times[rank] for rank in skew.busiest) - possible_ms, 0)
 
 
-def is_uneven(table: Table) -> bool:
+def _is_uneven(table: Table) -> bool:
     spread = imbalance([shard.lookups for shard in table.shards]) or 1
     return table.sharding_type in ROW_WISE and spread >= CLEARLY
 

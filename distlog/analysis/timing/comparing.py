@@ -131,9 +131,7 @@ def _setup(record: Record) -> dict[str, Any]:
         and {k: v for k, v in node.versions.items() if k not in record.manifest.versions},
         "environment": {k: v for k, v in variables.items() if k not in _OWN_TO_A_RUN},
         "code": node and node.digests,
-        "model": ", ".join(
-            sorted({f"{e.data.name} in {e.data.wrapper}" for e in record.typed(Model)})
-        ),
+        "model": ", ".join(sorted({event.data.text for event in record.typed(Model)})),
         "optimizer": optimizers or None,
     }
 

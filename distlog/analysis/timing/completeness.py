@@ -39,7 +39,7 @@ class SavedStep(NamedTuple):
         """Whether the `usable` ones of its saves hold all of the weights."""
         usable = list(usable)
         needed = {part for part in self._parts() if part.has_weights}
-        return bool(needed) and needed <= set(map(part_of, usable)) and _has_all_shards(usable)
+        return bool(needed) and needed <= set(map(_part_of, usable)) and _has_all_shards(usable)
 
     @property
     def finished(self) -> list[Transfer]:
@@ -47,7 +47,9 @@ class SavedStep(NamedTuple):
 
     @property
     def was_completed(self) -> bool:
-        return self.has_weights(self.finished) and self._parts() <= set(map(part_of, self.finished))
+        return self.has_weights(self.finished) and self._parts() <= set(
+            map(_part_of, self.finished)
+        )
 
     def names(self, saves: list[Transfer]) -> list[str]:
         """Returns what a user would load: the weights' files, or the folders that they are in."""
@@ -57,10 +59,10 @@ class SavedStep(NamedTuple):
         return list(dict.fromkeys(folders.get(save.path, save.path) for save in named))
 
     def _parts(self) -> set[SavedPart]:
-        return set(map(part_of, self.saves)) | self.missing
+        return set(map(_part_of, self.saves)) | self.missing
 
 
-def part_of(save: Transfer) -> SavedPart:
+def _part_of(save: Transfer) -> SavedPart:
     identity = save.keys_digest or _NUMBER.sub("#", os.path.basename(save.path))
     return SavedPart(save.rank, save.may_hold_weights, identity)
 
@@ -86,7 +88,7 @@ def saved_steps(record: Record, attempt: int) -> list[SavedStep]:
             ended_here = {rank for rank, last in last_steps.items() if last <= (step or 0)}
             expected = _usual_parts(saves, found) if ended_here else set()
             missing = {part for part in expected if part.rank in ended_here}
-            found.append(SavedStep(step, saves, missing - set(map(part_of, saves)), shared))
+            found.append(SavedStep(step, saves, missing - set(map(_part_of, saves)), shared))
     return found
 
 
@@ -116,7 +118,7 @@ def _usual_parts(saves: list[Transfer], earlier: list[SavedStep]) -> set[SavedPa
     wanted, alike = patterns(saves), list[set[SavedPart]]()
     for saved in reversed(earlier):
         if wanted & patterns(saved.saves):
-            alike.append(set(map(part_of, saved.saves)))
+            alike.append(set(map(_part_of, saved.saves)))
         if len(alike) == _COMPARED_CHECKPOINTS:
             break
     return set.intersection(*alike) if alike else set()

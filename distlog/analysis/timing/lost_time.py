@@ -88,6 +88,11 @@ def _no_blame() -> Blame:
     return collections.defaultdict(lambda: collections.defaultdict(float))
 
 
+def count_alike(fewest_steps: int, most_steps: int) -> bool:
+    """With uneven accumulation, one step's number means another moment on each rank."""
+    return fewest_steps >= _ALIKE_STEPS * most_steps
+
+
 def of_last_attempt(record: Record) -> LostTime | None:
     return of_attempt(record, record.manifest.attempts[-1].number)
 
@@ -96,8 +101,7 @@ def of_attempt(record: Record, attempt: int) -> LostTime | None:
     """Returns None if the attempt made no step after its first."""
     if not (job := _job(record, attempt)):
         return None
-    # With uneven accumulation, one step's number means another moment on each rank.
-    is_in_step = job.fewest_steps >= _ALIKE_STEPS * job.steps
+    is_in_step = count_alike(job.fewest_steps, job.steps)
     timed = evening.evened_steps(record, attempt, job.steps) if is_in_step else []
     unpaused_ms = _mean(timed, lambda one: one.step_ms - one.lost_ms(PAUSES))
     paused, pauses = _pauses(record, attempt, job, unpaused_ms)

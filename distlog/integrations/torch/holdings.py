@@ -8,6 +8,8 @@ from typing import Any
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.torch_versions import fsdp_parameter_groups
 
+_WRAPPERS = ("DistributedModelParallel", "DistributedDataParallel", "FullyShardedDataParallel")
+
 # By each wrapped module: the ranks that hold replicas, and the ids of those weights by name.
 # A weak reference to a weight itself would make `swap_tensors` refuse it.
 _replicated: weakref.WeakKeyDictionary[Any, tuple[list[int], dict[str, int]]]
@@ -17,6 +19,17 @@ _replicated = weakref.WeakKeyDictionary()
 def is_a(value: Any, class_name: str) -> bool:
     """Goes by the class's name, since its library need not be imported."""
     return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+def unwrapped(module: Any) -> Any:
+    """Returns the user's module inside any wrappers for data or model parallelism."""
+    while any(is_a(module, wrapper) for wrapper in _WRAPPERS):
+        module = module.module
+    return module
+
+
+def uncompiled(module: Any) -> Any:
+    return module._orig_mod if is_a(module, "OptimizedModule") else module
 
 
 def ranks_of(group: Any) -> list[int]:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from distlog.events.modes import EvalMode
-from distlog.integrations.torch import optimizers, root_model
+from distlog.integrations.torch import holdings, optimizers, root_model
 from distlog.integrations.torch.tensors import leaves
 from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
@@ -36,7 +36,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
             # A script that turns some layers back on has chosen its modes.
             is_chosen = any(module.training for module in model.modules())
             if not is_chosen and (layers := _layers_with_modes(model)):
-                name = type(getattr(model, "_orig_mod", model)).__name__
+                name = type(holdings.uncompiled(model)).__name__
                 active().observe(EvalMode(model=name, layers=layers))
 
 

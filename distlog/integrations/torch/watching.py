@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from distlog.events.tensors import Watching
-from distlog.integrations.torch import module_calls, readback
+from distlog.integrations.torch import holdings, module_calls, readback
 from distlog.integrations.torch.tensors import outputs
 from distlog.recording import recorder
 from distlog.recording.guard import guarded
@@ -17,7 +17,7 @@ from distlog.settings import parse_list
 
 ROOT_NAME = "(model)"
 _CALLS_A_STEP = 4
-_WRAPPERS = ("DistributedModelParallel", "DistributedDataParallel", "FullyShardedDataParallel")
+
 _watchers: weakref.WeakKeyDictionary[Any, "_Watcher"] = weakref.WeakKeyDictionary()
 _requests: weakref.WeakKeyDictionary[Any, list[tuple[Sequence[str], int | None]]]
 _requests = weakref.WeakKeyDictionary()
@@ -56,10 +56,8 @@ def follow(model: Any) -> None:
 
 def _modules(module: Any, path: str, compiled: bool) -> Iterator[tuple[str, Any, bool]]:
     """By the paths that the user's model has, whatever wraps it or its parts."""
+    module = holdings.unwrapped(module)
     classes = {cls.__name__ for cls in type(module).__mro__}
-    if classes.intersection(_WRAPPERS):
-        yield from _modules(module.module, path, compiled)
-        return
     opaque = "ScriptModule" in classes
     yield path, module, compiled or opaque
     if "ShardedModule" in classes:  # its children only hold weights, and are never called

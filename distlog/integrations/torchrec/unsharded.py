@@ -11,7 +11,6 @@ from distlog.recording.guard import guarded
 from distlog.recording.recorder import active
 
 _DTYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}  # TorchRec's names
-_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "DistributedModelParallel")
 
 
 @guarded
@@ -21,8 +20,7 @@ def record(model: Any, call: int) -> None:
 
 
 def _tables(module: Any, path: str, seen: set[int]) -> Iterator[UnshardedTable]:
-    while any(holdings.is_a(module, wrapper) for wrapper in _WRAPPERS):
-        module = module.module
+    module = holdings.unwrapped(module)
     if id(module) in seen or holdings.is_a(module, "ShardedModule"):
         return
     seen.add(id(module))

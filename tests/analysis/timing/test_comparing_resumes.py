@@ -6,6 +6,7 @@ from made_up import MadeUp
 from made_up_metrics import with_metric
 from made_up_resumes import add_load
 
+from distlog.events.job import Model
 from distlog.events.learning import Optimizer
 from distlog.events.metrics import RATE
 
@@ -36,3 +37,9 @@ def test_the_position_of_a_schedule_is_no_setting(before, after, varies, changed
     b = add_load(MadeUp(), 40).add(Optimizer(name="SGD", settings=after), 40)
     setup = cli_json("diff", a.load().path, b.load().path)["setup"]
     assert [(one["before"], one["after"]) for one in setup if "lr" in one["name"]] == changed
+
+
+def test_a_model_with_no_wrapper_is_named_alone():
+    a, b = (MadeUp().add(Model(name="Net", wrapper=name)).load() for name in ("", "fully_shard"))
+    [change] = cli_json("diff", a.path, b.path)["setup"]
+    assert (change["before"], change["after"]) == ("Net", "Net in fully_shard")

@@ -14,7 +14,7 @@ from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.findings.speed import busy_host
 from distlog.analysis.findings.speed.throttling import with_gpu_cause
 from distlog.analysis.record import Record
-from distlog.analysis.timing import stretches, waits
+from distlog.analysis.timing import lost_time, stretches, waits
 from distlog.analysis.timing.times import TIMES
 from distlog.analysis.wording import count, number
 from distlog.events.collectives import COLLECTIVES
@@ -31,7 +31,6 @@ _MIN_SIGMAS = 4  # by which a share of looks must differ, to be no chance
 _RECENT_LOOKS = 400  # the fewest that stand for the last part of a run
 # The kernel does not say whether a peer waited for its CPU while it worked or while it waited.
 _CPU_WAIT_IN_WORK = 0.5
-_ALIKE_STEPS = 0.8  # with fewer of the furthest rank's steps, a rank counts in another way
 
 
 class _Looks(NamedTuple):
@@ -74,8 +73,7 @@ def find(record: Record) -> Iterator[Finding]:
     ended = record.derived(endings.by_attempt)[-1].ranks.values()
     reached = [ending.state.step or 0 for ending in ended if ending.state]
     late: list[_Late] = []
-    # With uneven accumulation, one step's number means another moment on each rank.
-    if min(reached, default=0) >= _ALIKE_STEPS * max(reached, default=0):
+    if lost_time.count_alike(min(reached, default=0), max(reached, default=0)):
         paused = {step for one in times.values() for step in one.paused_steps}
         clocks, least = _clocks(enqueues), (_MIN_LOST_MS, _MIN_GAP)
         late = _by_times(waits.delays(record, attempt.number, clocks, groups, paused, *least))
