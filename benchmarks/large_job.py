@@ -63,7 +63,7 @@ class Template:
             [self._cue(line, _identity(line) in alike) for line in sorted(real, key=_seq)]
             for real in (lines[0], lines[1])
         ]
-        states = progress.of_run(run, ring.calls_to_read(ranks))
+        states = progress.in_folders(layout.folders(run), ring.calls_to_read(ranks))
         self._states = {writer.rank: state for writer, state in states.items()}
         for state in self._states.values():  # or all ranks would expect more than they send
             entries = state.ledger.entries

@@ -3,7 +3,6 @@
 Rare events are read with `typed`, which keeps them. A series is read with `select` or `by_rank`.
 """
 
-import contextlib
 import os
 import socket
 import tempfile
@@ -25,10 +24,12 @@ from distlog.merge.derived import DerivedFiles, file_state
 from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
-from distlog.merge.merged import ensure_merged, merge_excerpt
+from distlog.merge.merged import as_they_stand, ensure_merged, read_excerpt
 from distlog.merge.rows import Event, Rows, Typed
+from distlog.merge.spools import Spools
 from distlog.merge.tables import Table, build
-from distlog.store import layout, memory_samples, progress, ring, staging
+from distlog.merge.unmerged import Unmerged
+from distlog.store import memory_samples, progress, ring, staging
 from distlog.store.layout import Writer
 
 P = TypeVar("P", bound=Payload)
@@ -67,26 +68,39 @@ class Record:
     ) -> None:
         """Many records may share a `db`, which takes longer to start than a small run to read."""
         self.path = path
-        with contextlib.ExitStack() as stack:
-            if extent is not Extent.WHOLE:
-                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="distlog-"))
-                self.manifest, self.parquet = merge_excerpt(path, extent, Path(scratch))
-            else:
-                self.manifest, self.parquet = ensure_merged(path, on_progress, force)
-            self.rows = Rows(db or connect(_MEMORY_MB, _spill_folder()), self.parquet)
-        self.files = {
-            n: f"{folder}/{n}" for folder in layout.folders(path) for n in layout.names_in(folder)
-        }
-        calls = ring.calls_to_read(self.manifest.most_ranks)
-        self.states = progress.of_run(path, calls)  # of the ranks that wrote here
-        self.memory_samples = memory_samples.of_run(path)
-        self.unfinished_copies = staging.unfinished_copies(path)
-        self.is_running = self._has_live_ranks()
+        self.db = cache(lambda: db or connect(_MEMORY_MB, _spill_folder()))
         self._derived: dict[Any, Any] = {}
-        self._is_small = self.rows.file.stat().st_size < _SMALL_BYTES
-        self._kept = DerivedFiles()
-        if keeps_derived and not self._is_small:
-            self._kept = DerivedFiles(self.parquet.parent, file_state(self.rows.file))
+        self._kept, self._is_small = DerivedFiles(), False
+        self._events: Rows | Unmerged
+        if extent is Extent.WHOLE:
+            self._spools = as_they_stand(path)
+            self.manifest, self.parquet = ensure_merged(self._spools, on_progress, force)
+            self._events = rows = Rows(self.db(), self.parquet)
+            self._is_small = rows.file.stat().st_size < _SMALL_BYTES
+            if keeps_derived and not self._is_small:
+                self._kept = DerivedFiles(self.parquet.parent, file_state(rows.file))
+        else:
+            self._spools = Spools(path)
+            self.manifest, self._events = read_excerpt(self._spools, extent, self.db)
+        folders, calls = self._spools.own_folders, ring.calls_to_read(self.manifest.most_ranks)
+        self.states = progress.in_folders(folders, calls)  # of the ranks that wrote here
+        self.memory_samples = memory_samples.in_folders(folders)
+        self.unfinished_copies = staging.notes_in(folders)
+        self.is_running = self._has_live_ranks()
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """Returns the path of each file in the folders of spools, by its name."""
+        folders = ((str(folder), names) for folder, names in self._spools.names.items())
+        return {name: f"{folder}/{name}" for folder, names in folders for name in names}
+
+    @property
+    def rows(self) -> Rows:
+        return self.rows_of("*")
+
+    def rows_of(self, *kinds: str) -> Rows:
+        """Returns rows among which are all of these kinds. An excerpt merges only those."""
+        return self._events.rows(kinds) if isinstance(self._events, Unmerged) else self._events
 
     def derived(self, compute: Callable[["Record"], T]) -> T:
         """Returns `compute(self)`, which is worked out once."""
@@ -107,7 +121,7 @@ class Record:
             wanted = {k.kind: k for k in unread} | wanted
         found: dict[type, list[Typed[Payload]]] = {one: [] for one in wanted.values()}
         if present := [one for name, one in wanted.items() if name in self.kinds]:
-            for event in self.rows.typed(*present):
+            for event in self._events.typed(*present):
                 found[type(event.data)].append(event)
         self._derived |= found
 
@@ -119,18 +133,19 @@ class Record:
     def table(self, table: Table) -> Rows | None:
         """Builds the table at its first use. It is None if the run has nothing for it."""
         if table not in self._derived:
-            rows = next(filter(None, map(self._rows_with, table.kinds)), None)
+            rows = self._rows_with(*table.kinds)
             self._derived[table] = rows and build(table, rows, table.unwritten(self), self._kept)
         return self._derived[table]
 
-    def _rows_with(self, kind: type[Payload]) -> Rows | None:
-        if kind is TimeWindow and self._times is not self.rows:
-            return self._times
-        return self.rows if kind.kind in self.kinds else None
+    def _rows_with(self, *kinds: type[Payload]) -> Rows | None:
+        if kinds == (TimeWindow,) and upgrade.has_older_times(self.manifest.format):
+            return self._upgraded_times
+        names = [kind.kind for kind in kinds]
+        return self.rows_of(*names) if self.kinds.intersection(names) else None
 
     @cached_property
-    def _times(self) -> Rows:
-        return upgrade.times(self.manifest.format, self.rows)
+    def _upgraded_times(self) -> Rows:
+        return upgrade.times(self.rows)
 
     def select(self, table: Table, query: str) -> Iterator[Any]:
         """Runs a query of one table, in which the column `place` numbers the rows."""
@@ -156,6 +171,8 @@ class Record:
 
     @cached_property
     def kinds(self) -> set[str]:
+        if isinstance(self._events, Unmerged):
+            return self._events.kinds
         query = f"SELECT DISTINCT kind FROM {self.rows.source}"
         return {kind for (kind,) in self.rows.fetch(query)}
 
@@ -188,7 +205,8 @@ class Record:
         where: str = "true",
     ) -> Iterator[Event]:
         """A kind may end in `*`. One rank's events come in that rank's order, with its times."""
-        conditions, wanted = [where], sorted(ranks)
+        conditions, wanted, kinds = [where], sorted(ranks), list(kinds)
+        rows = self.rows_of(*kinds) if kinds else self.rows
         if patterns := [f"kind = {literal(k)} OR kind GLOB {literal(k)}" for k in kinds]:
             conditions.append(" OR ".join(patterns))
         if wanted:
@@ -199,10 +217,10 @@ class Record:
             conditions.append(f"attempt = {int(attempt)}")
         condition = " AND ".join(f"({part})" for part in conditions)
         if len(wanted) != 1:
-            return self.rows.events(condition)
+            return rows.events(condition)
         at = f"list_position(ranks, {wanted[0]})"
         of_rank = f"""(SELECT * REPLACE (us + delays_us[{at}] AS us), writers[{at}] AS writer,
-            seqs[{at}] AS seq FROM {self.rows.source} WHERE {condition})"""
+            seqs[{at}] AS seq FROM {rows.source} WHERE {condition})"""
         # A clock can be set back, and a writer's order is its sequence numbers'.
         order = "ORDER BY attempt, max(us) OVER (PARTITION BY writer ORDER BY seq), writer, seq"
-        return self.rows.events(tail=order, source=of_rank)
+        return rows.events(tail=order, source=of_rank)

@@ -17,6 +17,8 @@ _UNPLACED = -1  # the rank of a shard for which the planner found none
 def check(event: Payload) -> None:
     """Raises ValueError for a value by which a reader would size its work, or divide."""
     match event:
+        case Group() | Replica():  # first, since a large job has most of these
+            rank_spans(event.ranks)
         case Steps(count=count) if count < 1:
             raise ValueError(f"it is of {count} steps")
         case TimeWindow(steps=steps, spent_ms=spent_ms):
@@ -28,8 +30,6 @@ def check(event: Payload) -> None:
             _check_ranks(rank)
         case Node(ranks=ranks) | Clock(ranks=ranks):
             _check_ranks(*ranks)
-        case Group(ranks=text) | Replica(ranks=text):
-            rank_spans(text)
         case Batch(replicas=text) if text:
             rank_spans(text)
         case CheckedWeights(groups=groups):

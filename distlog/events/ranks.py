@@ -12,6 +12,7 @@ MAX_RANK = 1 << 18
 _QUOTED_CHARACTERS = 60
 _PLAIN_CHARACTERS = 60  # a set that is no longer than this as ranges is stored as users read it
 _PART = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?((?:/\d{1,18}x\d{1,18})*)")
+_TIGHT = re.compile(r"[\d/x-]+(?:,[\d/x-]+)*")
 _Block = tuple[int, int, str]  # the first rank, the length of its range, and its strides as text
 
 
@@ -72,25 +73,35 @@ def _text(blocks: list[_Block]) -> str:
 @functools.lru_cache(256)
 def rank_spans(text: str) -> tuple[tuple[int, int], ...]:
     """Returns the first and last rank of each range, in order, or raises ValueError."""
-    no_set = f"{text[:_QUOTED_CHARACTERS]!r} is not a set of ranks such as 0-3,8"
     spans: list[tuple[int, int]] = []
-    tight = "-".join(piece.strip() for piece in text.strip(" ,[]").split("-"))
-    for part in re.split(r"[,\s]+", tight):
-        match = _PART.fullmatch(part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(no_set)
-        block = [(int(match[1]), int(match[2] or match[1]))]
-        _check_rank(block[0][1])
+    for part in _parts(text):
+        if not (match := _PART.fullmatch(part)):
+            raise _no_set(text)
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise _no_set(text)
+        _check_rank(last)
+        block = [(first, last)]
         for repeat in match[3].split("/")[1:]:
             stride, times = map(int, repeat.split("x"))
             overlaps = stride <= block[-1][1] - block[0][0]
             if overlaps or times < 2 or len(spans) > MAX_RANK:
-                raise ValueError(no_set)
+                raise _no_set(text)
             _check_rank(block[-1][1] + stride * (times - 1))
             shifts = range(0, stride * times, stride)
             block = [(first + shift, last + shift) for shift in shifts for first, last in block]
         spans += block
     return tuple(sorted(spans))
+
+
+def _parts(text: str) -> list[str]:
+    if _TIGHT.fullmatch(text):  # as in events, of which there may be millions
+        return text.split(",")
+    return re.split(r"[,\s]+", "-".join(piece.strip() for piece in text.strip(" ,[]").split("-")))
+
+
+def _no_set(text: str) -> ValueError:
+    return ValueError(f"{text[:_QUOTED_CHARACTERS]!r} is not a set of ranks such as 0-3,8")
 
 
 def _check_rank(rank: int) -> None:

@@ -18,6 +18,7 @@ from distlog.events.job import (
 from distlog.merge import upgrade
 from distlog.merge.manifest import Attempt, Manifest
 from distlog.merge.rows import Rows, Typed
+from distlog.merge.unmerged import Unmerged
 
 
 class _BareExit(Exit, kw_only=True):
@@ -26,7 +27,7 @@ class _BareExit(Exit, kw_only=True):
     state: msgspec.Raw = msgspec.Raw()  # type: ignore[assignment]
 
 
-def describe(manifest: Manifest, rows: Rows, sizes: dict[str, int]) -> None:
+def describe(manifest: Manifest, rows: Rows | Unmerged, sizes: dict[str, int]) -> None:
     """Fills in the manifest's attempts, command and versions. `sizes` is by segment name."""
     by_attempt: dict[int, list[Typed[Any]]] = {writer.attempt: [] for writer in manifest.writers}
     for event in rows.typed(

@@ -1,18 +1,23 @@
-"""Chooses the part of a run that is merged when a reader cannot wait for the whole."""
+"""Reads a part of a run straight from its spools, for a reader that cannot wait for the merge."""
 
 import collections
-import contextlib
 import enum
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.events.timing import MemorySeries, TimeWindow
-from distlog.store.layout import BULK, DETAIL, ESSENTIAL, SERIES, Segment
+from distlog.merge.spools import Spools, has_possible_rank
+from distlog.store.layout import BULK, DETAIL, ESSENTIAL, SERIES, Segment, Writer
+from distlog.store.reader import read_blocks
 
 _SHORTEST_END_BYTES = 4 << 10
 # `top` needs each rank's last times and memory, even where other lines fill its end.
-_LATEST = [f'"kind":"{kind.kind}"'.encode() for kind in (TimeWindow, MemorySeries)]
+_SERIES_KINDS = tuple(f':"{kind.kind}"'.encode() for kind in (TimeWindow, MemorySeries))
+_LATEST_EVENTS = 2
 _SEARCHED_BYTES = 16 << 10
+# These series begin in the essential lane, and are most of it. Beyond this size, only their ends
+# are read there too.
+_ESSENTIAL_BYTES = 64 << 20
 
 
 class Extent(enum.Enum):
@@ -33,14 +38,36 @@ class _Room(NamedTuple):
 _ROOMS = {
     Extent.ENDS: _Room((SERIES, DETAIL, BULK), all_bytes=4 << 20, lane_bytes=256 << 10),
     Extent.RECENT: _Room((SERIES, DETAIL), all_bytes=64 << 20, lane_bytes=1 << 20),
+    Extent.ESSENTIAL: _Room((), all_bytes=0, lane_bytes=0),
 }
 
 
-def of(segments: list[Segment], extent: Extent, scratch: Path) -> list[Segment]:
-    chosen = [segment for segment in segments if segment.lane == ESSENTIAL]
-    if extent is Extent.ESSENTIAL:
-        return chosen
-    allowed, lanes = _ROOMS[extent], collections.defaultdict(list)
+# What stands before this in a line is its writer's own, and the rest may be equal on many ranks.
+KIND = b'"kind"'
+Line = tuple[bytes, bytes, bytes]  # cut at KIND
+
+
+def read(spools: Spools, extent: Extent) -> Iterator[tuple[Writer, list[Line]]]:
+    """Yields the lines of each segment that the extent covers."""
+    essential = [segment for segment in spools.segments if segment.lane == ESSENTIAL]
+    is_crowded = sum(segment.size for segment in essential) > _ESSENTIAL_BYTES
+    for segment in essential:
+        for block in read_blocks(segment.path):
+            lines = _lines(block)
+            if is_crowded and _SERIES_KINDS[0] in block:
+                rare = [line for line in lines if not line[2].startswith(_SERIES_KINDS)]
+                lines = rare + _latest(lines)
+            yield segment.writer, lines
+    for segment, size in _ends(spools.segments, _ROOMS[extent]):
+        yield segment.writer, _end_of(segment, size)
+    for name, content in spools.unfinished.items():
+        if (writer := Writer.of(name)) and has_possible_rank(writer):
+            yield writer, _lines(content)
+
+
+def _ends(segments: list[Segment], allowed: _Room) -> Iterator[tuple[Segment, int]]:
+    """Yields the latest segments of each rank's lanes, each with how much of it may be read."""
+    lanes = collections.defaultdict(list)
     for segment in segments:
         if segment.lane in allowed.lanes:
             writer = segment.writer
@@ -52,20 +79,24 @@ def of(segments: list[Segment], extent: Extent, scratch: Path) -> list[Segment]:
         for segment in sorted(lane, key=lambda s: (s.modified, s.number), reverse=True):
             if room <= 0:
                 break
-            with contextlib.suppress(FileNotFoundError):  # trimmed meanwhile
-                chosen.append(segment if segment.size <= room else _end_of(segment, room, scratch))
+            yield segment, room
             room -= max(segment.size, _SHORTEST_END_BYTES)
-    return chosen
 
 
-def _end_of(segment: Segment, size: int, scratch: Path) -> Segment:
-    with open(segment.path, "rb") as file:
-        start = file.seek(max(segment.size - size - _SEARCHED_BYTES, 0))
-        content = file.read(segment.size - start)
-    earlier, last = content[:-size], content[-size:]
-    rest_of_line, newline, last = last.partition(b"\n")
-    whole_lines = (earlier + rest_of_line + newline).splitlines(keepends=True)[bool(start) :]
-    latest = [line for mark in _LATEST for line in [x for x in whole_lines if mark in x][-2:]]
-    lines = b"".join(latest) + last
-    (copy := scratch / f"end-of-{segment.name}").write_bytes(lines)
-    return segment._replace(path=str(copy), size=len(lines))
+def _end_of(segment: Segment, size: int) -> list[Line]:
+    start = max(segment.size - size - _SEARCHED_BYTES, 0)
+    content = b"".join(read_blocks(segment.path, start))[: segment.size - start]
+    if segment.size <= size:
+        return _lines(content)
+    first = content.find(b"\n") + 1 if start else 0
+    last = content.find(b"\n", segment.size - size - start) + 1 or len(content)
+    return _latest(_lines(content[first:last])) + _lines(content[last:])
+
+
+def _lines(block: bytes) -> list[Line]:
+    return [line.partition(KIND) for line in block.split(b"\n") if line]
+
+
+def _latest(lines: list[Line]) -> list[Line]:
+    by_kind = ([line for line in lines if line[2].startswith(kind)] for kind in _SERIES_KINDS)
+    return [line for of_kind in by_kind for line in of_kind[-_LATEST_EVENTS:]]

@@ -1,6 +1,6 @@
 """Folds equal events of different ranks into one row, losing nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import duckdb
@@ -10,7 +10,7 @@ from distlog.events.codec import MAX_LINE_BYTES
 from distlog.merge import levels, outlines, packing
 from distlog.merge.database import Connection, connect, file_literal, literal
 from distlog.merge.manifest import WriterRecord
-from distlog.store.layout import RunError, Segment, Writer
+from distlog.store.layout import RunError, Writer
 
 _MEMORY_MB, _LARGE_MEMORY_MB = 440, 700
 _LARGE_BYTES, _SLOW_BYTES = 1 << 30, 100 << 20
@@ -19,26 +19,30 @@ OnProgress = Callable[[float], None]
 
 
 def fold(
-    segments: list[Segment],
+    lines: packing.Lines,
     large: Path | None,
     target: Path,
     scratch: Path,
     on_progress: OnProgress,
 ) -> list[WriterRecord]:
     """`large` is the file that says what each stub stands for."""
-    size = sum(segment.size for segment in segments)
-    writers = sorted({s.writer for s in segments}, key=lambda w: (w.attempt, _rank(w), w.name))
+    size, writers = lines.size, in_order(lines.writers)
     report = on_progress if size > _SLOW_BYTES else lambda done: None
     memory_mb = _LARGE_MEMORY_MB if size > _LARGE_BYTES else _MEMORY_MB
     while True:
         try:
             with connect(memory_mb, scratch) as db:
-                _load(db, segments, writers, scratch, report)
+                _load(db, lines, writers, scratch, report)
                 return _fold(db, writers, large, target, report)
         except duckdb.OutOfMemoryException:
             # Hundreds of unequal, large events. More memory is better than no run.
             if (memory_mb := 2 * memory_mb) > psutil.virtual_memory().available >> 20:
                 raise RunError("this machine has too little memory to merge the run.") from None
+
+
+def in_order(writers: Iterable[Writer]) -> list[Writer]:
+    """Returns each writer once, in the order by which the rows and the manifest number them."""
+    return sorted(set(writers), key=lambda w: (w.attempt, _rank(w), w.name))
 
 
 def _rank(writer: Writer) -> int:
@@ -48,7 +52,7 @@ def _rank(writer: Writer) -> int:
 def _fold(
     db: Connection, writers: list[Writer], large: Path | None, target: Path, report: OnProgress
 ) -> list[WriterRecord]:
-    records = [WriterRecord(name=w.name, attempt=w.attempt, rank=w.rank) for w in writers]
+    records = [WriterRecord.of(writer) for writer in writers]
     counts = "SELECT writer, count(key), max(seq) FILTER (key IS NOT NULL), count(*) FROM lines"
     for writer, whole, last, lines in db.execute(f"{counts} GROUP BY 1").fetchall():
         records[writer].events, records[writer].damaged_lines = whole, lines - whole
@@ -68,7 +72,7 @@ def _read(path: Path, columns: str) -> str:
 
 def _load(
     db: Connection,
-    segments: list[Segment],
+    lines: packing.Lines,
     writers: list[Writer],
     scratch: Path,
     report: OnProgress,
@@ -81,7 +85,7 @@ def _load(
         line: 'STRUCT(seq BIGINT, us BIGINT, step BIGINT, kind VARCHAR, data JSON)'"""
     db.execute("SET preserve_insertion_order = false")
     report(0.02)
-    for number, (packed, done) in enumerate(packing.pack(segments, fields, scratch)):
+    for number, (packed, done) in enumerate(packing.pack(lines, fields, scratch)):
         db.execute(
             f"""{"INSERT INTO lines" if number else "CREATE TABLE lines AS"}
             SELECT writer, attempt, rank, seq, us, step, kind, data::VARCHAR AS data,

@@ -12,7 +12,7 @@ from distlog.events.ranks import MAX_RANK
 from distlog.merge import upgrade
 from distlog.store import layout
 from distlog.store.files import read_bounded
-from distlog.store.layout import Identity, RunError
+from distlog.store.layout import Identity, RunError, Writer
 from distlog.store.reader import DAMAGE
 
 _MAX_BYTES = 256 << 20  # room for one and a half million writers
@@ -29,6 +29,10 @@ class WriterRecord(msgspec.Struct, kw_only=True):
     dropped: _Count = 0  # sequence numbers with no readable line
     damaged_lines: _Count = 0
     trimmed: list[str] = []  # lanes; only where the byte budget explains all that was dropped
+
+    @classmethod
+    def of(cls, writer: Writer) -> "WriterRecord":
+        return cls(name=writer.name, attempt=writer.attempt, rank=writer.rank)
 
     @property
     def lost(self) -> int:

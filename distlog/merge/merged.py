@@ -2,107 +2,79 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
 import msgspec
 
 from distlog.events.job import Exit
-from distlog.events.ranks import MAX_RANK
-from distlog.merge import attempts, excerpt, job_log, upgrade
-from distlog.merge.database import connect
+from distlog.merge import attempts, job_log, large_events, upgrade
+from distlog.merge.database import Connection, connect
+from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress, fold
-from distlog.merge.large_events import write_stubs
-from distlog.merge.manifest import Manifest, read_manifest
+from distlog.merge.manifest import Manifest, WriterRecord, read_manifest
+from distlog.merge.packing import Lines
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
-from distlog.store import budget, layout, progress, shared, staging, unfinished
+from distlog.merge.spools import Spools, has_possible_rank
+from distlog.merge.unmerged import Unmerged
+from distlog.store import budget, layout, progress, shared, staging
 from distlog.store.files import open_regular, replace_file, replacing
-from distlog.store.layout import RunError, Segment
+from distlog.store.layout import RunError
 
 _QUICK_BYTES = 24 << 20
 
 
-class _Spools:
-    """A run's segments as they stand, with the lines that dead ranks left unfinished."""
-
-    def __init__(self, run: Path) -> None:
-        self.segments = [s for s in layout.run_segments(run) if s.size and _has_possible_rank(s)]
-        self.shared = shared.of_run(run)
-        self._unfinished = {
-            name: content
-            for folder in layout.folders(run)
-            for name, content in unfinished.segments_for(folder).items()
-        }
-        self.sizes = {segment.name: segment.size for segment in self.segments}
-        listing = "".join(f"{segment.name} {segment.size}\n" for segment in self.segments)
-        listing += "".join(f"{file.name} {file.size}\n" for file in self.shared)
-        listing += "".join(f"{name} {len(content)}\n" for name, content in self._unfinished.items())
-        self.fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:16]
-
-    def fold(
-        self, segments: list[Segment], manifest: Manifest, scratch: Path, on_progress: OnProgress
-    ) -> Path:
-        """Makes the Parquet file in `scratch`, and gives the manifest its writers."""
-        events, folder = scratch / layout.EVENTS, scratch / layout.SPOOLS / layout.new_folder()
-        segments = upgrade.segments(manifest.format, segments, folder)
-        large = write_stubs(self.shared + shared.files(folder), scratch / "large.jsonl")
-        segments = segments + self._unfinished_lines(scratch)
-        manifest.writers = fold(segments, large, events, scratch, on_progress)
-        return events
-
-    def _unfinished_lines(self, scratch: Path) -> list[Segment]:
-        (folder := scratch / "unfinished").mkdir()
-        for name, content in self._unfinished.items():
-            (folder / name).write_bytes(content)
-        return list(filter(_has_possible_rank, layout.segments(folder)))
-
-
-def _has_possible_rank(segment: Segment) -> bool:
-    return (segment.writer.rank or 0) < MAX_RANK
-
-
 def takes_long(run: Path) -> bool:
     """Whether a reader would first have to wait a second or more for a merge."""
-    spools = _Spools(run)
-    if sum(spools.sizes.values()) < _QUICK_BYTES:
+    sizes = itertools.accumulate(segment.size for segment in layout.run_segments(run))
+    if all(size < _QUICK_BYTES for size in sizes):
         return False
-    return not any(
-        _holds_merge_of(folder, spools) for folder in (run, cache_dir(str(run.resolve())))
-    )
+    folders = [f for f in (run, cache_dir(str(run.resolve()))) if _is_parquet(f / layout.EVENTS)]
+    return not (folders and any(_holds_merge_of(folder, Spools(run)) for folder in folders))
 
 
 def is_merged(run: Path) -> bool:
-    return _holds_merge_of(run, _Spools(run))
+    return _holds_merge_of(run, Spools(run))
 
 
-def _holds_merge_of(folder: Path, spools: _Spools) -> bool:
+def _holds_merge_of(folder: Path, spools: Spools) -> bool:
     if _is_parquet(folder / layout.EVENTS):
         with contextlib.suppress(RunError):  # the cache has no spools to mend a manifest from
             return read_manifest(folder).spools == spools.fingerprint
     return False
 
 
-def merge_excerpt(run: Path, extent: excerpt.Extent, scratch: Path) -> tuple[Manifest, Path]:
-    """Merges a part of the run into `scratch`, and writes nothing to the run."""
-    manifest, spools = read_manifest(run), _Spools(run)
+def read_excerpt(
+    spools: Spools, extent: Extent, db: Callable[[], Connection]
+) -> tuple[Manifest, Unmerged]:
+    """Reads a part of the run, and writes nothing to it. The manifest counts no events."""
+    manifest = read_manifest(spools.run)
     if not spools.segments:
-        raise RunError(f"{run} holds no events yet.")
-    chosen = excerpt.of(spools.segments, extent, scratch)
-    events = spools.fold(chosen, manifest, scratch, lambda done: None)
-    with connect() as db:
-        _describe(manifest, Rows(db, events), spools)
+        raise RunError(f"{spools.run} holds no events yet.")
+    events = Unmerged(spools, extent, db)
+    manifest.writers = [WriterRecord.of(writer) for writer in events.writers]
+    manifest.last_time = events.last_time
+    attempts.describe(manifest, events, spools.sizes)
     return manifest, events
 
 
+def as_they_stand(run: Path) -> Spools:
+    """Lists the spools for a merge, once what dead jobs left on this host is in the run."""
+    staging.recover(run)
+    return Spools(run)
+
+
 def ensure_merged(
-    run: Path, on_progress: OnProgress = lambda done: None, force: bool = False
+    spools: Spools, on_progress: OnProgress = lambda done: None, force: bool = False
 ) -> tuple[Manifest, Path]:
     """The run's manifest and Parquet file, made afresh where they are missing or stale."""
-    staging.recover(run)
-    manifest, spools = read_manifest(run), _Spools(run)
+    run = spools.run
+    manifest = read_manifest(run)
     remove_stale(run)
     if not spools.segments:
         if not (manifest.attempts and _is_parquet(run / layout.EVENTS)):
@@ -112,7 +84,7 @@ def ensure_merged(
         return manifest, run / layout.EVENTS
     manifest.spools = spools.fingerprint
     try:
-        return _merge(manifest, run, spools, run, on_progress)
+        return _merge(manifest, spools, run, on_progress)
     except (OSError, duckdb.IOException):  # read-only, or full
         cached = cache_dir(str(run.resolve()))
     remove_stale(cached)
@@ -120,7 +92,7 @@ def ensure_merged(
         return read_manifest(cached), cached / layout.EVENTS
     try:
         layout.make_run_directory(cached)
-        return _merge(manifest, run, spools, cached, on_progress)
+        return _merge(manifest, spools, cached, on_progress)
     except (OSError, duckdb.IOException) as error:
         raise RunError(f"cannot write the merge to {run} or to {cached}: {error}") from error
 
@@ -140,14 +112,14 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _merge(
-    manifest: Manifest, run: Path, spools: _Spools, target: Path, on_progress: OnProgress
+    manifest: Manifest, spools: Spools, target: Path, on_progress: OnProgress
 ) -> tuple[Manifest, Path]:
     budget.room_bytes(target)  # it raises on a disk that is nearly full
     with scratch_in(target) as scratch, connect() as db:
-        events = spools.fold(spools.segments, manifest, scratch, on_progress)
+        events = _fold(spools, manifest, scratch, on_progress)
         rows = Rows(db, events)
         _describe(manifest, rows, spools)
-        _explain_drops(manifest, run, rows, spools)
+        _explain_drops(manifest, rows, spools)
         replace_file(target / layout.JOB_LOG, job_log.render(manifest, rows))
         events.replace(target / layout.EVENTS)
     # Last, since it vouches for the other two.
@@ -156,7 +128,21 @@ def _merge(
     return manifest, target / layout.EVENTS
 
 
-def _describe(manifest: Manifest, rows: Rows, spools: _Spools) -> None:
+def _fold(spools: Spools, manifest: Manifest, scratch: Path, on_progress: OnProgress) -> Path:
+    """Makes the Parquet file in `scratch`, and gives the manifest its writers."""
+    events, folder = scratch / layout.EVENTS, scratch / layout.SPOOLS / layout.new_folder()
+    segments = upgrade.segments(manifest.format, spools.segments, folder)
+    large = large_events.read(spools.shared + shared.files(folder))
+    stubs = large_events.write_stubs(large, scratch / "large.jsonl")
+    (unfinished := scratch / "unfinished").mkdir()
+    for name, content in spools.unfinished.items():
+        (unfinished / name).write_bytes(content)
+    segments = segments + [s for s in layout.segments(unfinished) if has_possible_rank(s.writer)]
+    manifest.writers = fold(Lines.of(segments), stubs, events, scratch, on_progress)
+    return events
+
+
+def _describe(manifest: Manifest, rows: Rows, spools: Spools) -> None:
     totals = f"SELECT count(*), min(us) / 1e6, max(us) / 1e6 FROM {rows.source}"
     [(manifest.rows, first_time, manifest.last_time)] = rows.db.execute(totals).fetchall()
     if manifest.damage and first_time:  # the files' times may be those of a copy
@@ -165,9 +151,9 @@ def _describe(manifest: Manifest, rows: Rows, spools: _Spools) -> None:
     attempts.describe(manifest, rows, spools.sizes)
 
 
-def _explain_drops(manifest: Manifest, run: Path, rows: Rows, spools: _Spools) -> None:
+def _explain_drops(manifest: Manifest, rows: Rows, spools: Spools) -> None:
     """Tells the events that the budget removed from those that a rank could not write."""
-    states = {writer.name: state for writer, state in progress.of_run(run).items()}
+    states = {w.name: state for w, state in progress.in_folders(spools.own_folders).items()}
     for event in rows.typed(Exit, where="contains(data, 'dropped_to_seq')"):
         if event.data.state and event.data.writer:
             states[event.data.writer] = event.data.state

@@ -6,8 +6,9 @@ damage: it takes "us":1.7 for 2.
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -30,17 +31,35 @@ _skim = msgspec.json.Decoder(_Envelope).decode
 _HUGE_EXPONENTS = [re.compile(letter + rb"\+?\d{3,}[,\]}\s]") for letter in (b"e", b"E")]
 
 
-def pack(
-    segments: list[Segment], fields: dict[Writer, str], scratch: Path
-) -> Iterator[tuple[Path, float]]:
-    """Yields at least one file, with the share of the segments that is done, and then removes it.
+Block = tuple[float, Writer, bytes]  # the share of all lines that came before, and some whole lines
+
+
+class Lines(NamedTuple):
+    """What a merge takes in. It may have to read the blocks twice."""
+
+    writers: list[Writer]
+    size: int
+    blocks: Callable[[], Iterator[Block]]
+
+    @classmethod
+    def of(cls, segments: list[Segment]) -> "Lines":
+        def blocks() -> Iterator[Block]:
+            for place, segment in enumerate(segments):
+                for block in read_blocks(segment.path):
+                    yield place / len(segments), segment.writer, block
+
+        size = sum(segment.size for segment in segments)
+        return cls([segment.writer for segment in segments], size, blocks)
+
+
+def pack(lines: Lines, fields: dict[Writer, str], scratch: Path) -> Iterator[tuple[Path, float]]:
+    """Yields at least one file, with the share of the lines that is done, and then removes it.
 
     A packed line has the `fields` of its writer, and the `line`, which is null if it is damaged.
     """
     blocks = (
-        (place / len(segments), f'{{{fields[segment.writer]},"line":'.encode(), block)
-        for place, segment in enumerate(segments)
-        for block in read_blocks(segment.path)
+        (share, f'{{{fields[writer]},"line":'.encode(), block)
+        for share, writer, block in lines.blocks()
     )
     for number in itertools.count():
         path, done = scratch / f"packed-{number}.jsonl", 1.0

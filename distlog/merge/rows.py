@@ -120,7 +120,7 @@ class Rows:
         if unread := [kind for kind in kinds if kind.kind not in self._unreadable]:
             # Fetching the other columns too would take longer than the decoding.
             query = f"SELECT file_row_number, kind, data FROM {self.source} WHERE {_is_of(unread)}"
-            decode = _decoder(unread)
+            decode = decoder(unread)
             bad = [row for row, *event in self.fetch(query) if isinstance(decode(*event), str)]
             self._unreadable |= {kind.kind: {} for kind in unread}
             if bad:
@@ -133,7 +133,7 @@ class Rows:
         return f"{_is_of(kinds)} AND file_row_number NOT IN ({left_out})"
 
     def _decoded(self, kinds: Iterable[type[P]], query: str, is_whole: bool) -> Iterator[Typed[P]]:
-        decode = _decoder(kinds)
+        decode = decoder(kinds)
         unreadable = {kind.kind: self._unreadable.get(kind.kind, {}) for kind in kinds}
         for row, us, attempt, ranks, step, kind, data in self.fetch(query):
             if isinstance(payload := decode(kind, data), str):
@@ -145,11 +145,11 @@ class Rows:
             self._unreadable |= unreadable
 
 
-def _decoder(kinds: Iterable[type[P]]) -> Callable[[str, str], P | str]:
+def decoder(kinds: Iterable[type[P]]) -> Callable[[str, str | bytes], P | str]:
     """The function gives an event's payload, or the reason why it has none."""
     decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
 
-    def decode(kind: str, data: str) -> P | str:
+    def decode(kind: str, data: str | bytes) -> P | str:
         try:
             limits.check(payload := decoders[kind].decode(data))
         except (msgspec.DecodeError, ValueError, RecursionError) as error:

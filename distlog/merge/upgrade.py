@@ -82,13 +82,13 @@ _TIMES = Table(
 )
 
 
-def times(format: int, stored: Rows) -> Rows:
-    """Returns rows with today's `job.time` events.
+def has_older_times(format: int) -> bool:
+    """Up to format 2 there were several clocks, each with an event of its own."""
+    return format <= 2
 
-    Up to format 2 there were several clocks, each with an event of its own.
-    """
-    if format > 2:
-        return stored
+
+def times(stored: Rows) -> Rows:
+    """Returns rows with today's `job.time` events in place of the older ones."""
     kinds = (TimeWindow, Steps, Phases, WaitTimes, Waits)
     upgraded = (
         {"attempt": attempt, "ranks": ranks, "step": step, "data": msgspec.to_builtins(window)}

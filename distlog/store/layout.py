@@ -78,7 +78,7 @@ class Segment(NamedTuple):
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return self.path.rpartition("/")[2]
 
 
 def is_shared_name(name: str) -> bool:
@@ -117,18 +117,21 @@ def lanes_with_gaps(found: list[Segment]) -> dict[str, list[str]]:
 
 def segments(folder: str | Path, containing: str = "") -> list[Segment]:
     """Lists a folder's segments, each lane in order. Files may come and go meanwhile."""
-    found = []
-    for name in names_in(folder):
-        if containing in name and (match := _SEGMENT.fullmatch(name)):
-            path, writer = os.path.join(folder, name), Writer.of(name)
+    return segments_among(folder, [name for name in names_in(folder) if containing in name])
+
+
+def segments_among(folder: str | Path, names: list[str]) -> list[Segment]:
+    found, prefix = [], os.path.join(folder, "")
+    for name in names:
+        if match := _SEGMENT.fullmatch(name):
             try:
-                stat = os.stat(path)
+                stat = os.stat(path := prefix + name)
             except OSError as error:
                 pass_on(error)
                 continue
-            assert writer
-            lane, number = match[5], int(match[6])
-            found.append(Segment(path, writer, lane, number, stat.st_size, stat.st_mtime))
+            attempt, rank, pid, token, lane, number = match.groups()
+            writer = Writer(int(attempt), None if rank == "x" else int(rank), int(pid), token)
+            found.append(Segment(path, writer, lane, int(number), stat.st_size, stat.st_mtime))
     return sorted(found, key=lambda segment: (segment.writer.name, segment.lane, segment.number))
 
 

@@ -20,7 +20,7 @@ from distlog.keeping import never_free
 from distlog.store import disks, ring
 from distlog.store.descriptors import Descriptor
 from distlog.store.files import open_regular
-from distlog.store.layout import Writer, folders, make_folder
+from distlog.store.layout import Writer, make_folder
 
 SUFFIX = ".progress"
 FAULT_SUFFIX = ".fault"
@@ -182,8 +182,8 @@ def read_states(folder: Path, pattern: str = "*", calls: int = 0) -> dict[Writer
     return {w: state for w, state in pairs if w and state and (w.rank or 0) < MAX_RANK}
 
 
-def of_run(run: Path, calls: int = 0) -> dict[Writer, RankState]:
-    found = (read_states(folder, calls=calls) for folder in folders(run))
+def in_folders(folders: list[Path], calls: int = 0) -> dict[Writer, RankState]:
+    found = (read_states(folder, calls=calls) for folder in folders)
     return {writer: state for states in found for writer, state in states.items()}
 
 

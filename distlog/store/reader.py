@@ -12,16 +12,16 @@ from distlog.store import layout
 from distlog.store.files import open_regular
 from distlog.store.layout import Writer
 
-_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
-_Step = Annotated[int, msgspec.Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
+Step = Annotated[int, msgspec.Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
 
 class StoredLine(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    seq: _Count
-    us: _Count
+    seq: Count
+    us: Count
     kind: str
     data: dict[str, Any]
-    step: _Step | None = None
+    step: Step | None = None
 
 
 _decoder = msgspec.json.Decoder(StoredLine)
@@ -36,11 +36,15 @@ def parse_line(text: bytes) -> StoredLine | None:
         return None
 
 
-def read_blocks(path: str | Path) -> Iterator[bytes]:
+def read_blocks(path: str | Path, offset: int = 0) -> Iterator[bytes]:
     """Yields many whole lines at a time. One over the limit comes in pieces that do not parse."""
     try:
         with open_regular(path) as file:
+            file.seek(offset)
             while block := file.read(_BLOCK_BYTES):
+                if len(block) < _BLOCK_BYTES and block.endswith(b"\n"):  # as most segments are
+                    yield block
+                    return
                 begun = len(block) - block.rfind(b"\n") - 1
                 yield block + file.readline(MAX_LINE_BYTES + 1 - begun)
     except FileNotFoundError as error:  # trimmed meanwhile, or no regular file

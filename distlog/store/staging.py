@@ -61,7 +61,11 @@ def _read_note(folder: Path) -> StagingNote | None:
 
 
 def unfinished_copies(run: Path) -> list[StagingNote]:
-    return [note for folder in layout.folders(run) if (note := _read_note(folder))]
+    return notes_in(layout.folders(run))
+
+
+def notes_in(folders: list[Path]) -> list[StagingNote]:
+    return [note for folder in folders if (note := _read_note(folder))]
 
 
 def has_live_ranks(staging: str) -> bool:

@@ -16,6 +16,7 @@ from distlog.events.codec import MAX_DEPTH, MAX_EVENT_BYTES, Line, encode_carefu
 from distlog.events.ranks import format_ranks, parse_ranks
 from distlog.merge.database import connect
 from distlog.merge.merged import ensure_merged
+from distlog.merge.spools import Spools
 from distlog.store import layout
 from distlog.store.reader import Follower, parse_line
 from distlog.store.spool import Spool
@@ -79,7 +80,7 @@ def test_folding_is_lossless(events):
     run, spools = new_spools(4)
     for rank, kind, step, value, us in events:
         spools[rank].write(kind, {"value": value}, step, True, us=us)
-    manifest, parquet = ensure_merged(run)
+    manifest, parquet = ensure_merged(Spools(run))
     query = f"""SELECT unnest(writers), unnest(seqs), unnest(ranks), kind, step, data,
         us + unnest(delays_us) FROM '{parquet}' ORDER BY 1, 2"""
     unfolded = [

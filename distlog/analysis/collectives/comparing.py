@@ -1,7 +1,7 @@
 """Finds the first position of a group at which its ranks made different calls."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from distlog.analysis.collectives.ledgers import GroupCalls, Ledgers
@@ -31,10 +31,22 @@ class Clash(NamedTuple):
         return firsts[min(1, len(firsts) - 1)]
 
 
+def clashes(groups: list[GroupCalls], only_certain: bool) -> Iterator[Clash]:
+    """Yields the first clash of each group that has one."""
+    fitting = set()  # pairs by their calls, which those between two nodes mostly share
+    for group in groups:
+        if group.is_pair:
+            if (calls := tuple(map(id, group.calls.values()))) in fitting:
+                continue
+            if not _has_unequal_sizes(group):
+                fitting.add(calls)
+                continue
+        if clash := first_clash(group, only_certain):
+            yield clash
+
+
 def first_clash(group: GroupCalls, only_certain: bool) -> Clash | None:
     if group.is_creation or len(group.calls) < 2:
-        return None
-    if group.is_pair and not _has_unequal_sizes(group):
         return None
     for position in _doubtful_positions(group):
         calls = group.at(position)

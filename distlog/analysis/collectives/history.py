@@ -4,7 +4,6 @@ Calls of one kind fit each other whatever their step, so such ranks go on until 
 """
 
 import collections
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -37,13 +36,16 @@ class _Divergence(NamedTuple):
 def find(group: GroupCalls, ledgers: Ledgers) -> Slip | None:
     if group.event.holds != COLLECTIVES or len(group.numbers) < 2:
         return None
-    history_of = functools.cache(lambda rank, number: _history(rank, number, ledgers))
-    histories = {r: history_of(ledgers.read_as[r], number) for r, number in group.numbers.items()}
+    by_record = collections.defaultdict(list)
+    for rank, number in group.numbers.items():
+        by_record[ledgers.read_as[rank], number].append(rank)
+    histories = {ranks[0]: _history(*record, ledgers) for record, ranks in by_record.items()}
     if not all(histories.values()) or _has_joined(group, ledgers):
         return None
-    alike = collections.defaultdict(list)
-    for rank, history in histories.items():
-        alike[tuple((step, _total(counts)) for step, counts in history.items())].append(rank)
+    alike: dict[object, list[int]] = collections.defaultdict(list)
+    for ranks in by_record.values():
+        totals_by_step = tuple((step, _total(made)) for step, made in histories[ranks[0]].items())
+        alike[totals_by_step] += ranks
     classes = {ranks[0]: ranks for ranks in alike.values()}
     found = _last_divergence({rank: histories[rank] for rank in classes})
     if not found:

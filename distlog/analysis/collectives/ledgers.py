@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from distlog.store import ledger_copies
 _parsed_ranks = functools.lru_cache(4096)(parse_ranks)
 
 
-@dataclass
+@dataclass(slots=True)
 class GroupCalls:
     """The calls of one group's ranks. Ranks that have the same calls share one dict of them."""
 
@@ -83,6 +84,7 @@ class Ledgers:
         self.steps = {rank: state.step or 0 for rank, state in states.items()}  # the last begun
         self.read_as: dict[int, int] = {}  # for each rank, the first one whose record is alike
         self._by_key: dict[object, GroupCalls] = {}
+        self._by_event: dict[int, GroupCalls] = {}  # by its id, since many ranks share an event
         self._read: dict[str | None, list[tuple[object, int, RankCalls]]] = {}  # by digest
         for rank, ledger in sorted(self.stored.items()):
             if rank in facts:
@@ -117,7 +119,7 @@ class Ledgers:
 
     def _add(self, rank: int, calls: RankCalls) -> None:
         for number, event in self.facts[rank].groups.items():
-            group = self._group(event)
+            group = self._by_event.get(id(event)) or self._group(event)
             group.numbers[rank] = number
             if number in calls.issued:
                 group.issued[rank] = calls.issued[number]
@@ -136,7 +138,8 @@ class Ledgers:
         key = event.name, event.ranks, event.backend, event.holds, event.sender, event.generation
         if key not in self._by_key:
             self._by_key[key] = GroupCalls(event, _parsed_ranks(event.ranks))
-        return self._by_key[key]
+        group = self._by_event[id(event)] = self._by_key[key]
+        return group
 
     def _without_pairs_into_any_sender(self) -> list[GroupCalls]:
         """A receive from any rank may have taken any send, so those cannot be counted off."""
@@ -147,12 +150,12 @@ class Ledgers:
             receivers = set(group.ranks) - {group.event.sender}
             return group.is_pair and any((group.event.name, r) in open_to_all for r in receivers)
 
-        return [group for group in groups if not is_blurred(group)]
+        return [group for group in groups if not is_blurred(group)] if open_to_all else groups
 
     def _add_ranks_that_lack_it(self, group: GroupCalls) -> None:
         """Counts no calls for a member that has not made the group, if its record is whole."""
-        for rank in group.ranks:
-            if rank in self.stored and rank not in group.numbers:
+        for rank in itertools.filterfalse(group.numbers.__contains__, group.ranks):
+            if rank in self.stored:
                 numbers = self.facts[rank].groups if rank in self.facts else {}
                 is_all_there = len(numbers) == max(numbers, default=-1) + 1
                 if is_all_there and (numbers or not self.stored[rank].entries):

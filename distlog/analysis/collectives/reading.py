@@ -84,8 +84,8 @@ def _has_left(ending: Ending) -> bool:
 
 def first_difference(ledgers: Ledgers, in_trouble: bool, finished: set[int]) -> Difference | None:
     """A difference that is merely inferred counts only in a job that failed or stands still."""
-    clashes = [comparing.first_clash(group, not in_trouble) for group in ledgers.groups]
-    clash = min(filter(None, clashes), key=lambda found: found.time, default=None)
+    clashes = comparing.clashes(ledgers.groups, only_certain=not in_trouble)
+    clash = min(clashes, key=lambda found: found.time, default=None)
     if clash:
         slip = history.find(clash.group, ledgers) if in_trouble else None
         if slip and _explains(slip, clash):

@@ -25,12 +25,12 @@ class SendEnd(NamedTuple):
         return id(self.group), self.call.position
 
 
-def _transfers(ledgers: Ledgers) -> list[SendEnd]:
+def _transfers(ledgers: Ledgers, enqueued: bool) -> list[SendEnd]:
     """Returns those of the training threads, in the order in which they were issued."""
     found = [
         SendEnd(rank, sum(group.ranks) - rank, group, call)
         for group in ledgers.groups
-        if group.is_pair and len(group.ranks) == 2
+        if group.is_pair and len(group.ranks) == 2 and group.enqueues == enqueued
         for rank, calls in group.calls.items()
         for call in calls.values()
         if not call.made.in_thread
@@ -42,10 +42,8 @@ def waited_for(ledgers: Ledgers) -> dict[int, SendEnd]:
     """Returns the send or receive on gloo in which each rank waits, if it does."""
     return {
         one.rank: one
-        for one in _transfers(ledgers)
-        if not one.group.enqueues
-        and one.call.state in (CALLING, WAITING)
-        and one.call.step in (None, ledgers.steps[one.rank])
+        for one in _transfers(ledgers, enqueued=False)
+        if one.call.state in (CALLING, WAITING) and one.call.step in (None, ledgers.steps[one.rank])
     }
 
 
@@ -66,8 +64,8 @@ def crossed(ledgers: Ledgers) -> list[SendEnd]:
     """
     by_rank = collections.defaultdict(list)
     by_two_ranks: dict[object, dict[int, list[SendEnd]]] = collections.defaultdict(dict)
-    for one in _transfers(ledgers):
-        if one.group.enqueues and one.call.position in one.group.calls.get(one.peer, ()):
+    for one in _transfers(ledgers, enqueued=True):
+        if one.call.position in one.group.calls.get(one.peer, ()):
             by_rank[one.rank].append(one)
             between = one.group.event.name, one.group.event.ranks
             by_two_ranks[between].setdefault(one.rank, []).append(one)

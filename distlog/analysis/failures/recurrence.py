@@ -64,7 +64,7 @@ def earlier_runs(record: Record) -> Iterator[Record]:
         try:
             if _is_worth_opening(read_manifest(run), record.manifest) and is_merged(run):
                 opened += 1
-                yield Record(run, db=record.rows.db)
+                yield Record(run, db=record.db())
         except (layout.RunError, OSError):  # it is damaged, or another user's
             continue
 

@@ -24,14 +24,15 @@ def of_plan(record: Record, sourced: SourcedPlan) -> Replication | None:
     if not described:
         return found
     found.settings, found.syncs = described[0].settings, 0
+    rows = record.rows_of(Sync.kind)
     # A rank's sampled calls are few, and DuckDB has not folded them, since their times differ.
     query = f"""SELECT max(syncs), arg_max(batches, syncs), median(duration_ms), max(synced_bytes)
         FROM (SELECT (data->>'syncs')::BIGINT AS syncs, (data->>'batches')::BIGINT AS batches,
             (data->>'duration_ms')::DOUBLE AS duration_ms,
             (data->>'synced_bytes')::BIGINT AS synced_bytes, (data->>'call')::BIGINT AS call
-            FROM {record.rows.source} WHERE kind = '{Sync.kind}' AND attempt = {attempt})
+            FROM {rows.source} WHERE kind = '{Sync.kind}' AND attempt = {attempt})
         WHERE call = {call}"""
-    [(syncs, batches, found.sync_ms, found.sync_bytes)] = record.rows.fetch(query)
+    [(syncs, batches, found.sync_ms, found.sync_bytes)] = rows.fetch(query)
     if syncs:
         found.syncs, found.batches_per_sync = syncs, round(batches / syncs, 2) or None
     return found

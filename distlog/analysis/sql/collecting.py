@@ -13,7 +13,7 @@ from distlog.analysis.sql.cache import Cache, Entries
 from distlog.analysis.sql.views import VIEWS
 from distlog.analysis.timing.checkpoints import origins
 from distlog.merge.database import Connection, connect
-from distlog.merge.merged import ensure_merged
+from distlog.merge.merged import as_they_stand, ensure_merged
 from distlog.merge.rows import source_of
 from distlog.merge.tables import Table
 
@@ -83,12 +83,12 @@ class _Reader:
         known = entries.read(_MERGED)
         if known and os.path.exists(known):
             return Path(os.fsdecode(known)), entries
-        manifest, parquet = ensure_merged(run)
+        manifest, parquet = ensure_merged(as_they_stand(run))
         # A rank writes on through a memory map, and the status of its job changes with the clock.
         if open_ranks(manifest):
             return parquet, Entries()
         if (settled := cache.of(run)) != entries:  # by this merge, or by a writer meanwhile
-            _, parquet = ensure_merged(run)
+            _, parquet = ensure_merged(as_they_stand(run))
         settled.write(_MERGED, os.fsencode(parquet.absolute()))
         return parquet, settled
 

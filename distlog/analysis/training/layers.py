@@ -148,13 +148,14 @@ def _ranks_to_read(lists: list[Typed[UpdatedWeights]], wanted: set[int]) -> set[
 
 def _events(record: Record, attempt: int, ranks: set[int]) -> Iterable[Typed[WeightUpdate]]:
     where = f"attempt = {attempt} AND list_has_any(ranks, {sorted(ranks)})"
-    query = f"""SELECT list(DISTINCT step ORDER BY step) FROM {record.rows.source}
+    rows = record.rows_of(WeightUpdate.kind)
+    query = f"""SELECT list(DISTINCT step ORDER BY step) FROM {rows.source}
         WHERE kind = '{WeightUpdate.kind}' AND step IS NOT NULL AND {where}
         GROUP BY TRY_CAST(data ->> 'of' AS BIGINT)"""
-    steps = {step for (taken,) in record.rows.fetch(query) for step in spaced(taken, _MOST_STEPS)}
+    steps = {step for (taken,) in rows.fetch(query) for step in spaced(taken, _MOST_STEPS)}
     if not steps:
         return ()
-    return record.rows.typed(WeightUpdate, where=f"{where} AND step IN {sorted(steps)}")
+    return rows.typed(WeightUpdate, where=f"{where} AND step IN {sorted(steps)}")
 
 
 def _sums(

@@ -113,7 +113,7 @@ def by_updates(
     where = f"attempt = {attempt} AND TRY_CAST(data ->> 'model' AS BIGINT) = {model}"
     if after_step is not None:
         where += f" AND step > {after_step}"
-    events = record.rows.typed(kind, where=where, order=_BY_UPDATES)
+    events = record.rows_of(kind.kind).typed(kind, where=where, order=_BY_UPDATES)
     for _, at_once in itertools.groupby(events, lambda event: event.data.updates):
         checks: dict[int, AnyCheck] = {}
         for event in at_once:

@@ -1,6 +1,7 @@
 """hang: ranks wait in a collective for ranks that have not issued it."""
 
 import collections
+import math
 from collections.abc import Iterator
 
 from distlog.analysis.collectives import reading, waits
@@ -59,8 +60,6 @@ def last_stacks(outcome: Outcome) -> list[str]:
 
 def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Position]) -> bool:
     """A pause like earlier ones, such as another checkpoint, is no hang."""
-    longest_ms = stretches.longest_step_ms(record, outcome.attempt.number)
-    usual = max(_PAUSE_AT_STOP_SECONDS, 2 * longest_ms / 1000)
     # Where calls only enqueue, a rank can reach its end while the others are stuck.
     left = {
         e.rank
@@ -68,7 +67,10 @@ def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Positi
         if e.code == 0 and outcome.before_stop(e, e.exit_time)
     }
     running = [position for rank, position in positions.items() if rank not in left]
-    all_paused = all(position.paused >= usual or not position.responsive for position in running)
+    shortest = min((one.paused for one in running if one.responsive), default=math.inf)
+    if shortest < _PAUSE_AT_STOP_SECONDS:
+        return False
+    all_paused = shortest >= 2 * stretches.longest_step_ms(record, outcome.attempt.number) / 1000
     if not all_paused or any(position.waiting for position in running):
         return all_paused
     # Where a wait for the device cannot be seen, a call that a peer has not issued shows it.
@@ -99,9 +101,10 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
     else:
         positions = standing.at_the_end(outcome)
     cut_short = outcome.failed or bool(outcome.attempt.partial_ranks)
-    stuck_at_stop = outcome.stop_signal and _stuck_at_stop(record, outcome, positions)
-    stalled_to_the_end = stalls and cut_short
-    if not positions or not any((timed_out, stalled_to_the_end, stuck_at_stop)):
+    is_stuck = bool(timed_out or (stalls and cut_short))
+    if outcome.stop_signal and not is_stuck:
+        is_stuck = _stuck_at_stop(record, outcome, positions)
+    if not (positions and is_stuck):
         return None
     unseen = sorted(outcome.ranks.keys() - positions.keys())
     positions = hang_blame.with_transfers(positions, ledgers)
