@@ -110,7 +110,8 @@ class Unmerged:
         return self._decoded(kinds)
 
     def _decoded(self, kinds: Sequence[type[P]]) -> Iterator[Typed[P]]:
-        decode, found = decoder(kinds), []
+        decode = decoder(kinds)
+        found: list[tuple[int, int, int, int, Typed[P]]] = []
         for kind in kinds:
             for attempt, content, copies in self._by_kind.get(kind.kind, ()):
                 data = bytes(content.data)

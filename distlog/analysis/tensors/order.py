@@ -26,10 +26,11 @@ def by_label(of_a_step: Iterable[TensorSummary]) -> dict[str, list[TensorSummary
 
 def first_nan(record: Record) -> list[TensorSummary]:
     """Returns the first tensor that held a NaN, once for each rank on which it did, or []."""
-    query = f"""SELECT DISTINCT attempt, step FROM {record.rows.source}
+    rows = record.rows_of("torch.tensors")
+    query = f"""SELECT DISTINCT attempt, step FROM {rows.source}
         WHERE kind = 'torch.tensors' AND step IS NOT NULL AND regexp_matches(data, '"nans":[1-9]')
         ORDER BY attempt, step"""
-    for attempt, step in list(record.rows.fetch(query)):
+    for attempt, step in list(rows.fetch(query)):
         seen = (item for item in tensors(record, steps=(step, step)) if item.attempt == attempt)
         for parts in by_label(seen).values():
             if spoilt := [part for part in parts if part.nans]:

@@ -95,11 +95,12 @@ def _in_rank_order(
 ) -> Iterator[tuple[int, int, int, Tensors]]:
     low, high = map(int, steps or (-(1 << 62), 1 << 62))
     wanted = f"rank IN {[int(rank) for rank in ranks]}" if ranks else "true"
+    rows = record.rows_of(Tensors.kind)
     query = f"""SELECT attempt, step, rank, data FROM (
             SELECT attempt, step, data, unnest(ranks) AS rank, unnest(seqs) AS seq
-            FROM {record.rows.source} WHERE kind = 'torch.tensors' AND step BETWEEN {low} AND {high}
+            FROM {rows.source} WHERE kind = 'torch.tensors' AND step BETWEEN {low} AND {high}
         ) WHERE {wanted} ORDER BY attempt, step, rank, seq"""
-    for attempt, step, rank, data in record.rows.fetch(query):
+    for attempt, step, rank, data in rows.fetch(query):
         with contextlib.suppress(msgspec.DecodeError):  # `incomplete` counts it
             yield attempt, step, rank, msgspec.json.decode(data, type=Tensors)
 

@@ -42,8 +42,9 @@ class State:
         self.record, self.attempt = record, attempt
         where = f"attempt = {attempt} AND (data ->> 'op') = '{op}'"
         where += "" if step is None else f" AND step = {step}"
-        is_recorded = TrainingState.kind in record.kinds
-        events = list(record.rows.typed(TrainingState, where=where)) if is_recorded else []
+        events = []
+        if TrainingState.kind in record.kinds:
+            events = list(record.rows_of(TrainingState.kind).typed(TrainingState, where=where))
         # A script may load again after a first step that only sets up its optimizer.
         self.step = max((event.step or 0 for event in events), default=0)
         self.events = [event for event in events if (event.step or 0) == self.step]

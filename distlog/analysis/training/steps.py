@@ -32,6 +32,7 @@ def first_step(record: Record, attempt: int) -> int:
 
 
 def _last_steps(record: Record) -> dict[int, int | None]:
-    query = f"""SELECT attempt, max(step) FROM {record.rows.source}
+    rows = record.rows_of(TimeWindow.kind, Steps.kind)
+    query = f"""SELECT attempt, max(step) FROM {rows.source}
         WHERE kind IN {TimeWindow.kind, Steps.kind} GROUP BY attempt"""
-    return dict(record.rows.fetch(query))
+    return dict(rows.fetch(query))
