@@ -71,7 +71,7 @@ def parse_list(text: str) -> tuple[str, ...]:
 
 def _interval(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
-        raise ValueError("expected a number of steps from 1 up")
+        raise ValueError("expected a number of steps of 1 or more")
     return int(text)
 
 
@@ -131,7 +131,7 @@ def _receiver(text: str) -> str:
     program, *arguments = [text] if os.path.isfile(text) else shlex.split(text) or [""]
     program = os.path.expanduser(program)
     if not (path := shutil.which(program) or shutil.which(os.path.abspath(program))):
-        raise ValueError("it is no http or https URL, and no executable file has that name")
+        raise ValueError("it is not an http or https URL, and no executable file has that name")
     return shlex.join([os.path.abspath(path), *arguments])  # scripts change directory
 
 

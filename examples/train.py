@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import nn
 
 MISTAKES = ("bad-shard", "stuck-read", "no-zero-grad", "no-scheduler", "slow-data")
+MISTAKES += ("all-padding", "keep-outputs", "varying-length")
 VOCABULARY, WIDTH, BATCH_SIZE, LENGTH = 64, 64, 32, 32
-WARM_UP_STEPS, FAULTY_STEP = 20, 40
+WARM_UP_STEPS, FAULTY_STEP, PADDING = 20, 40, -100
 
 
 def batches(steps, mistake):
     """In each sequence, a token is the one before it plus 1, 2 or 3."""
     for step in steps:
-        if step == FAULTY_STEP and dist.get_rank() == 1:
+        is_faulty = step == FAULTY_STEP and dist.get_rank() == 1
+        if is_faulty:
             if mistake == "bad-shard":
                 raise ValueError("shard 17 is corrupt")
             if mistake == "stuck-read":
@@ -27,8 +29,13 @@ def batches(steps, mistake):
         if mistake == "slow-data":
             time.sleep(0.03)
         generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
-        gaps = torch.randint(1, 4, (BATCH_SIZE, LENGTH + 1), generator=generator)
-        yield gaps.cumsum(1) % VOCABULARY
+        length = LENGTH + step % 16 if mistake == "varying-length" else LENGTH
+        gaps = torch.randint(1, 4, (BATCH_SIZE, length + 1), generator=generator)
+        tokens = gaps.cumsum(1) % VOCABULARY
+        inputs, targets = tokens[:, :-1], tokens[:, 1:]
+        if is_faulty and mistake == "all-padding":
+            targets = torch.full_like(targets, PADDING)
+        yield inputs, targets
 
 
 def main():
@@ -43,6 +50,8 @@ def main():
     torch.manual_seed(0)
     layers = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, WIDTH), nn.ReLU()
     model = nn.Sequential(*layers, nn.Linear(WIDTH, VOCABULARY)).to(device)
+    if args.mistake == "varying-length":
+        model = torch.compile(model, dynamic=False, backend="eager")
     model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -60,14 +69,17 @@ def main():
             scheduler.load_state_dict(checkpoint["scheduler"])
 
     steps = range(first_step, first_step + args.steps)
-    for tokens in batches(steps, args.mistake):
-        tokens = tokens.to(device)
+    outputs = []
+    for inputs, targets in batches(steps, args.mistake):
+        inputs, targets = inputs.to(device), targets.to(device)
         if args.mistake != "no-zero-grad":
             optimizer.zero_grad()
-        logits = model(tokens[:, :-1])
-        nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        logits = model(inputs)
+        nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
         optimizer.step()
         scheduler.step()
+        if args.mistake == "keep-outputs":
+            outputs.append(logits)
 
     if args.save and dist.get_rank() == 0:
         state = {name: part.state_dict() for name, part in parts.items()}

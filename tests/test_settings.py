@@ -89,4 +89,4 @@ def test_quotes_from_an_env_file_are_not_part_of_a_value(quote):
 def test_a_misspelt_exporter_is_named_before_the_job_begins():
     job = script("import os, distlog; distlog.event('hello'); os._exit(0)")
     stderr = python(job, DISTLOG_EXPORT="parquet,perfeto").wait().stderr
-    assert "'perfeto', which is none of" in stderr and "did you mean perfetto?" in stderr
+    assert "'perfeto', which is not one of" in stderr and "did you mean perfetto?" in stderr

@@ -52,7 +52,7 @@ def run_all() -> Iterator[Result]:
         nccl = _Machine(Path(scratch), "nccl", min(gpus.result(), 2))
         for name, trial in _TRIALS.items():  # one at a time: they share the GPUs
             if nccl.ranks < (2 if trial in (_hang, _mismatch) else 1):
-                why = "it needs two GPUs" if nccl.ranks else "torch sees no GPU"
+                why = "this check needs two GPUs" if nccl.ranks else "torch sees no GPU"
                 yield Result(f"{name} on NCCL", SKIPPED, why)
             else:
                 yield _result(f"{name} on NCCL", trial, nccl)

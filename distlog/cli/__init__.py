@@ -74,7 +74,7 @@ def unexpected(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}: {error}."
-        " Either the run is damaged, or this is a fault of distlog's."
+        " Either the run is damaged, or this is a bug in distlog."
     )
 
 

@@ -38,21 +38,23 @@ def _size(text: str) -> int:
 
 @click.command("clean")
 @click.argument("directory", required=False)
-@click.option("--keep", type=click.IntRange(0), metavar="N", help="The newest N runs.")
+@click.option("--keep", type=click.IntRange(0), metavar="N", help="Keep the newest N runs.")
 @click.option(
     "--older-than",
     "age",
     callback=terminal.parsed_by(_age),
     metavar="AGE",
-    help="Such as 12h, 7d or 2w.",
+    help="The age limit, such as 12h, 7d or 2w.",
 )
 @click.option(
     "--max-size",
     callback=terminal.parsed_by(_size),
     metavar="SIZE",
-    help="Of all runs together, such as 50GB.",
+    help="The size limit of all runs together, such as 50GB.",
 )
-@click.option("--yes", is_flag=True, help="Remove them. Without it, they are only listed.")
+@click.option(
+    "--yes", is_flag=True, help="Remove the runs. Without this flag, they are only listed."
+)
 @terminal.json_option
 def command(
     directory: str | None,

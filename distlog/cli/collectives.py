@@ -21,7 +21,7 @@ _POSITIONS, _JSON_POSITIONS, _GROUPS, _COLUMNS = 8, 64, 4, 3
 def command(
     run: str | None, ranks: list[int], attempt: int | None, everything: bool, as_json: bool
 ) -> None:
-    """Lay the ranks' latest collectives side by side, around the first difference."""
+    """Show the ranks' latest collectives side by side, around the first difference."""
     record = terminal.open_record(run)
     terminal.check_ranks(record, ranks)
     by_attempt = record.derived(reading.ledgers_of)
@@ -61,4 +61,6 @@ def _print_group(group: folding.FoldedGroup, axis: str | None, chosen: list[list
     ]
     terminal.table(["position", *map(name_ranks, sets)], rows)
     if any(len(ranks) > 1 for ranks in sets):
-        terminal.say("A column shows the first of its ranks; --rank picks others.", dim=True)
+        terminal.say(
+            "Each column shows the calls of its first rank; --rank picks other ranks.", dim=True
+        )

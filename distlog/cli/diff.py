@@ -21,7 +21,9 @@ def _share(text: str) -> float:
         raise ValueError(f"{text!r} is not a percentage such as 5%")
     percent = float(match[1].replace(",", "."))
     if 0 < percent < 1 and not match[2]:
-        raise ValueError(f"{text!r} could mean {percent:g}% or {percent * 100:g}%: add the sign")
+        raise ValueError(
+            f"{text!r} could mean {percent:g}% or {percent * 100:g}%: add the percent sign"
+        )
     return percent / 100
 
 
@@ -33,7 +35,8 @@ def _share(text: str) -> float:
     "limit",
     metavar="PERCENT",
     callback=terminal.parsed_by(_share),
-    help="Exit with 1 if B is slower than A by more than this, such as 5%, and than their noise.",
+    help="Exit with 1 if B is slower than A by more than PERCENT, and by more than the runs'"
+    " noise.",
 )
 @terminal.all_option
 @terminal.json_option

@@ -8,7 +8,12 @@ from distlog.merge.lines import printable_json
 
 @click.command("events")
 @terminal.run_argument
-@click.option("--kind", "kinds", multiple=True, help="Such as log or 'torchrec.*'. Repeatable.")
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    help="Only events of this kind, such as log or 'torchrec.*'. Repeatable.",
+)
 @terminal.rank_option
 @terminal.step_option
 @terminal.attempt_option
@@ -20,7 +25,7 @@ def command(
     steps: tuple[int, int] | None,
     attempt: int | None,
 ) -> None:
-    """Print events as JSON, one a line. Equal events of several ranks stand once."""
+    """Print events as JSON, one a line. An event that ranks share is printed once."""
     record = terminal.open_record(run)
     terminal.check_ranks(record, ranks)
     for event in record.events(kinds, ranks, steps, attempt):

@@ -20,7 +20,9 @@ def command(run: str | None, name: str | None, everything: bool, as_json: bool) 
     known = evictions(record)
     tables = [table for table in known if name in (None, table.name)]
     if known and not tables:
-        raise RunError(f"{name} is not a pruned table; there are {listing(t.name for t in known)}.")
+        raise RunError(
+            f"{name} is not a pruned table. The pruned tables are {listing(t.name for t in known)}."
+        )
     if as_json:
         terminal.print_json({"tables": tables})
         return
@@ -66,7 +68,7 @@ def _print_shards(tables: list[TableEvictions], most: int | None) -> None:
     shards = [(table.name, shard) for table in split for shard in table.shards]
     if not shards:
         return
-    terminal.heading("ZCH's shards, each of which fills by itself")
+    terminal.heading("ZCH's shards, which fill independently")
     rows = [
         [name, s.rank, f"{s.rows:,}", *map(_percent, (s.ids_share, s.occupancy, s.unmapped_share))]
         for name, s in sorted(shards, key=lambda pair: -(pair[1].unmapped_share or 0))

@@ -17,7 +17,9 @@ from distlog.store.layout import RunError
     help="perfetto, otlp, parquet, tensorboard, dataset or a plug-in.",
 )
 @click.option("-o", "--output", "target", help="A file, a directory or a URL.")
-@click.option("--all", "everything", is_flag=True, help="Every run in DISTLOG_DIR, or in RUN.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Export every run in DISTLOG_DIR, or in RUN."
+)
 def command(run: str | None, name: str, target: str | None, everything: bool) -> None:
     """Write a run as a trace, Parquet or TensorBoard files, or send it to an OTLP receiver.
 

@@ -12,7 +12,7 @@ _HOTTEST = 10
 
 @click.command("ids")
 @terminal.run_argument
-@click.option("--table", "name", help="This table's hottest ids, shards and miss rates.")
+@click.option("--table", "name", help="Show this table's hottest ids, shards and miss rates.")
 @terminal.all_option
 @terminal.json_option
 def command(run: str | None, name: str | None, everything: bool, as_json: bool) -> None:
@@ -20,11 +20,15 @@ def command(run: str | None, name: str | None, everything: bool, as_json: bool) 
     known = table_ids(terminal.open_record(run))
     tables = [table for table in known if name in (None, table.name)]
     if known and not tables:
-        raise RunError(f"{name} was not profiled; there are {listing(t.name for t in known)}.")
+        raise RunError(
+            f"{name} was not profiled. The profiled tables are {listing(t.name for t in known)}."
+        )
     if as_json:
         terminal.print_json({"tables": tables})
     elif not tables:
-        terminal.say("No ids were profiled. DISTLOG_IDS=1 does that for a job's sharded tables.")
+        terminal.say(
+            "No ids were profiled. Run the job with DISTLOG_IDS=1 to profile its sharded tables."
+        )
     else:
         _print_tables(tables, None if everything else _SHOWN_TABLES)
         if name:
@@ -50,7 +54,8 @@ def _print_tables(tables: list[TableIds], most: int | None) -> None:
     terminal.table([*headers, f"top {_HOTTEST}", "top shard"], rows, most)
     terminal.say(
         '"for 99%" is the size of a ZCH or ITEP table that would keep 99% of these lookups. The'
-        ' percentages are of the lookups. While many are of ids "seen once", more ids are to come.'
+        ' percentages are shares of the lookups. If "seen once" is high, a longer run will see more'
+        " distinct ids."
     )
 
 

@@ -21,9 +21,9 @@ def print_layers(layers: list[Layer], are_named: bool, everything: bool) -> None
     if not (are_named or everything) and len(layers) > 2 * _EXTREMES:
         ordered = sorted(layers, key=lambda layer: typical_update(layer.updates))
         shown = ordered[:_EXTREMES] + ordered[-_EXTREMES:]
-        title = f"Of {len(layers):,} weights, those that move least and most; --all shows each"
+        title = f"The weights that move least and most, of {len(layers):,}; --all shows them all"
     terminal.heading(title)
-    headers = ["weight", "last gradient", "typical update", "last update", "course of updates"]
+    headers = ["weight", "last gradient", "typical update", "last update", "trend of updates"]
     most = None if everything else _SHOWN_NAMED
     terminal.table(headers, list(map(_row, shown)), most)
 

@@ -19,9 +19,13 @@ from distlog.store import layout, progress
 @click.command("logs")
 @terminal.run_argument
 @terminal.rank_option
-@click.option("--level", type=parse_level, default="0", metavar="LEVEL", help="The lowest shown.")
+@click.option(
+    "--level", type=parse_level, default="0", metavar="LEVEL", help="The lowest level to show."
+)
 @terminal.step_option
-@click.option("--grep", "pattern", default="", help="A regular expression.")
+@click.option(
+    "--grep", "pattern", default="", help="Only lines that match this regular expression."
+)
 @terminal.attempt_option
 @click.option("-f", "--follow", is_flag=True, help="Follow a running job until it ends.")
 @terminal.json_option

@@ -13,7 +13,7 @@ from distlog.store.layout import RunError
 @click.command("merge")
 @click.argument("runs", nargs=-1, metavar="[DIR]...")
 def command(runs: tuple[str, ...]) -> None:
-    """Merge a run afresh. With several nodes' directories, complete the first from the others."""
+    """Merge a run again. Given several nodes' directories, add the others to the first."""
     target = find_run(runs[0] if runs else None)
     run_id = read_manifest(target).id
     sources = [_copy_in(given, run_id) for given in runs[1:]]

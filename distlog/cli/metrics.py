@@ -60,7 +60,9 @@ def command(
         shown = max((one.number for one in record.manifest.attempts), default=0)
     weights = [one for one in layers(record, shown, ranks) if _matches(one.name, patterns)]
     if metrics and not (named or weights):
-        raise RunError(f"no metric matches {listing(patterns)}; there are {listing(metrics, 12)}.")
+        raise RunError(
+            f"no metric matches {listing(patterns)}. The metrics are {listing(metrics, 12)}."
+        )
     where = f"name IN [{', '.join(map(literal, named))}]"
     where += f" AND rank IN {ranks}" if ranks else ""
     where += f" AND attempt = {attempt}" if attempt is not None else ""
@@ -82,7 +84,9 @@ def command(
         if weights:
             layer_text.print_layers(weights, bool(patterns), everything)
     else:
-        terminal.say("There are no metrics here: no backward pass on a loss, and none logged.")
+        terminal.say(
+            "There are no metrics: the job ran no backward pass on a loss, and logged no metric."
+        )
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -105,7 +109,7 @@ def _print(
     for metric in metrics[: None if everything else _SHOWN_CHARTS if are_named else 1]:
         whose = f"{'the mean of ' if metric.ranks[1:] else ''}{name_ranks(metric.ranks)}"
         drawing.print_chart(f"{metric.name}, {whose}", curves[metric.name, last])
-    headers = ["metric", "ranks", "steps", "first", "last", "min", "max", "course"]
+    headers = ["metric", "ranks", "steps", "first", "last", "min", "max", "trend"]
     has_long_names = any(len(metric.name) > _SHORT_NAME for metric in metrics)
     courses = across_ranks(record, _SPARKLINE_COLUMNS // (2 if has_long_names else 1), where)
     rows = [_row(metric, courses[metric.name, last]) for metric in metrics]
@@ -113,7 +117,9 @@ def _print(
     if len(metrics) < len(chosen):
         terminal.say(f"This is attempt {last}; --attempt picks another.")
     if not are_named and len(metrics) > 1:
-        terminal.say("--name NAME draws another. A rate or scale is recorded only when it changes.")
+        terminal.say(
+            "--name NAME draws another metric. A rate or scale is recorded only when it changes."
+        )
 
 
 def _row(metric: Metric, course: list[Spread]) -> list[str]:

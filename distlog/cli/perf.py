@@ -117,7 +117,7 @@ def _print_summary(record: Record, found: Split) -> None:
     )
     if (unrecorded_ms := max(rank.unrecorded_ms for rank in found.ranks)) > wall_ms / 100:
         notes.append(
-            f"Up to {span(unrecorded_ms)} of a rank were not recorded, and count as other."
+            f"Up to {span(unrecorded_ms)} of a rank's time was not recorded, and counts as other."
         )
     terminal.say(" ".join(notes), dim=True)
 

@@ -36,7 +36,7 @@ _SHOWN_PHASES = _SHOWN_DRIFTS = 4
 def command(
     run: str | None, table: str | None, index: int | None, everything: bool, as_json: bool
 ) -> None:
-    """Show the applied sharding plan, else the last one planned."""
+    """Show the applied sharding plan, or the last planned one if none was applied."""
     record = terminal.open_record(run)
     sourced = choose(record, index)
     if as_json:
@@ -179,7 +179,7 @@ def _print_ranks(plan: Plan, most: int | None) -> None:
     if capacity := capacity_text(plan):
         terminal.say(capacity)
     if balance := balance_text(plan):
-        terminal.say(f"Balance, the largest rank over the mean: {balance}.")
+        terminal.say(f"Balance (the highest rank over the mean): {balance}.")
     _print_phases(plan, ranks[:most])
 
 
@@ -250,7 +250,8 @@ def _print_options(answer: why.Why) -> None:
         ],
     )
     terminal.say(
-        "* is the chosen one. Sizes and times are sums; largest and slowest are one shard's."
+        "* marks the chosen option. Sizes and times are sums over the shards; largest and slowest"
+        " are of a single shard."
     )
     chosen = next((option for option in answer.options if option.chosen), None)
     if chosen and chosen.estimated_ms > answer.options[0].estimated_ms * 1.001:

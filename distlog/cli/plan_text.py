@@ -72,7 +72,7 @@ def balance_text(plan: Plan) -> str:
         "memory": imbalance([used_bytes(rank) for rank in plan.ranks]),
         "estimated time": imbalance([rank.estimated_ms for rank in plan.ranks]),
         "lookups": imbalance([rank.lookups for rank in plan.ranks]),
-        "their time": imbalance([rank.lookup_ms for rank in plan.ranks]),
+        "lookup time": imbalance([rank.lookup_ms for rank in plan.ranks]),
     }
     return ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio)
 
@@ -111,7 +111,7 @@ def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything
         "est. ms": (ESTIMATED_TIME, number),
         "allocated": (ALLOCATED, size),
         lookups: (LOOKUPS, number),
-        "their ms" if after.applied_by else "expected ms": (LOOKUP_TIME, number),
+        "lookup ms" if after.applied_by else "expected ms": (LOOKUP_TIME, number),
     }
 
     def cell(change: RankChange, field: str, show: Any) -> str:
@@ -125,5 +125,5 @@ def print_ranks(changes: list[RankChange], before: Plan, after: Plan, everything
         changes = sorted(changes, key=lambda change: place.get(change.rank, len(place)))
     rows = [[c.rank, *(cell(c, *column) for column in columns.values())] for c in changes]
     terminal.table(["rank", *columns], rows, None if everything else SHOWN_RANKS)
-    terminal.say("Balance, the largest rank over the mean:")
+    terminal.say("Balance (the highest rank over the mean):")
     terminal.fields([("  before", balance_text(before)), ("  after", balance_text(after))])

@@ -51,7 +51,7 @@ _SCALE: dict[str, Any] = {"default": "1", "callback": terminal.parsed_by(_factor
     metavar="FILE",
     help="Write the constraints for DISTLOG_CONSTRAINTS. It implies --observed.",
 )
-@click.option("--override", is_flag=True, help="Let the advice outrank the script's constraints.")
+@click.option("--override", is_flag=True, help="Let the advice override the script's constraints.")
 @click.option("--fresh", is_flag=True, help="Allow advice under which checkpoints no longer load.")
 @click.option("--world-size", type=_RANKS)
 @click.option("--local-world-size", type=_RANKS, help="Ranks on each host.")
@@ -62,7 +62,7 @@ _SCALE: dict[str, Any] = {"default": "1", "callback": terminal.parsed_by(_factor
     help="A rank's memory, such as 40GiB or 40.",
 )
 @click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False))
-@click.option("--batch-size", type=click.IntRange(1), help="For each rank.")
+@click.option("--batch-size", type=click.IntRange(1), help="The batch size of each rank.")
 @click.option("--scale-rows", **_SCALE, help="Plan for tables N times as long.")
 @click.option("--scale-width", **_SCALE, help="Plan for tables N times as wide.")
 @index_option
@@ -115,8 +115,8 @@ def command(
     if save and not plan.error:
         if not fresh and (obstacles := result.obstacles(result.best)):
             raise RunError(
-                "nothing was saved, since no plan was found under which the run's checkpoints"
-                f" load: {obstacles[0]}. --fresh saves the plan for a job that starts anew."
+                "nothing was saved, since no plan was found under which the run's checkpoints load:"
+                f" {obstacles[0]}. --fresh saves the plan for a job that starts from scratch."
             )
         file = saving.file_of(record.manifest.id, recorded, result, override)
         saving.save(save, file)
@@ -144,7 +144,7 @@ def command(
 def _check_saving(path: Path, recorded: SourcedPlan) -> None:
     """Refuses a --save that cannot work, before the planner has taken its minutes."""
     if not recorded.call:
-        raise RunError("no planner made this run's plan, so there is none to give the file to.")
+        raise RunError("no planner made this run's plan, so no planner could use the file.")
     if not path.absolute().parent.is_dir():
         raise RunError(f"cannot save to {path}: there is no folder {path.parent}.")
 
@@ -178,19 +178,21 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
         machine += f", with tables {listing(times)}"
     if plan.error:
         as_recorded = ", as recorded" if result.reproduced else ""
-        terminal.say(f"It does not fit on {machine}{as_recorded}", bold=True)
+        terminal.say(f"The model does not fit on {machine}{as_recorded}", bold=True)
     elif changes != Changes():
         outside = [t.name for t in plan.tables if t.compute_kernel not in ("fused", "dense")]
         but = f", but only with {listing(outside)} outside HBM, which is slower" if outside else ""
-        terminal.say(f"It fits on {machine}{but}", bold=True)
+        terminal.say(f"The model fits on {machine}{but}", bold=True)
     elif result.reproduced:
         terminal.say("Reproduced the recorded plan, shard for shard.", bold=True)
     else:
         terminal.say("The recorded plan was not reproduced.", bold=True)
         if not result.replaced:
-            terminal.say("Nothing was knowingly replaced, so the record lacks one of its inputs.")
+            terminal.say(
+                "No part of the planner was replaced, so the record must lack one of its inputs."
+            )
     if not changes.keeps_tables:
-        terminal.say("The ids of a sample and the bytes of the dense part are the recorded ones.")
+        terminal.say("The ids per sample and the size of the dense part stay as recorded.")
     if recorded.plan.replication:
         terminal.say("Under 2D sharding a plan is for one replica group, whose ranks count from 0.")
     for item in result.replaced:

@@ -1,4 +1,4 @@
-"""Words the outcome of `replan --observed`: what it changed, and what it may not change."""
+"""Describes the outcome of `replan --observed`: what it changed, and what it may not change."""
 
 from collections.abc import Iterator
 
@@ -34,18 +34,19 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
         blocked = [split for split in trial.splits if split.forbidden_by]
         first, more = blocked[0], [split.table.name for split in blocked[1:]]
         summary = (
-            f"The script's own {first.forbidden_by} for {first.table.name} stands in the way"
-            f"{f', as do its constraints for {listing(more)}' if more else ''}. With {first.source}"
-            f"{' and the like' if trial.splits[1:] else ''}, the planner reaches"
-            f" {reached_text(recorded, trial)}. --override takes that."
+            f"The script's own {first.forbidden_by} for {first.table.name} prevents a better"
+            f" plan{f', as do its constraints for {listing(more)}' if more else ''}. With"
+            f" {first.source}{' and similar splits' if trial.splits[1:] else ''}, the planner"
+            f" reaches {reached_text(recorded, trial)}. --override allows this plan."
         )
         found.append((summary, [split.table.name for split in blocked], trial))
     if trial := result.replicating:
         moved = sorted(replicated(trial.plan) ^ replicated(result.best.plan))
         summary = (
-            f"Moving {listing(moved)} to or from data_parallel, the planner reaches"
-            f" {reached_text(recorded, trial)}. That changes a table's optimizer and its keys in"
-            " checkpoints, so only the script can do it. --json has those constraints under advice."
+            f"If {listing(moved)} moved to or from data_parallel, the planner would reach"
+            f" {reached_text(recorded, trial)}. Such a move changes a table's optimizer and its"
+            " keys in checkpoints, so only the script can make it. --json has those constraints"
+            " under advice."
         )
         found.append((summary, moved, trial))
     if trial := result.fresh:
@@ -71,15 +72,20 @@ def advice(recorded: SourcedPlan, result: Replanned) -> list[Advice]:
 def print_outcome(recorded: SourcedPlan, result: Replanned, changes: Changes) -> None:
     before, after = result.balance_before, result.best.balance
     if not before:
-        terminal.heading(f"There the balance of lookups is {after:.2f}.")
+        terminal.heading(f"With these changes, the balance of lookups is {after:.2f}.")
     elif abs(after - before) > 0.005:
-        where = "The" if changes.keeps_job else "There, from the script's own plan, the"
+        where = (
+            "The"
+            if changes.keeps_job
+            else ("With these changes, compared with the script's own plan, the")
+        )
         terminal.heading(f"{where} balance of lookups goes from {before:.2f} to {after:.2f}.")
     elif changes.keeps_job:
         terminal.heading(f"No gain: the balance stays {after:.2f}.")
     else:
         terminal.heading(
-            f"There the balance of lookups is {after:.2f}, as in the script's own plan."
+            f"With these changes, the balance of lookups is {after:.2f}, as in the script's own"
+            " plan."
         )
     for line in _reasons(recorded, result):
         terminal.say(line, "  ")
@@ -88,7 +94,7 @@ def print_outcome(recorded: SourcedPlan, result: Replanned, changes: Changes) ->
 def print_further(result: Replanned, changes: Changes, further: list[Advice]) -> None:
     """Says what becomes of the run's checkpoints, and which better plans were ruled out."""
     if obstacles := result.obstacles(result.best):
-        more = f", and so for {len(obstacles) - 1} more" if obstacles[1:] else ""
+        more = f", and likewise for {len(obstacles) - 1} more" if obstacles[1:] else ""
         text = f"The run's checkpoints do not load under this plan: {obstacles[0]}{more}."
         terminal.say(text, "  ", fg="yellow")
     elif result.checkpoints and changes.observed and not result.best.plan.error:
@@ -103,16 +109,16 @@ def _reasons(recorded: SourcedPlan, result: Replanned) -> Iterator[str]:
     yield step_text(recorded, best)
     if result.worse:
         yield (
-            f"With the measured inputs the planner does worse, {result.worse:.2f}, so these are the"
-            " recorded constraints."
+            f"With the measured inputs the planner reaches a worse balance, {result.worse:.2f}, so"
+            " the recorded constraints are kept."
         )
     if best.splits:
         cuts = (f"{s.table.name} into {s.pieces} of {s.min_partition} columns" for s in best.splits)
-        yield f"It cuts {listing(cuts)}. Each piece gets all the ids."
+        yield f"The plan cuts {listing(cuts)}. Each piece gets all the ids."
         if enumerator := own_enumerator(recorded.call):
             yield (
-                f"The script's enumerator, {enumerator}, may ignore that. `distlog doctor` on the"
-                " next run says whether it did."
+                f"The script's enumerator, {enumerator}, may ignore these cuts. `distlog doctor` on"
+                " the next run says whether it did."
             )
     if result.sized_caches:
         sizes = (f"{name} {share:.1%}" for name, share in result.sized_caches.items())
@@ -123,7 +129,7 @@ def _reasons(recorded: SourcedPlan, result: Replanned) -> Iterator[str]:
     if guessed := [name for name in best.evenly_spread if name in risky]:
         yield (
             f"This assumes that the ids of {listing(guessed)} spread evenly over their rows. A run"
-            " with DISTLOG_IDS=1 measures that."
+            " with DISTLOG_IDS=1 measures their real spread."
         )
 
 
@@ -153,10 +159,10 @@ def _what_is_left(sourced: SourcedPlan) -> Iterator[str]:
             " such skew. Hashing or permuting the ids removes it."
         )
     elif times >= CLEARLY:
-        what = f"one of its {pieces} shards" if pieces > 1 else "whole on one rank, it"
+        what = f"one of its {pieces} shards" if pieces > 1 else "the unsplit table"
         is_finest = shard.sizes[1] <= COLUMNS_STEP
         yield (
-            f"The imbalance that is left is {table.name}'s: {what} serves {times:.2f} times a"
+            f"The remaining imbalance comes from {table.name}: {what} serves {times:.2f} times a"
             f" rank's mean lookups{', and no piece can be narrower' if is_finest else ''}."
         )
         offer = candidates_by_key(sourced.call).get(table.key) if sourced.call else None
@@ -165,6 +171,6 @@ def _what_is_left(sourced: SourcedPlan) -> Iterator[str]:
         )
         if by_rows and pieces < by_rows[0] <= table.rows:
             yield (
-                f"sharding_types=['row_wise'] would spread it over {by_rows[0]:,} ranks, for more"
-                " communication. The planner had that option, and did not take it."
+                f"sharding_types=['row_wise'] would spread the table over {by_rows[0]:,} ranks, at"
+                " the cost of more communication. The planner had that option, and did not take it."
             )

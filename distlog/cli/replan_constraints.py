@@ -26,7 +26,7 @@ def print_file(path: Path, file: ConstraintsFile, changes: Changes, is_needless:
     else:
         terminal.heading("Saved a file with no constraints, which leaves the plan as it is.")
     if not changes.keeps_job:
-        terminal.say("The file holds no topology and no table sizes. The script gives those.")
+        terminal.say("The file holds no topology and no table sizes. The script must give them.")
     if is_needless:
         terminal.heading("The next run does not need this file, since it would gain no time.")
         return

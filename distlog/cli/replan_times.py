@@ -1,4 +1,4 @@
-"""Words what `replan --observed` expects of the step, and what it fitted to the run."""
+"""Describes what `replan --observed` expects of the step, and what it fitted to the run."""
 
 from collections.abc import Iterator
 
@@ -32,20 +32,20 @@ def gains_no_time(recorded: SourcedPlan, result: Replanned, changes: Changes) ->
 def reached_text(recorded: SourcedPlan, trial: Trial) -> str:
     ms, now = expected_step_ms(recorded, trial), step_cost(recorded.plan)
     if not (ms and now):
-        return f"{trial.balance:.2f}"
+        return f"a balance of {trial.balance:.2f}"
     slower = ", which is slower" if now.is_worth(ms - now.step_ms) else ""
-    return f"{trial.balance:.2f} and a step of about {number(ms)} ms{slower}"
+    return f"a balance of {trial.balance:.2f} and a step of about {number(ms)} ms{slower}"
 
 
 def step_text(recorded: SourcedPlan, best: Trial) -> str:
     if (best.plan.world_size, best.plan.device) != (recorded.plan.world_size, recorded.plan.device):
-        return "No step time is predicted, since the run had other ranks."
+        return "No step time is predicted, since the recorded run had other ranks or devices."
     if not (now := step_cost(recorded.plan)):
         return "The run's lookups were not timed, so the step's time cannot be predicted."
     if reason := doubt(recorded.plan):
         return f"No step time is predicted: {reason}.{_bottleneck_text(recorded.plan)}"
     if not (ms := expected_step_ms(recorded, best)):
-        return "No step time is predicted, since the run had other batches or kernels."
+        return "No step time is predicted, since the recorded run had other batches or kernels."
     change = f"from {number(now.step_ms)} ms to about {number(ms)} ms"
     if now.is_worth(now.step_ms - ms):
         return f"The step should go {change}. {now.text}"
@@ -55,7 +55,7 @@ def step_text(recorded: SourcedPlan, best: Trial) -> str:
 
 
 def _bottleneck_text(plan: Plan) -> str:
-    """Times that allow no prediction may still show that level ranks would gain little."""
+    """Times that allow no prediction may still show that balanced ranks would gain little."""
     cost = unhindered_cost(plan)
     mean_ms = total(plan.ranks, "lookup_ms") / len(plan.ranks)
     return f" {cost.verdict}." if cost and not cost.is_worth(cost.lookup_ms - mean_ms) else ""
@@ -73,7 +73,7 @@ def print_fit(recorded: SourcedPlan, result: Replanned) -> None:
         return
     terminal.heading("Fitted to the run")
     if fit.settings and not result.best.plan.error:
-        given.append("Bandwidths are in bytes a ms. The new est. ms above are made with them.")
+        given.append("Bandwidths are in bytes per ms. The new estimates above use them.")
     for line in (*given, *_effects(recorded, result, result.fitted)):
         terminal.say(line, "  ")
 
@@ -93,16 +93,19 @@ def _effects(recorded: SourcedPlan, result: Replanned, fitted: Trial) -> Iterato
             f" finds {'no plan' if fitted.plan.error else 'one that fits'}."
         )
     elif fitted.plan.error:
-        yield "With these in the script, the planner finds no plan."
+        yield "With these settings in the script, the planner finds no plan."
     elif best.plan.error:
-        yield "With these in the script, the planner finds a plan."
+        yield "With these settings in the script, the planner finds a plan."
     elif outside < outside_now:
         kept = listing(sorted(outside_now - outside))
-        yield f"With these in the script, the planner keeps {kept} in HBM."
+        yield f"With these settings in the script, the planner keeps {kept} in HBM."
     elif now and ms and now.is_worth(now.step_ms - ms):
-        yield f"With these in the script, the planner reaches {reached_text(recorded, fitted)}."
+        yield (
+            "With these settings in the script, the planner reaches"
+            f" {reached_text(recorded, fitted)}."
+        )
     else:
-        yield "The planner does no better with these, so the script needs no change for them."
+        yield "The planner does no better with these settings, so the script does not need them."
 
 
 def _outside_hbm(plan: Plan) -> set[str]:

@@ -33,7 +33,9 @@ of - is read from stdin.
 
 @click.command("sql", help=_HELP)
 @click.argument("words", nargs=-1, metavar="[RUN] QUERY")
-@click.option("--all", "everything", is_flag=True, help="Every run in DISTLOG_DIR, or in RUN.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Query every run in DISTLOG_DIR, or in RUN."
+)
 @terminal.json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def command(words: tuple[str, ...], everything: bool, as_json: bool, as_csv: bool) -> None:

@@ -24,8 +24,15 @@ _SHOWN = 60
 @click.command("tensors")
 @terminal.run_argument
 @click.option("--against", metavar="RUN", help="Find where the two runs first differ.")
-@click.option("--tolerance", type=click.FloatRange(0), default=0.0, help="Relative, for --against.")
-@click.option("--module", "modules", default="*", help="Patterns, such as 'sparse*,top.*'.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=0.0,
+    help="The relative tolerance for --against.",
+)
+@click.option(
+    "--module", "modules", default="*", help="Only these modules, such as 'sparse*,top.*'."
+)
 @terminal.rank_option
 @terminal.step_option
 @terminal.all_option
@@ -127,7 +134,7 @@ def _print_first_difference(result: TensorComparison) -> None:
         terminal.say(f"The runs agree on {count(result.compared, 'tensor')}, {whole}.")
         return
     where = f"step {first.step}, in {first.a.label} on rank {first.rank}"
-    terminal.say(f"The runs part at {where}", bold=True)
+    terminal.say(f"The runs first differ at {where}", bold=True)
     relative = f" ({first.relative:.2g} of the largest value)" if first.relative else ""
     if first.differing:
         terminal.say(
@@ -137,7 +144,7 @@ def _print_first_difference(result: TensorComparison) -> None:
     else:
         by = f", a difference of {first.absolute:.3g}{relative}" if first.absolute else ""
         a, b = getattr(first.a, first.what), getattr(first.b, first.what)
-        terminal.say(f"Its {first.what} is {a} against {b}{by}.")
-    terminal.say(f"The {count(result.compared - 1, 'tensor')} before it agree.")
+        terminal.say(f"The tensor's {first.what} is {a} against {b}{by}.")
+    terminal.say(f"The runs agree on {count(result.compared - 1, 'earlier tensor')}.")
     if first.compared == "summaries":
-        terminal.say("These are summaries; with DISTLOG_WATCH_KEEP whole tensors are compared.")
+        terminal.say("Only summaries were compared. With DISTLOG_WATCH_KEEP, whole tensors are.")

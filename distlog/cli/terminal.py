@@ -47,12 +47,18 @@ def parsed_by(
 
 run_argument = click.argument("run", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-all_option = click.option("--all", "everything", is_flag=True, help="Leave no row out.")
+all_option = click.option("--all", "everything", is_flag=True, help="Show every row.")
 rank_option = click.option(
-    "--rank", "ranks", callback=parsed_by(parse_ranks, []), help="Such as 1 or 0-3,8."
+    "--rank",
+    "ranks",
+    callback=parsed_by(parse_ranks, []),
+    help="Only these ranks, such as 1 or 0-3,8.",
 )
 step_option = click.option(
-    "--step", "steps", callback=parsed_by(_parse_steps), help="Such as 5, 10-20 or 10-."
+    "--step",
+    "steps",
+    callback=parsed_by(_parse_steps),
+    help="Only these steps, such as 5, 10-20 or 10-.",
 )
 attempt_option = click.option("--attempt", type=int, help="Only this attempt, counted from 0.")
 

@@ -25,7 +25,7 @@ _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 @click.command("top")
 @terminal.run_argument
 def command(run: str | None) -> None:
-    """Watch a running job. Prints once if its output is no terminal."""
+    """Watch a running job. Prints once if its output is not a terminal."""
     path = find_run(run)
     if not sys.stdout.isatty():
         _print(now(path))

@@ -85,8 +85,8 @@ def _check_reach(store: AgentStore) -> None:
     if host := store.collector_out_of_reach():
         say_once(
             "loopback",
-            f"rank 0's node collects on a loopback address, which is what {host} means there,"
-            " and the other hosts cannot reach that.\nSet --master-addr, or with c10d"
-            " rendezvous --local-addr on each node, to an address that they can reach.\nUntil"
-            " then each node keeps its own record, and `distlog merge DIR...` joins them.",
+            f"{host} is a loopback address on rank 0's node, so the other hosts cannot send their"
+            " records to it.\nSet --master-addr, or with c10d rendezvous --local-addr on each node,"
+            " to an address that they can reach.\nUntil then each node keeps its own record, and"
+            " `distlog merge DIR...` joins them.",
         )

@@ -72,7 +72,9 @@ def launch_failure(error: Exception, nodes: int, ranks_per_node: int) -> LaunchF
     cause = error.__cause__
     return LaunchFailure(
         type=type(error).__name__,
-        message=f"{error} It began with {type(cause).__name__}: {cause}" if cause else str(error),
+        message=f"{error} The first exception in the chain was {type(cause).__name__}: {cause}"
+        if cause
+        else str(error),
         traceback="".join(report.format()),
         host=socket.gethostname(),
         nodes=nodes,

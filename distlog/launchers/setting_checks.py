@@ -26,4 +26,6 @@ def _unknown_exporters(chosen: Settings) -> Iterator[str]:
     for name in (entry.partition("=")[0] for entry in chosen.export):
         if name not in (known := exporters()):
             hint = suggestion(name, known)
-            yield f"DISTLOG_EXPORT has {public(name)!r}, which is none of {', '.join(known)}{hint}"
+            yield (
+                f"DISTLOG_EXPORT has {public(name)!r}, which is not one of {', '.join(known)}{hint}"
+            )

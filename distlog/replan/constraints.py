@@ -27,7 +27,7 @@ def _dataclass(cls: Any, fields: dict[str, Any], owner: str, replaced: list[str]
         if isinstance(value, dict) and dataclasses.is_dataclass(inner):
             arguments[name] = _dataclass(inner, value, owner, replaced)
         elif name not in hints or (isinstance(value, dict) and "class" in value):
-            replaced.append(f"{owner} constraint {name}, by its default")
+            replaced.append(f"{owner} constraint {name} with its default")
         elif inner and issubclass(inner, enum.Enum) and value is not None:
             arguments[name] = member(inner, value)
         else:

@@ -27,9 +27,12 @@ def build(call: PlannerCall, replaced: list[str]) -> tuple[Any, list[Any]]:
         sharders.append(_sharder(collection, offered.get(path), _settings(call, tables[0])))
         root = _mount(root, path, collection)
         if "Tower" in tables[0].module_type:
-            replaced.append(f"{tables[0].module_type} {path}, by tables that may part")
+            replaced.append(
+                f"{tables[0].module_type} {path} with plain tables, which may go to different ranks"
+            )
     replaced += [
-        f"the sharder {sharder.name}, by TorchRec's with the same sharding types and kernels"
+        f"the sharder {sharder.name} with one of TorchRec's that has the same sharding types and"
+        " kernels"
         for sharder in call.sharders
         if not sharder.module.startswith("torchrec.")
     ]

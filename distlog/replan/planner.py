@@ -39,12 +39,12 @@ def build(call: PlannerCall, constraints: dict[str, Any], replaced: list[str]) -
     if not all(proposers):
         proposers += defaults._proposers
     if call.planner != type(defaults).__name__:
-        replaced.append(f"the planner {call.planner}, by TorchRec's")
+        replaced.append(f"the planner {call.planner} with TorchRec's")
     if call.enumerator and (
         own_enumerator(call) or call.enumerator.name != EmbeddingEnumerator.__name__
     ):
-        replaced.append(f"the enumerator {call.enumerator.name}, by TorchRec's")
-    replaced += [f"the callback {name}, by nothing" for name in call.callbacks]
+        replaced.append(f"the enumerator {call.enumerator.name} with TorchRec's")
+    replaced += [f"the callback {name} with nothing" for name in call.callbacks]
     enumerator = EmbeddingEnumerator(**shared, batch_size=call.batch_size, estimator=estimators)
     _keep_order(enumerator, call)
     return torchrec_planner.EmbeddingShardingPlanner(
@@ -91,13 +91,13 @@ def _part(
     cls = getattr(sys.modules.get(recorded.module), recorded.name, None) if ours else None
     bases = (types.ShardEstimator, types.Proposer, types.Partitioner, types.PerfModel)
     if not (isinstance(cls, type) and issubclass(cls, bases)):
-        replaced.append(f"the {role} {recorded.name}, by TorchRec's default")
+        replaced.append(f"the {role} {recorded.name} with TorchRec's default")
         return None
     parameters = inspect.signature(cls).parameters
     arguments = {name: value for name, value in shared.items() if name in parameters}
     for name, value in recorded.settings.items():
         if name not in parameters or isinstance(value, dict):
-            replaced.append(f"{recorded.name}'s {name}, by its default")
+            replaced.append(f"{recorded.name}'s {name} with its default")
         elif isinstance(default := parameters[name].default, enum.Enum):
             arguments[name] = member(type(default), value)
         else:

@@ -56,7 +56,7 @@ def _replay(
         made = planner.build(wanted, rebuilt, replaced)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         here = metadata.version("torchrec")
-        raise RunError(f"TorchRec {here} does not take the recorded inputs: {error}") from error
+        raise RunError(f"TorchRec {here} does not accept the recorded inputs: {error}") from error
     if curves:
         made._proposers = [caches.proposer()]
     search, partition = Search(made), made._partitioner.partition

@@ -190,10 +190,10 @@ def _without(best: Trial, pins: Edits, unpinned: PlannerCall) -> dict[str, dict[
 def _replaced(record: Record, recorded: SourcedPlan, best: Trial) -> list[str]:
     replaced = list(best.replayed.replaced)
     if not recorded.call:
-        replaced.insert(0, "the hand-built plan, by TorchRec's planner with its defaults")
+        replaced.insert(0, "the hand-built plan with TorchRec's default planner")
     here = metadata.version("torchrec")
     if (then := record.manifest.versions.get("torchrec", here)) != here:
-        replaced.append(f"TorchRec {then}, by {here}")
+        replaced.append(f"TorchRec {then} with {here}")
     return list(dict.fromkeys(replaced))
 
 

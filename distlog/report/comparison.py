@@ -96,8 +96,8 @@ def _add_moves(made: Section, found: Diff) -> None:
 
     if rekeyed := [move.name for move in found.tables if move.changes_optimizer_keys]:
         text = (
-            f"{listing(rekeyed)} moved to or from data_parallel. That renames the optimizer's"
-            " state, which will not load from the other run's checkpoint as it is."
+            f"{listing(rekeyed)} moved to or from data_parallel. Such a move renames the"
+            " optimizer's state, which will not load from the other run's checkpoint as it is."
         )
         made.blocks.append(Note(text, warning=True))
     rows = (

@@ -32,8 +32,8 @@ def section(record: Record) -> Section:
         )
     if any(len(table.passes) > _MOST_PASSES for table in drawn):
         made.left_out.append(
-            f"The eviction charts show {_MOST_PASSES} passes of a table: of neighbouring ones, the"
-            f" one that evicted most. `{_COMMAND}` lists each."
+            f"The eviction charts show {_MOST_PASSES} passes of a table. From each run of passes,"
+            f" they keep the one that evicted most. `{_COMMAND}` lists each."
         )
     made.add_grid("Pruned tables", _COLUMNS, map(_row, tables), command=_COMMAND)
     if settings := remapping.described(record):

@@ -61,7 +61,7 @@ def _view(layers: list[Layer], title: str) -> View:
         "xaxis": {"title": {"text": "sampled step"}, "type": "category"},
         "yaxis": {"title": {"text": ""}, "type": "category"} | down,
     }
-    caption = f"{_CAPTIONS[title]} A cell is empty where that is 0, not finite or not known."
+    caption = f"{_CAPTIONS[title]} A cell is empty where the value is 0, not finite or not known."
     return View(title.capitalize(), [heatmap], layout, caption)
 
 

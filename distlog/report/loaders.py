@@ -23,7 +23,10 @@ _ENDINGS = {EXHAUSTED: "reached the end", LEFT: "left early", None: "unfinished"
 
 
 def section(record: Record) -> Section:
-    lead = "The recorded passes over each DataLoader, the latest first. Batches are of one rank."
+    lead = (
+        "The recorded passes over each DataLoader, the latest first. Batches are counted on one"
+        " rank."
+    )
     made = Section("loaders", "Loaders", lead)
     passes = latest_passes(record, _MOST_PASSES + 1)
     has_attempts = len(record.manifest.attempts) > 1

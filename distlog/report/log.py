@@ -58,7 +58,7 @@ def section(record: Record) -> Section:
         if len(entry.text) > _LINE_CHARACTERS:
             long.add(number)
     kept = sorted(fit((lines[row] for row in rows), _LOG_BYTES))
-    made.lead = f"{count(total, 'line')}. A line that several ranks wrote stands once."
+    made.lead = f"{count(total, 'line')}. A line that several ranks wrote is shown once."
     made.blocks.append(Log(kept, total, len(record.manifest.attempts), timed_ranks))
     if len(kept) < total:
         made.left_out.append(

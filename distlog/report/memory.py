@@ -13,8 +13,8 @@ from distlog.report.chosen_ranks import at_fault
 _MOST_POINTS, _DRAWN_RANKS = 300, len(charts.COLOURS)
 _HOST = "host"
 _FROM_OUTSIDE = (
-    "A diamond is a rank that died, as its node last saw it. That figure includes mapped files,"
-    " which the lines leave out."
+    "A diamond marks the last sample of a rank that died. This sample includes mapped files, which"
+    " the lines leave out."
 )
 
 

@@ -71,7 +71,8 @@ def section(record: Record, against: Record | None = None) -> Section:
             made.blocks.append(Chart(title, "", kept, menu=len(kept) > 1, smooths=True))
         if len(kept) < len(curves):
             made.left_out.append(
-                f"{len(kept):,} of {len(curves):,} metrics are drawn. `distlog metrics` has all."
+                f"{len(kept):,} of {len(curves):,} metrics are drawn. `distlog metrics` has them"
+                " all."
             )
     return made
 

@@ -64,7 +64,7 @@ def build(plan: Plan, names: dict[tuple[str, str], str]) -> tuple[Map, list[str]
     hues = {kind: 1 + (_HUES.index(kind) if kind in _HUES else len(_HUES)) for kind in kinds}
     caption, left_out = "A stronger colour is a larger amount.", []
     if width > 1:
-        caption += f" A column is {width} ranks, and shows the one that has most."
+        caption += f" A column is {width} ranks, and shows the highest of them."
     if len(plan.tables) > MOST_ROWS:
         left_out.append(
             f"The map has a row for the {MOST_ROWS} heaviest of {count(len(plan.tables), 'table')},"

@@ -37,7 +37,8 @@ def section(record: Record) -> Section:
         _add_watched(made, found, spoilt)
         if ranks:
             made.left_out.append(
-                f"Tensor statistics are of {name_ranks(ranks)} only. `distlog tensors` takes all."
+                f"Tensor statistics are of {name_ranks(ranks)} only. `distlog tensors` covers every"
+                " rank."
             )
     made.blocks += [Note(gap, warning=True) for gap in watch_gaps(record)[:10]]
     columns = ["Regrouped by", "Group", "Features", "Width", "Path"]
@@ -60,7 +61,7 @@ def _add_watched(made: Section, found: list[TensorSummary], spoilt: list[TensorS
     first = focus if spoilt else next((t for t in reversed(of_attempt) if not t.gradient), focus)
     labels = sorted(by_label, key=lambda label: label != first.label)
     views = fit((_view(label, by_label[label]) for label in labels), _VIEWS_BYTES)
-    caption = "Over the finite values of the ranks together."
+    caption = "The statistics cover the finite values of all ranks together."
     made.blocks.append(Chart("Statistics by step", caption, views, menu=True))
     made.add_grid(
         f"Step {focus.step}, the {'first with NaN' if spoilt else 'last one watched'}",
@@ -75,7 +76,7 @@ def _add_watched(made: Section, found: list[TensorSummary], spoilt: list[TensorS
     }
     if what := listing(text for text, applies in omissions.items() if applies):
         made.left_out.append(
-            f"The tensor chart leaves out {what}. `distlog tensors --all` does not."
+            f"The tensor chart leaves out {what}. `distlog tensors --all` shows everything."
         )
 
 

@@ -32,7 +32,7 @@ def section(record: Record) -> Section:
     pace, kept = wording.pace(found), goodput(record)
     leads = [f"A step takes {pace}."] if pace else []
     if len(record.manifest.attempts) > 1:
-        leads.insert(0, f"Of attempt {found.attempt}, the last.")
+        leads.insert(0, f"These figures are of the last attempt, number {found.attempt}.")
     made.lead = " ".join(leads)
     if lost := record.derived(lost_time.of_last_attempt):
         causes = map(_cause_row, lost.causes)
@@ -118,7 +118,7 @@ def _phases(by_rank: dict[int, split.Spent]) -> list[View]:
     phases |= {"other": rest} if any(rest) else {}
     view = charts.by_rank("By phase", list(by_rank), phases, "ms a step", stacked=True)
     view.caption = (
-        "Host times, waits included. A pipeline's phases are of sampled steps, and need not add up"
-        f" to the mean. {phases_text(names)}"
+        "These are host times, including waits. A pipeline's phases are of sampled steps, and need"
+        f" not add up to the mean. {phases_text(names)}"
     )
     return [view]

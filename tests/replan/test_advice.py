@@ -69,7 +69,7 @@ def test_skew_is_the_cause_and_only_an_override_removes_it():
     replanned = cli_json("replan", before.path, "--observed")
     assert balance(replanned) == pytest.approx(55 / 31, rel=0.02)
     [advice] = replanned["advice"]
-    assert "sharding_types=['row_wise'] for t_s stands in the way" in advice["summary"]
+    assert "sharding_types=['row_wise'] for t_s prevents a better plan" in advice["summary"]
     promised, after = take_advice("skewed_rows", before, "--override")
     assert promised == advice["balance"] == pytest.approx(1) and alarms(after) == []
 

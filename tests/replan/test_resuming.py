@@ -129,7 +129,7 @@ def test_a_table_under_row_wise_adagrad_is_cut_only_for_a_fresh_start():
     [finding] = [one for one in before.findings if one.code == "imbalance"]
     assert "--fresh" in finding.advice and "ParameterConstraints" not in finding.advice
     text = said(before.path, "--save=safe.json")
-    assert "With --fresh the planner cuts hot and reaches 1.0" in text
+    assert "With --fresh the planner cuts hot and reaches a balance of 1.0" in text
     assert "checkpoints load under this plan" in text
     assert pieces(case("resumed", constraints="safe.json"))["hot"] == 1
     assert "checkpoints do not load" in said(before.path, "--fresh", "--save=fresh.json")
@@ -150,10 +150,10 @@ def test_files_of_each_rank_keep_the_plan_as_it_is():
     assert advice["summary"].startswith("With --fresh")
     after = case("resumed_per_rank", constraints="same.json")
     assert cli_json("diff", before.path, after.path)["tables"] == []
-    with pytest.raises(RunError, match="files of their own for 2 ranks"):
+    with pytest.raises(RunError, match="a separate file for each of 2 ranks"):
         cli("replan", before.path, "--world-size=3", "--save=more.json")
     assert not Path("more.json").exists()
 
 
 def test_files_too_small_for_the_tables_hold_no_advice_back():
-    assert "It cuts hot" in said(case("saves_no_tables").path, "--observed")
+    assert "The plan cuts hot" in said(case("saves_no_tables").path, "--observed")

@@ -31,7 +31,7 @@ def test_a_cut_that_the_scripts_enumerator_ignores_is_reported_and_not_advised_a
         "hot": {"pooling_factors": [100], "sharding_types": ["column_wise"], "min_partition": 16},
         "mid": {"pooling_factors": [3]},
     }
-    assert "mid pooling_factors=[3.0]" in text and "WholeTables, may ignore that" in text
+    assert "mid pooling_factors=[3.0]" in text and "WholeTables, may ignore these cuts" in text
     after = case("own_enumerator", constraints="cut.json")
     assert "was ignored" in cli_json("diff", before.path, after.path)["gain"]["doubt"]
     [finding] = alarms(after)
@@ -40,7 +40,7 @@ def test_a_cut_that_the_scripts_enumerator_ignores_is_reported_and_not_advised_a
     why = said("plan", after.path, "--why=hot")
     assert "['column_wise'] was ignored: hot is table_wise" in why and "removed" not in why
     assert "removed" not in said("plan", after.path, "--why=mid")
-    assert "It cuts" not in said("replan", after.path, "--observed")
+    assert "The plan cuts" not in said("replan", after.path, "--observed")
 
 
 def test_a_small_recording_stands_for_a_larger_job():
@@ -56,7 +56,7 @@ def test_a_small_recording_stands_for_a_larger_job():
         with pytest.raises(RunError, match=option.partition("=")[0]):
             cli("replan", small.path, option)
     text = said("replan", small.path, "--observed", "--world-size=32")
-    assert "The imbalance that is left is hot's" in text and "ids of tiny" not in text
+    assert "The remaining imbalance comes from hot" in text and "ids of tiny" not in text
 
 
 @pytest.mark.parametrize("value", ["0", "-2", "nan", "inf", "ten"])

@@ -228,7 +228,7 @@ def test_a_trained_model_has_its_plan_ranks_and_evictions_in_any_theme_and_width
         assert len(plotted(chart(page, "Lookups"))["lookups"]) == 2
         page.get_by_role("button", name="By phase").click()
         assert {"forward", "backward"} <= plotted(chart(page, "The split of time")).keys()
-        expect(chart(page, "The split of time")).to_contain_text("Host times, waits included.")
+        expect(chart(page, "The split of time")).to_contain_text("host times, including waits.")
         expect(
             page.locator(".map tr:visible", has_text="t_user_id").locator("[title^=rank]")
         ).to_have_count(1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from distlog.analysis.failures.endings import Outcome
 from distlog.analysis.failures.rank_ending import Ending
 from distlog.analysis.failures.stack_text import stack_text
-from distlog.analysis.wording import at_step
+from distlog.analysis.wording import at_step, count
 from distlog.events import last_words
 from distlog.events.job import RankState, Snapshot, Stall
 from distlog.events.ranks import name_ranks
@@ -132,10 +132,10 @@ def describe(ranks: list[int], position: Position) -> str:
         outermost = _C10D_CALL.findall("\n".join(position.stack))[0]
         doing = f"waiting in {outermost}"  # the Flight Recorder does not know all of these
     if not position.waiting:
-        doing = "not seen to wait" if position.could_wait_unseen else "in no collective"
-    doing += f" ({position.enqueued} begun so far)"
+        doing = "not known to be waiting" if position.could_wait_unseen else "in no collective"
+    doing += f" ({count(position.enqueued, 'collective')} begun so far)"
     if not position.responsive:
-        doing = f"not responding; up to a second before that, {doing}"
+        doing = f"not responding; up to a second earlier it was {doing}"
     where = (
         at_step(position.step)
         if position.step == position.begun

@@ -100,7 +100,7 @@ def _from_reports(
         ranks=sorted({rank for event in events for rank in event.data.ranks}),
         step=faulty[-1].step,
         what=_fault_in(telling) or "",
-        evidence=[f"It reported: {'; '.join(reports)}.", *identity],
+        evidence=[f"The device reported: {'; '.join(reports)}.", *identity],
         is_port=is_port,
         is_contained=is_only_ecc and xids == {_CONTAINED_XID},
     )
@@ -122,7 +122,7 @@ def _from_cuda_errors(record: Record, outcome: Outcome, explained: set[int]) -> 
             ranks=[ending.rank],
             step=ending.step,
             what=_FAULTS[hardware.ECC],
-            evidence=[f"CUDA said so on rank {ending.rank}.", *identity],
+            evidence=[f"CUDA reported the error on rank {ending.rank}.", *identity],
         )
 
 

@@ -1,4 +1,4 @@
-"""Sets the gain that a file of constraints promised beside the gain that a run measured."""
+"""Compares the gain that a constraints file predicted with the gain that a run measured."""
 
 import msgspec
 

@@ -34,7 +34,7 @@ class Checkpoints(NamedTuple):
         if plan.error:
             return []
         if self.is_per_rank and plan.world_size != before.world_size:
-            return [f"they are files of their own for {count(before.world_size, 'rank')}"]
+            return [f"they have a separate file for each of {count(before.world_size, 'rank')}"]
         # A name alone matches too, since shard() is not told the path of its module.
         after = {key: table for table in plan.tables for key in (("", table.name), table.key)}
         pairs = [(old, after[old.key]) for old in before.tables if old.key in after]

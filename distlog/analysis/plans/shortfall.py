@@ -41,7 +41,8 @@ def explain(call: PlannerCall) -> Shortfall:
         f"{call.error.type}: {call.error.message.strip().partition(chr(10))[0]}",
         [],
         ["The recorded sizes do not show what failed to fit.", last_error[:2000]],
-        "`distlog replan` with a larger --hbm or --world-size shows whether room is the cause.",
+        "`distlog replan` with a larger --hbm or --world-size shows whether a lack of memory is the"
+        " cause.",
     )
 
 
@@ -60,14 +61,16 @@ def _no_option(call: PlannerCall, stuck: list[Candidates]) -> Shortfall:
         given = call.constraints.get(table.name, {})
         asked = [f"{k}={given[k]}" for k in ("sharding_types", "compute_kernels") if k in given]
         offered = "; ".join(f"{kind} ({', '.join(ks)})" for kind, ks in table.offered.items())
-        evidence.append(f"{table.name} has {' and '.join(asked)}. On {device} there is: {offered}.")
+        evidence.append(
+            f"{table.name} has {' and '.join(asked)}. On {device}, the sharder offers: {offered}."
+        )
     names = [table.name for table in stuck]
     return Shortfall(
         f"the constraints leave {listing(names)} no way to be sharded on {device}.",
         names,
         evidence,
-        f"Allow something on offer, as in {names[0]!r}: ParameterConstraints("
-        f"{_on_offer(stuck[0], call.constraints.get(names[0], {}))}).",
+        f"Allow one of the offered options, as in {names[0]!r}:"
+        f" ParameterConstraints({_on_offer(stuck[0], call.constraints.get(names[0], {}))}).",
     )
 
 
@@ -134,8 +137,8 @@ def _reservation_too_large(call: PlannerCall, topology: Topology) -> Shortfall:
         " rank has, before any table is placed.",
         [],
         [_reservations(call, topology, tier)],
-        "Lower the batch size, pass dense_tensor_estimate if the dense part is sharded too, or go"
-        f" beyond {_capacity_for(call, tier, 0)}.",
+        "Lower the batch size, pass dense_tensor_estimate if the dense part is sharded too, or give"
+        f" the ranks more memory than {_capacity_for(call, tier, 0)}.",
     )
 
 
@@ -224,7 +227,7 @@ def _describe(
         + (
             f": {size(demand - supply)} too little."
             if demand > supply
-            else ", but not in one piece."
+            else ", but the shards cannot be packed into them."
         ),
         _reservations(call, topology, tier),
     ]
@@ -236,7 +239,7 @@ def _describe(
             f"{name} needs {size(whole[name])}; {shape}, {size(piece[name])} a shard{over}."
         )
     if tier == "ddr_bytes" and topology.compute_device != "cpu":
-        evidence.append("These are the tables that are left over once HBM is full.")
+        evidence.append("These tables go to host memory once HBM is full.")
     return Shortfall(summary, named, evidence, _advice(call, tier, chosen, room, needed, oversized))
 
 
@@ -249,13 +252,13 @@ def _advice(
     oversized: list[str],
 ) -> str:
     assert call.topology
-    ways = [f"The least memory that gives room is {_capacity_for(call, tier, needed)}."]
+    ways = [f"The smallest capacity that would fit is {_capacity_for(call, tier, needed)}."]
     demand = sum(getattr(option.storage, tier) for option in chosen.values())
     ranks = max(math.ceil(demand / max(room, 1)), call.topology.world_size)
     held = [n for n in oversized if call.constraints.get(n, {}).get("sharding_types")]
     if room > 0 and ranks > call.topology.world_size:
         split = f", with {listing(oversized)} split further" if oversized else ""
-        ways.append(f"With this memory it takes at least {ranks} ranks{split}.")
+        ways.append(f"With the present capacity, the plan needs at least {ranks} ranks{split}.")
     elif held:
         ways.append(f"Or widen sharding_types for {listing(held)}, so that they can be split.")
     kernels = any("compute_kernels" in call.constraints.get(name, {}) for name in chosen)

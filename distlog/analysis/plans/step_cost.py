@@ -60,7 +60,7 @@ class StepCost(NamedTuple):
             return f"{number(ms)} ms ({ms / self.step_ms:.0%})"
 
         text = (
-            f"Of a step's {number(self.step_ms)} ms, the slowest rank's lookups take"
+            f"In a {number(self.step_ms)} ms step, the slowest rank's lookups take"
             f" {part(self.lookup_ms)} and the all-to-alls {part(self.exchange_ms)}."
         )
         if self.timing.cpu_wait_share >= _NOTABLE_CPU_WAIT:

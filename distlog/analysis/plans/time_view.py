@@ -1,4 +1,4 @@
-"""Sets measured times beside the planner's estimates, for `plan` and the report to show."""
+"""Compares measured times with the planner's estimates, for `plan` and the report to show."""
 
 import collections
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from distlog.events import lookup_times as terms
 
 TERMS = {
     "lookups": terms.FORWARD,
-    "their backward": terms.BACKWARD,
+    "backward": terms.BACKWARD,
     "ids out": terms.ID_EXCHANGE,
     "embeddings back": terms.FORWARD_EXCHANGE,
     "gradients out": terms.BACKWARD_EXCHANGE,
@@ -21,8 +21,8 @@ RANKS_NOTE = (
     " include the wait for slower ranks."
 )
 APPORTIONED_NOTE = (
-    "Tables that share a kernel are timed together, and its time is apportioned by their ids and"
-    " widths."
+    "Tables that share a kernel are timed together, and the kernel's time is apportioned by their"
+    " ids and widths."
 )
 
 
@@ -40,7 +40,7 @@ class Timed(NamedTuple):
 
 class TableTime(NamedTuple):
     table: Table
-    ms: float  # of its lookups and their backward pass, summed over its shards
+    ms: float  # of its lookups and backward pass, summed over its shards
     estimated_ms: float | None
     share: float  # of all the tables' time
 
@@ -88,7 +88,7 @@ def title(plan: Plan) -> str:
     clock = "the host's clock" if plan.device == "cpu" else "CUDA events"
     estimated = any(rank.estimated_ms for rank in plan.ranks)
     return f"Milliseconds a step, measured by {clock}" + (
-        " (and as the planner estimated)" if estimated else ""
+        " (the planner's estimates are in brackets)" if estimated else ""
     )
 
 

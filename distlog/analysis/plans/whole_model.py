@@ -63,7 +63,11 @@ def described(sourced: SourcedPlan) -> list[tuple[str, str]]:
 def _variable_text(plan: Plan) -> str:
     bags = {f: size for table in plan.tables for f, size in (table.batch_sizes or {}).items()}
     told = listing(f"{number(size)} for {feature}" for feature, size in bags.items())
-    return f"bags in a batch: {told}. Their ids a sample are those of a bag" if bags else ""
+    return (
+        (f"bags in a batch: {told}. For these features, ids are counted for each bag")
+        if bags
+        else ""
+    )
 
 
 def unsharded_text(tables: Sequence[UnshardedTable]) -> str:

@@ -72,7 +72,7 @@ def _kept_until(record: Record, attempt: int) -> tuple[float, str | None]:
     )
     has_other_origin = resumed and resumed[0].run
     if saved and saved.step is not None and (attempt == numbers[-1] or not has_other_origin):
-        doubt = f"Attempt {attempt} is taken to be kept up to its last checkpoint."
+        doubt = f"The steps of attempt {attempt} are assumed to be kept up to its last checkpoint."
         return saved.step, None if attempt == numbers[-1] else doubt
     doubt = f"No checkpoint of attempt {attempt} was seen, so its steps count as lost."
     return -1, None if saved else doubt

@@ -92,8 +92,11 @@ class Split(msgspec.Struct, kw_only=True):
     @property
     def clock_text(self) -> str:
         if any(rank.clock == DEVICE for rank in self.ranks):
-            return "The parts of a step are by the GPU's clock, and all else by the host's."
-        return "All times are by the host's clock."
+            return (
+                "The parts of a step are measured by the GPU's clock, and all other times by the"
+                " host's."
+            )
+        return "All times are measured by the host's clock."
 
 
 def by_attempt(record: Record) -> dict[int, Split]:

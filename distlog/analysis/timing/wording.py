@@ -42,7 +42,7 @@ def pace(split: Split) -> str:
 
 
 def lost_title(lost: LostTime) -> str:
-    return f"Lost time, of the mean step of {span(lost.step_ms)}"
+    return f"Lost time in the mean step of {span(lost.step_ms)}"
 
 
 def lost_row(cause: Cause) -> list[str]:

@@ -101,7 +101,7 @@ class MemorySampler:
                 self._is_rising = True
                 self._tell(
                     f"'s {growth.NAMES[one.kind]} has risen by {size(one.bytes_a_second)} a second"
-                    f" since step {one.first.step}. If that goes on, it runs out in"
+                    f" since step {one.first.step}. At that rate, memory runs out in"
                     f" {duration(seconds_left)}."
                 )
                 return

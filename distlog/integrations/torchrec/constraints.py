@@ -133,7 +133,9 @@ def _check(path: str, file: ConstraintsFile, features: dict[str, list[str]]) -> 
         for field, enum in enums.items():
             known = [member.value for member in enum]
             if wrong := [name for name in getattr(advice, field) or () if name not in known]:
-                reason = f"{table} has {wrong[0]!r} in {field}, which is none of {', '.join(known)}"
+                reason = (
+                    f"{table} has {wrong[0]!r} in {field}, which is not one of {', '.join(known)}"
+                )
                 raise constraints_file.refusal(path, reason)
         if table in features and len(advice.pooling_factors or ()) > len(features[table]):
             reason = f"{table} has more pooling_factors than its features, {features[table]}"
@@ -248,7 +250,7 @@ def _announcement(event: GivenConstraints, tables: Iterable[str]) -> list[str]:
     for name in event.unknown_tables:
         near = difflib.get_close_matches(name, tables, n=1)
         hint = f"; did you mean {near[0]}?" if near else "."
-        lines.append(f"  It has no table {name!r}{hint}")
+        lines.append(f"  The model has no table {name!r}{hint}")
     lines += [f"  {o.table} does not get {o.field}: {o.reason}." for o in event.overruled]
     if len(lines) > _SHOWN_LINES + 1:
         lines[_SHOWN_LINES:] = [f"  `distlog doctor` lists {len(lines) - _SHOWN_LINES} more."]

@@ -55,7 +55,7 @@ def test_collections_in_turn_are_nobodys_fault():
     [cause] = causes(run).values()
     assert cause["step_without_ms"] == pytest.approx(20, abs=4) and cause["ranks"] == [0, 1, 2]
     lines = cli("perf", run.path).splitlines()
-    assert lines[2] == "Lost time, of the mean step of 200 ms"
+    assert lines[2] == "Lost time in the mean step of 200 ms"
     assert lines[4].startswith("garbage collection")
 
 

@@ -42,7 +42,7 @@ def test_a_file_from_an_editor_on_windows_says_the_same(encoding):
         ("", "not JSON"),
         ('{"tables": {"a": {},}}', "line 1 column 2"),
         ("constraints = {}", "not JSON"),
-        ('{"tables": {"a": {}, "a": {}}}', "'a' stands twice"),
+        ('{"tables": {"a": {}, "a": {}}}', "'a' appears twice"),
         ('{"tables": {"a": {"min_partiton": 8}}}', "'a'.*min_partiton"),
         ('{"tables": {"a": {"pooling_factors": [NaN]}}}', "'a'.*pooling_factors"),
         ('{"tables": {"a": {"pooling_factors": 3}}}', "'a'.*array"),
@@ -96,7 +96,7 @@ def test_no_file_moves_a_table_to_or_from_data_parallel():
 def test_an_unknown_table_is_reported(capfd):
     [finding] = alarms(plan_with(saved(aa=SPLIT)))
     assert finding.code == "unused_constraint" and "aa" in finding.summary
-    assert "It has no table 'aa'; did you mean a?" in capfd.readouterr().err
+    assert "The model has no table 'aa'; did you mean a?" in capfd.readouterr().err
 
 
 @pytest.mark.slow

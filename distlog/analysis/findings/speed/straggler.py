@@ -107,7 +107,7 @@ def find(record: Record) -> Iterator[Finding]:
         summary=f"the other ranks wait for {name_ranks(ranks)}, about {number(slowest.lost_ms)} ms"
         f" of each {number(slowest.step_ms)} ms step.",
         evidence=evidence,
-        advice="See why that rank is slower: its data, its shards, its device or its host.",
+        advice="Check the slow rank's data, shards, device and host.",
     )
     yield with_gpu_cause(finding, record)
 
@@ -261,7 +261,7 @@ def _waits_of_peers(record: Record) -> facts.Lack | None:
         known |= {rank for rank, one in record.derived(_times_by_rank).items() if one.looks.total}
     return facts.require(
         any(len(known.intersection(ranks)) > 1 for ranks in groups),
-        f"no two ranks that do like work had their waits timed for {_MIN_STEPS} steps",
+        f"no two ranks that do the same work had their waits timed for {_MIN_STEPS} steps",
     )
 
 
@@ -273,7 +273,7 @@ def _compared(record: Record) -> str:
     if steps < _MIN_STEPS:
         looks = [one.looks.total for one in record.derived(_times_by_rank).values()]
         ranks, where = len(looks), f"{count(max(looks, default=0), 'sample')} of their stacks"
-    return f"none of {count(ranks, 'rank')} kept its peers waiting by its own work, in {where}"
+    return f"none of {count(ranks, 'rank')} kept its peers waiting, in {where}"
 
 
 CHECK = Check(
