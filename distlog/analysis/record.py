@@ -12,15 +12,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
 from distlog.events.codec import Payload
 from distlog.events.job import Log, Span
 from distlog.events.kinds import built_in_kinds
 from distlog.events.timing import TimeWindow
 from distlog.merge import upgrade
 from distlog.merge.database import Connection, connect, literal
-from distlog.merge.derived import DerivedFiles, file_state
+from distlog.merge.derived import DerivedFiles, digest, file_state
 from distlog.merge.excerpt import Extent
 from distlog.merge.fold import OnProgress
 from distlog.merge.manifest import Manifest
@@ -29,7 +27,7 @@ from distlog.merge.rows import Event, Rows, Typed
 from distlog.merge.spools import Spools
 from distlog.merge.tables import Table, build
 from distlog.merge.unmerged import Unmerged
-from distlog.store import memory_samples, progress, ring, staging
+from distlog.store import layout, memory_samples, progress, ring, staging
 from distlog.store.layout import Writer
 
 P = TypeVar("P", bound=Payload)
@@ -70,7 +68,7 @@ class Record:
         self.path = path
         self.db = cache(lambda: db or connect(_MEMORY_MB, _spill_folder()))
         self._derived: dict[Any, Any] = {}
-        self._kept, self._is_small = DerivedFiles(), False
+        self.kept, self._is_small = DerivedFiles(), False
         self._events: Rows | Unmerged
         if extent is Extent.WHOLE:
             self._spools = as_they_stand(path)
@@ -78,7 +76,7 @@ class Record:
             self._events = rows = Rows(self.db(), self.parquet)
             self._is_small = rows.file.stat().st_size < _SMALL_BYTES
             if keeps_derived and not self._is_small:
-                self._kept = DerivedFiles(self.parquet.parent, file_state(rows.file))
+                self.kept = DerivedFiles(self.parquet.parent, file_state(rows.file))
         else:
             self._spools = Spools(path)
             self.manifest, self._events = read_excerpt(self._spools, extent, self.db)
@@ -134,7 +132,7 @@ class Record:
         """Builds the table at its first use. It is None if the run has nothing for it."""
         if table not in self._derived:
             rows = self._rows_with(*table.kinds)
-            self._derived[table] = rows and build(table, rows, table.unwritten(self), self._kept)
+            self._derived[table] = rows and build(table, rows, table.unwritten(self), self.kept)
         return self._derived[table]
 
     def _rows_with(self, *kinds: type[Payload]) -> Rows | None:
@@ -161,13 +159,14 @@ class Record:
         def find() -> list[Event]:
             return list(self.rows.unreadable(*present).values())
 
-        def write(path: Path) -> None:
-            path.write_bytes(msgspec.json.encode(find()))
+        return self.kept.value("unreadable", list[Event], find)
 
-        def read(path: Path) -> list[Event]:
-            return msgspec.json.decode(path.read_bytes(), type=list[Event])
-
-        return find() if self._is_small else self._kept.get("unreadable", write, read)
+    def other_files(self) -> bytes:
+        """Returns a digest of what the folders of spools hold beside the merged events."""
+        spools = self._spools
+        own = ((folder, name) for folder in spools.own_folders for name in spools.names[folder])
+        states = [file_state(f"{f}/{name}") for f, name in own if not layout.holds_events(name)]
+        return digest([list(spools.names.values()), states])
 
     @cached_property
     def kinds(self) -> set[str]:

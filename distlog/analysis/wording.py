@@ -47,8 +47,10 @@ def at_step(step: int | None) -> str:
 
 
 def signal_name(code: int) -> str:
-    names = {member.value: member.name for member in signal.Signals}
-    return names.get(-code, f"signal {-code}")
+    try:
+        return signal.Signals(-code).name
+    except ValueError:
+        return f"signal {-code}"
 
 
 def exit_codes(codes: Mapping[int, int | None]) -> str:

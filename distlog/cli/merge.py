@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from distlog.analysis.findings import examine
 from distlog.analysis.locate import find_run, is_run
 from distlog.analysis.wording import count
 from distlog.cli import terminal
@@ -23,6 +24,8 @@ def command(runs: tuple[str, ...]) -> None:
     manifest, folder = record.manifest, record.parquet.parent  # the cache, for a read-only run
     state = "complete" if manifest.complete else "incomplete; `distlog doctor` says what is missing"
     terminal.say(f"Merged {count(manifest.events, 'event')} into {folder}: {state}.")
+    if record.kept.is_kept and not record.is_running:  # a large run, whose checks take long
+        examine(record)  # now, so that `doctor`, `show` and `report` find them done
 
 
 def _copy_in(given: str, run_id: str) -> Path:

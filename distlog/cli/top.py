@@ -9,7 +9,7 @@ import click
 from distlog.analysis.hardware import figures
 from distlog.analysis.locate import find_run
 from distlog.analysis.timing import memory, split, wording
-from distlog.analysis.timing.now import Now, RankNow, now
+from distlog.analysis.timing.now import LatestFindings, Now, RankNow, now
 from distlog.analysis.timing.wording import span
 from distlog.analysis.wording import count, duration, number, size
 from distlog.cli import drawing, terminal
@@ -26,14 +26,14 @@ _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 @terminal.run_argument
 def command(run: str | None) -> None:
     """Watch a running job. Prints once if its output is not a terminal."""
-    path = find_run(run)
+    path, findings = find_run(run), LatestFindings()
     if not sys.stdout.isatty():
-        _print(now(path))
+        _print(now(path, findings))
         return
     last_running = time.monotonic()
     while True:
         began = time.monotonic()
-        seen = now(path)
+        seen = now(path, findings)
         with contextlib.redirect_stdout(screen := _Screen()):  # drawn at once, with no flicker
             _print(seen)
         lines = screen.getvalue().splitlines()[: shutil.get_terminal_size().lines - 1]

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+
+import msgspec
 
 from distlog.store import budget, layout
 from distlog.store.files import open_regular, replacing
@@ -45,7 +48,11 @@ class DerivedFiles:
         """With no `run`, nothing is kept."""
         self._folder, self._merged_state = run and run / layout.DERIVED, merged_state
 
-    def get(
+    @property
+    def is_kept(self) -> bool:
+        return self._folder is not None
+
+    def file(
         self,
         name: str,
         write: Callable[[Path], object],
@@ -53,34 +60,54 @@ class DerivedFiles:
         other_input: Path | None = None,
     ) -> T:
         """Reads the kept file, or else a new one that `write` makes."""
-        made_from = None
-        if self._folder:
-            made_from = code_digest(), self._merged_state, other_input and _hash_of(other_input)
-            with contextlib.suppress(OSError):
-                for path in self._folder.glob(f"{name}-*"):
-                    if path.name == _file_name(name, made_from, path):
-                        return read(path)
+        also_from = self._folder and other_input and _hash_of(other_input)
+        with contextlib.suppress(OSError):
+            if path := self._find(name, also_from):
+                return read(path)
         with tempfile.TemporaryDirectory(prefix="distlog-") as scratch:
             write(new := Path(scratch, name))
-            if self._folder:
-                with contextlib.suppress(OSError):  # read-only, or full
-                    _keep(new, self._folder / _file_name(name, made_from, new))
+            self._keep(new, also_from)
             return read(new)
 
+    def value(
+        self,
+        name: str,
+        type: type[T],
+        compute: Callable[[], T],
+        also_from: object = None,
+        is_sound: Callable[[T], bool] = lambda value: True,
+    ) -> T:
+        """Returns the kept value, or else computes it, and keeps it if it is sound."""
+        with contextlib.suppress(OSError, msgspec.ValidationError):
+            if path := self._find(name, also_from):
+                return msgspec.convert(json.loads(path.read_bytes()), type)
+        value = compute()
+        if self._folder and is_sound(value):
+            with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:
+                # Unlike msgspec, json takes a file's name that is not UTF-8.
+                (new := Path(scratch, name)).write_text(json.dumps(msgspec.to_builtins(value)))
+                self._keep(new, also_from)
+        return value
 
-def _keep(new: Path, target: Path) -> None:
-    folder = target.parent
-    if new.stat().st_size > budget.room_bytes(folder.parent) or folder.is_symlink():
-        return
-    folder.mkdir(exist_ok=True)
-    for stale in folder.glob(f"{new.name}-*"):
-        stale.unlink(missing_ok=True)
-    with replacing(target) as partial:
-        shutil.copyfile(new, partial)
+    def _find(self, name: str, also_from: object) -> Path | None:
+        paths = self._folder.glob(f"{name}-*") if self._folder else ()
+        return next((p for p in paths if p.name == self._file_name(name, also_from, p)), None)
 
+    def _keep(self, new: Path, also_from: object) -> None:
+        if not (folder := self._folder):
+            return
+        with contextlib.suppress(OSError):  # read-only, or full
+            if new.stat().st_size > budget.room_bytes(folder.parent) or folder.is_symlink():
+                return
+            folder.mkdir(exist_ok=True)
+            for stale in folder.glob(f"{new.name}-*"):
+                stale.unlink(missing_ok=True)
+            with replacing(folder / self._file_name(new.name, also_from, new)) as partial:
+                shutil.copyfile(new, partial)
 
-def _file_name(name: str, made_from: object, content: Path) -> str:
-    return f"{name}-{digest([made_from, _hash_of(content)]).hex()[:16]}"
+    def _file_name(self, name: str, also_from: object, content: Path) -> str:
+        made_from = code_digest(), self._merged_state, also_from, _hash_of(content)
+        return f"{name}-{digest(made_from).hex()[:16]}"
 
 
 def _hash_of(path: Path) -> bytes:

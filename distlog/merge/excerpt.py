@@ -54,9 +54,8 @@ def read(spools: Spools, extent: Extent) -> Iterator[tuple[Writer, list[Line]]]:
     for segment in essential:
         for block in read_blocks(segment.path):
             lines = _lines(block)
-            if is_crowded and _SERIES_KINDS[0] in block:
-                rare = [line for line in lines if not line[2].startswith(_SERIES_KINDS)]
-                lines = rare + _latest(lines)
+            if is_crowded and (latest := _latest(block)):
+                lines = [line for line in lines if not line[2].startswith(_SERIES_KINDS)] + latest
             yield segment.writer, lines
     for segment, size in _ends(spools.segments, _ROOMS[extent]):
         yield segment.writer, _end_of(segment, size)
@@ -90,13 +89,20 @@ def _end_of(segment: Segment, size: int) -> list[Line]:
         return _lines(content)
     first = content.find(b"\n") + 1 if start else 0
     last = content.find(b"\n", segment.size - size - start) + 1 or len(content)
-    return _latest(_lines(content[first:last])) + _lines(content[last:])
+    return _latest(content[first:last]) + _lines(content[last:])
 
 
 def _lines(block: bytes) -> list[Line]:
     return [line.partition(KIND) for line in block.split(b"\n") if line]
 
 
-def _latest(lines: list[Line]) -> list[Line]:
-    by_kind = ([line for line in lines if line[2].startswith(kind)] for kind in _SERIES_KINDS)
-    return [line for of_kind in by_kind for line in of_kind[-_LATEST_EVENTS:]]
+def _latest(block: bytes) -> list[Line]:
+    found = []
+    for kind in _SERIES_KINDS:
+        start = len(block)
+        for _ in range(_LATEST_EVENTS):
+            if (at := block.rfind(KIND + kind, 0, start)) < 0:
+                break
+            start, end = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at) + 1 or len(block)
+            found[:0] = _lines(block[start:end])
+    return found

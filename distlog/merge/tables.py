@@ -35,7 +35,7 @@ def build(
         more = Path(file.name) if file.tell() else None
         write = functools.partial(_write, table, rows, more)
         read = functools.partial(Rows, rows.db)
-        return (kept or DerivedFiles()).get(table.name, write, read, other_input=more)
+        return (kept or DerivedFiles()).file(table.name, write, read, other_input=more)
 
 
 def _write(table: Table, rows: Rows, more: Path | None, target: Path) -> None:

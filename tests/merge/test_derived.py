@@ -3,10 +3,10 @@
 import errno
 
 import pytest
-from launching import cli_json
+from launching import cli, cli_json
 from made_up import MadeUp
 
-from distlog.analysis import removal
+from distlog.analysis import findings, removal
 from distlog.events.metrics import MetricValues, SeriesPart
 from distlog.merge import derived, tables
 from distlog.merge.rows import Rows
@@ -28,6 +28,11 @@ def last_loss(made):
     return cli_json("metrics", made.path)["series"][0]["points"][-1][1]
 
 
+def causes(made, code=0):
+    found = cli_json("doctor", made.path, code=code)["findings"]
+    return [(one["code"], one["ranks"]) for one in found]
+
+
 def kept(made):
     return sorted((made.path / layout.DERIVED).glob("*"))
 
@@ -41,6 +46,29 @@ def test_the_second_doctor_derives_nothing_and_says_the_same_of_a_damaged_run(ma
     assert cli_json("doctor", made.path) == first
 
 
+def test_the_merge_makes_the_checks_for_doctor(made, monkeypatch):
+    made.restart().raises(1, "bad batch").ends()
+    cli("merge", made.path)
+    monkeypatch.setattr(findings, "_run_check", lambda *args: pytest.fail("checked again"))
+    assert causes(made, code=1) == [("crash", [1])]
+
+
+def test_the_checks_are_made_again_once_a_file_beside_the_events_changes(made):
+    assert causes(made) == []
+    (made.folder / "a0-r1-p1-abcdef.progress").write_bytes(b"damaged")
+    assert causes(made) == [("incomplete", [])]
+
+
+def test_a_check_that_failed_is_tried_again(made, monkeypatch):
+    def fail(*args):
+        raise OSError(errno.ENOSPC, "raised on purpose")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "_write", fail)
+        assert ("incomplete", []) in causes(made)
+    assert causes(made) == []
+
+
 def test_a_run_that_has_grown_is_read_anew_and_keeps_one_file_of_a_table(made):
     assert last_loss(made) == 0.5
     before = kept(made)
@@ -50,7 +78,7 @@ def test_a_run_that_has_grown_is_read_anew_and_keeps_one_file_of_a_table(made):
 
 def test_other_values_in_a_progress_record_or_other_code_make_a_new_file(tmp_path, monkeypatch):
     def get(text):
-        return files.get("table", lambda p: p.write_text(text), lambda p: p.read_text(), other)
+        return files.file("table", lambda p: p.write_text(text), lambda p: p.read_text(), other)
 
     files, other = derived.DerivedFiles(tmp_path, "merged"), tmp_path / "other"
     other.write_text("one")

@@ -20,12 +20,14 @@ from distlog.analysis.findings.finding import ERROR, SEVERITIES, WARNING, Findin
 from distlog.analysis.findings.learning import rise_effects
 from distlog.analysis.findings.planning.checkpoint_advice import mind_checkpoints
 from distlog.analysis.record import Record
+from distlog.analysis.timing.checkpoints import origins
 from distlog.analysis.wording import listing
 from distlog.merge.excerpt import Extent
 from distlog.merge.merged import takes_long
 from distlog.store.layout import RunError
 
 FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
+_INSIDE = "Inside distlog,"
 _NOT_MERGED = "the long log is not merged yet; `distlog merge` does that"
 
 
@@ -71,7 +73,11 @@ def quick_diagnosis(run: Path) -> Diagnosis | None:
 
 
 def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
-    diagnosis = _run_checks(record, last_stage)
+    if last_stage == Stage.RECORD and record.kept.is_kept and not record.is_running:
+        diagnosis = _kept_checks(record)
+    else:
+        diagnosis = _run_checks(record, last_stage)
+    # What follows looks at checkpoints and at other runs, so it is never kept.
     findings = diagnosis.findings
     for subject, add in (
         ("NCCL's warnings", add_driver_notes),
@@ -88,6 +94,21 @@ def examine(record: Record, last_stage: Stage = Stage.RECORD) -> Diagnosis:
     except Exception as error:
         findings.append(_not_checked(["whether a restart helps"], _failure_text(error)))
     return diagnosis
+
+
+def _kept_checks(record: Record) -> Diagnosis:
+    """A check that failed may have lacked memory or disk, so it is tried again next time."""
+
+    def is_sound(diagnosis: Diagnosis) -> bool:
+        evidence = (text for finding in diagnosis.findings for text in finding.evidence)
+        return not any(text.startswith(_INSIDE) for text in evidence)
+
+    check = functools.partial(_run_checks, record, Stage.RECORD)
+    try:
+        also_from = record.other_files(), record.derived(origins)
+    except Exception:  # the checks that need the origins report it
+        return check()
+    return record.kept.value("diagnosis", Diagnosis, check, also_from, is_sound)
 
 
 def _failures_of(record: Record) -> list[Finding]:
@@ -161,6 +182,6 @@ def _not_checked(codes: Iterable[str], failure: str) -> Finding:
         code="incomplete",
         severity=WARNING,
         summary=f"the run was not checked for {listing(codes)}.",
-        evidence=[f"Inside distlog, {failure}"],
+        evidence=[f"{_INSIDE} {failure}"],
         advice="The other checks were made. Please report this with the run's versions.",
     )

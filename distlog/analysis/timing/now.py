@@ -7,6 +7,7 @@ import msgspec
 
 from distlog.analysis.failures import endings
 from distlog.analysis.findings import examine
+from distlog.analysis.findings.check import Stage
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.hardware import figures
 from distlog.analysis.layout import axes
@@ -20,6 +21,7 @@ from distlog.events.timing import MemoryPoint
 from distlog.merge.excerpt import Extent
 
 _RECENT_SECONDS, _LOSS_POINTS = 10, 30
+_PAUSE_FOR_A_CPU_SECOND = 10  # so that the checks take a tenth of a core at most
 
 
 class RankNow(msgspec.Struct, kw_only=True):
@@ -46,7 +48,26 @@ class Now(msgspec.Struct, kw_only=True):
     findings: list[Finding]
 
 
-def now(run: Path) -> Now:
+class LatestFindings:
+    """The checks of a large job take longer than its figures, so not every refresh runs them."""
+
+    def __init__(self) -> None:
+        self._found: list[Finding] = []
+        self._situation: object = None
+        self._due = 0.0
+
+    def of(self, record: Record, situation: object) -> list[Finding]:
+        """Runs the checks if they are due, or if the `situation` is new."""
+        if situation != self._situation or time.monotonic() > self._due:
+            began = time.process_time()
+            found = examine(record, Stage.SLOWDOWN).findings  # an excerpt is always incomplete
+            self._found = [f for f in found if f.severity != NOTE and f.code != "incomplete"]
+            self._due = time.monotonic() + (time.process_time() - began) * _PAUSE_FOR_A_CPU_SECOND
+            self._situation = situation
+        return self._found
+
+
+def now(run: Path, findings: LatestFindings) -> Now:
     record = Record(run, Extent.ENDS)
     outcome, status = record.derived(endings.by_attempt)[-1], endings.status(record)
     attempt = outcome.attempt.number
@@ -75,10 +96,7 @@ def now(run: Path) -> Now:
     end = time.time() if status == "running" else record.manifest.last_time or 0
     curves = across_ranks(record, _LOSS_POINTS, f"source = '{LOSS}'")
     loss = next((curves[metric.name, attempt] for metric in losses(record, attempt)), [])
-    # An excerpt is always incomplete.
-    findings = [
-        f for f in examine(record).findings if f.severity != NOTE and f.code != "incomplete"
-    ]
+    stalled = frozenset(rank for rank, ending in outcome.ranks.items() if ending.stall)
     return Now(
         name=record.manifest.name,
         status=status,
@@ -91,7 +109,7 @@ def now(run: Path) -> Now:
         loss=loss,
         ranks=ranks,
         gpus=figures.latest(record, attempt),
-        findings=findings,
+        findings=findings.of(record, (attempt, status, stalled)),
     )
 
 

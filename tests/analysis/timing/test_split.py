@@ -15,6 +15,7 @@ from made_up import MadeUp
 from made_up_times import timed, with_memory
 
 import distlog
+from distlog.analysis.timing import now
 from distlog.events import job
 from distlog.events.collectives import WaitTimes
 from distlog.events.timing import PARTS, Checkpoint, DeviceStep, Sampled, TimeWindow
@@ -253,3 +254,13 @@ def test_top_has_each_ranks_times_where_its_log_has_crowded_them_out(monkeypatch
         timed(lambda step, rank: {"compute": 50}, steps=100, made=made)
         made.add(job.Log(level="INFO", message="x" * 5000, source="stdout"))
     assert "50 ms a step, 640 samples a second" in cli("top", made.path)  # 16 in 50 ms on each
+
+
+def test_top_checks_again_at_once_when_the_job_fails_and_otherwise_only_when_due(monkeypatch):
+    monkeypatch.setattr(now, "_PAUSE_FOR_A_CPU_SECOND", 1e9)
+    made, findings = MadeUp(2), now.LatestFindings()
+    with mock.patch.object(now, "examine", wraps=now.examine) as examine:
+        assert [now.now(made.path, findings).findings for _ in range(2)] == [[], []]
+        assert examine.call_count == 1
+    made.raises(1, "bad batch")
+    assert [found.code for found in now.now(made.path, findings).findings] == ["crash"]
