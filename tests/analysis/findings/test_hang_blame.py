@@ -79,7 +79,7 @@ def test_nobody_is_named_for_a_call_that_all_have_issued():
 
 def test_a_rank_that_was_not_seen_standing_still_is_not_named():
     found = blame(rank_1_behind(), {}, unseen=[1])
-    assert found.ranks == [] and "but not rank 1" in found.what
+    assert found.ranks == [] and "the state of rank 1 is unknown" in found.what
 
 
 def test_waits_are_followed_to_the_rank_that_waits_for_nobody():
