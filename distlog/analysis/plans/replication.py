@@ -66,7 +66,10 @@ def described(plan: Plan) -> list[tuple[str, str]]:
     groups = listing((f"[{format_ranks(group)}]" for group in found.groups), most=6)
     settings = ", ".join(f"{name}={value}" for name, value in found.settings.items())
     return [
-        ("replicas", f"{count(len(found.groups), 'group')} of ranks, each sharded alike: {groups}"),
+        (
+            "replicas",
+            f"{count(len(found.groups), 'group')} of ranks, each with the same plan: {groups}",
+        ),
         ("2D settings", settings),
         ("sync", _sync_text(plan, found)),
     ]
@@ -80,11 +83,11 @@ def _sync_text(plan: Plan, found: Replication) -> str:
         return "never called" + (", which fully sharded tables do not need" if is_needless else "")
     told = [count(found.syncs, "call")]
     if every := found.batches_per_sync:
-        told.append("one a batch" if every == 1 else f"one in {number(every)} batches")
+        told.append("once a batch" if every == 1 else f"once in {number(every)} batches")
     if found.sync_bytes:
         told.append(f"up to {size(found.sync_bytes)} a rank")
     if found.sync_ms is not None:
-        told.append(f"{number(found.sync_ms)} ms each, with the wait for the other replicas")
+        told.append(f"{number(found.sync_ms)} ms each, including the wait for the other replicas")
     steps_ms = [rank.step_ms for rank in plan.ranks if rank.step_ms]
     beside = f"; a step takes {number(statistics.median(steps_ms))} ms" if steps_ms else ""
     return ", ".join(told) + beside

@@ -122,11 +122,12 @@ def watch_gaps(record: Record) -> list[str]:
         gaps.append(f"Hidden inside compiled code: {listing(compiled, most=8)}.")
     if silent:
         gaps.append(
-            f"Never seen, so inside compiled code or not called: {listing(silent, most=8)}."
+            "Never seen, since they are inside compiled code or were not called:"
+            f" {listing(silent, most=8)}."
         )
     if limits := record.typed(KeepLimit):
         gaps.append(
-            f"DISTLOG_WATCH_KEEP ran out {at_step(limits[0].step)}; later ones have no file."
+            f"DISTLOG_WATCH_KEEP ran out {at_step(limits[0].step)}; later tensors have no file."
         )
     return gaps
 

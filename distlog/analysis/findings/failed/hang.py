@@ -44,7 +44,7 @@ def while_stalled(
 
 def _raised_before(raised: dict[int, Failure]) -> list[str]:
     causes = {rank: failure for rank, failure in raised.items() if not peer_trouble(failure)}
-    return [f"Before that, rank {r} raised {headline(causes[r])}" for r in sorted(causes)[:1]]
+    return [f"Before the hang, rank {r} raised {headline(causes[r])}" for r in sorted(causes)[:1]]
 
 
 def last_stacks(outcome: Outcome) -> list[str]:
