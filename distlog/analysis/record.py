@@ -152,6 +152,10 @@ class Record:
         numbered = f"SELECT *, file_row_number AS place FROM {rows.source}"
         return rows.query(f"WITH {table.name} AS NOT MATERIALIZED ({numbered}) FROM ({query})")
 
+    def number(self, table: Table, query: str) -> Any:
+        """Returns the first value that a query gives, or 0 if it gives none."""
+        return next(self.select(table, query), [0])[0] or 0
+
     def unreadable(self) -> list[Event]:
         """Returns the built-in events whose fields do not fit their kind, each with a `reason`."""
         present = [kind for kind in _typed_kinds() if kind.kind in self.kinds]

@@ -15,6 +15,7 @@ from distlog.analysis.wording import count, listing, number, size
 from distlog.cli import replan_advice, replan_times, terminal
 from distlog.cli.plan_text import choose, index_option, print_moves, print_ranks
 from distlog.cli.replan_constraints import print_file, print_script
+from distlog.events.sharding import IN_DEVICE_MEMORY
 from distlog.replan import saving
 from distlog.replan.request import Changes
 from distlog.replan.search import Replanned, replan
@@ -180,7 +181,7 @@ def _print(recorded: SourcedPlan, result: Replanned, changes: Changes, everythin
         as_recorded = ", as recorded" if result.reproduced else ""
         terminal.say(f"The model does not fit on {machine}{as_recorded}", bold=True)
     elif changes != Changes():
-        outside = [t.name for t in plan.tables if t.compute_kernel not in ("fused", "dense")]
+        outside = [t.name for t in plan.tables if t.compute_kernel not in IN_DEVICE_MEMORY]
         but = f", but only with {listing(outside)} outside HBM, which is slower" if outside else ""
         terminal.say(f"The model fits on {machine}{but}", bold=True)
     elif result.reproduced:

@@ -8,7 +8,7 @@ from distlog.analysis.plans.shapes import total
 from distlog.analysis.plans.step_cost import doubt, expected_cost, step_cost, unhindered_cost
 from distlog.analysis.wording import listing, number, size
 from distlog.cli import terminal
-from distlog.replan.fitting import IN_DEVICE_MEMORY
+from distlog.events.sharding import IN_DEVICE_MEMORY
 from distlog.replan.request import Changes
 from distlog.replan.search import Replanned
 from distlog.replan.trials import Trial

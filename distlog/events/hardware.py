@@ -42,7 +42,6 @@ class Gpu(Payload, kw_only=True):
     index: int  # as nvidia-smi counts, whatever CUDA_VISIBLE_DEVICES says
     name: str | None = None
     bus_id: str | None = None
-    power_limit_watts: int | None = None
     hears_xids: bool = False
 
 

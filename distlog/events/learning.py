@@ -23,7 +23,7 @@ class FusedRate(Payload, kw_only=True):
     tables: list[str]
 
 
-class Checked(NamedTuple):
+class CheckedWeight(NamedTuple):
     name: str
     values: int
     group: int  # its place in `groups`, or -1 if no replica of it is known
@@ -36,7 +36,7 @@ class CheckedWeights(Payload, kw_only=True):
     alike_on_ranks: ClassVar[bool] = True
     model: int
     groups: list[str]  # the ranks that should hold equal weights
-    weights: list[Checked]  # each with the number of values that the rank holds
+    weights: list[CheckedWeight]  # each with the number of values that the rank holds
     pieces: list[int] = []  # the places of those whose other parts are on other ranks
 
 

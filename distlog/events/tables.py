@@ -37,7 +37,7 @@ class BadLengths(Payload, kw_only=True):
 class TwoDimensions(Payload, kw_only=True):
     """Holds the settings of a DMPCollection. Its groups are those of torchrec.sharding."""
 
-    kind: ClassVar[str] = "torchrec.two_dimensions"
+    kind: ClassVar[str] = "torchrec.sharding_2d"
     call: int
     settings: dict[str, Any]
 

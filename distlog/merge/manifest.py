@@ -75,6 +75,9 @@ class Manifest(Identity, kw_only=True):
         if self.spools and not numbers:
             raise ValueError("it is merged and has no attempt")
 
+    def attempt(self, number: int) -> Attempt:
+        return next(one for one in self.attempts if one.number == number)
+
     @property
     def most_ranks(self) -> int:
         """The world size of its largest attempt."""

@@ -21,7 +21,7 @@ _FROM_OUTSIDE = (
 def chart(record: Record, attempt: int) -> Chart | None:
     peaks = memory.peaks(record, attempt)
     blamed = at_fault(record, attempt)[: _DRAWN_RANKS // 2]
-    [outcome] = (one for one in record.derived(endings.by_attempt) if one.attempt.number == attempt)
+    outcome = endings.of_attempt(record, attempt)
     ended = (outcome.ranks[rank] for rank in blamed if rank in outcome.ranks)
     died = [ending for ending in ended if ending.failed and not ending.finished]
     caption = f"Peaks: {wording.peak_memory(peaks)}." if peaks else ""

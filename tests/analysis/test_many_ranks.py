@@ -8,7 +8,7 @@ from launching import cli, cli_json
 from made_up import MadeUp, at
 from made_up_times import timed, with_memory
 
-from distlog.events.learning import Batch, Checked, CheckedWeights, Checksums
+from distlog.events.learning import Batch, CheckedWeight, CheckedWeights, Checksums
 from distlog.events.metrics import LOSS, MetricName, MetricValues, Point, SeriesPart, Waiting
 from distlog.events.timing import StepWaits, TimeWindow
 
@@ -82,7 +82,7 @@ def test_two_distant_ranks_with_the_same_batches_are_named(made):
 
 
 def test_the_replica_that_drifts_is_found(made):
-    made.add(CheckedWeights(model=0, groups=["0-159"], weights=[Checked("w", 8, 0)]), 0)
+    made.add(CheckedWeights(model=0, groups=["0-159"], weights=[CheckedWeight("w", 8, 0)]), 0)
     for step in range(6):
         for ranks, total in ((set(made.ranks) - {ODD}, step), ([ODD], step + (step > 2))):
             made.add(Checksums(model=0, updates=step, sums=[total], norms=[1 + step]), step, ranks)

@@ -64,6 +64,10 @@ def by_attempt(record: Record) -> list[Outcome]:
     return [_outcome(record, attempt) for attempt in record.manifest.attempts]
 
 
+def of_attempt(record: Record, attempt: int) -> Outcome:
+    return next(one for one in record.derived(by_attempt) if one.attempt.number == attempt)
+
+
 def status(record: Record) -> str:
     last = record.derived(by_attempt)[-1]
     if last.stop_signal:

@@ -15,7 +15,7 @@ from distlog.store.files import replace_file
 _MOST_BYTES = 32 << 20
 
 
-class Cache:
+class ViewCache:
     """The cache of one directory's runs. Whatever goes wrong here only costs time."""
 
     def __init__(self, directory: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distlog.analysis.record import Record, open_ranks
-from distlog.analysis.sql.cache import Cache, Entries
+from distlog.analysis.sql.cache import Entries, ViewCache
 from distlog.analysis.sql.views import VIEWS
 from distlog.analysis.timing.checkpoints import origins
 from distlog.merge.database import Connection, connect
@@ -61,7 +61,7 @@ def collect(
 class _Reader:
     def __init__(self, derived: list[str], checks: bool) -> None:
         self._derived, self._checks = derived, checks
-        self._cache_for = functools.cache(Cache)
+        self._cache_for = functools.cache(ViewCache)
         self._connection: Connection | None = None
 
     def _db(self) -> Connection:

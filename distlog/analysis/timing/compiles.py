@@ -74,7 +74,7 @@ def recompiling_ms(record: Record, attempt: int, names: list[str]) -> float:
             WHERE attempt = {attempt} AND is_again AND name IN ({", ".join(map(literal, names))})
             GROUP BY step, rank
         ) GROUP BY step)"""
-    return next((ms for (ms,) in record.select(COMPILES, query)), None) or 0
+    return record.number(COMPILES, query)
 
 
 def longest_alone(record: Record, attempt: int, ranks: int, since: int) -> LoneCompile | None:

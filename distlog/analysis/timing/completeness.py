@@ -105,7 +105,7 @@ def last_completed(record: Record, attempt: int) -> SavedStep | None:
 
 def _last_steps(record: Record, attempt: int) -> dict[int, int]:
     """Returns the last step that each rank is known to have begun."""
-    [outcome] = [one for one in record.derived(endings.by_attempt) if one.attempt.number == attempt]
+    outcome = endings.of_attempt(record, attempt)
     return {rank: (end.state and end.state.step) or 0 for rank, end in outcome.ranks.items()}
 
 

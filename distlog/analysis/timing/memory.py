@@ -38,7 +38,7 @@ class Peaks(msgspec.Struct):
     cuda_limit_bytes: int | None
 
 
-class Rise(NamedTuple):
+class MemoryRise(NamedTuple):
     rank: int
     growth: growth.Growth
     seconds_left: float  # with the rise of the ranks that share its limit
@@ -86,9 +86,9 @@ def highest(of_ranks: list[Peaks]) -> dict[str, tuple[int, Peaks]]:
     return found
 
 
-def rises(record: Record, attempt: int) -> list[Rise]:
+def rises(record: Record, attempt: int) -> list[MemoryRise]:
     """The one that runs out first comes first."""
-    hosts = next(one.hosts for one in record.manifest.attempts if one.number == attempt)
+    hosts = record.manifest.attempt(attempt).hosts
     host_of = {rank: host for host, ranks in hosts.items() for rank in ranks}
     ranges = (f"max({size}) - min({size})" for size in SIZES.values())
     may_rise = f"""SELECT rank FROM memory WHERE attempt = {attempt} AND step IS NOT NULL
@@ -108,5 +108,5 @@ def rises(record: Record, attempt: int) -> list[Rise]:
     for rank, one in rising:
         rate = one.bytes_a_second if one.kind == growth.CUDA else rates[host_of.get(rank)]
         if (left := one.left_bytes(limits[rank].cuda_limit_bytes)) is not None:
-            found.append(Rise(rank, one, left / rate, limits[rank]))
+            found.append(MemoryRise(rank, one, left / rate, limits[rank]))
     return sorted(found, key=lambda rise: (rise.seconds_left, -rise.growth.bytes_a_second))

@@ -53,7 +53,7 @@ def remains(
     record: Record, attempt: int, is_spoilt: Callable[[int | None], object] = lambda step: False
 ) -> list[Remains]:
     """Returns the newest first, and goes back to the last complete one that is not spoilt."""
-    [hosts] = [one.hosts for one in record.manifest.attempts if one.number == attempt]
+    hosts = record.manifest.attempt(attempt).hosts
     disk = _Disk(set(hosts.get(socket.gethostname(), ())))
     found: list[Remains] = []
     for saved in reversed(saved_steps(record, attempt)):

@@ -168,8 +168,7 @@ def _middle(values: Iterable[float | None]) -> float | None:
 
 
 def _split(record: Record, attempt: int) -> Split:
-    outcomes = record.derived(endings.by_attempt)
-    ended = next(one for one in outcomes if one.attempt.number == attempt).ranks
+    ended = endings.of_attempt(record, attempt).ranks
     ranks = _ranks(record, attempt, ended)
     layout = record.derived(axes.by_attempt)[attempt]
     rate = layout.samples({rank.rank: rank.samples_per_second for rank in ranks})

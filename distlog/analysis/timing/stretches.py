@@ -70,14 +70,14 @@ def step_quantiles(record: Record, attempt: int, *shares: float) -> dict[int, li
 def longest_step_ms(record: Record, attempt: int) -> float:
     """Returns the longest step but the first of any rank, with its evaluation and checkpoints."""
     query = f"SELECT max(longest_ms) FROM times WHERE attempt = {attempt} AND NOT is_startup"
-    return next((ms for (ms,) in record.select(TIMES, query)), None) or 0
+    return record.number(TIMES, query)
 
 
 def steady_steps(record: Record, attempt: int) -> int:
     """Returns the most steady steps that a rank has."""
     query = f"""SELECT sum(steps) AS steps FROM times WHERE attempt = {attempt} AND is_steady
         GROUP BY rank ORDER BY steps DESC LIMIT 1"""
-    return next((steps for (steps,) in record.select(TIMES, query)), 0)
+    return record.number(TIMES, query)
 
 
 def paused_steps(record: Record, attempt: int) -> list[int]:

@@ -71,16 +71,16 @@ def gathered(recorded: Iterable[tuple[list[Fingerprint], list[int]]]) -> Tensors
     return tensors
 
 
-class Change(NamedTuple):
+class TensorChange(NamedTuple):
     name: str
     ranks: list[int]  # those that hold other values, if there are some that do not
     is_zero: bool  # where it has changed
     saved: Tensor
 
 
-class Comparison(NamedTuple):
+class StateComparison(NamedTuple):
     equal: list[str]
-    changes: list[Change]
+    changes: list[TensorChange]
     filled: int  # of the equal ones, those that are not zero
 
     @property
@@ -94,7 +94,9 @@ class _Piece(NamedTuple):
     is_equal: bool
 
 
-def compare(saved: Tensors, now: Tensors, loaded: set[Figures], rounding: float = 0) -> Comparison:
+def compare(
+    saved: Tensors, now: Tensors, loaded: set[Figures], rounding: float = 0
+) -> StateComparison:
     """Values that were `loaded` are no change: a job may save an average or a rounded copy.
 
     Each value may also have changed by the share `rounding`.
@@ -109,11 +111,11 @@ def compare(saved: Tensors, now: Tensors, loaded: set[Figures], rounding: float 
             is_partly_kept = any(piece.is_equal and piece.figures != _ZERO for piece in pieces)
             ranks = sorted({rank for piece in others for rank in piece.ranks if is_partly_kept})
             is_zero = all(piece.figures == _ZERO for piece in others)
-            changes.append(Change(name, ranks, is_zero, before))
+            changes.append(TensorChange(name, ranks, is_zero, before))
         elif pieces:
             equal.append(name)
             filled += any(before.matches(one, before.figures, rounding) for one in tensor.figures)
-    return Comparison(equal, changes, filled)
+    return StateComparison(equal, changes, filled)
 
 
 def _compared_pieces(

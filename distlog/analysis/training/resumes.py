@@ -11,8 +11,8 @@ from distlog.analysis.timing import checkpoints
 from distlog.analysis.timing.checkpoints import Origin
 from distlog.analysis.training.fingerprints import (
     BF16_ROUNDING,
-    Comparison,
     Figures,
+    StateComparison,
     Tensors,
     compare,
     gathered,
@@ -89,7 +89,7 @@ class State:
 
     @property
     def world_size(self) -> int:
-        return next(a.world_size for a in self.record.manifest.attempts if a.number == self.attempt)
+        return self.record.manifest.attempt(self.attempt).world_size
 
     @property
     def is_finite(self) -> bool:
@@ -135,15 +135,15 @@ class Resume:
         return bool(self.loaded) and not any(event.data.is_cut for event in self.loads)
 
     @cached_property
-    def weights(self) -> Comparison:
+    def weights(self) -> StateComparison:
         return compare(self.saved.weights if self.saved else {}, self.now.weights, set(self.loaded))
 
     @cached_property
-    def buffers(self) -> Comparison:
+    def buffers(self) -> StateComparison:
         return compare(self.saved.buffers if self.saved else {}, self.now.buffers, set(self.loaded))
 
     @cached_property
-    def moments(self) -> Comparison:
+    def moments(self) -> StateComparison:
         """A script may save its moments with fewer bits, to make the checkpoint smaller."""
         saved = self.saved.moments if self.saved else {}
         return compare(saved, self.now.moments, set(), BF16_ROUNDING)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from distlog.events.learning import Checked, CheckedWeights, Checksums, Optimizer, SpotCheck
+from distlog.events.learning import CheckedWeight, CheckedWeights, Checksums, Optimizer, SpotCheck
 from distlog.events.ranks import encode_ranks
 from distlog.integrations.torch import (
     backward,
@@ -231,7 +231,7 @@ def _announce(
     ranks = [encode_ranks(group) if len(group) > 1 else "" for group in replicas]
     groups = sorted(set(filter(None, ranks)))
     weights = [
-        Checked(name, tensor.numel(), groups.index(group) if group else -1)
+        CheckedWeight(name, tensor.numel(), groups.index(group) if group else -1)
         for name, tensor, group in zip(names, tensors, ranks, strict=True)
     ]
     pieces = [place for place, (_, weight) in enumerate(named) if holdings.is_piece(weight)]

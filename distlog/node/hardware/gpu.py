@@ -55,7 +55,6 @@ class GpuReader:
             index=self._index,
             name=self._ask("Name"),
             bus_id=pci.busId if pci else None,
-            power_limit_watts=_watts(self._ask("EnforcedPowerLimit")),
             hears_xids=hears_xids,
         )
         self._tell(gpu)

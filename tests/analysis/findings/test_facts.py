@@ -84,7 +84,7 @@ def add_training(made, steps=20):
     made.add(RankLayout(groups={"data": "0-1", "context": "0-1"}, parameters=4))
     made.add(compiling.Compilation(name="a.py:3 in forward", number=0, duration_ms=900), 0)
     made.add(WholeBatch(fingerprint=1), 0)
-    checked = [learning.Checked("w", 4, 0)]
+    checked = [learning.CheckedWeight("w", 4, 0)]
     made.add(learning.CheckedWeights(model=0, groups=["0-1"], weights=checked), 0)
     made.add(learning.Optimizer(name="SGD", settings={}), 0)
     made.add(zeroing.Zeroing(optimizer="SGD", number=0, is_kept=False), 1)

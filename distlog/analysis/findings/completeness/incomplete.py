@@ -115,7 +115,7 @@ def _cut_by_a_signal(record: Record, attempt: Attempt) -> set[int]:
     """Returns the killed ranks of a job with no agent. Their records rightly have no end."""
     if attempt.launcher_abilities.runs_node_process or record.unfinished_copies:
         return set()
-    [outcome] = [o for o in record.derived(endings.by_attempt) if o.attempt is attempt]
+    outcome = endings.of_attempt(record, attempt.number)
     verdicts = [f for f in record.derived(failure.verdicts) if f.attempt == attempt.number]
     kills = [finding for finding in verdicts if finding.code == "killed"]
     is_whole_job = any(not finding.ranks for finding in kills)

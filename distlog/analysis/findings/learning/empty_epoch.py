@@ -140,7 +140,7 @@ def _at(site: str | None) -> str:
 def _training_passes(record: Record) -> int:
     query = f"""SELECT count(*) AS passes FROM passes WHERE use = '{TRAINING}'
         GROUP BY rank ORDER BY passes DESC LIMIT 1"""
-    return next(record.select(PASSES, query), [0])[0]
+    return record.number(PASSES, query)
 
 
 def _passes(record: Record) -> facts.Lack | None:

@@ -194,7 +194,7 @@ def _starting_alike(record: Record, attempt: int, site: str | None) -> set[int]:
 
 
 def _divided_twice(record: Record, attempt: int) -> Finding | None:
-    world_size = next(a.world_size for a in record.manifest.attempts if a.number == attempt)
+    world_size = record.manifest.attempt(attempt).world_size
     epochs = [
         epoch
         for epoch in record.typed(Epoch, attempt)

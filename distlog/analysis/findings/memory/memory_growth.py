@@ -7,7 +7,7 @@ from distlog.analysis.findings.check import CannotTell, Check, Scope, Stage
 from distlog.analysis.findings.finding import WARNING, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing import memory
-from distlog.analysis.timing.memory import Rise
+from distlog.analysis.timing.memory import MemoryRise
 from distlog.analysis.wording import duration, size
 from distlog.events.growth import (
     CUDA,
@@ -46,7 +46,7 @@ def find(record: Record) -> Iterator[Finding]:
         raise CannotTell("memory has risen too briefly to tell a leak from a cache that fills")
 
 
-def _finding(rises: list[Rise]) -> Finding:
+def _finding(rises: list[MemoryRise]) -> Finding:
     (rank, growth, seconds_left, peaks), ranks = rises[0], sorted(rise.rank for rise in rises)
     steps = max((growth.last.step or 0) - (growth.first.step or 0), 1)
     a_step = growth.bytes_a_second * growth.seconds / steps
@@ -78,7 +78,7 @@ def _watched_seconds(record: Record) -> float:
     query = f"""SELECT (max(us) - min(us)) / 1e6 FROM memory WHERE step IS NOT NULL
         GROUP BY attempt, rank HAVING count(DISTINCT step) >= {LEAST_POINTS}
         ORDER BY 1 DESC LIMIT 1"""
-    return next(record.select(memory.MEMORY, query), [0])[0]
+    return record.number(memory.MEMORY, query)
 
 
 def _long_enough(record: Record) -> facts.Lack | None:

@@ -27,7 +27,7 @@ def _of_plan(record: Record, sourced: SourcedPlan) -> Iterator[Finding]:
     if not (sourced.applied and sourced.call and sourced.call.topology):
         return
     topology, plan = sourced.call.topology, sourced.plan
-    hosts = next(a.hosts for a in record.manifest.attempts if a.number == plan.attempt)
+    hosts = record.manifest.attempt(plan.attempt).hosts
     for matters, what, effect, line in (
         *_ranks(sourced, topology, hosts),
         *_memory(plan, topology, hosts),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from distlog.analysis.findings.finding import WARNING, Finding
-from distlog.analysis.training.fingerprints import Change
+from distlog.analysis.training.fingerprints import TensorChange
 from distlog.analysis.training.resumes import Resume, State, weight_of
 from distlog.analysis.wording import count, listing
 from distlog.events.ranks import name_ranks
@@ -83,7 +83,7 @@ def weights(resume: Resume, saved: State) -> Finding | None:
     return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
 
 
-def _key_in_checkpoint(resume: Resume, change: Change) -> str | None:
+def _key_in_checkpoint(resume: Resume, change: TensorChange) -> str | None:
     return next((resume.loaded[one] for one in change.saved.figures if one in resume.loaded), None)
 
 
@@ -105,14 +105,14 @@ def buffers(resume: Resume, saved: State) -> Finding | None:
     return _on_ranks(bad_resume(resume, summary, evidence, advice), _ranks(changes))
 
 
-def _emptied_buffers(resume: Resume, saved: State) -> list[Change]:
+def _emptied_buffers(resume: Resume, saved: State) -> list[TensorChange]:
     """Shards of another size cannot be compared, but may be all zero and missing from the load."""
     if not resume.knows_all_loaded:
         return []
     loaded = {_own_name(one.name) for load in resume.loads for one in load.data.tensors}
     filled = {name: tensor for (name, _), tensor in saved.buffers.items() if tensor.figures}
     return [
-        Change(name, [], True, filled[name])
+        TensorChange(name, [], True, filled[name])
         for (name, shape), tensor in resume.now.buffers.items()
         if name in filled
         and (name, shape) not in saved.buffers
@@ -161,9 +161,9 @@ def moments(resume: Resume, saved: State) -> Finding | None:
     return None
 
 
-def _names(changes: list[Change]) -> str:
+def _names(changes: list[TensorChange]) -> str:
     return listing(dict.fromkeys(change.name for change in changes))
 
 
-def _ranks(changes: list[Change]) -> list[int]:
+def _ranks(changes: list[TensorChange]) -> list[int]:
     return [rank for change in changes for rank in change.ranks]

@@ -93,7 +93,7 @@ def _cpu_wait_ms(record: Record, attempt: int) -> float:
             + workers_cpu_wait_ms) / sum(steps) AS ms
         FROM times WHERE attempt = {attempt} AND NOT is_startup
         GROUP BY rank HAVING sum(steps) > 0 ORDER BY ms DESC LIMIT 1"""
-    return next((ms for (ms,) in record.select(times.TIMES, query)), 0)
+    return record.number(times.TIMES, query)
 
 
 def _slow_reading(record: Record) -> Iterator[Finding]:
@@ -209,7 +209,7 @@ def _refilling_ms(record: Record, attempt: int) -> float:
     query = f"""SELECT sum(ms) FROM (
         SELECT max(loop_start_ms) - min(loop_start_ms) AS ms FROM passes
         WHERE attempt = {attempt} AND is_persistent AND NOT no_grad GROUP BY rank, loop)"""
-    return next((ms for (ms,) in record.select(PASSES, query)), None) or 0
+    return record.number(PASSES, query)
 
 
 def _advice(loader: Loader | None, refilling_share: float) -> str:

@@ -19,7 +19,7 @@ def with_gpu_cause(finding: Finding, record: Record) -> Finding:
     if not slowed:
         return finding
     worst = min(slowed, key=lambda gpu: gpu.slowed_clock_mhz or 0)
-    attempt = next(one for one in record.manifest.attempts if one.number == finding.attempt)
+    attempt = record.manifest.attempt(finding.attempt)
     ranks = {gpu.rank for gpu in slowed}
     hosts = [host for host, there in attempt.hosts.items() if ranks.intersection(there)]
     heat = f", at up to {worst.celsius} C" if worst.celsius else ""
