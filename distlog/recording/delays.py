@@ -26,16 +26,24 @@ class HoldUps:
     def add_pause(self, cause: str, seconds: float) -> None:
         self._pauses[cause] = self._pauses.get(cause, 0) + seconds
 
+    def has_no_pause(self) -> bool:
+        """Says whether the step that has ended had none, and if so goes on to the next."""
+        collected = self._collections[0]
+        if self._pauses or collected - self._collected >= _LEAST_PAUSE_SECONDS:
+            return False
+        self._collected = collected
+        return True
+
     def take_pauses(self, lap: Lap, length: float, is_interrupted: bool) -> dict[str, float]:
         """Returns the pauses of the step that has ended.
 
         In a step that `is_interrupted` by a part that is no part of a step, a collection may have
         lain in that part.
         """
+        if not is_interrupted and self.has_no_pause():
+            return {}
         collected = self._collections[0]
         collecting, self._collected = collected - self._collected, collected
-        if collecting < _LEAST_PAUSE_SECONDS and not self._pauses and not is_interrupted:
-            return {}
         pauses, self._pauses = self._pauses, {}
         if STARTING_WORKERS in pauses:  # an evaluation's data has become its own time by now
             pauses[STARTING_WORKERS] = min(pauses[STARTING_WORKERS], lap.parts[DATA])

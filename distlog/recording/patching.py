@@ -27,6 +27,7 @@ Wrapper = Callable[[Any], Callable[..., Any]]  # takes the original, returns its
 WRAPPER_FILE = "<distlog wrapper, skipped like importlib._bootstrap>"
 # cloudpickle and dill store the code of a script's class, and with it the file name of a front.
 _PICKLED_FILE = "<front, skipped like importlib._bootstrap>"
+LIBRARIES = ("torch.", "torchrec.")
 WRAPPER_FILES = (WRAPPER_FILE, _PICKLED_FILE)
 OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *WRAPPER_FILES)
 
@@ -39,8 +40,7 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         pass_on(error)
         unavailable(f"{owner.__name__}.{name}", error)
         return
-    file = _PICKLED_FILE if _is_pickled_by_value(owner) else WRAPPER_FILE
-    replacement = _replacement(original, wrapper, file)
+    replacement = _replacement(owner, original, wrapper)
     if inspect.isbuiltin(original) and inspect.ismodule(owner):
         replacement = functools.update_wrapper(Unbound(replacement, name), original)
     # A pickler that does not find it under these names stores the wrapper's code.
@@ -58,7 +58,7 @@ def _is_pickled_by_value(owner: Any) -> bool:
     return owner.__module__ in ("__main__", "__mp_main__") or "<locals>" in owner.__qualname__
 
 
-def _replacement(original: Any, wrapper: Wrapper, file: str) -> Any:
+def _replacement(owner: Any, original: Any, wrapper: Wrapper) -> Any:
     # A second wrapper of a target goes behind one front with the first.
     target = signatures.target_of(original)
     call = wrapper(signatures.wrapper_of(original))
@@ -67,7 +67,11 @@ def _replacement(original: Any, wrapper: Wrapper, file: str) -> Any:
     functools.update_wrapper(call, target)
     if not inspect.isfunction(target):
         return call
-    front = signatures.front_of(call, target, file)
+    if _is_pickled_by_value(owner):
+        front = signatures.front_of(call, target, _PICKLED_FILE, False)
+    else:  # a script may still ask cloudpickle to store a module of its own by value
+        home = owner.__name__ if inspect.ismodule(owner) else owner.__module__
+        front = signatures.front_of(call, target, WRAPPER_FILE, home.startswith(LIBRARIES))
     dynamo.hide(front)
     return front
 

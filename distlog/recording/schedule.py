@@ -5,7 +5,7 @@ _EARLY_STEPS = 32  # a short job has these and no others
 _OFTEN_CHECKED_STEPS = 256
 _BURST_STEPS = 8  # steps in a row, since gradients may be reduced in only some
 _STEPS_OF_A_WINDOW = 4
-_SLOW_STEP_SECONDS = 0.2  # timing each of these costs nothing to speak of
+SLOW_STEP_SECONDS = 0.2  # timing each of these costs nothing to speak of
 # Unless it has many collectives on a GPU: timing one takes the host up to 1% of this many seconds.
 _SECONDS_A_CALL = 0.02
 _SLOW_GAP_STEPS = 64  # between two bursts of such steps
@@ -13,7 +13,10 @@ _SPOT_CHECK_SECONDS = 20.0  # with a round of live checks, parted replicas are t
 
 
 def is_sampled(count: int) -> bool:
-    """The first ten steps are sampled, then the powers of two, then every 512th."""
+    """The first ten steps are sampled, then the powers of two, then every 512th.
+
+    Each of them is also compared.
+    """
     return count < 10 or count % _LONGEST_GAP_STEPS == 0 or count & (count - 1) == 0
 
 
@@ -26,7 +29,7 @@ def is_compared(count: int) -> bool:
 
 def is_measured(count: int) -> bool:
     """Updates are measured at the powers of two, and at the compared counts that 8 divides."""
-    return is_compared(count) and (count % 8 == 0 or count & (count - 1) == 0)
+    return (count % 8 == 0 or count & (count - 1) == 0) and is_compared(count)
 
 
 def spot_check_gap(step_seconds: float) -> int:
@@ -47,7 +50,7 @@ def is_timed(count: int, steps_in_window: int, last_step_seconds: float, gpu_cal
     on_every_rank = count <= _EARLY_STEPS or count % _LONGEST_GAP_STEPS < _BURST_STEPS
     if on_every_rank or steps_in_window < _STEPS_OF_A_WINDOW:
         return True
-    if last_step_seconds <= _SLOW_STEP_SECONDS:
+    if last_step_seconds <= SLOW_STEP_SECONDS:
         return False
     is_cheap = gpu_calls * _SECONDS_A_CALL < last_step_seconds
     return is_cheap or count % _SLOW_GAP_STEPS < _BURST_STEPS

@@ -40,12 +40,15 @@ class _Dynamo:
 DYNAMO = _Dynamo()
 
 
-def front_of(wrapper: Callable[..., Any], target: FunctionType, file: str) -> FunctionType:
+def front_of(
+    wrapper: Callable[..., Any], target: FunctionType, file: str, is_pickled_by_name: bool
+) -> FunctionType:
     """The front calls `wrapper`. In code that Dynamo traces it calls `target`, and adds nothing."""
     parameters, arguments = _spelled_out(target.__code__)
     module = compile(_SOURCE.format(parameters=parameters, arguments=arguments), file, "exec")
     code = _defined_in(_defined_in(module)).replace(co_name=target.__code__.co_name)
-    values = {"_wrapper_": _Wrapper(wrapper), "_target_": target, "_dynamo_": DYNAMO}
+    held = wrapper if is_pickled_by_name else _Wrapper(wrapper)  # the first is quicker to call
+    values = {"_wrapper_": held, "_target_": target, "_dynamo_": DYNAMO}
     closure = tuple(CellType(values[name]) for name in code.co_freevars)
     front = FunctionType(code, target.__globals__, None, target.__defaults__, closure)
     front.__kwdefaults__ = target.__kwdefaults__
@@ -63,7 +66,8 @@ def wrapper_of(function: Any) -> Any:
     """Returns the wrapper behind a front, and anything else as it is."""
     if not _is_front(function):
         return function
-    return inspect.getclosurevars(function).nonlocals["_wrapper_"].func
+    held = inspect.getclosurevars(function).nonlocals["_wrapper_"]
+    return held.func if isinstance(held, _Wrapper) else held
 
 
 def _is_front(function: Any) -> bool:

@@ -57,7 +57,8 @@ class StepCounter:
         if self.source == BY_EVALUATION and source != BY_EVALUATION:  # only a check before training
             self.count = 0
         self.source, self.is_over, count = source, source == BY_EVALUATION, self.count
-        self.sampled, self.compared = schedule.is_sampled(count), schedule.is_compared(count)
+        self.compared = schedule.is_compared(count)
+        self.sampled = self.compared and schedule.is_sampled(count)
         asked_for = self.every > 0 and number % self.every == 0
         self.checked = self.sampled or asked_for or schedule.is_checked(count, number)
         self.count, self._is_training = count + 1, source != BY_EVALUATION

@@ -45,16 +45,15 @@ class Tally:
         self.cpu_wait = self.workers_cpu_wait = 0.0
         self._pauses: list[StepPause] = []
         self.looks: list[Sampled] = []
-        self._parts, self._phases = [0.0] * len(PARTS), [0.0] * len(PHASES)
+        self.parts, self.phases = [0.0] * len(PARTS), [0.0] * len(PHASES)
         self._longest = 0.0
         self._sections, self._sectioned_steps = Counter[str](), 0
         self._waits: list[StepWaits] = []
         self._device_steps: list[DeviceStep] = []
 
-    def add_lap(self, lap: Lap, end: float) -> None:
-        self.end = end
-        self._parts = list(map(add, self._parts, lap.parts))
-        self._phases = list(map(add, self._phases, lap.phases))
+    def add_lap(self, lap: Lap) -> None:
+        self.parts = list(map(add, self.parts, lap.parts))
+        self.phases = list(map(add, self.phases, lap.phases))
         if lap.sections:
             self._sections.update(lap.sections)
             self._sectioned_steps += 1
@@ -91,7 +90,7 @@ class Tally:
     def event(self, number: int, end_us: int, is_past_startup: bool) -> TimeWindow:
         looks = min(len(self.looks), _LOOKS_A_STEP * self.steps) if is_past_startup else 0
         waiting = sum(look.told == COMMUNICATION for look in self.looks)
-        phases = list(zip(PHASES, self._phases, strict=True))[SETUP + 1 :]
+        phases = list(zip(PHASES, self.phases, strict=True))[SETUP + 1 :]
         pauses_ms: dict[str, float] = {}
         for pause in self._pauses:
             pauses_ms[pause.cause] = round(pauses_ms.get(pause.cause, 0) + pause.ms, 3)
@@ -99,7 +98,7 @@ class Tally:
             number=number,
             end_us=end_us,
             steps=self.steps,
-            spent_ms=list(map(_ms, self._parts)),
+            spent_ms=list(map(_ms, self.parts)),
             lengths_ms=list(map(_ms, _quantiles(self.lengths))),
             longest_ms=_ms(self._longest),
             phases_ms={name: _ms(seconds) for name, seconds in phases if seconds > 0},

@@ -114,6 +114,8 @@ class Timeline:
 
     def end_step(self, is_step: bool) -> None:
         """Runs as each step begins. `is_step` is false if no training step came before it."""
+        if is_step and not self.is_timed and self._end_usual_step():
+            return
         core = self._core
         lap = core.end_lap()
         paused = lap.parts[EVALUATION] + lap.parts[CHECKPOINT] + lap.parts[COMPILE]
@@ -150,6 +152,26 @@ class Timeline:
         if self.device:
             self.device.end_step(None if paused else timed, self.is_timed)
 
+    def _end_usual_step(self) -> bool:
+        """Does what the rest of `end_step` would, for a step that only adds to its window."""
+        core, tally = self._core, self.tally
+        if self._steps < _SINGLE_STEPS or not tally.lengths or not self.delays.has_no_pause():
+            return False
+        if schedule.is_timed(self._steps + 1, tally.steps + 1, 0, 0):
+            return False
+        usual = tally.lengths_sum / len(tally.lengths)
+        shortest = (usual - _LEAST_CHANGE_SECONDS) / _CHANGE
+        longest = min(usual * _CHANGE + _LEAST_CHANGE_SECONDS, schedule.SLOW_STEP_SECONDS)
+        length = core.fold_lap(tally.parts, tally.phases, shortest, longest, self._window_ends)
+        if length is None:
+            return False
+        tally.add_length(length, 0)
+        self._count(True)
+        self._serial = core.serial
+        if self.device:
+            self.device.end_step(None, False)
+        return True
+
     def _end_timed_step(
         self, lap: Lap, is_step: bool, length: float, paused: float
     ) -> TimedStep | None:
@@ -185,8 +207,12 @@ class Timeline:
         return is_change
 
     def _add(self, lap: Lap, is_step: bool) -> None:
+        self.tally.add_lap(lap)
+        self._count(is_step)
+
+    def _count(self, is_step: bool) -> None:
         tally = self.tally
-        tally.add_lap(lap, self._core.since)
+        tally.end = self._core.since
         self._steps += is_step
         tally.steps += is_step
         tally.last_step = self._core.step if self._steps else None

@@ -1,8 +1,12 @@
-"""Which steps are timed."""
+"""Which steps are sampled and timed."""
 
 import pytest
 
 from distlog.recording import schedule
+
+
+def test_each_sampled_step_is_compared():
+    assert all(map(schedule.is_compared, filter(schedule.is_sampled, range(5000))))
 
 
 @pytest.mark.parametrize(

@@ -43,13 +43,13 @@ class _Watch:
         self._passes_before = 0  # the job's, at the last update
         self._site: str | None = None
 
-    def before_update(self, optimizer: Any, known: optimizers.Known) -> None:
+    def before_update(self, optimizer: Any, known: optimizers.Known) -> bool:
         if self.is_over or module_calls.is_tracing():
-            return
+            return self.is_over
         self._optimizer = self._optimizer or weakref.ref(optimizer)
         passes, self._passes = self._passes, []  # any optimizer's update may have used them
         if optimizer is not self._optimizer():
-            return
+            return False
         so_far = active().updates.passes
         with leaves.unseen():
             if passes and self._probe:
@@ -58,26 +58,28 @@ class _Watch:
             self._probe = probes.pick(optimizer, _LEAST_VALUES) if accumulates else None
         self._passes_before = so_far
         self.is_over |= known.steps >= _UPDATES
+        if self._probe and self not in backward.followers:
+            backward.followers.append(self)
+        return self.is_over
 
     def forget_passes(self) -> None:
         self._passes = []
 
-    def before_pass(self, tensors: Any) -> None:
-        if self.is_over or not self._probe or module_calls.is_tracing():
+    def before_pass(self) -> None:
+        self._followed_passes += 1
+        self.is_over |= self._followed_passes > _MAX_PASSES
+        if self.is_over or not self._probe:
+            backward.followers.remove(self)
             return
         one = _Pass(stacks.hash_of_lines(sys._getframe()), [], [], [])
         self._passes.append(one)
         self._site = stacks.own_line(sys._getframe())
-        self._followed_passes += 1
-        self.is_over = self._followed_passes > _MAX_PASSES
-        with leaves.unseen():
-            probes.read(self._probe.weight(), one.weight.extend)
-            probes.read(self._probe.gradient(), one.before.extend)
+        probes.read(self._probe.weight(), one.weight.extend)
+        probes.read(self._probe.gradient(), one.before.extend)
 
-    def after_pass(self, tensors: Any) -> None:
-        if self._passes and self._probe and not self.is_over and not module_calls.is_tracing():
-            with leaves.unseen():
-                probes.read(self._probe.gradient(), self._passes[-1].after.extend)
+    def after_pass(self) -> None:
+        if self._passes and self._probe and not self.is_over:
+            probes.read(self._probe.gradient(), self._passes[-1].after.extend)
 
     def _judge(self, name: str, passes: list[_Pass], gradient: Any) -> None:
         step, site = active().steps.number, self._site
@@ -125,8 +127,6 @@ def note_scaled_update() -> None:
 
 def _attach(autograd: Any) -> None:
     optimizers.before_step.append(_watch.before_update)
-    backward.before.append(_watch.before_pass)
-    backward.after.append(_watch.after_pass)
     active().on_fork.append(_watch.__init__)  # type: ignore[misc]
 
 

@@ -4,10 +4,11 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from distlog.events.timing import COMPUTE
 from distlog.integrations.torch import module_calls, optimizers
+from distlog.integrations.torch.tensors import leaves
 from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, wrap
@@ -17,6 +18,17 @@ from distlog.recording.updates import Updates
 
 before: list[Callable[[Any], None]] = []  # given the tensors that it starts from
 after: list[Callable[[Any], None]] = []
+
+
+class Follower(Protocol):
+    """Reads tensors around the passes of a few steps. It is called inside `leaves.unseen()`."""
+
+    def before_pass(self) -> None: ...
+
+    def after_pass(self) -> None: ...
+
+
+followers: list[Follower] = []  # mostly empty, so that the other steps pay nothing
 
 
 class _Pass(threading.local):
@@ -62,6 +74,8 @@ def _attach(autograd: Any) -> None:
     autograd._engine_run_backward = autograd.graph._engine_run_backward
     never_compile(_tell)
     never_compile(_count)
+    never_compile(_tell_followers)
+    active().on_fork.append(followers.clear)
 
 
 def _wrapper(original: Any) -> Any:
@@ -82,6 +96,8 @@ def _wrapper(original: Any) -> Any:
             _pass.tensors = args[0]
             _tell(before, args[0])
             _pass.tensors = None
+            if followers:
+                _tell_followers(has_run=False)
             result = original(*args, **kwargs)
             has_returned = True
         finally:
@@ -89,6 +105,8 @@ def _wrapper(original: Any) -> Any:
             _tell(endings, has_returned)
             core.leave(outer)
         _tell(after, args[0])
+        if followers:
+            _tell_followers(has_run=True)
         return result
 
     return between_graphs(run_backward)
@@ -116,6 +134,17 @@ def _tell(observers: list[Any], argument: Any) -> None:
             observe(argument)
         except Exception as error:
             survive(error, f"observing a backward pass in {observe.__module__}")
+
+
+@guarded
+def _tell_followers(has_run: bool) -> None:
+    if not module_calls.is_tracing():
+        with leaves.unseen():
+            for follower in list(followers):
+                if has_run:
+                    follower.after_pass()
+                else:
+                    follower.before_pass()
 
 
 INTEGRATION = Integration("torch.backward", {"torch.autograd": _attach})

@@ -48,15 +48,16 @@ def _adopt_stage(result: object, stage: Any, *args: Any, **kwargs: Any) -> None:
         layout.survey()  # a stage that DDP wraps has been adopted before
 
 
-def _before_update(optimizer: Any, known: optimizers.Known) -> None:
+def _before_update(optimizer: Any, known: optimizers.Known) -> bool:
     global _searches
     if known.steps or _searches >= _MOST_SEARCHES:
-        return
+        return True
     _searches += 1
     for holder in _outermost_holders(set(map(id, optimizers.weights_of(optimizer)))):
         is_compiled = holdings.is_a(holder, "OptimizedModule")
         root_model.adopt(holder, holder, "torch.compile" if is_compiled else "")
     layout.survey()
+    return True
 
 
 def _alive_modules() -> list[Any]:

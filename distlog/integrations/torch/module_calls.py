@@ -10,12 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.recording.guard import guarded, survive
-from distlog.recording.patching import between_graphs, wrap
+from distlog.recording.patching import LIBRARIES, between_graphs, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import is_fx_tracing, never_compile
 
 FAILED = object()
-_LIBRARIES = ("torch.", "torchrec.")
 # Called with the module and its arguments. It may return a function for the output, or for FAILED.
 # It must ask `is_tracing` before it acts, and should first rule out what it can more cheaply.
 Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
@@ -74,7 +73,7 @@ def _class_to_patch(cls: type) -> type:
     """A library's base class, such as DDP, serves too. A script's may be pickled by value."""
     plain_module = sys.modules["torch"].nn.Module
     for base in cls.__mro__:
-        is_of_library = base.__module__.startswith(_LIBRARIES) and issubclass(base, plain_module)
+        is_of_library = base.__module__.startswith(LIBRARIES) and issubclass(base, plain_module)
         if is_of_library and base is not plain_module:
             return base
         if "__call__" in vars(base):  # it may never call its base's

@@ -30,6 +30,7 @@ class Known:
         self.models: set[int] = set()  # the numbers of those whose weights it holds
         self.rates: list[Any] = []
         self.has_plain_rates = False
+        self.observers = list(before_step)  # those that are not yet done with it
 
 
 class _Stepped:
@@ -37,8 +38,10 @@ class _Stepped:
         self.last_weight = 0  # the id of the first weight of the optimizer that stepped last
 
 
-before_step: list[Callable[[Any, Known], None]] = []  # of the optimizers that are no wrappers
-after_step: list[Callable[[Any, Known], None]] = []  # likewise
+# These observe the optimizers that are no wrappers. One in `before_step` returns True once it is
+# done with an optimizer, and is then no longer told of its steps.
+before_step: list[Callable[[Any, Known], bool | None]] = []
+after_step: list[Callable[[Any, Known], None]] = []
 stepped = _Stepped()
 updating: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those whose updates end steps
 new: "list[weakref.ref[Any]]" = []  # those that were made since the last backward pass
@@ -56,7 +59,7 @@ def _attach(module: Any) -> None:
             if torch.compiler.is_compiling():
                 return
             try:
-                if not module_calls.in_backward():
+                if torch._C._current_graph_task_id() == -1:  # not in a backward pass
                     action(optimizer)
                 else:
                     updating.discard(optimizer)
@@ -163,8 +166,9 @@ def _before_step(optimizer: Any) -> None:
         if not stepped.last_weight:
             _versions.clear()
         stepped.last_weight = known.first_weight
-        for observe in before_step:
-            observe(optimizer, known)
+        for observe in known.observers:
+            if observe(optimizer, known):
+                known.observers = [other for other in known.observers if other is not observe]
         known.steps += 1
 
 

@@ -14,7 +14,7 @@ from distlog.events.setup import BUFFER, FROZEN, TRAINED, Replica, UnusedParamet
 from distlog.integrations.torch import fsdp, holdings
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
-from distlog.recording.patching import after, subscribe, wrap
+from distlog.recording.patching import after, wrap
 from distlog.recording.recorder import active
 from distlog.recording.torch_versions import FSDP2_STATE
 
@@ -36,7 +36,7 @@ def _attach_fsdp(module: Any) -> None:
 
 
 def _attach_fully_shard(module: Any) -> None:
-    subscribe(module.FSDPState, "_lazy_init", before=_see_fully_shard)
+    fsdp.before_first_call.append(_see_fully_shard)
 
 
 def _see_ddp(result: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
@@ -63,14 +63,12 @@ def _see_fsdp(arguments: dict[str, Any]) -> None:
     _record("FullyShardedDataParallel", ranks, whole)
 
 
-def _see_fully_shard(state: Any, *args: Any, **kwargs: Any) -> None:
-    """fully_shard is applied layer by layer, and the first state to be called is the root's."""
-    if state._is_root is None:
-        named = state._modules[0].named_parameters()
-        if sharded := [pair for pair in named if hasattr(pair[1], "device_mesh")]:
-            mesh = sharded[0][1].device_mesh
-            alike = [pair for pair in sharded if pair[1].device_mesh == mesh]
-            _record("fully_shard", mesh.mesh.flatten().tolist(), alike)
+@guarded
+def _see_fully_shard(root: Any) -> None:
+    if sharded := [pair for pair in root.named_parameters() if hasattr(pair[1], "device_mesh")]:
+        mesh = sharded[0][1].device_mesh
+        alike = [pair for pair in sharded if pair[1].device_mesh == mesh]
+        _record("fully_shard", mesh.mesh.flatten().tolist(), alike)
 
 
 def _record(wrapper: str, ranks: list[int], tensors: Iterable[tuple[str, Any]]) -> None:

@@ -22,6 +22,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Nesting, arguments_of, wrap
 from distlog.recording.recorder import active
+from distlog.recording.steps import StepCounter
 from distlog.store.progress import BACKWARD, FORWARD
 
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
@@ -125,17 +126,24 @@ def observe_direct_forward(cls: Any) -> None:
 
 
 def _before_forward(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-    if _calling.root or INTEGRATION.is_disabled or root not in _roots:
+    if _calling.root or _is_left_to_pipeline(active().steps):
+        return None
+    if INTEGRATION.is_disabled or root not in _roots:
         return None
     return _before_call(root, args, kwargs)
+
+
+def _is_left_to_pipeline(steps: StepCounter) -> bool:
+    """In most steps, a pipeline's own hook does all there is to do."""
+    is_due = steps.checked or steps.compared or batches.epochs.is_wanted
+    return steps.pipeline is not None and not is_due
 
 
 def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
     recorder = active()
     steps, timeline, check = recorder.steps, recorder.timeline, None
-    is_due = steps.checked or steps.compared or batches.epochs.is_wanted
-    if steps.pipeline is not None and not is_due:
-        return None  # the pipeline's own hook has done all there is
+    if steps.pipeline is not None and _is_left_to_pipeline(steps):
+        return None
     if _calling.root not in (0, id(root)) or module_calls.is_tracing():
         return None
     readback.drain()

@@ -34,7 +34,7 @@ class _Watch:
         self._probe = probes.pick(optimizer)
         if self._probe:
             self._identity, self._passes = self._probe.gradient()._cdata, 0
-            _following.append(self)
+            backward.followers.append(self)
             self._read(self._see_update)
 
     def before_pass(self) -> None:
@@ -55,7 +55,7 @@ class _Watch:
     def _stop(self) -> None:
         if self._probe:
             self._probe = None
-            _following.remove(self)
+            backward.followers.remove(self)
 
     def _read(self, use: Callable[[list[float]], None]) -> None:
         gradient = self._probe.gradient() if self._probe else None
@@ -93,18 +93,14 @@ class _Watch:
 
 
 _watches: dict[optimizers.Known, _Watch] = {}
-_following: list[_Watch] = []
 
 
 def _attach(autograd: Any) -> None:
     optimizers.before_step.append(_before_update)
-    backward.before.append(_before_pass)
-    backward.after.append(_after_pass)
-    active().on_fork += [_watches.clear, _following.clear]
+    active().on_fork.append(_watches.clear)
 
 
-def _before_update(optimizer: Any, known: optimizers.Known) -> None:
-    """Runs in every step."""
+def _before_update(optimizer: Any, known: optimizers.Known) -> bool:
     watch = _watches.get(known)
     if not watch and len(_watches) < _MAX_OPTIMIZERS:
         watch = _watches[known] = _Watch(optimizer, len(_watches))
@@ -113,25 +109,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
             watch.finish()
             if not watch.is_over and active().steps.is_due(known.steps):
                 watch.start(optimizer)
-
-
-def _before_pass(tensors: Any) -> None:
-    """Runs in every step."""
-    if _following:
-        _tell(_Watch.before_pass)
-
-
-def _after_pass(tensors: Any) -> None:
-    """Runs in every step."""
-    if _following:
-        _tell(_Watch.after_pass)
-
-
-def _tell(look: Callable[[_Watch], None]) -> None:
-    if not module_calls.is_tracing():
-        with leaves.unseen():
-            for watch in list(_following):
-                look(watch)
+    return not watch or watch.is_over
 
 
 INTEGRATION = Integration("torch.zeroing", {"torch.autograd": _attach})

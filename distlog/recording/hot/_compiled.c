@@ -26,9 +26,9 @@
 static inline void release(PyObject **object) { Py_XDECREF(*object); }
 #define OWNED __attribute__((cleanup(release))) PyObject
 
-/* As in events/timing.py and events/collectives.py. */
-enum { OTHER, COMPUTE, DATA, COMMUNICATION };
-enum { KNOWN_CALLERS = 3 };
+/* As in events/timing.py, events/collectives.py and ledger/book.py. */
+enum { OTHER, COMPUTE, DATA, COMMUNICATION, EVALUATION };
+enum { KNOWN_CALLERS = 3, MAX_REPEATS = 1 << 15 };
 
 /* As in store/ring.py. */
 enum { SLOTS = 256, MAX_DIMENSIONS = 5, METRIC_SLOTS = 256 };
@@ -54,10 +54,11 @@ typedef struct __attribute__((packed)) {
 
 /* The names of the attributes that are read, as Python strings. */
 #define NAMES(X) \
-    X(_get_sequence_number_for_group) X(book) X(by_id) X(catch_up) X(core) X(dtype) X(enter_wait) \
-    X(event) X(groups) X(handles) X(is_cpu) X(is_timed) X(known) X(last_pass) X(limit) X(number) \
-    X(numel) X(offset) X(parts) X(patterns) X(phases) X(pop) X(position) X(read_pass) X(rootRank) \
-    X(sections) X(sequence) X(shape) X(sites) X(timeline) X(waits)
+    X(_get_sequence_number_for_group) X(book) X(by_id) X(core) X(dtype) X(enqueues) X(enter_wait) \
+    X(event) X(groups) X(handles) X(is_cpu) X(is_timed) X(issuer) X(issuer_of) X(known) \
+    X(last_pass) X(limit) X(number) X(numel) X(offset) X(parts) X(patterns) X(phases) X(pop) \
+    X(position) X(read_pass) X(rootRank) X(sections) X(sequence) X(shape) X(sites) X(timeline) \
+    X(waits)
 #define DECLARE(name) PyObject *name;
 static struct { NAMES(DECLARE) } names;
 
@@ -227,8 +228,9 @@ static bool put_shape(Slot *slot, PyObject *sizes) {
     return true;
 }
 
-/* Adds the step and the time to a call, and writes it. Returns its serial number, or 0. */
-static int64_t issue(Core *core, Slot call) {
+/* Adds the step and the time to a call, and writes it. Returns its serial number, or 0. A call
+ * that `is_native` has a slot of its own. */
+static int64_t issue(Core *core, Slot call, bool is_native) {
     int64_t step_number = -1, ns;
     OWNED *step = value_of(core->step);
     if (step != Py_None && !read_int(step, &step_number)) return 0;
@@ -241,8 +243,8 @@ static int64_t issue(Core *core, Slot call) {
     Py_buffer view;
     Ring *ring = open_ring(core, &view);
     if (!ring) return 0;
-    int64_t serial = ++core->serial;
-    Slot *slot = &ring->slots[(uint64_t)serial % SLOTS];
+    int64_t serial = is_native ? 1 : ++core->serial;
+    Slot *slot = is_native ? &ring->inside : &ring->slots[(uint64_t)serial % SLOTS];
     /* A kill may come at any instruction, and a slot with no serial number is not read. */
     slot->serial = 0;
     atomic_thread_fence(memory_order_release);
@@ -317,6 +319,52 @@ static PyObject *core_leave(Core *core, PyObject *argument) {
     return none_if(read_int(argument, &outer) && switch_to(core, outer));
 }
 
+static bool are_floats(PyObject *list) {
+    if (!list) return false;
+    bool are_all = PyList_CheckExact(list);
+    for (Py_ssize_t i = 0; are_all && i < PyList_GET_SIZE(list); i++)
+        are_all = PyFloat_CheckExact(PyList_GET_ITEM(list, i));
+    if (!are_all) PyErr_SetString(PyExc_TypeError, "takes a list of floats");
+    return are_all;
+}
+
+/* Adds each item of `times` to that of `totals`, and sets it to zero. No Python code runs. */
+static bool fold(PyObject *times, PyObject *totals) {
+    if (!are_floats(times) || !are_floats(totals)) return false;
+    for (Py_ssize_t i = 0; i < Py_MIN(PyList_GET_SIZE(times), PyList_GET_SIZE(totals)); i++) {
+        double seconds = PyFloat_AS_DOUBLE(PyList_GET_ITEM(times, i));
+        if (seconds == 0) continue;
+        OWNED *sum = PyFloat_FromDouble(PyFloat_AS_DOUBLE(PyList_GET_ITEM(totals, i)) + seconds);
+        OWNED *zero = sum ? PyFloat_FromDouble(0) : NULL;
+        if (!zero) return false;
+        PyList_SetItem(totals, i, Py_NewRef(sum));
+        PyList_SetItem(times, i, Py_NewRef(zero));
+    }
+    return true;
+}
+
+static PyObject *core_fold_lap(Core *core, PyObject *const *args, Py_ssize_t count) {
+    double shortest, longest, until, length = 0;
+    if (!has_count(count, 5, 5) || !read_float(args[2], &shortest)) return NULL;
+    if (!read_float(args[3], &longest) || !read_float(args[4], &until)) return NULL;
+    OWNED *lap = value_of(core->lap);
+    OWNED *sections = PyObject_GetAttr(lap, names.sections);
+    int has_sections = sections ? PyObject_IsTrue(sections) : -1;
+    if (has_sections || !is_none(core->section) || core->part > COMPUTE)
+        return none_if(has_sections >= 0);
+    if (!switch_to(core, core->part) || !charge_phase(core, core->since)) return NULL;
+    OWNED *phases = PyObject_GetAttr(lap, names.phases);
+    OWNED *parts = phases ? PyObject_GetAttr(lap, names.parts) : NULL;
+    if (!are_floats(parts)) return NULL;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(parts); i++) {
+        double seconds = PyFloat_AS_DOUBLE(PyList_GET_ITEM(parts, i));
+        if (seconds != 0 && i >= EVALUATION) Py_RETURN_NONE;
+        length += seconds;
+    }
+    if (length < shortest || length > longest || core->since > until) Py_RETURN_NONE;
+    return fold(parts, args[0]) && fold(phases, args[1]) ? PyFloat_FromDouble(length) : NULL;
+}
+
 static PyObject *core_issue(Core *core, PyObject *const *args, Py_ssize_t count) {
     int64_t site, position, values = -1, received = -1, calls = 1, state = CALLING;
     if (!has_count(count, 2, 7)) return NULL;
@@ -329,7 +377,7 @@ static PyObject *core_issue(Core *core, PyObject *const *args, Py_ssize_t count)
                  .values = values, .received = received};
     OWNED *sizes = count > 2 ? PySequence_Tuple(args[2]) : PyTuple_New(0);
     if (!sizes || !put_shape(&call, sizes)) return NULL;
-    int64_t serial = issue(core, call);
+    int64_t serial = issue(core, call, false);
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(serial);
 }
 
@@ -338,6 +386,26 @@ static PyObject *core_mark(Core *core, PyObject *const *args, Py_ssize_t count) 
     if (!has_count(count, 2, 2) || !read_int(args[0], &serial)) return NULL;
     if (!read_int_within(args[1], UINT8_MAX, &state)) return NULL;
     return none_if(mark(core, serial, (uint8_t)state));
+}
+
+static PyObject *core_enter_native_code(Core *core, PyObject *const *args, Py_ssize_t count) {
+    int64_t site, position, calls;
+    if (!has_count(count, 3, 3) || !read_int_within(args[0], UINT32_MAX, &site)) return NULL;
+    if (!read_int(args[1], &position) || !read_int_within(args[2], UINT32_MAX, &calls)) return NULL;
+    Slot call = {.state = CALLING, .site = site, .calls = calls, .position = position,
+                 .values = -1, .received = -1};
+    return none_if(issue(core, call, true));
+}
+
+static PyObject *core_leave_native_code(Core *core, PyObject *unused) {
+    Py_buffer view;
+    Ring *ring = open_ring(core, &view);
+    if (!ring) return NULL;
+    ring->inside.serial = 0;
+    atomic_thread_fence(memory_order_release);
+    ring->inside = (Slot){0};
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
 }
 
 static PyObject *core_put_metric(Core *core, PyObject *const *args, Py_ssize_t count) {
@@ -393,6 +461,9 @@ static PyMethodDef core_methods[] = {
     {"leave", FUNCTION(core_leave), METH_O},
     {"issue", FUNCTION(core_issue), METH_FASTCALL},
     {"mark", FUNCTION(core_mark), METH_FASTCALL},
+    {"enter_native_code", FUNCTION(core_enter_native_code), METH_FASTCALL},
+    {"leave_native_code", FUNCTION(core_leave_native_code), METH_NOARGS},
+    {"fold_lap", FUNCTION(core_fold_lap), METH_FASTCALL},
     {"put_metric", FUNCTION(core_put_metric), METH_FASTCALL},
     {NULL},
 };
@@ -556,7 +627,7 @@ static bool measure(PyObject *operation, Arguments arguments, Call *call) {
     return shape && put_shape(&call->slot, shape);
 }
 
-/* ---- A collective's entry, as in ledger/calls.py and Book.enter ---- */
+/* ---- A collective's entry, as in ledger/calls.py and ledger/book.py ---- */
 
 /* A wrapper is a built-in function whose `self` is a tuple of these. */
 enum { ORIGINAL, IN_PYTHON, PROCESS, SURVIVE, WAITING_THREADS, OWNERS, OPERATION, WRAPPER_FIELDS };
@@ -616,28 +687,61 @@ static PyObject *site_of(
     return PyObject_VectorcallMethod(names.number, arguments, 5, NULL);
 }
 
-/* `group` is NULL if it has several backends. Else it is quicker to ask than the series. */
-static bool take_position(PyObject *book, PyObject *series, PyObject *group, int64_t *position) {
+/* Returns NULL with no error if the process has no book yet, or its core is in Python. */
+static PyObject *core_of(PyObject *book) {
+    OWNED *core = is_none(book) ? NULL : PyObject_GetAttr(book, names.core);
+    return core && PyObject_TypeCheck(core, &CoreType) ? Py_NewRef(core) : NULL;
+}
+
+/* Moves the series on past the slot's calls, and adds them to the step's pattern and the ring. */
+static bool add_calls(
+    PyObject *book, Core *core, PyObject *series, PyObject *site, Slot slot, int64_t *serial
+) {
+    int64_t site_number;
+    if (!read_int_within(site, UINT32_MAX, &site_number)) return false;
+    slot.site = (uint32_t)site_number;
+    OWNED *last = PyLong_FromLongLong(slot.position + slot.calls - 1);
+    if (!last || PyObject_SetAttr(series, names.position, last) < 0) return false;
+    OWNED *patterns = PyObject_GetAttr(book, names.patterns);
+    OWNED *of_step = attribute(patterns, names.sites);
+    if (!of_step) return false;
+    for (uint32_t i = 0; i < Py_MIN(slot.calls, (uint32_t)MAX_REPEATS); i++)
+        if (PyList_Append(of_step, site) < 0) return false;
+    if (!(*serial = issue(core, slot, false))) return !PyErr_Occurred();
+    if (*serial % SLOTS) return true;
+    OWNED *result = PyObject_CallMethodNoArgs(patterns, names.limit);
+    return result != NULL;
+}
+
+/* Sets `issued` to the count of the series' calls. `group` may be NULL, and else has only one
+ * backend. It is quicker to ask than the series. */
+static bool catch_up(
+    PyObject *book, Core *core, PyObject *series, PyObject *group, uint8_t state, int64_t *issued
+) {
     OWNED *sequence = PyObject_GetAttr(series, names.sequence);
     if (!sequence) return false;
-    int64_t issued = 0, offset;
-    if (sequence != Py_None) {
-        OWNED *count = group ? PyObject_CallMethodNoArgs(group, names._get_sequence_number_for_group)
-                             : PyObject_CallNoArgs(sequence);
-        if (!read_int(count, &issued) || !read_int_attribute(series, names.offset, &offset))
-            return false;
-        issued -= offset;
-    }
-    if (!read_int_attribute(series, names.position, position)) return false;
-    if (sequence != Py_None) {
-        if (issued > *position) {
-            OWNED *result = PyObject_CallMethodOneArg(book, names.catch_up, series);
-            if (!result) return false;
-        }
-        *position = issued;
-    }
-    OWNED *next = PyLong_FromLongLong(++*position);
-    return next && PyObject_SetAttr(series, names.position, next) == 0;
+    if (sequence == Py_None) return read_int_attribute(series, names.position, issued);
+    int64_t offset, position, serial;
+    OWNED *count = group ? PyObject_CallMethodNoArgs(group, names._get_sequence_number_for_group)
+                         : PyObject_CallNoArgs(sequence);
+    if (!read_int(count, issued) || !read_int_attribute(series, names.offset, &offset)) return false;
+    if (!read_int_attribute(series, names.position, &position)) return false;
+    *issued -= offset;
+    if (*issued <= position) return true;
+    OWNED *site = PyObject_GetAttr(series, names.issuer);
+    if (site == Py_None) Py_SETREF(site, PyObject_CallMethodOneArg(book, names.issuer_of, series));
+    Slot slot = {.state = state, .calls = (uint32_t)(*issued - position), .position = position + 1,
+                 .values = -1, .received = -1};
+    return site && add_calls(book, core, series, site, slot, &serial);
+}
+
+static PyObject *book_catch_up(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    int64_t state = RETURNED, issued;
+    if (!has_count(count, 2, 3) || (count > 2 && !read_int_within(args[2], UINT8_MAX, &state)))
+        return NULL;
+    OWNED *core = core_of(args[0]);
+    if (!core) return PyErr_Format(PyExc_TypeError, "takes a Book whose core is in C");
+    return none_if(catch_up(args[0], (Core *)core, args[1], NULL, (uint8_t)state, &issued));
 }
 
 /* Returns the call's series, and sets its serial number. With neither a series nor an error, the
@@ -658,32 +762,15 @@ static PyObject *enter(
         leave_to_python();
         return NULL;
     }
-    int64_t site_number, position;
+    int64_t position;
     OWNED *site = site_of(wrapper, book, core, series, &call);
-    if (!read_int_within(site, UINT32_MAX, &site_number)) return NULL;
-    if (!take_position(book, series, PyList_GET_SIZE(of_group) == 1 ? group : NULL, &position))
-        return NULL;
-    OWNED *patterns = PyObject_GetAttr(book, names.patterns);
-    OWNED *of_step = attribute(patterns, names.sites);
-    if (!of_step || PyList_Append(of_step, site) < 0) return NULL;
-    call.slot.site = (uint32_t)site_number;
-    call.slot.position = position;
-    *serial = issue(core, call.slot);
-    if (PyErr_Occurred()) return NULL;
-    if (*serial % SLOTS == 0) {
-        OWNED *result = PyObject_CallMethodNoArgs(patterns, names.limit);
-        if (!result) return NULL;
-    }
-    return Py_NewRef(series);
+    PyObject *only_backend = PyList_GET_SIZE(of_group) == 1 ? group : NULL;
+    if (!site || !catch_up(book, core, series, only_backend, RETURNED, &position)) return NULL;
+    call.slot.position = position + 1;
+    return add_calls(book, core, series, site, call.slot, serial) ? Py_NewRef(series) : NULL;
 }
 
 /* ---- The wrappers, as in ledger/calls.py ---- */
-
-/* Returns NULL with no error if the process has no book yet, or its core is in Python. */
-static PyObject *core_of(PyObject *book) {
-    OWNED *core = is_none(book) ? NULL : PyObject_GetAttr(book, names.core);
-    return core && PyObject_TypeCheck(core, &CoreType) ? Py_NewRef(core) : NULL;
-}
 
 /* Returns what `leave` needs. A call that is no `wait` counts as one only in a timed step. */
 static PyObject *enter_wait(PyObject *book, Core *core, PyObject *series, bool is_wait) {
@@ -691,7 +778,10 @@ static PyObject *enter_wait(PyObject *book, Core *core, PyObject *series, bool i
     OWNED *is_timed = attribute(timeline, names.is_timed);
     if (!is_timed) return NULL;
     if (is_timed == Py_False && !is_wait) Py_RETURN_NONE;
-    if (is_timed != Py_False || !is_own_thread(core))
+    OWNED *may_be_beside = is_timed == Py_False ? Py_NewRef(Py_False)
+                                                : PyObject_GetAttr(series, names.enqueues);
+    if (!may_be_beside) return NULL;
+    if (may_be_beside != Py_False || !is_own_thread(core))
         return PyObject_CallMethodOneArg(book, names.enter_wait, series);
     OWNED *event = PyObject_GetAttr(series, names.event);
     OWNED *number = attribute(event, names.number);
@@ -803,6 +893,7 @@ static PyObject *wrap(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"call_path", FUNCTION(call_path), METH_FASTCALL},
+    {"catch_up", FUNCTION(book_catch_up), METH_FASTCALL},
     {"wrap", FUNCTION(wrap), METH_VARARGS},
     {NULL},
 };

@@ -8,10 +8,11 @@ arguments by position. Change the two together.
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import add
 from threading import get_ident
 from time import perf_counter, time_ns
 
-from distlog.events.timing import COMMUNICATION, COMPILE, COMPUTE, DATA, OTHER, PARTS
+from distlog.events.timing import COMMUNICATION, COMPILE, COMPUTE, DATA, EVALUATION, OTHER, PARTS
 from distlog.store import ring
 from distlog.store.progress import PHASES, SETUP
 from distlog.store.ring import CALLING, METRIC, PACKERS, SLOT_BYTES, SLOTS, STATE_AT
@@ -61,6 +62,26 @@ class Core:
         self._charge_phase(self.since)
         lap, self.lap, self._section = self.lap, Lap(), None
         return lap
+
+    def fold_lap(
+        self, parts: list[float], phases: list[float], shortest: float, longest: float, until: float
+    ) -> float | None:
+        """Ends a usual lap, adds it to these totals and returns its length.
+
+        A lap with sections or a pause, of another length, or past `until` is left for `end_lap`.
+        The waits of a lap that is folded mean nothing, and stay until then.
+        """
+        lap = self.lap
+        if lap.sections or self._section is not None or self.part > COMPUTE:
+            return None
+        self.leave(self.part)
+        self._charge_phase(self.since)
+        length = sum(lap.parts)
+        if any(lap.parts[EVALUATION:]) or not shortest <= length <= longest or self.since > until:
+            return None
+        parts[:], phases[:] = map(add, parts, lap.parts), map(add, phases, lap.phases)
+        lap.parts, lap.phases = [0.0] * len(PARTS), [0.0] * len(PHASES)
+        return length
 
     def begin_step(self, step: int, phase: int) -> None:
         self.step, self.phase, self.thread = step, phase, get_ident()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import math
 import random
 import sys
 import threading
@@ -92,6 +93,7 @@ def any_action(draw):
             ("enter_section", draw.choice([None, "forward", "backward"])),
             ("beat",),
             ("end_lap",),
+            ("fold_lap", [1.0] * len(PARTS), [2.0] * len(progress.PHASES), 2, 9, 1e9 * (part > 0)),
             ("enter", part),
             ("enter_wait", draw.randrange(3), draw.random() < 0.5),
             ("enter_compile", False),
@@ -100,7 +102,7 @@ def any_action(draw):
             ("issue", *call),
             ("mark", draw.randrange(1, 600), draw.randrange(4)),
             ("enter_native_code", site, large(), 1),
-            ("put_metric", *metric, draw.choice([draw.random(), float("nan"), 3])),
+            ("put_metric", *metric, draw.choice([draw.random(), math.nan, 3])),
         ]
     )
 
@@ -114,7 +116,9 @@ def all_that_shows(seed):
         result = getattr(core, name)(*arguments)
         if isinstance(result, cores.Lap):
             result = [getattr(result, field) for field in cores.Lap.__slots__]
-        seen.append((name, result, core.step, core.phase, core.part, core.since, core.serial))
+        seen.append(
+            (name, arguments, result, core.step, core.phase, core.part, core.since, core.serial)
+        )
         if number % 100 == 99:
             seen.append(zlib.crc32(core.buffer))
     assert core.serial > ring.SLOTS

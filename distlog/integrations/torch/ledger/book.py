@@ -1,11 +1,12 @@
 """Writes a rank's calls into its ring. `enter` runs for every collective of the job.
 
-The core in C has twins of `enter` and `enter_wait`, which read the attributes of `Book` and
-`Series` by name.
+The core in C has twins of `enter`, `enter_wait` and `catch_up`, which read the attributes of `Book`
+and `Series` by name.
 """
 
 import weakref
 from threading import get_ident
+from types import MethodType
 from typing import Any
 
 from distlog.events.codec import Payload
@@ -15,9 +16,12 @@ from distlog.integrations.torch.ledger.groups import Groups, Series
 from distlog.integrations.torch.ledger.patterns import PatternLog
 from distlog.integrations.torch.ledger.sites import Sites
 from distlog.recording.guard import guarded
+from distlog.recording.hot import compiled
 from distlog.recording.place import CHILD
 from distlog.recording.recorder import active
 from distlog.store.ring import CALLING, MAX_DIMENSIONS, RETURNED, SLOTS
+
+_MAX_REPEATS = 1 << 15  # of one entry's site in a step's pattern, which is cut well before that
 
 
 class Book:
@@ -29,6 +33,8 @@ class Book:
         # The calls that may yet be waited for, by their handle's id, with series and serial. Each
         # goes when its handle is freed, since another handle may get the id.
         self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
+        if compiled.extension:
+            self.catch_up = MethodType(compiled.extension.catch_up, self)  # type: ignore[method-assign]
         recorder.steps.before_step.append(self._end_step)
 
     def series_of(self, group: Any) -> list[Series]:
@@ -79,14 +85,17 @@ class Book:
         sequence = series.sequence
         if sequence and (issued := sequence() - series.offset) > series.position:
             first, calls, series.position = series.position + 1, issued - series.position, issued
-            site = series.issuer
-            if site is None:
-                if series.unknown_site is None:
-                    series.unknown_site = self.sites.with_no_line(series, UNKNOWN_OP)
-                site = series.unknown_site
-            self.patterns.sites += [site] * min(calls, 1 << 15)
+            site = self.issuer_of(series)
+            self.patterns.sites += [site] * min(calls, _MAX_REPEATS)
             if self.core.issue(site, first, (), -1, -1, calls, state) % SLOTS == 0:
                 self.patterns.limit()
+
+    def issuer_of(self, series: Series) -> int:
+        if series.issuer is not None:
+            return series.issuer
+        if series.unknown_site is None:
+            series.unknown_site = self.sites.with_no_line(series, UNKNOWN_OP)
+        return series.unknown_site
 
     def enter_native_code(self, series: Series, site: int, least_calls: int) -> None:
         self.catch_up(series)

@@ -84,10 +84,11 @@ def _put_c_in_front(c10d: Any) -> None:
             methods.append((c10d.ProcessGroup, name, operation))
     for cls, name, operation in methods:
         twin: Any = vars(cls).get(name)
-        if hasattr(twin, "__wrapped__") and inspect.isbuiltin(inspect.unwrap(twin)):
+        target = inspect.unwrap(twin)
+        if target is not twin and inspect.isbuiltin(getattr(target, "__func__", target)):
             setattr(cls, name, in_c(twin.__wrapped__, twin, operation))
     # A wrapper in C has no frame that would keep Dynamo out of what it calls.
-    for callee in (Book.enter_wait, Book.catch_up, Sites.number, PatternLog.limit, _survive):
+    for callee in (Book.enter_wait, Book.issuer_of, Sites.number, PatternLog.limit, _survive):
         never_compile(callee)
 
 

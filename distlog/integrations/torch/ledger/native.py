@@ -107,22 +107,21 @@ def _remember(result: object, ddp: Any, parameters: Any = None, *args: Any, **kw
 
 
 def _enter_backward(outputs: Any) -> None:
-    # DDP sets this in a forward pass whose gradients it is going to reduce.
-    due = {
-        replica.series: replica
-        for replica in _replicas
-        if replica.series.issuer is None
-        and getattr(replica.ddp(), "require_forward_param_sync", False)
-    }
-    if not (due and (book := books.process.book)):
+    if not (book := books.process.book):
         return
-    for series in due:
-        site = book.sites.number(series, "all_reduce", None, None, DDP_REDUCTION)
-        book.enter_native_code(series, site, 0)
-    reduction = _Reduction(book, list(due.values()))
-    backward.at_end(reduction.end)
-    if book.timeline.is_timed:
-        backward.at_start(reduction.await_wait)
+    due = []
+    for replica in _replicas:
+        series = replica.series
+        # DDP sets this in a forward pass whose gradients it is going to reduce.
+        if series.issuer is None and getattr(replica.ddp(), "require_forward_param_sync", False):
+            site = book.sites.number(series, "all_reduce", None, None, DDP_REDUCTION)
+            book.enter_native_code(series, site, 0)
+            due.append(replica)
+    if due:
+        reduction = _Reduction(book, due)
+        backward.at_end(reduction.end)
+        if book.timeline.is_timed:
+            backward.at_start(reduction.await_wait)
 
 
 class _Reduction:

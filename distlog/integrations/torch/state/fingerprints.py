@@ -143,8 +143,7 @@ def _at_step() -> None:
         _record(LOAD, steps.number, with_buffers=steps.source != BY_BACKWARD)
 
 
-def _before_update(optimizer: Any, known: optimizers.Known) -> None:
-    """Runs in every step."""
+def _before_update(optimizer: Any, known: optimizers.Known) -> bool:
     if _progress.saved_step is not None or _progress.steps_to_follow:
         _follow_up()
     if known.steps < FIRST_RATES:
@@ -153,6 +152,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
         if _progress.passes_at_load is not None and _can_sample():
             _progress.passes_at_load = None
             _record(LOAD, active().steps.number, with_buffers=False, with_tables=False)
+    return known.steps >= FIRST_RATES
 
 
 def _follow_up() -> None:
