@@ -116,3 +116,10 @@ def test_it_is_unknown_where_torch_lacks_a_hook():
     lack = Unavailable(hook="convert_frame._compile", reason="gone", integration="torch.compiling")
     checked = examine(Record(compiling({}, made=MadeUp().add(lack)).path)).checked
     assert [one.outcome for one in checked if one.code == "recompiling"] == ["unknown"]
+
+
+def test_a_module_is_not_named_after_the_wrapper_that_torch_puts_around_it():
+    name, site = "external_utils.py:67 in inner", "train.py:77 in main"
+    limit = CompileLimit(name=name, compiles=8, limit="recompile_limit", site=site)
+    text = told(compiling({}, made=MadeUp().add(limit, 8)).findings[0])
+    assert "compiled a module 8 times" in text and site in text

@@ -156,7 +156,7 @@ def test_tables_between_two_syncs_are_healthy_and_plan_shows_the_cost():
     found = cli_json("plan", run.path)["replication"]
     assert (found["groups"], found["syncs"], found["batches_per_sync"]) == ([[0], [1]], 15, 3)
     assert found["sync_bytes"] == 2 * 50 * 16 * 4 and found["sync_ms"] > 0
-    assert "15 calls, one in 3 batches" in words("plan", run.path)
+    assert "15 calls, once in 3 batches" in words("plan", run.path)
     assert "0 tables moved" in words("replan", run.path, "--observed")
 
 

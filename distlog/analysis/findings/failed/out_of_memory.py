@@ -12,7 +12,7 @@ from distlog.analysis.findings.failed import crash
 from distlog.analysis.findings.failed.restarts import in_its_attempt
 from distlog.analysis.findings.finding import ERROR, Finding
 from distlog.analysis.record import Record
-from distlog.analysis.wording import at_step, listing, size
+from distlog.analysis.wording import at_step, size
 from distlog.events.job import Failure
 from distlog.events.out_of_memory import GpuHoldings, Reading, says_gpu_is_full
 
@@ -77,7 +77,7 @@ def _finding(record: Record, attempt: int, full: list[Ending]) -> Finding:
     finding.evidence = [
         f"Rank {first.rank} asked for {size(figures.wanted)}{_in_line(failure)}, when"
         f" {size(figures.free)} of {size(figures.capacity)} were free.",
-        f"The GPU held: {listing(_parts(figures, holdings), most=9)}.",
+        f"The GPU held: {', '.join(_parts(figures, holdings))}.",
         *_history(figures, readings, growth),
     ]
     finding.advice = _advice(figures, holdings, growth)

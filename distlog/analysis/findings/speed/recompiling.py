@@ -17,6 +17,8 @@ from distlog.events.ranks import name_ranks
 # A healthy job compiles a function again for evaluation, for each size that turns out to vary, and
 # for a batch of one. These are the fewest steps with a further compile that none of that explains.
 _STEPS_FOR_ONE_GUARD, _STEPS_FOR_ANY_GUARD = 4, 7
+# Dynamo compiles torch's own modules, such as nn.Sequential, through a function in this file.
+_TORCHS_WRAPPER = "external_utils.py:"
 _FIRST_FORMAT = 3  # earlier ones did not record compiles
 
 
@@ -99,14 +101,15 @@ def _warning(record: Record, culprits: list[_Culprit], lost_ms: float) -> Findin
     ranks = sorted({rank for one in culprits for rank in one.ranks})
     is_everyone = len(ranks) >= attempt.world_size
     where = "" if is_everyone else f"on {name_ranks(ranks)} alone, "
-    summary = f"{where}torch compiled {first.name} {first.what}."
+    is_wrapped = first.name.startswith(_TORCHS_WRAPPER)
+    summary = f"{where}torch compiled {'a module' if is_wrapped else first.name} {first.what}."
     if share := _share(record, lost_ms):
         summary += f" Compiling again took {span(lost_ms)}, or {share:.0%} of the steps' time"
         alone = None if is_everyone else _longest_alone(record, attempt.number)
         has_waited = alone and _others_waited(record, ranks, alone.ms)
         summary += ", while the other ranks waited." if has_waited else "."
     summary += f" The failing guard: {first.guard}" if first.guard else " torch named no guard."
-    evidence = [f"The function is called at {first.site}."] if first.site else []
+    evidence = [f"The compiled code is called at {first.site}."] if first.site else []
     if record.typed(CompileLimit, attempt.number):
         evidence.append(
             "After the limit, a call that fits none of the compiled graphs runs uncompiled."
