@@ -7,7 +7,7 @@ TORCHREC ?= 1.8.0
 FBGEMM ?= $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
 
 BIN := $(abspath $(VENV))/bin
-PIP := "$(BIN)/python" -m pip install --quiet
+PIP := "$(BIN)/python" -m pip install --quiet --no-compile
 READY := $(VENV)/.ready
 FRAMEWORKS := $(VENV)/frameworks
 PROGRAMS := $(VENV)/programs
@@ -34,10 +34,12 @@ test: lint frameworks compiled
 sanitized: compiled
 	tests/sanitized.sh "$(BIN)/python"
 
-# These tests mostly wait, for a fake kernel or a timeout, so more run at once than there are cores.
+# These tests mostly wait, so more run at once than there are cores. Those of hangs and of the
+# ledger do little but wait for a timeout, while others measure steps and need a CPU in time.
 gpu: gpu-env
 	"$(GPU_PYTHON)" $(BUILD_CORE)
-	$(ON_FAKE_GPUS) -m pytest -n 3 tests/gpu tests/integrations/torch/ledger
+	$(ON_FAKE_GPUS) -m pytest -n 3 tests/gpu --ignore tests/gpu/test_hangs.py
+	$(ON_FAKE_GPUS) -m pytest -n 6 tests/gpu/test_hangs.py tests/integrations/torch/ledger
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -46,7 +48,7 @@ lint: $(READY)
 	"$(BIN)/lint-imports"
 
 bench: compiled gpu-env
-	$(PIP) --no-warn-conflicts -e ".[bench]"
+	$(PIP) --compile --no-warn-conflicts -e ".[bench]"
 	"$(BIN)/python" -m benchmarks
 
 compat:
@@ -67,14 +69,19 @@ compiled: $(READY)
 	"$(BIN)/python" -m compileall -q distlog
 
 # An editable install copies components/ and distlog.pth, so a change to them installs again.
-$(READY): pyproject.toml distlog.pth $(wildcard components/*.py)
-	$(PYTHON) -m venv "$(VENV)"
+$(READY): pyproject.toml distlog.pth $(wildcard components/*.py) | $(VENV)/pyvenv.cfg
 	$(PIP) torch==$(TORCH) $(FBGEMM)==$(FBGEMM_VERSION) numpy tensordict torchmetrics==1.0.3 \
 		tqdm pyre-extensions
 	@# torchrec asks for the CUDA build of FBGEMM, whose files would overwrite the CPU build's.
 	$(PIP) --no-deps torchrec==$(TORCHREC)
 	$(PIP) --no-warn-conflicts -e ".[torchx,dev]"
+	@# pip would compile on one core. A few of the files are for a later Python.
+	"$(BIN)/python" -m compileall -qq -j 0 -x /tests/ "$$("$(BIN)/python" -c $(SITE))" || true
 	touch "$@"
+
+# An environment keeps the Python that it was made with.
+$(VENV)/pyvenv.cfg $(GPU_VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv "$(@D)"
 
 # Frameworks and programs each get an environment on top of the main one, since DuckDB and TorchRec
 # import what they bring along.
@@ -99,8 +106,7 @@ $(PROGRAMS)/.ready: | $(READY)
 	touch "$@"
 
 # The last step builds the fake GPUs' libraries, and compiles most of what the tests import.
-$(GPU_VENV)/.ready: pyproject.toml distlog.pth
-	$(PYTHON) -m venv "$(GPU_VENV)"
+$(GPU_VENV)/.ready: pyproject.toml distlog.pth | $(GPU_VENV)/pyvenv.cfg
 	"$(GPU_PYTHON)" -m pip install --quiet --no-compile torch==2.14.1 fbgemm-gpu==1.9.0 \
 		torchrec==1.9.2 nvidia-ml-py hypothesis pytest pytest-timeout pytest-xdist -e .
 	$(ON_FAKE_GPUS) -W ignore -c "import distlog.testing, torchrec.distributed"

@@ -2,7 +2,8 @@
 # `make compat`: the integration tests on other versions of the stack. Arguments pick rows by name,
 # and WHOLE=1 runs all of those tests, not only the ones marked `every_torch`.
 # The row `torchx` runs the components' tests on TorchX's nightly.
-# INSTALL_ONLY=1 runs no test.
+# INSTALL_ONLY=1 runs no test, and TESTS_ONLY=1 takes what that has installed.
+# PYTHON stands in for python3.
 # It needs python3.10 and python3.13 on PATH for their rows, and about 6 GB of disk for each row.
 set -u
 cd "$(dirname "$0")/.."
@@ -32,7 +33,8 @@ floors() {
 
 install() {
     local pip=("$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts)
-    "$python" -m venv "$venv" && "${pip[@]}" "torch==$torch" numpy tqdm || return
+    [ -e "$venv/pyvenv.cfg" ] || "$python" -m venv "$venv" || return
+    "${pip[@]}" "torch==$torch" numpy tqdm || return
     if [ "$torchrec" != none ]; then
         # torchrec asks for the CUDA build of FBGEMM, whose files would overwrite the CPU build's.
         "${pip[@]}" "torch==$torch" "fbgemm-gpu-cpu==$fbgemm" tensordict torchmetrics==1.0.3 \
@@ -44,6 +46,8 @@ install() {
         "$venv/bin/python" -m pip uninstall --quiet --yes torchx torchx-nightly &&
             "${pip[@]}" torchx-nightly || return
     fi
+    # This compiles most of what the tests import, which each of their workers would do at once.
+    [ "$torchrec" = none ] || "$venv/bin/python" -W ignore -c "import torchrec.distributed" || return
     # Installing distlog must have left torch alone.
     "$venv/bin/python" -c "import torch; assert torch.__version__.startswith('$torch')"
 }
@@ -62,6 +66,7 @@ results=()
 while read -r name python torch fbgemm torchrec; do
     [ $# = 0 ] || [[ " $* " == *" $name "* ]] || continue
     venv=$PWD/.venv-$name pins=()
+    [ "$python" != python3 ] || python=${PYTHON:-python3}
     # What touches torch or TorchRec. The other tests read what these record, with the other
     # dependencies, and so run at the floors.
     tests=(tests/{integrations,launchers,node,recording,runtime,transport})
@@ -72,7 +77,7 @@ while read -r name python torch fbgemm torchrec; do
         tests=(tests/{analysis,cli,export,merge,report,store} tests/integrations/logs)
     fi
     [ "$name" != torchx ] || tests=(tests/components)
-    if ! install "${pins[@]}" </dev/null; then
+    if [ -z "${TESTS_ONLY:-}" ] && ! install "${pins[@]}" </dev/null; then
         results+=("$name: did not install")
     elif [ -n "${INSTALL_ONLY:-}" ]; then
         results+=("$name: installed")

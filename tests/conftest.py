@@ -9,11 +9,13 @@ import pytest
 from hypothesis import settings
 
 from distlog.analysis import findings
+from distlog.analysis.findings.speed import busy_host
 
 pytest_plugins = ["cores"]
 QUICK_START = os.path.join(os.path.dirname(__file__), "quick_start")
 gc.set_threshold(50_000)  # as there
 
+ANALYSIS_TESTS = Path(__file__).parent / "analysis"  # their times are made up
 GPU_TESTS = Path(__file__).parent / "gpu"
 ON_FAKE_GPUS = "FAKE_GPU_STATE" in os.environ  # as under `make gpu`
 collect_ignore = [] if ON_FAKE_GPUS else ["gpu"]
@@ -57,6 +59,9 @@ def pytest_collection_finish(session):
         # Importing TorchRec starts CUDA, which a forked rank then cannot use.
         if HAS_TORCHREC and not ON_FAKE_GPUS:
             importlib.import_module("torchrec.distributed")
+        if not ON_FAKE_GPUS:  # torch.compile imports these late, whatever its backend
+            importlib.import_module("torch._dynamo.backends.common")
+            importlib.import_module("torch._inductor.pattern_matcher")
     gc.freeze()  # or each forked rank's first collection would copy all of that
 
 
@@ -80,6 +85,9 @@ def isolated(tmp_path, monkeypatch, request):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("whole_exit"):
         monkeypatch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
+    if ANALYSIS_TESTS not in request.path.parents:
+        # Of a real job this note is true whenever other tests keep the host busy.
+        monkeypatch.setattr(busy_host, "notes", lambda record: iter(()))
     failed_checks, not_checked = [], findings._not_checked
     monkeypatch.setattr(
         findings, "_not_checked", lambda *why: failed_checks.append(why[1]) or not_checked(*why)

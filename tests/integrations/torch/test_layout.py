@@ -1,5 +1,6 @@
 """The layout, and the figures that rest on it, equal what each job knows of itself."""
 
+import functools
 import json
 import runpy
 import sys
@@ -31,8 +32,13 @@ def figures(run):
     return layout, shown["parameters"], perf["samples_per_step"], perf["tokens_per_step"]
 
 
+@functools.lru_cache(1)
+def checked(path):
+    return cli_json("doctor", path)["checked"]
+
+
 def outcome(run, code):
-    return next(c["outcome"] for c in cli_json("doctor", run.path)["checked"] if c["code"] == code)
+    return next(check["outcome"] for check in checked(run.path) if check["code"] == code)
 
 
 def found(run):

@@ -222,8 +222,10 @@ def tensor_parallel_with_fsdp():
     tensor_parallel(with_fsdp=True)
 
 
-def outcomes(run):
-    return {check["code"]: check["outcome"] for check in cli_json("doctor", run.path)["checked"]}
+def diagnosis(run):
+    """Returns the findings, and the outcome of each check."""
+    said = cli_json("doctor", run.path)
+    return said["findings"], {check["code"]: check["outcome"] for check in said["checked"]}
 
 
 @pytest.mark.parametrize(
@@ -250,8 +252,8 @@ def outcomes(run):
     ],
 )
 def test_a_healthy_job_has_no_finding(job, drift):
-    run = run_ranks(job, 2)
-    assert (run.findings, outcomes(run)["replica_drift"]) == ([], drift)
+    findings, outcomes = diagnosis(run_ranks(job, 2))
+    assert (findings, outcomes["replica_drift"]) == ([], drift)
 
 
 @pytest.mark.slow
@@ -266,9 +268,8 @@ def test_a_healthy_job_has_no_finding(job, drift):
     ],
 )
 def test_a_model_that_is_split_has_no_finding(job, drift, data):
-    run = run_ranks(job, 4)
-    found = outcomes(run)
-    assert (run.findings, found["replica_drift"], found["repeated_data"]) == ([], drift, data)
+    findings, outcomes = diagnosis(run_ranks(job, 4))
+    assert (findings, outcomes["replica_drift"], outcomes["repeated_data"]) == ([], drift, data)
 
 
 def test_doctor_says_what_it_checked_and_why_not():
