@@ -191,6 +191,11 @@ class Node:
             state = replace(state, metrics=[], open_windows=[])
             self._tell(job.Stall(rank=rank, idle_seconds=120, responsive=True, state=state))
 
+    def close_ranks(self):
+        """A process that has run out of descriptors would record nothing of the later ranks."""
+        for rank in self._ranks:
+            self._spools[rank].close()
+
     def end(self):
         self._tell(job.Stopped(signal="SIGTERM", first_rank=self._ranks[0]))
         for rank, state in self._states("exit"):

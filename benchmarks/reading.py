@@ -26,6 +26,7 @@ def write(template, path):
         node = Node(template, number, path / layout.SPOOLS / f"{number:08x}")
         node.play_until(template.seconds, began_us)
         node.stall()
+        node.close_ranks()
         yield node
 
 
@@ -42,12 +43,11 @@ def main(real):
         node.end()
     check_verdict(measure("doctor before the merge", 5, distlog, "doctor", path, code=1))
     check_verdict(measure("top", 2, distlog, "top", path))
-    measure("merge", math.inf, distlog, "merge", path)
-    check_verdict(measure("the first doctor after it", 5, distlog, "doctor", path, code=1))
-    check_verdict(measure("the next doctor", 5, distlog, "doctor", path, code=1))
+    measure("merge and checks", math.inf, distlog, "merge", path)
+    check_verdict(measure("doctor after them", 5, distlog, "doctor", path, code=1))
     measure("report", math.inf, distlog, "report", path)
 
 
 if __name__ == "__main__":
-    prepare_for_many_nodes()  # each rank's spool is open
+    prepare_for_many_nodes()  # each node's spool is open
     main(record_real_job())

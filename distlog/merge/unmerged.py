@@ -7,10 +7,11 @@ for go through DuckDB's fold.
 import collections
 import fnmatch
 import operator
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -43,12 +44,10 @@ class _Content(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     step: Step | None = None
 
 
-class _Event(NamedTuple):
-    attempt: int
-    content: _Content
-    copies: bytearray  # as lines of JSON, since most are never asked for
-
-
+# The copies of each text, by attempt and by whether launchers wrote them. A text is the rest of a
+# line, and its copies are lines of JSON. Both stay so, since most kinds are never asked for.
+_ByText = dict[tuple[int, bool], dict[bytes, bytearray]]
+_KIND_NAME = re.compile(rb'\s*:\s*"([^"]*)"')
 _decode_copies = msgspec.json.Decoder(_Copy).decode_lines
 _decode_content = msgspec.json.Decoder(_Content).decode
 _time_of = operator.attrgetter("us")
@@ -62,6 +61,16 @@ def _intact(copies: bytes | bytearray) -> list[_Copy]:
         return [copy for line in lines for copy in _intact(line)] if len(lines) > 1 else []
 
 
+def _by_kind(found: _ByText) -> dict[str, list[tuple[int, bytes, bytearray]]]:
+    """Returns each text with its attempt and its copies."""
+    by_name = collections.defaultdict(list)
+    for (attempt, _), by_text in found.items():
+        for text, copies in by_text.items():
+            if match := _KIND_NAME.match(text):
+                by_name[match[1]].append((attempt, text, copies))
+    return {name.decode(errors="replace"): texts for name, texts in by_name.items()}
+
+
 class Unmerged:
     def __init__(self, spools: Spools, extent: Extent, db: Callable[[], Connection]) -> None:
         self._db, self._lines = db, 0
@@ -70,25 +79,13 @@ class Unmerged:
         self._large = dict(large_events.read(spools.shared))
         self.writers = in_order(spools.writers)
         self._ranks = [writer.rank for writer in self.writers]
-        self._by_kind: dict[str, list[_Event]] = collections.defaultdict(list)
-        for (attempt, _), by_text in self._read(spools, extent).items():
-            while by_text:  # which frees each text as it goes
-                text, copies = by_text.popitem()
-                try:
-                    content = _decode_content(b"{" + KIND + text)
-                except DAMAGE:
-                    continue
-                self._by_kind[content.kind].append(_Event(attempt, content, copies))
+        self._by_kind = _by_kind(self._read(spools, extent))
         self._outlined = {event.data.of_kind for event in self._decoded([Outline])}
         self.kinds = (self._by_kind.keys() - {Outline.kind}) | self._outlined
 
-    def _read(
-        self, spools: Spools, extent: Extent
-    ) -> dict[tuple[int, bool], dict[bytes, bytearray]]:
-        """Returns the copies of each text, by attempt and by whether launchers wrote them."""
+    def _read(self, spools: Spools, extent: Extent) -> _ByText:
         numbers = {writer: number for number, writer in enumerate(self.writers)}
-        found: dict[tuple[int, bool], dict[bytes, bytearray]]
-        found = collections.defaultdict(lambda: collections.defaultdict(bytearray))
+        found: _ByText = collections.defaultdict(lambda: collections.defaultdict(bytearray))
         for writer, lines in excerpt.read(spools, extent):
             by_text = found[writer.attempt, writer.rank is None]
             end = b'"writer":%d}\n' % numbers[writer]
@@ -109,15 +106,23 @@ class Unmerged:
             return self.rows(names).typed(*kinds)
         return self._decoded(kinds)
 
+    def _events(self, kind: str) -> Iterator[tuple[int, _Content, list[_Copy]]]:
+        for attempt, text, copies in self._by_kind.get(kind, ()):
+            try:
+                content = _decode_content(b"{" + KIND + text)
+            except DAMAGE:
+                continue
+            yield attempt, content, _intact(copies)
+
     def _decoded(self, kinds: Sequence[type[P]]) -> Iterator[Typed[P]]:
         decode = decoder(kinds)
         found: list[tuple[int, int, int, int, Typed[P]]] = []
         for kind in kinds:
-            for attempt, content, copies in self._by_kind.get(kind.kind, ()):
+            for attempt, content, copies in self._events(kind.kind):
                 data = bytes(content.data)
                 if isinstance(payload := decode(kind.kind, self._large.get(data, data)), str):
                     continue
-                for row, ranks in self._folded(_intact(copies)):
+                for row, ranks in self._folded(copies):
                     us = min(map(_time_of, row))
                     event = Typed(us / 1e6, attempt, ranks, content.step, payload)
                     found.append((us, row[0].writer, row[0].seq, len(found), event))
@@ -154,9 +159,9 @@ class Unmerged:
         names = kinds | {Outline.kind} if kinds & self._outlined else kinds
         by_writer: dict[int, bytearray] = collections.defaultdict(bytearray)
         stubs = {}
-        for _, content, copies in (one for kind in names for one in self._by_kind.get(kind, ())):
+        for _, content, copies in (one for kind in names for one in self._events(kind)):
             text = msgspec.json.encode(content)[1:]
-            for copy in _intact(copies):
+            for copy in copies:
                 by_writer[copy.writer] += b'{"seq":%d,"us":%d,%b\n' % (copy.seq, copy.us, text)
             if (data := bytes(content.data)) in self._large:
                 stubs[data] = self._large[data]

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Callable, Iterable
 
 from distlog.analysis.plans import measured, proposals, replication, uvm_caches
 from distlog.analysis.plans.shapes import (
@@ -130,10 +131,19 @@ def _key(item: Placement | TableConfig) -> Key:
     return item.module, item.name
 
 
-def _layout(placement: Placement) -> object:
-    """Describes a placement without its ranks, because DMPCollection renumbers them."""
-    pieces = [(shard.offsets, shard.sizes) for shard in unpack(placement.shards)]
-    return placement.name, placement.sharding_type, placement.compute_kernel, pieces
+def _are_alike(first: Placement, second: Placement) -> bool:
+    """Compares placements without their ranks, because DMPCollection renumbers them."""
+
+    def same(describe: Callable[[Placement], object]) -> bool:
+        return describe(first) == describe(second)
+
+    def pieces(shards: Iterable[Shards]) -> object:
+        return [(one.offsets, one.sizes, one.count, one.stride) for one in shards]
+
+    # Most are packed alike too, and a row-wise table has a shard for each rank.
+    return same(lambda p: (p.name, p.sharding_type, p.compute_kernel)) and (
+        same(lambda p: pieces(p.shards)) or same(lambda p: pieces(unpack(p.shards)))
+    )
 
 
 def _applied(
@@ -172,7 +182,7 @@ def _planned_by(
         # A name alone matches too, since shard() is not told the path of its module.
         theirs = {key: p for p in call.plan for key in (("", p.name), _key(p))}
         pairs = [(p, theirs[_key(p)]) for p in placements if _key(p) in theirs]
-        pairs = [(mine, source) for mine, source in pairs if _layout(mine) == _layout(source)]
+        pairs = [(mine, source) for mine, source in pairs if _are_alike(mine, source)]
         same_ranks = sum(mine.shards[0].rank == source.shards[0].rank for mine, source in pairs)
         if (len(pairs), same_ranks) >= best[0]:
             best = (len(pairs), same_ranks), call, {_key(mine): source for mine, source in pairs}
@@ -182,8 +192,9 @@ def _planned_by(
 def _table(
     placement: Placement, configs: dict[Key, TableConfig], source: Placement | None, device: str
 ) -> Table:
-    pairs = zip(unpack(placement.shards), unpack((source or placement).shards), strict=True)
-    shards = [_shard(mine, theirs.estimate, device) for mine, theirs in pairs]
+    estimates = (run.estimate for run in (source or placement).shards for _ in range(run.count))
+    pairs = zip(unpack(placement.shards), estimates, strict=True)
+    shards = [_shard(piece, estimate, device) for piece, estimate in pairs]
     config = configs.get(_key(placement))
     return Table(
         name=placement.name,
@@ -221,5 +232,6 @@ def _finish(sourced: SourcedPlan) -> SourcedPlan:
         if used := call.partitioner:
             calls = call.partitioner_calls
             plan.partitioner = Partitioner(name=used.name, settings=used.settings, calls=calls)
-    plan.ranks = rank_totals(plan, call)
+    if not sourced.applied:  # or else `measured.add` does this, with what it has measured
+        plan.ranks = rank_totals(plan, call)
     return sourced

@@ -47,16 +47,21 @@ def _likeness(part: int | str) -> str:
 
 
 _WINDOWS = f"""
-    parsed AS MATERIALIZED (  -- or the filter below would parse each event again
-        SELECT row, attempt, unnest(ranks) AS rank, step, unnest(from_json(data, '{{
+    decoded AS (
+        SELECT row, attempt, ranks, step, from_json(data, '{{
             "number": "BIGINT", "end_us": "BIGINT", "steps": "BIGINT", "spent_ms": ["DOUBLE"],
             "lengths_ms": ["DOUBLE"], "longest_ms": "DOUBLE", "samples": "BIGINT",
             "phases_ms": "JSON", "pipeline_ms": "JSON", "pipeline_steps": "BIGINT",
             "sampled": [["VARCHAR"]], "looks": "BIGINT", "waiting_looks": "BIGINT",
             "cpu_wait_ms": "DOUBLE", "workers_cpu_wait_ms": "DOUBLE",
             "pauses": [["VARCHAR"]], "pauses_ms": "MAP(VARCHAR, DOUBLE)",
-            "device_steps": [["JSON"]]}}'))
+            "device_steps": [["JSON"]]}}') AS e
         FROM events
+    ), parsed AS (
+        -- A WHERE would be pushed down, and decode each event again.
+        SELECT row, attempt, step, unnest(e),
+            unnest(if(len(e.spent_ms) BETWEEN {COMPILE} AND {len(PARTS)}, ranks, [])) AS rank
+        FROM decoded
     ), windows AS MATERIALIZED (
         SELECT * EXCLUDE (spent_ms, sampled),
             [greatest(ms, 0) FOR ms IN list_resize(spent_ms, {len(PARTS)}, 0)] AS host_ms,
@@ -69,7 +74,7 @@ _WINDOWS = f"""
                 max(if(number <= 0, row, NULL)) OVER earlier,
                 if(first(number) OVER so_far > {_STARTUP_WINDOWS}, -1, 0)
             ) AS is_startup
-        FROM parsed WHERE len(spent_ms) BETWEEN {COMPILE} AND {len(PARTS)}
+        FROM parsed
         WINDOW so_far AS (PARTITION BY attempt, rank ORDER BY row),
             earlier AS (so_far ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
     )"""

@@ -19,7 +19,8 @@ WAITS = Table(
         TRY_CAST(w[7] AS DOUBLE) AS backward_ms, TRY_CAST(w[8] AS DOUBLE) AS paused_ms,
         coalesce(TRY_CAST(w[9] AS DOUBLE), 0) AS cpu_wait_ms,
         TRY_CAST(w[10] AS DOUBLE) AS input_values
-    FROM (SELECT *, unnest(from_json(data, '{"waits": [["JSON"]]}').waits) AS w FROM events)""",
+    FROM (SELECT *, unnest(from_json(data, '{"waits": [["JSON"]]}').waits) AS w FROM events
+        WHERE contains(data, '"waits"'))""",
 )
 _RECENT_STEPS = 16  # the fewest that stand for the last part of a run
 

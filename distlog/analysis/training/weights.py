@@ -44,13 +44,10 @@ class WeightHistory(NamedTuple):
 
 def histories(record: Record) -> dict[tuple[int, int], list[WeightHistory]]:
     """Returns them by attempt and model, the lowest rank's first."""
-    found, names = collections.defaultdict(list), record.derived(_names)
+    found = collections.defaultdict(list)
     for attempt, ranks, events in record.by_rank(Checksums):
         for model in dict.fromkeys(event.data.model for event in events):
-            alike = collections.defaultdict(list)
-            for rank in ranks:
-                alike[tuple(map(id, names[attempt, model, rank]))].append(rank)
-            for peers in alike.values():
+            for peers in _described_alike(record, attempt, model, ranks):
                 named = (_named(record, e, peers[0]) for e in events if e.data.model == model)
                 if checks := sorted(filter(None, named), key=lambda c: (c.sums.updates, c.step)):
                     found[attempt, model].append(_history(peers, checks))
@@ -117,10 +114,31 @@ def by_updates(
     for _, at_once in itertools.groupby(events, lambda event: event.data.updates):
         checks: dict[int, AnyCheck] = {}
         for event in at_once:
-            for rank in event.ranks:
-                if rank not in checks and (described := _described(record, event, rank)):
-                    checks[rank] = AnyCheck(event.step or 0, described, event.data)
+            for peers in _described_alike(record, attempt, model, event.ranks):
+                if described := _described(record, event, peers[0]):
+                    check = AnyCheck(event.step or 0, described, event.data)
+                    checks |= dict.fromkeys(
+                        itertools.filterfalse(checks.__contains__, peers), check
+                    )
         yield checks
+
+
+def _described_alike(record: Record, attempt: int, model: int, ranks: list[int]) -> list[list[int]]:
+    """Groups the ranks that gave the same descriptions of a model's weights."""
+    first_alike = record.derived(_first_alike)[attempt, model]
+    alike = collections.defaultdict(list)
+    for rank in ranks:
+        alike[first_alike.get(rank)].append(rank)
+    return list(alike.values())
+
+
+def _first_alike(record: Record) -> dict[tuple[int, int], dict[int, int]]:
+    """Returns, by attempt, model and rank, a rank that stands for all with its descriptions."""
+    found: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
+    firsts: dict[tuple[int, ...], int] = {}
+    for (attempt, model, rank), events in record.derived(_names).items():
+        found[attempt, model][rank] = firsts.setdefault(tuple(map(id, events)), rank)
+    return found
 
 
 def _names(record: Record) -> dict[tuple[int, int, int], list[Typed[CheckedWeights]]]:
