@@ -1,4 +1,4 @@
-"""How much a check looked at, in the words that end its `Scope`."""
+"""Counts what a check compared, for the text that `doctor` prints when the check is clear."""
 
 from distlog.analysis.collectives import reading
 from distlog.analysis.record import Record
@@ -22,7 +22,7 @@ def tables(record: Record) -> str:
 
 
 def collectives(record: Record) -> str:
-    """A ledger keeps only a rank's latest calls, so the earlier ones are only counted."""
+    """Counts the calls that ranks share. Only the latest ones were kept and compared."""
     ledgers = record.derived(reading.ledgers_of).values()
     shared = [group for ledger in ledgers for group in ledger.groups if len(group.issued) > 1]
     calls = sum(min(group.issued.values()) for group in shared if not group.is_creation)

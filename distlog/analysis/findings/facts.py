@@ -23,7 +23,7 @@ from distlog.events.training import Remapping
 
 
 class Lack(NamedTuple):
-    """A lack says why a check has nothing, or not enough, to look at."""
+    """Says why a check has nothing, or not enough, to compare."""
 
     reason: str  # it completes the sentence "This was not checked, since ..."
     is_needless: bool = False  # the job has no such thing, so it cannot have the fault either
@@ -37,7 +37,7 @@ def require(found: object, reason: str) -> Lack | None:
 
 
 def applies(record: Record, found: object, reason: str) -> Lack | None:
-    """Takes `found` being empty as proof that the job has no such thing, if a rank could tell."""
+    """An empty `found` means that the check does not apply, if some rank's record is whole."""
     if found:
         return None
     whole = (w for w in record.manifest.writers if not (w.lost or w.damaged_lines))

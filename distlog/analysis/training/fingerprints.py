@@ -33,7 +33,7 @@ class Tensor:
 
     @property
     def whole(self) -> Figures | None:
-        """It is None unless every sample was recorded."""
+        """The figures of the whole tensor, or None unless every sample was recorded."""
         parts = self.parts.values()
         if sum(one.samples for one in parts) != len(sampled_rows(max(self.shape, default=0))):
             return None
@@ -41,7 +41,7 @@ class Tensor:
 
     @property
     def figures(self) -> set[Figures]:
-        """Those of each piece and of the whole, except zeros, which may come from anywhere."""
+        """The figures of each piece and of the whole, except zeros, which any tensor may hold."""
         of_pieces = {one for replicas in self.pieces.values() for one in replicas}
         return (of_pieces | {self.whole or _ZERO}) - {_ZERO}
 

@@ -1,4 +1,4 @@
-"""Lays each attempt that loaded a checkpoint beside the attempt that saved it."""
+"""Compares each attempt that loaded a checkpoint with the attempt that saved it."""
 
 import contextlib
 import math
@@ -191,7 +191,7 @@ class Resume:
 
     @property
     def has_same_command(self) -> bool:
-        """It may also name the checkpoint."""
+        """Says whether the command is that of the save, apart from naming the checkpoint."""
         if not self.saved:
             return False
         before, now = self.saved.record.manifest.command, self.now.record.manifest.command
@@ -247,7 +247,7 @@ def _writer(record: Record, origin: Origin) -> Record | None:
 
 
 def resumes(record: Record) -> list[Resume]:
-    """Returns the latest attempt's first."""
+    """Returns the resumes of all attempts, the latest attempt first."""
     origins = record.derived(checkpoints.origins)
     states = (State(record, attempt, LOAD) for attempt in sorted(origins, reverse=True))
     return [Resume(state, origins[state.attempt]) for state in states if state.events]

@@ -31,7 +31,7 @@ def findings_of(message, allocated_gib=()):
 def test_another_process_that_holds_the_gpu_is_named():
     cause, crash = findings_of(error(f"Process 77 has 48.50 GiB memory in use. {THIS_PROCESS}"))
     assert (cause.code, cause.ranks, crash.code) == ("out_of_memory", [1], "crash")
-    assert "CUDA and NCCL 1.0 GiB and other processes 48.5 GiB" in told(cause)
+    assert "CUDA and NCCL 1.0 GiB, other processes 48.5 GiB" in told(cause)
     assert cause.advice.startswith("Other processes")
 
 

@@ -113,7 +113,7 @@ def test_unmatched_patterns_and_compiled_modules_are_reported():
 
     gaps = " ".join(cli_json("tensors", run_ranks(job, 1, watch="top.1,nope*").path)["gaps"])
     assert "'nope*' matches no module" in gaps
-    assert "compiled code or not called: top.1." in gaps
+    assert "compiled code or were not called: top.1." in gaps
 
 
 def test_watch_takes_a_list_of_patterns_and_survives_a_bad_interval(capfd):

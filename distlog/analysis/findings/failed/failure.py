@@ -39,7 +39,7 @@ def _found_by_comparing(record: Record, attempt: int) -> list[int] | None:
 
 
 def _make_an_effect(finding: Finding, at_fault: list[int]) -> None:
-    """The rank that aborts, raises or waits is often only the one that noticed."""
+    """Blames only the ranks at fault, since the rank that fails is often a victim."""
     if finding.code == "hang":
         finding.ranks = at_fault
     elif finding.ranks:

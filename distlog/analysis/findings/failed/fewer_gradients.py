@@ -52,7 +52,7 @@ def _missing(changes: list[tuple[int, list[str]]], step: int) -> set[str]:
 
 
 def _reduced_in(record: Record, attempt: int, step: int) -> set[int]:
-    """A rank that died before its backward pass has no event either, and proves nothing."""
+    """Returns the ranks that reduced gradients in this step. One that died earlier is left out."""
     ledgers = record.derived(reading.ledgers_of).get(attempt)
     ranks = {rank for rank, last in ledgers.steps.items() if last > step} if ledgers else set()
     difference = record.derived(reading.differences).get(attempt)

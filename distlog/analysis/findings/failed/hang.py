@@ -32,7 +32,7 @@ def while_stalled(
     ledgers: Ledgers,
     difference: Difference | None,
 ) -> Finding:
-    """`raised` holds the exceptions that ranks have not got over."""
+    """`raised` holds the exceptions from which ranks have not recovered."""
     positions = {rank: of_stall(stall) for rank, stall in stalls.items()}
     positions = hang_blame.with_transfers(positions, ledgers)
     unseen = sorted(set(range(world_size)) - stalls.keys())
@@ -59,7 +59,7 @@ def last_stacks(outcome: Outcome) -> list[str]:
 
 
 def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Position]) -> bool:
-    """A pause like earlier ones, such as another checkpoint, is no hang."""
+    """Says whether the job hung when it was stopped. A pause of a usual length is no hang."""
     # Where calls only enqueue, a rank can reach its end while the others are stuck.
     left = {
         e.rank
@@ -173,7 +173,7 @@ def _stacks(positions: dict[int, Position], blamed: list[int]) -> list[str]:
 
 
 def pauses(record: Record, outcome: Outcome, explained: bool) -> Iterator[Finding]:
-    """A stall that ended is no error."""
+    """Reports a stall that ended, as a note."""
     number = outcome.attempt.number
     stalls = record.typed(Stall, number)
     resumed = [event for event in record.typed(Resumed, number) if event.data.after == "stall"]

@@ -86,7 +86,7 @@ def find(
 
 
 def _of_devices(positions: dict[int, Position], ledgers: Ledgers) -> Blame | None:
-    """Only a rank that was seen standing still has a count of finished calls that is up to date."""
+    """Names a GPU that alone has not finished a call. Only a stalled rank's count is current."""
     alone = waits.unfinished_alone(ledgers)
     ranks = sorted(r for r in alone if r in positions and positions[r].paused >= _SETTLED_SECONDS)
     if not ranks:

@@ -122,7 +122,7 @@ def _advice(found: list[Fault], is_fatal: bool) -> str:
 
 
 def mark_effects(findings: list[Finding]) -> None:
-    """The rank that raises or waits after a fault only noticed it, and its code is not to blame."""
+    """Marks the failures that follow a hardware fault as its effects."""
     causes = {f.attempt: f for f in findings if f.code == CODE and was_an_error(f)}
     for finding in findings:
         cause = causes.get(finding.attempt)
@@ -136,7 +136,7 @@ def mark_effects(findings: list[Finding]) -> None:
 
 
 def _sampled_gpus(record: Record) -> facts.Lack | None:
-    """Each GPU of the last attempt was looked at, by something that would have heard its Xids."""
+    """Every GPU of the last attempt was sampled, and NVML could report its Xids."""
     attempt = record.manifest.attempts[-1].number
     latest = {rank: e.data.uuids for e in record.typed(GpusInUse, attempt) for rank in e.ranks}
     used = {uuid for uuids in latest.values() for uuid in uuids}

@@ -26,7 +26,7 @@ def ranks(record: Record, outcome: Outcome) -> Iterator[Timed]:
     groups = collections.defaultdict(list)
     for ending in outcome.ranks.values():
         name = signal_name(ending.code) if ending.code else _UNKNOWN
-        # A rank may fault just as the launcher turns to it, but the launcher sends no faults.
+        # A rank may crash while the launcher stops it. The launcher never sends these signals.
         by_itself = not ending.stopped_by_launcher or name in _FAULTS[:-1]
         explained = ending.failure or ending.trouble
         in_time = outcome.before_stop(ending, ending.exit_time)
@@ -141,7 +141,7 @@ def from_outside(outcome: Outcome, severity: str, stacks: list[str]) -> Finding:
 
 
 def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
-    """A rank that handles the signal gets SIGKILL if it takes too long."""
+    """Adds the ranks that got SIGKILL because their signal handler took too long."""
     cut = [e for e in outcome.ranks.values() if e.code == -9 and e.stopped_by_launcher]
     has_agent = outcome.attempt.launcher_abilities.sees_exit_codes
     if not (has_agent and cut and cut[0].exit_time and outcome.stop_time):
@@ -159,7 +159,7 @@ def _add_grace_period(finding: Finding, outcome: Outcome) -> None:
 
 
 def with_launcher(outcome: Outcome) -> Iterator[Finding]:
-    """Reports the ranks whose end nobody was left to record."""
+    """Reports the ranks that died with their launcher, so that no exit was recorded."""
     gone = [e for e in outcome.ranks.values() if e.state and not e.exit and not e.finished]
     has_agent = outcome.attempt.launcher_abilities.runs_node_process
     is_whole_job = len(gone) == len(outcome.ranks) > 1

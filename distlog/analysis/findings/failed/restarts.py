@@ -1,4 +1,4 @@
-"""What a restart changes about a finding."""
+"""Lowers an error to a warning if the job was restarted and then went on."""
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ _WENT_ON = "restarted the job, and it went on."
 
 
 def in_its_attempt(finding: Finding, record: Record, number: int) -> Finding:
-    """An error that the job got over is a warning."""
+    """Names the finding's attempt, and makes it a warning if a restart recovered from it."""
     attempts = {attempt.number: attempt for attempt in record.manifest.attempts}
     has_recovered = endings.status(record) in ("succeeded", "running") and number != max(attempts)
     if has_recovered and finding.severity == ERROR:

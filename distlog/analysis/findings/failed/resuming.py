@@ -1,4 +1,4 @@
-"""What a failed run's verdict says of checkpoints: what is left, and why one did not load."""
+"""Adds to a failure which checkpoint to resume from, or why a checkpoint did not load."""
 
 import contextlib
 import re

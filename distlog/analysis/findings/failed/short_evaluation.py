@@ -1,4 +1,4 @@
-"""Adds the counts of batches to a failure that came as some ranks left an evaluation first."""
+"""Adds the ranks' batch counts to a failure that came when some finished an evaluation early."""
 
 from distlog.analysis.findings.failed.collective_mismatch import BOTH_ARE_NAMED
 from distlog.analysis.findings.finding import ERROR, Finding

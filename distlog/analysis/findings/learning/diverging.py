@@ -40,7 +40,7 @@ class Divergence(NamedTuple):
 
 
 def divergences(record: Record) -> list[Divergence]:
-    """Returns the last attempt's first."""
+    """Returns the divergences of all attempts, the latest attempt first."""
     found = []
     for attempt in reversed(record.manifest.attempts):
         of_attempt = losses(record, attempt.number)

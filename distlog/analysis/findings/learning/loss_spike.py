@@ -43,7 +43,7 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _passes_an_update(record: Record, attempt: int) -> int:
-    """A script divides its loss by this, and by less in an epoch's last, short group."""
+    """Returns the passes of an update. A short last group raises the loss by up to this factor."""
     for (number, _), [history, *_] in record.derived(histories).items():
         if number == attempt:
             return max(math.ceil(history.steps_an_update or 1), 1)
@@ -83,7 +83,7 @@ def _first_spike(series: MetricSeries, parts: int) -> _Spike | None:
 
 
 def _is_spike(value: float, low: float, high: float, highest: float, is_settled: bool) -> bool:
-    """A noisy loss has its hard batches, so there it must also beat all that came before."""
+    """A noisy loss has hard batches, so its spike must also far exceed every earlier value."""
     excess, spread = value - high, high - low
     is_steady = is_settled and spread < abs(high) / 2
     if is_steady:

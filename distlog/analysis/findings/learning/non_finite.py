@@ -69,7 +69,7 @@ def _in_inputs(events: list[_Event]) -> Finding:
 
 
 def _in_recorded_loss(record: Record, attempt: int, events: list[_Event]) -> Finding | None:
-    """The loss is known in every step, and so where it began, before the gradients spread it."""
+    """Finds the first rank with a bad loss, before the gradients spread it to the others."""
     rows = list(record.select(METRICS, _FIRST_BAD_LOSSES.format(attempt=attempt)))
     # An overflow that a loss scaler got over is not where this began.
     lasting = [(rank, *start) for rank, _, start in rows if start]
@@ -125,7 +125,7 @@ def _add_module(finding: Finding, record: Record, attempt: int, step: int) -> No
 
 
 def _in_output(record: Record, events: list[_Event]) -> Finding:
-    """Goes by the model's output, where no backward pass was given the bad loss."""
+    """Judges by the model's output, in a job that ran no backward pass on the bad loss."""
     last = {rank: event for event in events for rank in event.ranks if event.data.loss is not None}
     lasting = [rank for rank, event in last.items() if _is_bad(event)]
     bad = list(filter(_is_bad, events))

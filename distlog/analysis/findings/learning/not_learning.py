@@ -76,13 +76,13 @@ def _mostly_skipped(skipped: float, steps: int) -> Finding:
 
 
 def _holds_back(rates: list[zero_rates.Rate], skipped: float, step: int) -> bool:
-    """A rate that still rises may be too small to show, and a scaler may have skipped the steps."""
+    """Says whether a warm-up, or steps that a scaler skipped, explain unchanged weights."""
     rising = [one for one in rates if one.source == RATE and one.is_rising]
     return any(one.last_step > step - _LEAST_UPDATES for one in rising) or skipped > step / 4
 
 
 def _outside_optimizers(model: list[WeightHistory], prefix: str) -> Iterator[Finding]:
-    """Weights that a script updates by hand, or through copies, do move."""
+    """Finds unchanged weights in no optimizer. Weights that the script updates itself do change."""
     names: dict[str, list[int]] = collections.defaultdict(list)
     for history in model:
         _, described, last = history.last
@@ -105,7 +105,7 @@ def _outside_optimizers(model: list[WeightHistory], prefix: str) -> Iterator[Fin
 
 
 def _never_stepped(model: list[WeightHistory], prefix: str) -> Iterator[Finding]:
-    """An optimizer may start late, as a GAN's does, or after many passes that add up."""
+    """Finds an optimizer that is never stepped. It allows for one that starts late, as in a GAN."""
     names: dict[str, list[int]] = collections.defaultdict(list)
     for history in model:
         _, described, last = history.last
@@ -128,7 +128,7 @@ def _never_stepped(model: list[WeightHistory], prefix: str) -> Iterator[Finding]
 
 
 def _stands_still(history: WeightHistory) -> bool:
-    """It takes most of a model: a bias before a norm, or an unused head, rightly stands still."""
+    """Says whether most of the model is unchanged. A few weights may be, as in an unused head."""
     _, described, last = history.last
     sizes = [weight.values for weight in described.weights]
     trained = sum(size for place, size in enumerate(sizes) if place not in last.frozen)

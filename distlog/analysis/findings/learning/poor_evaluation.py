@@ -78,7 +78,7 @@ def _points(record: Record, metric: Metric) -> list[_Point]:
 
 
 def _fall(training: list[_Point], since_us: float, until_us: float) -> str | None:
-    """Words how the training loss fell in that time, if it clearly did."""
+    """Describes how the training loss fell in that time, if it clearly did."""
     values = [point.value for point in training if since_us <= point.us <= until_us]
     if len(values) < 2 * _LAST_POINTS:
         return None

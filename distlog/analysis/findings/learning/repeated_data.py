@@ -106,7 +106,7 @@ def _first_batches(record: Record) -> dict[tuple[int, int], list[int]]:
 
 
 def _last_epochs(record: Record, attempt: int) -> list[Typed[Epoch]]:
-    """Returns those of the newest model, since the trials of a search rightly begin alike."""
+    """Returns the newest model's epochs, since the trials of a search may begin with equal data."""
     newest = max((model.step or 0 for model in record.typed(Model, attempt)), default=0)
     return [epoch for epoch in record.typed(Epoch, attempt) if (epoch.step or 0) >= newest]
 

@@ -31,7 +31,7 @@ class RiseCause(NamedTuple):
 
 
 def causes_of(record: Record, loss: Metric, rise: Rise) -> list[RiseCause]:
-    """Returns the most certain first."""
+    """Returns the causes of the rise, the most certain one first."""
     found = []
     if is_single := len(losses(record, loss.attempt)) == 1:
         kept = [one for one in kept_gradients(record, loss.attempt) if one.zeroed_by_step is None]

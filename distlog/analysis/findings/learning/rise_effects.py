@@ -1,4 +1,4 @@
-"""Makes a diverging loss, its spikes and its overflow tell one story, with the cause first."""
+"""Links a diverging loss with its spikes and its overflow, and puts the cause first."""
 
 from distlog.analysis.findings.finding import NOTE, OF_CAUSE, WARNING, Finding
 from distlog.analysis.findings.learning.diverging import Divergence, divergences
@@ -52,7 +52,7 @@ def _follow_divergences(record: Record, findings: list[Finding]) -> None:
 
 
 def _is_its_start(spike: Finding, divergence: Divergence) -> bool:
-    """One rank's bad batch can throw a model off for good."""
+    """Says whether one rank's spike began the rise, as a single bad batch can."""
     is_at_start = abs((spike.step or 0) - divergence.rise.step) <= 1
     return is_at_start and bool(spike.ranks) and not divergence.causes
 

@@ -82,7 +82,7 @@ def _shifted(record: Record) -> Finding | None:
 
 
 def _from_each_worker(record: Record) -> Finding | None:
-    """Workers take turns, so each round of turns is then one batch, and each round another."""
+    """Finds workers that repeat each other: all deliver the same batch in each round of turns."""
     query = f"""WITH rounds AS (
             SELECT *, len(fingerprints) // workers AS rounds,
                 [list_distinct(fingerprints[n * workers + 1 : (n + 1) * workers])

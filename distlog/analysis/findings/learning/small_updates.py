@@ -44,7 +44,7 @@ def _ranks(layers: list[Layer]) -> list[int]:
 
 
 def clipped_while_scaled(record: Record, attempt: int) -> Iterator[Finding]:
-    """The order of the calls is the cause. The norms show that the clip took effect."""
+    """Finds a clip before `unscale_`, if the gradient norms show that it took effect."""
     clips = record.typed(ClippedWhileScaled, attempt)
     if not clips or not 0 < clips[0].data.max_norm < clips[0].data.scale * _TINY_LIMIT:
         return

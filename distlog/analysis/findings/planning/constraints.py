@@ -51,7 +51,7 @@ def find(record: Record) -> Iterator[Finding]:
 
 
 def _near_miss(name: str, tables: list[TableConfig]) -> str | None:
-    """People write a feature's name, a parameter's path, or a typo."""
+    """Returns the table that was meant by a feature's name, a parameter's path or a typo."""
     for table in tables:
         if name in table.features or table.name in name.split("."):
             return table.name

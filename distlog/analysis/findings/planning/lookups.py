@@ -53,7 +53,7 @@ def _of_plan(sourced: SourcedPlan) -> Iterator[Finding]:
     scales = [
         _measured(t) / t.assumed_ids_per_sample for t in plan.tables if t.assumed_ids_per_sample
     ]
-    # Nor do right ones help where the planner has no option that would.
+    # Correct factors help only if the planner has an option with a better balance.
     planner_could = skew and not skew.uneven and all(s.is_an_option for s in skew.splits)
     is_cause = bool(planner_could and wrong and max(scales) > min(scales) * _OFF)
     if is_cause:
@@ -189,7 +189,7 @@ def _placement_advice(plan: Plan, skew: Skew, top: list[str]) -> str:
 
 
 def _no_other_finding(record: Record) -> facts.Lack | None:
-    """Where wrong pooling factors have upset the balance, it must not be called good."""
+    """`imbalance` must not be clear if wrong pooling factors have unbalanced the ranks."""
     if any(finding.ranks for finding in find(record)):
         return facts.Lack("`pooling_mismatch` reports the imbalance", is_needless=True)
     return None

@@ -1,4 +1,4 @@
-"""topology_mismatch: the planner was told of another machine than the job ran on."""
+"""topology_mismatch: the planner's topology is not the machine that the job ran on."""
 
 from collections.abc import Iterator
 

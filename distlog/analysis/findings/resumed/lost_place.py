@@ -25,7 +25,7 @@ _SAVE_SCHEDULER = "Save the scheduler's `state_dict()`, and load it after the sc
 
 
 def schedule(resume: Resume, saved: State) -> Finding | None:
-    """A schedule that was changed on purpose has other rates, or another length."""
+    """Finds a schedule that began again. One that was changed on purpose has other rates."""
     has_ended = bool(saved.schedules) and all(0 < s.length <= s.position for s in saved.schedules)
     if resume.schedule_goes_on or has_ended:
         return None
@@ -226,7 +226,7 @@ class Losses(NamedTuple):
 
 
 def losses(resume: Resume, saved: State) -> Losses | None:
-    """The job that saved may have gone on, and then its next steps count too."""
+    """Returns the losses around the save and after the load, if there are enough of both."""
     step = resume.now.step
     before = _losses(saved, saved.step - _RECENT_STEPS, saved.step + _FIRST_STEPS)
     first = [low for low, _ in _losses(resume.now, step, step + _FIRST_STEPS - 1)]

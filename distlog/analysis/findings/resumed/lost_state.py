@@ -34,7 +34,7 @@ def _on_ranks(finding: Finding, ranks: Iterable[int]) -> Finding:
 
 
 def nothing_matched(resume: Resume) -> Finding | None:
-    """Needs no earlier run, and holds for fine-tuning too."""
+    """Finds a load in which no key matched. This needs no earlier run, and covers fine-tuning."""
     unmatched = [keys for keys in _unmatched(resume) if keys.unexpected == keys.given]
     weights, loaded = resume.now.weights.values(), resume.loaded
     # A norm's gain may have stayed at 1, and a script may try again with other keys.

@@ -1,4 +1,4 @@
-"""The note that stands in for a warning on speed where waits for a CPU explain the lost time."""
+"""Gives a note instead of a warning about speed, if waits for a CPU explain the lost time."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -152,7 +152,7 @@ def _slow_reading(record: Record) -> Iterator[Finding]:
 
 
 def _waiting(steady: list[Stretch]) -> list[Stretch]:
-    """The consecutive stretches in which the wait exceeds its least share by most."""
+    """Returns the run of steps in which the wait for data most exceeds `_LEAST_SHARE`."""
     best, best_excess, begin, excess = (0, 0), 0.0, 0, 0.0
     for place, one in enumerate(steady):
         if excess <= 0:
@@ -161,7 +161,7 @@ def _waiting(steady: list[Stretch]) -> list[Stretch]:
         if excess > best_excess:
             best, best_excess = (begin, place + 1), excess
     found = steady[best[0] : best[1]]
-    # In a tiny step, any loader takes a large share. That is not yet the wait.
+    # Any loader takes a large share of a tiny step, so such early steps are left out.
     slight_ms = stretches.ms_a_step(found, DATA) / 10
     beyond_ms = (one.spent_ms[DATA] - slight_ms * one.steps for one in found)
     so_far_ms = list(itertools.accumulate(beyond_ms, initial=0))
@@ -191,7 +191,7 @@ def _is_short_of_cpu(waited: Stretch) -> bool:
 
 
 def _loader(record: Record, attempt: int, lines: list[str]) -> Loader | None:
-    """The job's only one, or the one whose pass begins at the line that waits."""
+    """Returns the job's only loader, or else the one that is iterated at the waiting line."""
     known = list(
         {(e.data.dataset, e.data.site): e.data for e in record.typed(Loader, attempt)}.values()
     )

@@ -42,7 +42,7 @@ class _Culprit(NamedTuple):
     name: str
     ranks: list[int]
     step: int | None
-    what: str  # became of it
+    what: str  # how often it was compiled, and whether torch gave up
     guard: str | None
     site: str | None
 
@@ -91,7 +91,7 @@ def _is_worth_saying(record: Record, ms: float) -> bool:
 
 
 def _others_waited(record: Record, ranks: Collection[int], compile_ms: float) -> bool:
-    """On a GPU a host can wait anywhere, so it is the length of the others' steps that tells."""
+    """Judges by the length of the other ranks' steps, since on a GPU a host can wait anywhere."""
     by_rank = record.derived(_steps_by_rank)
     return any(by_rank[rank].longest_ms >= compile_ms / 2 for rank in by_rank.keys() - set(ranks))
 

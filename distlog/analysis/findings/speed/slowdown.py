@@ -30,7 +30,7 @@ class _Slowdown(NamedTuple):
     lost_ms: float  # in all
 
 
-# Caches and clocks can do less than any of these.
+# Caches and changing CPU clocks cause smaller slowdowns than any of these.
 _WORTH_A_WARNING = (
     _Slowdown(ratio=2, extra_ms=25, lost_ms=2_000),
     _Slowdown(ratio=1.5, extra_ms=10, lost_ms=20_000),
