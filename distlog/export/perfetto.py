@@ -11,7 +11,7 @@ import msgspec
 from distlog.analysis.run import Run
 from distlog.events.job import Exit, Failure, Finish, Process, Span, Stall, Steps
 from distlog.events.sharding import PlannerCall, Sharding
-from distlog.events.timing import TimeWindow
+from distlog.events.timing import IN_A_STEP, TimeWindow
 from distlog.events.training import Eviction
 from distlog.export.files import writing
 from distlog.export.unfolding import rows_by_rank
@@ -84,7 +84,8 @@ def _as_steps(window: _Event, offset_us: int) -> _Event:
         return window
     end_us = data["end_us"] + offset_us - round((sum(data["spent_ms"]) - total_ms) * 1000)
     details = {"count": data["steps"], "total_ms": total_ms, "phases_ms": data["phases_ms"]}
-    details["max_ms"] = max(data.get("lengths_ms", ()), default=total_ms)
+    longest_ms = round(data.get("longest_ms", 0) - sum(data["spent_ms"][len(IN_A_STEP) :]), 3)
+    details["max_ms"] = max(longest_ms, *data.get("lengths_ms") or [total_ms])
     return window._replace(us=end_us, kind=Steps.kind, data=details)
 
 

@@ -12,6 +12,7 @@ import msgspec
 from distlog.interruptions import ignoring
 from distlog.store import disks, layout
 from distlog.store.layout import Identity
+from distlog.store.reader import DAMAGE
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 5
@@ -54,7 +55,7 @@ def _unless_frozen(find: Callable[[], T]) -> T | None:
     """DISTLOG_DIR may be on a network disk, and a second run is better than a job that hangs."""
 
     def find_if_intact() -> T | None:
-        with ignoring(msgspec.DecodeError):
+        with ignoring(*DAMAGE):
             return find()
         return None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distlog.events.timing import MemorySeries, TimeWindow
-from distlog.merge.spools import Spools, has_possible_rank
+from distlog.merge.spools import Spools
 from distlog.store.layout import BULK, DETAIL, ESSENTIAL, SERIES, Segment, Writer
 from distlog.store.reader import read_blocks
 
@@ -60,7 +60,7 @@ def read(spools: Spools, extent: Extent) -> Iterator[tuple[Writer, list[Line]]]:
     for segment, size in _ends(spools.segments, _ROOMS[extent]):
         yield segment.writer, _end_of(segment, size)
     for name, content in spools.unfinished.items():
-        if (writer := Writer.of(name)) and has_possible_rank(writer):
+        if (writer := Writer.of(name)) and writer.is_possible:
             yield writer, _lines(content)
 
 
@@ -97,7 +97,7 @@ def _lines(block: bytes) -> list[Line]:
 
 
 def _latest(block: bytes) -> list[Line]:
-    found = []
+    found: list[Line] = []
     for kind in _SERIES_KINDS:
         start = len(block)
         for _ in range(_LATEST_EVENTS):

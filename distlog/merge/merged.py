@@ -20,7 +20,7 @@ from distlog.merge.manifest import Manifest, WriterRecord, read_manifest
 from distlog.merge.packing import Lines
 from distlog.merge.rows import Rows
 from distlog.merge.scratch import remove_stale, scratch_in
-from distlog.merge.spools import Spools, has_possible_rank
+from distlog.merge.spools import Spools
 from distlog.merge.unmerged import Unmerged
 from distlog.store import budget, layout, progress, shared, staging
 from distlog.store.files import open_regular, replace_file, replacing
@@ -137,7 +137,7 @@ def _fold(spools: Spools, manifest: Manifest, scratch: Path, on_progress: OnProg
     (unfinished := scratch / "unfinished").mkdir()
     for name, content in spools.unfinished.items():
         (unfinished / name).write_bytes(content)
-    segments = segments + [s for s in layout.segments(unfinished) if has_possible_rank(s.writer)]
+    segments = segments + [s for s in layout.segments(unfinished) if s.writer.is_possible]
     manifest.writers = fold(Lines.of(segments), stubs, events, scratch, on_progress)
     return events
 

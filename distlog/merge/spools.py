@@ -6,7 +6,6 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from distlog.events.ranks import MAX_RANK
 from distlog.store import layout, shared, unfinished
 from distlog.store.layout import Segment, Writer
 
@@ -31,7 +30,7 @@ class Spools:
     def _add(self, folder: Path) -> None:
         names = self.names[folder] = layout.names_in(folder)
         segments = layout.segments_among(folder, names)
-        self.segments += [one for one in segments if one.size and has_possible_rank(one.writer)]
+        self.segments += [one for one in segments if one.size and one.writer.is_possible]
         shared_names = [name for name in names if name.endswith(layout.SHARED_SUFFIX)]
         for name in filter(layout.is_shared_name, shared_names):
             with contextlib.suppress(OSError):
@@ -42,7 +41,7 @@ class Spools:
     @property
     def writers(self) -> set[Writer]:
         found = {segment.writer for segment in self.segments}
-        return found.union(filter(has_possible_rank, filter(None, map(Writer.of, self.unfinished))))
+        return found | {one for one in map(Writer.of, self.unfinished) if one and one.is_possible}
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -55,7 +54,3 @@ class Spools:
         listing += "".join(f"{file.name} {file.size}\n" for file in self.shared)
         listing += "".join(f"{name} {len(content)}\n" for name, content in self.unfinished.items())
         return hashlib.sha256(listing.encode()).hexdigest()[:16]
-
-
-def has_possible_rank(writer: Writer) -> bool:
-    return (writer.rank or 0) < MAX_RANK

@@ -14,7 +14,7 @@ from distlog.events.secrets import without
 from distlog.recording.place import Place
 from distlog.recording.recorder import open_spool
 from distlog.settings import LEVELS
-from distlog.store import echo, fingerprints, progress
+from distlog.store import echo, progress, secret_hashes
 
 _READ_BYTES = 1 << 20
 _READS_PER_TICK = 8
@@ -44,7 +44,7 @@ class NativeOutput:
         )
         text = "\n".join(lines)
         if self._place.scratch:
-            text = without(text, fingerprints.find(self._place.scratch, text))
+            text = without(text, secret_hashes.find(self._place.scratch, text))
         for line in _ENTRY.findall(text):
             marked = _GLOG.match(line)
             level = _GLOG_LEVELS[marked[1]] if marked else "INFO"

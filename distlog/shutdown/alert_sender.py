@@ -11,7 +11,7 @@ import urllib.request
 from urllib.parse import unquote, urlsplit
 
 from distlog.events.urls import is_url
-from distlog.shutdown.child_process import Parent, Request, die_at
+from distlog.shutdown.child_process import JOB_SIGNALS, Parent, Request, die_at
 
 _ANSWER_SECONDS = 10
 _PROGRAM_SECONDS = 60
@@ -65,7 +65,7 @@ def _run(command: str, body: bytes) -> None:
 def main() -> None:
     """Answers after the first try, with nothing or with what went wrong."""
     # A handler, unlike an ignored signal, is not passed on to the user's program.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+    for number in JOB_SIGNALS:
         signal.signal(number, lambda *arguments: None)
     parent = Parent(Request)
     die_at(time.monotonic() + sum(_PAUSES_SECONDS) + _PROGRAM_SECONDS)

@@ -21,6 +21,8 @@ from distlog.recording.place import Place
 from distlog.shutdown.deadline import Deadline, seconds_until
 
 POLL_SECONDS = 0.25  # between two checks of whether the job is alive
+# A scheduler signals every process of a job, and a helper still has work to do then.
+JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -88,8 +90,7 @@ def serve(work: Callable[[Request], str]) -> None:
 
 def serve_until_end(work: Callable[[Parent[R]], str | None], kind: type[R]) -> None:
     """Runs a helper that lasts as long as the job. None from `work` means that it has failed."""
-    # A scheduler signals every process of a job, and this one still has work to do then.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+    for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started it may block them all
     parent = Parent(kind)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from distlog.events.ranks import MAX_RANK
 from distlog.interruptions import ignoring, pass_on
 from distlog.store.files import replace_file
 
@@ -63,6 +64,11 @@ class Writer(NamedTuple):
     def name(self) -> str:
         rank = "x" if self.rank is None else self.rank
         return f"a{self.attempt}-r{rank}-p{self.pid}-{self.token}"
+
+    @property
+    def is_possible(self) -> bool:
+        """A file's name has room for a larger rank than any job has."""
+        return (self.rank or 0) < MAX_RANK
 
     def segment_name(self, lane: str, number: int) -> str:
         return f"{self.name}.{lane}-{number:06}.jsonl"
@@ -197,6 +203,12 @@ def create_run(run: Path, identity: Identity) -> None:
     make_run_directory(run)
     if not (run / MANIFEST).exists():
         replace_file(run / MANIFEST, msgspec.json.encode(identity))
+
+
+def merged_files(run: Path) -> list[Path]:
+    """Lists what the merge and the exporters have made, in the order in which it is copied."""
+    exports = filter(Path.is_file, (run / EXPORTS).rglob("[!.]*"))
+    return [*(run / name for name in MERGED), *exports]
 
 
 def essential_first(segments: list[Segment]) -> list[Segment]:

@@ -34,8 +34,7 @@ class Mirror:
 
     def copy_merged(self) -> None:
         if (self.source / layout.EVENTS).exists():
-            exports = filter(Path.is_file, (self.source / layout.EXPORTS).rglob("[!.]*"))
-            for path in [*(self.source / name for name in layout.MERGED), *exports]:
+            for path in layout.merged_files(self.source):
                 self._copy_if_changed(path)
 
     def remove_outdated(self) -> None:

@@ -14,7 +14,6 @@ import msgspec
 
 from distlog.events.job import RankState, Snapshot
 from distlog.events.metrics import OpenWindow
-from distlog.events.ranks import MAX_RANK
 from distlog.interruptions import ignoring, pass_on
 from distlog.keeping import never_free
 from distlog.store import disks, ring
@@ -179,7 +178,7 @@ def read_state(path: Path, calls: int = 0) -> RankState | None:
 def read_states(folder: Path, pattern: str = "*", calls: int = 0) -> dict[Writer, RankState]:
     paths = folder.glob(pattern + SUFFIX)
     pairs = ((Writer.of(path.name), read_state(path, calls)) for path in paths)
-    return {w: state for w, state in pairs if w and state and (w.rank or 0) < MAX_RANK}
+    return {w: state for w, state in pairs if w and state and w.is_possible}
 
 
 def in_folders(folders: list[Path], calls: int = 0) -> dict[Writer, RankState]:

@@ -59,7 +59,6 @@ def read_lines(path: str | Path, offset: int = 0) -> Iterator[bytes]:
             yield from iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
     except FileNotFoundError as error:  # trimmed meanwhile, or no regular file
         pass_on(error)
-        return
 
 
 class Follower:

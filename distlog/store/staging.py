@@ -19,6 +19,7 @@ from distlog.store import budget, disks, layout, progress
 from distlog.store.descriptors import Descriptor
 from distlog.store.files import MAX_STATE_BYTES, read_bounded, replace_file
 from distlog.store.mirror import Mirror
+from distlog.store.reader import DAMAGE
 
 _PREFIX, _NOTE = "distlog-staging-", "staging.json"
 _LEAST_FREE_BYTES = 200 << 20
@@ -55,7 +56,7 @@ def claim(staging: str, home: str, folder: str) -> Descriptor:
 
 
 def _read_note(folder: Path) -> StagingNote | None:
-    with ignoring(OSError, msgspec.DecodeError):
+    with ignoring(OSError, *DAMAGE):
         return msgspec.json.decode(read_bounded(folder / _NOTE, MAX_STATE_BYTES), type=StagingNote)
     return None
 

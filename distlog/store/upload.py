@@ -52,8 +52,7 @@ class Upload:
         self._remote.each(self._send_changed, (p for p in of_ranks if p.suffix not in _SENT_FIRST))
 
     def send_merged(self) -> None:
-        exports = filter(Path.is_file, (self._run / layout.EXPORTS).rglob("[!.]*"))
-        for path in [*(self._run / name for name in layout.MERGED), *exports]:
+        for path in layout.merged_files(self._run):
             self._send_changed(path)
 
     def send_collected(self) -> None:

@@ -8,6 +8,8 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from distlog.store.reader import DAMAGE
+
 MAX_BATCH_BYTES = 4 << 20  # TCPStore resets the connection at a value over 8 MiB
 MAX_CHUNKS = 2000
 INBOX = "inbox"
@@ -54,7 +56,7 @@ def _decode(message: bytes, kind: type[M]) -> M | None:
     try:
         content = inflater.decompress(message, max_length=2 * MAX_BATCH_BYTES)
         return msgspec.msgpack.decode(content, type=kind) if inflater.eof else None
-    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (zlib.error, *DAMAGE):
         return None
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from distlog.events.job import Log, Waits
 from distlog.events.secrets import Secrets
-from distlog.store import fingerprints
+from distlog.store import secret_hashes
 from distlog.store.layout import Writer
 from distlog.store.spool import Spool
 
@@ -157,6 +157,6 @@ def test_the_quick_look_misses_nothing_that_the_close_one_finds(texts):
 
 
 def test_a_fingerprint_finds_its_secret_and_does_not_hold_it(tmp_path):
-    fingerprints.add(str(tmp_path), ["private1"])
-    assert list(fingerprints.find(str(tmp_path), "private2 private1")) == [(9, 17)]
-    assert b"private" not in (tmp_path / "fingerprints").read_bytes()
+    secret_hashes.add(str(tmp_path), ["private1"])
+    assert list(secret_hashes.find(str(tmp_path), "private2 private1")) == [(9, 17)]
+    assert b"private" not in (tmp_path / "secret_hashes").read_bytes()

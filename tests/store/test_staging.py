@@ -29,6 +29,7 @@ import distlog
 from distlog import settings
 from distlog.runtime import identity
 from distlog.store import disks
+from distlog.store.staging import notes_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
 
@@ -212,3 +213,8 @@ def test_a_tiny_local_disk_is_not_used(mount, monkeypatch):
         )
         place = identity.locate(settings.read()[0])
         assert bool(place.staging) == is_used
+
+
+def test_a_note_that_is_not_text_is_passed_over(tmp_path):
+    (tmp_path / "staging.json").write_bytes(b'{"host": "\xff"}')
+    assert notes_in([tmp_path]) == []

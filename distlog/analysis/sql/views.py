@@ -20,6 +20,7 @@ from distlog.analysis.timing.times import TIMES
 from distlog.analysis.training.evictions import evictions
 from distlog.analysis.training.ids import table_ids
 from distlog.analysis.training.metrics import METRICS
+from distlog.events.timing import IN_A_STEP
 from distlog.merge import levels
 from distlog.merge.lines import LOG_KINDS
 from distlog.merge.tables import Table
@@ -198,7 +199,7 @@ VIEWS = {
         f"""{_WHEN}, rank INTEGER, step BIGINT, step_count BIGINT, total_ms DOUBLE, mean_ms DOUBLE,
         max_ms DOUBLE, phases_ms JSON""",
         # Formats 1 and 2 have `job.steps`, and no phases in their `job.time`.
-        """SELECT run, make_timestamp(us + unnest(delays_us)) AS time, attempt,
+        f"""SELECT run, make_timestamp(us + unnest(delays_us)) AS time, attempt,
             unnest(ranks) AS rank, step, step_count, total_ms, total_ms / step_count AS mean_ms,
             coalesce(max_ms, total_ms) AS max_ms, phases_ms
         FROM (
@@ -208,10 +209,12 @@ VIEWS = {
                     TRY_CAST(data ->> 'total_ms' AS DOUBLE),
                     round(list_sum(TRY_CAST(data ->> '$.phases_ms.*' AS DOUBLE[])), 3)
                 ) AS total_ms,
-                coalesce(
-                    TRY_CAST(data ->> 'max_ms' AS DOUBLE),
-                    list_max(TRY_CAST(data -> 'lengths_ms' AS DOUBLE[]))
-                ) AS max_ms
+                coalesce(TRY_CAST(data ->> 'max_ms' AS DOUBLE), greatest(
+                    list_max(TRY_CAST(data -> 'lengths_ms' AS DOUBLE[])),  -- these are quantiles
+                    round(TRY_CAST(data ->> 'longest_ms' AS DOUBLE) - list_sum(
+                        TRY_CAST(data -> 'spent_ms' AS DOUBLE[])[{len(IN_A_STEP) + 1}:]
+                    ), 3)
+                )) AS max_ms
             FROM merged WHERE kind IN ('job.time', 'job.steps')
         ) WHERE step_count > 0 AND total_ms IS NOT NULL""",
     ),

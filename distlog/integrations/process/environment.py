@@ -10,7 +10,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import before, wrap
 from distlog.recording.recorder import active
-from distlog.store import fingerprints
+from distlog.store import secret_hashes
 
 _observers: list[Callable[[Any, Any], object]] = []
 
@@ -38,7 +38,7 @@ def _note(name: Any, value: Any) -> None:
         return
     found, place = secrets.note_variable(name, os.fsdecode(value)), active().place
     if found and place and place.scratch and place.redirected:
-        fingerprints.add(place.scratch, found)
+        secret_hashes.add(place.scratch, found)
 
 
 INTEGRATION = Integration("process.environment", {"os": _attach})

@@ -19,6 +19,7 @@ from distlog.analysis.timing import now
 from distlog.events import job
 from distlog.events.collectives import WaitTimes
 from distlog.events.timing import PARTS, Checkpoint, DeviceStep, Sampled, TimeWindow
+from distlog.export import perfetto
 from distlog.merge import excerpt
 from distlog.store import budget
 
@@ -109,6 +110,12 @@ def test_lines_that_load_data_share_the_time_in_which_the_gpu_was_idle():
         "compute": 30,
         "other": 0,
     }
+
+
+def test_the_longest_step_of_a_window_is_its_maximum_however_many_it_has():
+    run = timed(lambda step, rank: {"compute": 3 if step == 250 else 2}, steps=400).load()
+    assert run.sql("SELECT max(max_ms) AS ms FROM steps WHERE step > 10") == [{"ms": 3}]
+    assert b'"max_ms":3.0' in Path(perfetto.export(run, None)).read_bytes()
 
 
 def test_every_command_gives_one_figure_for_a_step():

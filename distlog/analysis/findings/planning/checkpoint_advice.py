@@ -9,7 +9,7 @@ from distlog.analysis.wording import listing
 
 _ON_LOOKUPS = ("imbalance", "pooling_mismatch")
 _ON_PLANNER_INPUTS = ("memory_underestimated", "topology_mismatch", "unused_constraint")
-_ON_TABLE_SIZES = ("table_size", "zch_overflow")
+_ON_TABLE_SIZES = ("table_size", "zch_overflow", "eviction_churn")
 _REPLAN = (
     "`distlog replan --observed --save FILE` finds a plan under which the checkpoints still load,"
     " and says what --fresh would gain."

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from distlog.interruptions import ignoring
 
-_FILE = "fingerprints"
+_FILE = "secret_hashes"
 _READ_BYTES = 1 << 16  # the file's end, which holds the latest thousand or so
 _ENTRY = re.compile(r"^(\d+) (\d+) (\w{16})$", re.MULTILINE)
 
