@@ -14,10 +14,10 @@ class Zeroing(Payload, kw_only=True):
     is_kept: bool  # the passes for this update were added to the gradient of the update before
 
 
-class ThrownAway(Payload, kw_only=True):
+class DiscardedPasses(Payload, kw_only=True):
     """One line made all the passes of an update, and the gradients were zeroed between them."""
 
-    kind: ClassVar[str] = "torch.thrown_away"
+    kind: ClassVar[str] = "torch.discarded_passes"
     optimizer: str  # its class
     passes: int
     lost_passes: int  # those before the last zeroing

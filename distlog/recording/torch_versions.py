@@ -89,6 +89,12 @@ def fsdp_parameter_groups(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
+def is_autograd_compiled() -> bool:
+    """Compiled autograd traces the hooks of the graph's nodes."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "compiled_autograd_enabled", False)
+
+
 def keep_dynamo_out_of_callees() -> None:
     """Before torch 2.7 Dynamo cannot skip a function's callees, so each of ours is marked."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-from distlog.events.zeroing import ThrownAway
+from distlog.events.zeroing import DiscardedPasses
 from distlog.integrations.process import stacks
 from distlog.integrations.torch import backward, module_calls, optimizers, probes
 from distlog.integrations.torch.tensors import leaves
@@ -86,7 +86,9 @@ class _Watch:
 
         def use(applied: list[float]) -> None:
             if lost := _lost_passes(passes, applied):
-                event = ThrownAway(optimizer=name, passes=len(passes), lost_passes=lost, site=site)
+                event = DiscardedPasses(
+                    optimizer=name, passes=len(passes), lost_passes=lost, site=site
+                )
                 active().observe(event, step)
             else:
                 self.is_over = True

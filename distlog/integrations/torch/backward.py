@@ -13,7 +13,7 @@ from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, wrap
 from distlog.recording.recorder import active
-from distlog.recording.torch_versions import never_compile
+from distlog.recording.torch_versions import is_autograd_compiled, never_compile
 from distlog.recording.updates import Updates
 
 before: list[Callable[[Any], None]] = []  # given the tensors that it starts from
@@ -51,11 +51,9 @@ def at_start(callback: Callable[[], object]) -> bool:
 
     Returns False where that cannot be done.
     """
-    compiling = sys.modules.get("torch._dynamo.compiled_autograd")
-    is_compiled = getattr(compiling, "compiled_autograd_enabled", False)  # it would trace a hook
     with sys.modules["torch"]._C.DisableTorchFunction():
         node = getattr(_pass.tensors[0], "grad_fn", None) if _pass.tensors else None
-    if node is None or is_compiled or module_calls.is_tracing():
+    if node is None or is_autograd_compiled() or module_calls.is_tracing():
         return False
 
     handle = node.register_prehook(functools.partial(_call_as_hook, callback))

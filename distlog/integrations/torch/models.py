@@ -67,7 +67,7 @@ def _alive_modules() -> list[Any]:
 
 def untrained_copies() -> list[Any]:
     """Returns the modules that are built like a model, and whose weights no optimizer holds."""
-    roots = [vars(model)["_modules"].get("_orig_mod", model) for model in root_model.models()]
+    roots = list(map(holdings.uncompiled, root_model.models()))
     # By name, since `fully_shard` makes a class for each module.
     built = {(type(model).__name__, _sizes(model)) for model in roots}
     names, held = {name for name, _ in built}, set(map(id, optimizers.all_weights()))

@@ -18,6 +18,7 @@ from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import subscribe
 from distlog.recording.recorder import active
+from distlog.recording.torch_versions import is_autograd_compiled
 
 _MAX_OPEN_STEPS = 40  # a host may be this far ahead, or its GPU may be stuck
 # FBGEMM may reshape or cast a kernel's output. A longer walk through the graph is not safe.
@@ -166,8 +167,7 @@ def _end_wait_for_ids(*args: Any, **kwargs: Any) -> None:
 
 def _avoid_compiled_autograd(losses: Any) -> None:
     """Compiled autograd would trace the hooks, so its steps are left out."""
-    compiling = sys.modules.get("torch._dynamo.compiled_autograd") if _rank.open else None
-    if getattr(compiling, "compiled_autograd_enabled", False):
+    if _rank.open and is_autograd_compiled():
         for step in _rank.open.values():
             step.is_whole = False
             step.remove_hooks()

@@ -106,7 +106,7 @@ def attack_the_inputs():
 
 def test_loops_that_zero_on_purpose_lose_no_pass():
     loops = [lambda: accumulate(lambda *_: None), sum_by_hand, climb_first, attack_the_inputs]
-    assert not run_ranks(lambda rank: loops[rank](), len(loops)).events("torch.thrown_away")
+    assert not run_ranks(lambda rank: loops[rank](), len(loops)).events("torch.discarded_passes")
 
 
 @pytest.mark.every_torch

@@ -10,7 +10,7 @@ from distlog.analysis.record import Record
 from distlog.analysis.wording import listing
 from distlog.events.modes import EvalMode
 from distlog.events.ranks import name_ranks
-from distlog.events.zeroing import ThrownAway
+from distlog.events.zeroing import DiscardedPasses
 from distlog.merge.rows import Typed
 
 _LEAST_UPDATES = 3  # a script may skip an update or two, or evaluate just before one
@@ -18,7 +18,7 @@ _LEAST_UPDATES = 3  # a script may skip an update or two, or evaluate just befor
 
 def find(record: Record) -> Iterator[Finding]:
     attempts = record.manifest.attempts
-    for finder in (_thrown_away, _eval_mode):
+    for finder in (_discarded_passes, _eval_mode):
         if finding := finder(record, attempts[-1].number):
             yield finding.of_attempt(attempts[-1].number, len(attempts))
 
@@ -29,8 +29,8 @@ def _lasting_ranks(events: list[Typed[Any]]) -> list[int]:
     return sorted(rank for rank, count in updates.items() if count >= _LEAST_UPDATES)
 
 
-def _thrown_away(record: Record, attempt: int) -> Finding | None:
-    events = record.typed(ThrownAway, attempt)
+def _discarded_passes(record: Record, attempt: int) -> Finding | None:
+    events = record.typed(DiscardedPasses, attempt)
     if not (ranks := _lasting_ranks(events)):
         return None
     first = min(events, key=lambda event: event.step or 0)
