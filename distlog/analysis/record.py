@@ -57,7 +57,7 @@ def open_ranks(manifest: Manifest) -> set[int]:
 class Record:
     def __init__(
         self,
-        path: Path,
+        run: Path | Spools,
         extent: Extent = Extent.WHOLE,
         on_progress: OnProgress = lambda done: None,
         force: bool = False,
@@ -65,20 +65,20 @@ class Record:
         keeps_derived: bool = False,
     ) -> None:
         """Many records may share a `db`, which takes longer to start than a small run to read."""
-        self.path = path
+        if not isinstance(run, Spools):  # which a caller may have listed already
+            run = as_they_stand(run) if extent is Extent.WHOLE else Spools(run)
+        self.path, self._spools = run.run, run
         self.db = cache(lambda: db or connect(_MEMORY_MB, _spill_folder()))
         self._derived: dict[Any, Any] = {}
         self.kept, self._is_small = DerivedFiles(), False
         self._events: Rows | Unmerged
         if extent is Extent.WHOLE:
-            self._spools = as_they_stand(path)
             self.manifest, self.parquet = ensure_merged(self._spools, on_progress, force)
             self._events = rows = Rows(self.db(), self.parquet)
             self._is_small = rows.file.stat().st_size < _SMALL_BYTES
             if keeps_derived and not self._is_small:
                 self.kept = DerivedFiles(self.parquet.parent, file_state(rows.file))
         else:
-            self._spools = Spools(path)
             self.manifest, self._events = read_excerpt(self._spools, extent, self.db)
         folders, calls = self._spools.own_folders, ring.calls_to_read(self.manifest.most_ranks)
         self.states = progress.in_folders(folders, calls)  # of the ranks that wrote here

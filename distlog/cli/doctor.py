@@ -6,6 +6,7 @@ from distlog.analysis.findings.finding import ERROR, WARNING, Finding
 from distlog.analysis.locate import find_run
 from distlog.analysis.wording import listing
 from distlog.cli import terminal
+from distlog.merge.merged import as_they_stand
 
 _LINKED_CODES = 3  # more would not fit in one line
 
@@ -15,9 +16,9 @@ _LINKED_CODES = 3  # more would not fit in one line
 @terminal.json_option
 def command(run: str | None, as_json: bool) -> int:
     """Say what went wrong, the root cause first. Exits with 1 if a finding is an error."""
-    path = find_run(run)
-    if not (diagnosis := quick_diagnosis(path)):
-        record = terminal.open_record(path)
+    spools = as_they_stand(find_run(run))
+    if not (diagnosis := quick_diagnosis(spools)):
+        record = terminal.open_record(spools)
         diagnosis = examine(record)
         if not (diagnosis.findings or as_json):
             name = f"{record.manifest.id} ({endings.status(record)})"

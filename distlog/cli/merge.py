@@ -10,6 +10,8 @@ from distlog.merge.manifest import read_manifest
 from distlog.merge.merged import copy_spools
 from distlog.store.layout import RunError
 
+_MANY_RANKS = 256  # from here on the checks take more than a few seconds
+
 
 @click.command("merge")
 @click.argument("runs", nargs=-1, metavar="[DIR]...")
@@ -24,8 +26,9 @@ def command(runs: tuple[str, ...]) -> None:
     manifest, folder = record.manifest, record.parquet.parent  # the cache, for a read-only run
     state = "complete" if manifest.complete else "incomplete; `distlog doctor` says what is missing"
     terminal.say(f"Merged {count(manifest.events, 'event')} into {folder}: {state}.")
-    if record.kept.is_kept and not record.is_running:  # a large run, whose checks take long
-        examine(record)  # now, so that `doctor`, `show` and `report` find them done
+    if manifest.most_ranks >= _MANY_RANKS and record.kept.is_kept and not record.is_running:
+        terminal.say("Running the checks now, so that `doctor` and `show` find them done.")
+        examine(record)
 
 
 def _copy_in(given: str, run_id: str) -> Path:

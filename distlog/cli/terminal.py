@@ -18,6 +18,7 @@ from distlog.analysis.record import Record
 from distlog.cli import columns
 from distlog.events.ranks import parse_ranks
 from distlog.merge.lines import printable
+from distlog.merge.spools import Spools
 from distlog.store.layout import RunError
 
 # Following a job ends after this, if it was killed with its launcher. A restart takes less.
@@ -79,9 +80,10 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
         yield report
 
 
-def open_record(run: str | Path | None, force: bool = False) -> Record:
+def open_record(run: str | Path | Spools | None, force: bool = False) -> Record:
+    found = run if isinstance(run, Spools) else find_run(run)
     with progress_bar("merging") as report:
-        return Record(find_run(run), on_progress=report, force=force, keeps_derived=True)
+        return Record(found, on_progress=report, force=force, keeps_derived=True)
 
 
 def check_ranks(record: Record, ranks: list[int]) -> None:

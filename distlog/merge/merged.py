@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 import shutil
 from collections.abc import Callable
@@ -29,13 +28,12 @@ from distlog.store.layout import RunError
 _QUICK_BYTES = 24 << 20
 
 
-def takes_long(run: Path) -> bool:
+def takes_long(spools: Spools) -> bool:
     """Whether a reader would first have to wait a second or more for a merge."""
-    sizes = itertools.accumulate(segment.size for segment in layout.run_segments(run))
-    if all(size < _QUICK_BYTES for size in sizes):
+    if sum(segment.size for segment in spools.segments) < _QUICK_BYTES:
         return False
-    folders = [f for f in (run, cache_dir(str(run.resolve()))) if _is_parquet(f / layout.EVENTS)]
-    return not (folders and any(_holds_merge_of(folder, Spools(run)) for folder in folders))
+    folders = spools.run, cache_dir(str(spools.run.resolve()))
+    return not any(_holds_merge_of(folder, spools) for folder in folders)
 
 
 def is_merged(run: Path) -> bool:

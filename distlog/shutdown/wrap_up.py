@@ -44,6 +44,7 @@ def last_words(place: Place, deadline: Deadline, tell_early: Callable[[str], obj
     from distlog.analysis.findings.finding import NOTE, verdict, wrap
     from distlog.analysis.record import Record
     from distlog.analysis.wording import count
+    from distlog.merge.spools import Spools
     from distlog.shutdown import alerts
 
     alert = None
@@ -52,7 +53,7 @@ def last_words(place: Place, deadline: Deadline, tell_early: Callable[[str], obj
             return "nothing could be recorded."
         with contextlib.suppress(OSError):
             layout.create_run(place.run, place.identity)  # again, if it was deleted meanwhile
-        if early := quick_diagnosis(place.run):
+        if early := quick_diagnosis(Spools(place.run)):
             tell_early(verdict([f for f in early.findings if f.severity != NOTE]))
             alert = alerts.at_the_end(place, early.findings, deadline)
         record = Record(place.run)

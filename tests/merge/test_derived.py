@@ -48,6 +48,7 @@ def test_the_second_doctor_derives_nothing_and_says_the_same_of_a_damaged_run(ma
 
 def test_the_merge_makes_the_checks_for_doctor(made, monkeypatch):
     made.restart().raises(1, "bad batch").ends()
+    monkeypatch.setattr("distlog.cli.merge._MANY_RANKS", 2)
     cli("merge", made.path)
     monkeypatch.setattr(findings, "_run_check", lambda *args: pytest.fail("checked again"))
     assert causes(made, code=1) == [("crash", [1])]

@@ -71,5 +71,6 @@ def test_a_crowded_run_keeps_every_ranks_rare_events_and_latest_times(monkeypatc
         made.add(TimeWindow(number=number, end_us=made.us, steps=1, spent_ms=[1] * 7), number)
     record = Record(made.path, Extent.ENDS)
     assert [event.ranks for event in record.typed(job.Model)] == [[0, 1, 2]]
+    assert list(record.events(["log"])) == []
     times = record.select(TIMES, "SELECT rank, step FROM times ORDER BY place")
     assert list(times) == [(rank, step) for rank in range(3) for step in (3, 4)]

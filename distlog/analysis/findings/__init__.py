@@ -5,7 +5,6 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterable
-from pathlib import Path
 
 import msgspec
 
@@ -24,6 +23,7 @@ from distlog.analysis.timing.checkpoints import origins
 from distlog.analysis.wording import listing
 from distlog.merge.excerpt import Extent
 from distlog.merge.merged import takes_long
+from distlog.merge.spools import Spools
 from distlog.store.layout import RunError
 
 FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
@@ -61,14 +61,14 @@ def diagnose(record: Record) -> list[Finding]:
     return record.derived(examine).findings
 
 
-def quick_diagnosis(run: Path) -> Diagnosis | None:
+def quick_diagnosis(spools: Spools) -> Diagnosis | None:
     """Says why a job failed, without waiting for its long log to be merged.
 
     It returns None where the merge is quick or done, and where no error shows without it.
     """
-    if not takes_long(run):
+    if not takes_long(spools):
         return None
-    diagnosis = examine(Record(run, Extent.ENDS), last_stage=Stage.FAILURE)
+    diagnosis = examine(Record(spools, Extent.ENDS), last_stage=Stage.FAILURE)
     return diagnosis if any(finding.severity == ERROR for finding in diagnosis.findings) else None
 
 

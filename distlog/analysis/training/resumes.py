@@ -28,6 +28,7 @@ from distlog.events.resuming import (
 from distlog.events.timing import LOAD, SAVE
 from distlog.merge.excerpt import Extent
 from distlog.merge.merged import takes_long
+from distlog.merge.spools import Spools
 from distlog.store.layout import RunError
 
 _MOST_EARLIER_RUNS = 8  # that are opened to find how the training began
@@ -242,7 +243,7 @@ def _writer(record: Record, origin: Origin) -> Record | None:
     if (path := Path(origin.run_path)) == record.path:
         return record
     with contextlib.suppress(RunError, OSError):
-        return Record(path, Extent.RECENT if takes_long(path) else Extent.WHOLE)
+        return Record(path, Extent.RECENT if takes_long(Spools(path)) else Extent.WHOLE)
     return None
 
 
