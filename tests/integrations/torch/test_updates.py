@@ -200,6 +200,7 @@ def an_optimizer_that_is_replaced():
 
 
 def sparse_embeddings():
+    torch.manual_seed(0)
     model = DDP(nn.Sequential(nn.EmbeddingBag(50_000, 1, sparse=True), nn.Flatten(0)))
     data = (((x.abs() * 1000).long(), y) for x, y in batches(30))
     train(model, data, torch.optim.SparseAdam(list(model.parameters())))

@@ -76,6 +76,7 @@ def note_save() -> None:
         _progress.steps_at_save, _progress.saves = steps.count, _progress.saves + 1
         _record(SAVE, steps.number)
         _progress.saved_step = steps.number
+        optimizers.observe_again(_before_update)
 
 
 @guarded
@@ -152,7 +153,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> bool:
         if _progress.passes_at_load is not None and _can_sample():
             _progress.passes_at_load = None
             _record(LOAD, active().steps.number, with_buffers=False, with_tables=False)
-    return known.steps >= FIRST_RATES
+    return known.steps >= FIRST_RATES and not _progress.steps_to_follow
 
 
 def _follow_up() -> None:
