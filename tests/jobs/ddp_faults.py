@@ -254,17 +254,6 @@ def endless():
     train(step_slowly, steps=10_000)
 
 
-def fails_once():
-    """Only the first attempt fails."""
-
-    def once():
-        if not Path("failed").exists():
-            Path("failed").touch()
-            fail()
-
-    train(at_fault(once))
-
-
 def late_loader():
     train(lambda step: time.sleep(0.1 * (RANK == 1)), steps=30)
 

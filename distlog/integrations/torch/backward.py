@@ -20,7 +20,7 @@ before: list[Callable[[Any], None]] = []  # given the tensors that it starts fro
 after: list[Callable[[Any], None]] = []
 
 
-class Follower(Protocol):
+class PassFollower(Protocol):
     """Reads tensors around the passes of a few steps. It is called inside `leaves.unseen()`."""
 
     def before_pass(self) -> None: ...
@@ -28,7 +28,7 @@ class Follower(Protocol):
     def after_pass(self) -> None: ...
 
 
-followers: list[Follower] = []  # mostly empty, so that the other steps pay nothing
+followers: list[PassFollower] = []  # mostly empty, so that the other steps pay nothing
 
 
 class _Pass(threading.local):

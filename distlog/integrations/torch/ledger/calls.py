@@ -79,9 +79,11 @@ def _wrap_virtual(cls: type, name: str, wrapper: Wrapper) -> None:
 
 def _put_c_in_front(c10d: Any) -> None:
     methods: list[tuple[type, str, Operation | None]] = [(c10d.Work, "wait", None)]
-    for name, operation in operations.BY_METHOD.items():
-        if operation is not operations.BARRIER:
-            methods.append((c10d.ProcessGroup, name, operation))
+    methods += [
+        (c10d.ProcessGroup, name, operation)
+        for name, operation in operations.BY_METHOD.items()
+        if operation is not operations.BARRIER
+    ]
     for cls, name, operation in methods:
         twin: Any = vars(cls).get(name)
         target = inspect.unwrap(twin)

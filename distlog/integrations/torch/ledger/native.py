@@ -74,13 +74,11 @@ def _leave(leave: Leave, has_returned: bool) -> None:
 
 
 def _series(book: Book, group: Any, tensor: Any) -> Series | None:
-    """Returns None where the backend has no sequence number, or Python sees its calls anyway."""
-    of_group = book.series_of(group)
-    if not of_group or tensor is None:
-        return None
-    series = of_group[0] if tensor.is_cpu else of_group[-1]
-    series.device = tensor.device
-    return series if series.sequence else None
+    """Returns the series of a call from C++, and notes its device."""
+    series = None if tensor is None else book.counted(group, tensor)
+    if series:
+        series.device = tensor.device
+    return series
 
 
 def _issuing(op: str, issuer: str) -> Callable[..., Leave | None]:
