@@ -76,7 +76,14 @@ def note_save() -> None:
         _progress.steps_at_save, _progress.saves = steps.count, _progress.saves + 1
         _record(SAVE, steps.number)
         _progress.saved_step = steps.number
-        optimizers.observe_again(_before_update)
+        _observe_next_update()
+
+
+def _observe_next_update() -> None:
+    """Subscribes again, since `_before_update` is dropped after an optimizer's first updates."""
+    for known in map(optimizers.known_of, optimizers.all_optimizers()):
+        if _before_update not in known.observers:
+            known.observers = [*known.observers, _before_update]
 
 
 @guarded
