@@ -202,7 +202,8 @@ def an_optimizer_that_is_replaced():
 def sparse_embeddings():
     torch.manual_seed(0)
     model = DDP(nn.Sequential(nn.EmbeddingBag(50_000, 1, sparse=True), nn.Flatten(0)))
-    data = (((x.abs() * 1000).long(), y) for x, y in batches(30))
+    # With random targets, the loss of this model would be noise that may happen to rise.
+    data = (((x.abs() * 1000).long(), torch.full_like(y, 3)) for x, y in batches(30))
     train(model, data, torch.optim.SparseAdam(list(model.parameters())))
 
 

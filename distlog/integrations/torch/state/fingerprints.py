@@ -6,6 +6,7 @@ the model is followed for a few steps after a load, which shows whether it is a 
 """
 
 import threading
+import weakref
 from typing import Any
 
 from distlog.events.resuming import (
@@ -39,6 +40,7 @@ class _Progress:
         self.unmatched: dict[int, UnmatchedKeys] = {}  # by the module's id, until recorded
         self.passes_at_load: int | None = None  # set from a load until its state is recorded
         self.steps_at_save = 0
+        self.unobserved: weakref.WeakSet[optimizers.Known] = weakref.WeakSet()  # until a save
         self.saved_step: int | None = None  # from a save until the next update
         self.steps_to_follow: list[int] = []  # their counts, while a copy is followed after a load
 
@@ -81,9 +83,9 @@ def note_save() -> None:
 
 def _observe_next_update() -> None:
     """Subscribes again, since `_before_update` is dropped after an optimizer's first updates."""
-    for known in map(optimizers.known_of, optimizers.all_optimizers()):
-        if _before_update not in known.observers:
-            known.observers = [*known.observers, _before_update]
+    for known in list(_progress.unobserved):
+        known.observers = [*known.observers, _before_update]
+    _progress.unobserved.clear()
 
 
 @guarded
@@ -160,7 +162,9 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> bool:
         if _progress.passes_at_load is not None and _can_sample():
             _progress.passes_at_load = None
             _record(LOAD, active().steps.number, with_buffers=False, with_tables=False)
-    return known.steps >= FIRST_RATES and not _progress.steps_to_follow
+    if is_done := known.steps >= FIRST_RATES and not _progress.steps_to_follow:
+        _progress.unobserved.add(known)
+    return is_done
 
 
 def _follow_up() -> None:
