@@ -45,6 +45,8 @@ class Device(Protocol):
 
 
 class Timeline:
+    __slots__ = ("__dict__", "is_timed")  # for the core in C
+
     def __init__(self, core: Core, emit: Callable[[TimeWindow, int | None], None]) -> None:
         self.is_timed = False  # this step's waits are measured; see `schedule.is_timed`
         self.device: Device | None = None

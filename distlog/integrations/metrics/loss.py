@@ -201,7 +201,7 @@ class _Losses:
             elif not module_calls.is_tracing():
                 values.read_ratio(loss, scaled.scale, add)
 
-        with leaves.unseen():
+        with torch._C.DisableTorchFunction():
             is_written = not loss.is_cuda or device_time.is_compute_stream_current(loss.device)
         # A job may call `backward` with no wait for the stream that is still computing the loss.
         if is_written or not backward.at_start(read):

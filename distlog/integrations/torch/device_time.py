@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from distlog.events.timing import COMPUTE, DEVICE, OTHER
 from distlog.integrations.torch import backward, module_calls, readback
 from distlog.integrations.torch.tensors import leaves
-from distlog.recording.guard import guarded
+from distlog.recording.guard import guarded, survive
 from distlog.recording.hot.core import Lap
 from distlog.recording.integration import Integration
 from distlog.recording.patching import between_graphs, wrap
@@ -149,55 +149,61 @@ def _find_stream(losses: Any) -> None:
         backward.at_start(lambda: found.follow(cuda.current_stream(device)))
 
 
-@guarded
-def _note_record(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> None:
-    found = _compute_stream()
-    if found and found.groups_by_stream:
-        if len(found.groups_by_event) > _MAX_KNOWN_EVENTS:
-            found.groups_by_event.clear()
-        group = found.groups_by_stream.get(_id_of(stream))
-        if group is None:
-            found.groups_by_event.pop(id(event), None)
-        else:
-            found.groups_by_event[id(event)] = group
-
-
-@guarded
-def _enter_wait(event: Any, stream: Any = None, *args: Any, **kwargs: Any) -> int | None:
-    found, core = _compute_stream(), active().core
-    if not (found and core.on_switch and id(event) in found.groups_by_event):
-        return None
-    if _id_of(stream) != found.id:
-        return None
-    return core.enter_wait(found.groups_by_event[id(event)], module_calls.in_backward())
-
-
 def _wrap_record(original: Any) -> Any:
     torch, recorder = sys.modules["torch"], active()  # torch is half imported
 
-    def record(*args: Any, **kwargs: Any) -> Any:
-        if recorder.core.on_switch and not torch.compiler.is_compiling():
-            _note_record(*args, **kwargs)
-        return original(*args, **kwargs)
+    def record(event: Any, *args: Any, **kwargs: Any) -> Any:
+        found: Any = recorder.timeline.device
+        if recorder.core.on_switch and found.groups_by_stream and not torch.compiler.is_compiling():
+            _note_record(found, event, *args, **kwargs)
+        return original(event, *args, **kwargs)
 
     never_compile(_note_record)
     return between_graphs(record)
 
 
+def _note_record(
+    found: ComputeStream, event: Any, stream: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    try:
+        group = found.groups_by_stream.get(_id_of(stream))
+    except Exception as error:
+        survive(error, "following a CUDA event")
+        return
+    if group is None:
+        found.groups_by_event.pop(id(event), None)
+        return
+    if len(found.groups_by_event) > _MAX_KNOWN_EVENTS:
+        found.groups_by_event.clear()
+    found.groups_by_event[id(event)] = group
+
+
 def _wrap_wait(original: Any) -> Any:
     torch, recorder = sys.modules["torch"], active()  # torch is half imported
 
-    def wait(*args: Any, **kwargs: Any) -> Any:
-        if not recorder.core.on_switch or torch.compiler.is_compiling():
-            return original(*args, **kwargs)
-        outer = _enter_wait(*args, **kwargs)
+    def wait(event: Any, *args: Any, **kwargs: Any) -> Any:
+        found: Any = recorder.timeline.device
+        may_be_a_wait = recorder.core.on_switch and id(event) in found.groups_by_event
+        if not may_be_a_wait or torch.compiler.is_compiling():
+            return original(event, *args, **kwargs)
+        outer = _enter_wait(found, event, *args, **kwargs)
         try:
-            return original(*args, **kwargs)
+            return original(event, *args, **kwargs)
         finally:
             recorder.core.leave(outer)
 
     never_compile(_enter_wait)
     return between_graphs(wait)
+
+
+@guarded
+def _enter_wait(
+    found: ComputeStream, event: Any, stream: Any = None, *args: Any, **kwargs: Any
+) -> int | None:
+    group = found.groups_by_event.get(id(event))
+    if group is None or _id_of(stream) != found.id:
+        return None
+    return active().core.enter_wait(group, module_calls.in_backward())
 
 
 def _attach_streams(module: Any) -> None:

@@ -52,15 +52,55 @@ typedef struct __attribute__((packed)) {
     Metric metrics[METRIC_SLOTS];
 } Ring;
 
-/* The names of the attributes that are read, as Python strings. */
+/* The names of the methods that are called, and of torch's attributes, as Python strings. */
 #define NAMES(X) \
-    X(_get_sequence_number_for_group) X(book) X(by_id) X(core) X(dtype) X(enqueues) X(enter_wait) \
-    X(event) X(groups) X(handles) X(is_cpu) X(is_timed) X(issuer) X(issuer_of) X(known) \
-    X(last_pass) X(limit) X(number) X(numel) X(offset) X(parts) X(patterns) X(phases) X(pop) \
-    X(position) X(read_pass) X(rootRank) X(sections) X(sequence) X(shape) X(sites) X(timeline) \
-    X(waits)
-#define DECLARE(name) PyObject *name;
-static struct { NAMES(DECLARE) } names;
+    X(_get_sequence_number_for_group) X(dtype) X(enter_wait) X(is_cpu) X(issuer_of) X(limit) \
+    X(number) X(numel) X(rootRank) X(shape)
+#define DECLARE_NAME(name) PyObject *name;
+static struct { NAMES(DECLARE_NAME) } names;
+
+/* The attributes of distlog's own objects. With cold caches, finding one by its name takes about a
+ * microsecond. So each is in its class's `__slots__`, and its place there is remembered. */
+#define ATTRIBUTES(X) \
+    X(book) X(by_id) X(core) X(enqueues) X(event) X(forget) X(groups) X(handles) X(is_timed) \
+    X(issuer) X(known) X(last_pass) X(number) X(of_step) X(offset) X(parts) X(patterns) X(phases) \
+    X(position) X(read_pass) X(sections) X(sequence) X(sites) X(timeline) X(waits)
+typedef struct {
+    PyObject *name, *type;
+    Py_ssize_t offset;
+} Attribute;
+#define DECLARE_ATTRIBUTE(name) Attribute name;
+static struct { ATTRIBUTES(DECLARE_ATTRIBUTE) } attributes;
+
+/* Returns where `owner` keeps the attribute, or NULL if that is no slot. It sets no error. */
+static PyObject **slot_of(PyObject *owner, Attribute *wanted) {
+    PyTypeObject *type = Py_TYPE(owner);
+    if ((PyObject *)type != wanted->type) {
+        PyObject *found = type->tp_dict ? PyDict_GetItem(type->tp_dict, wanted->name) : NULL;
+        if (!found || !Py_IS_TYPE(found, &PyMemberDescr_Type) || PyDescr_TYPE(found) != type)
+            return NULL;
+        PyMemberDef *member = ((PyMemberDescrObject *)found)->d_member;
+        if (member->type != T_OBJECT_EX || member->flags) return NULL;
+        wanted->offset = member->offset;
+        wanted->type = Py_NewRef(type); /* for good, so that no other type gets its address */
+    }
+    return (PyObject **)((char *)owner + wanted->offset);
+}
+
+/* `owner` may be the NULL of a call that failed. */
+static PyObject *get(PyObject *owner, Attribute *wanted) {
+    if (!owner) return NULL;
+    PyObject **slot = slot_of(owner, wanted);
+    return slot && *slot ? Py_NewRef(*slot) : PyObject_GetAttr(owner, wanted->name);
+}
+
+static bool set(PyObject *owner, Attribute *wanted, PyObject *value) {
+    PyObject **slot = slot_of(owner, wanted);
+    if (slot) Py_XSETREF(*slot, Py_NewRef(value));
+    return slot || PyObject_SetAttr(owner, wanted->name, value) == 0;
+}
+
+#define GET(owner, name) get(owner, &attributes.name)
 
 /* ---- Plain values. A function that returns bool returns false with an error set. ---- */
 
@@ -94,13 +134,8 @@ static bool read_float(PyObject *number, double *result) {
     return *result != -1 || !PyErr_Occurred();
 }
 
-/* `owner` may be the NULL of a call that failed. */
-static PyObject *attribute(PyObject *owner, PyObject *name) {
-    return owner ? PyObject_GetAttr(owner, name) : NULL;
-}
-
-static bool read_int_attribute(PyObject *owner, PyObject *name, int64_t *result) {
-    OWNED *number = attribute(owner, name);
+static bool read_int_attribute(PyObject *owner, Attribute *wanted, int64_t *result) {
+    OWNED *number = get(owner, wanted);
     return read_int(number, result);
 }
 
@@ -164,11 +199,11 @@ static Ring *open_ring(Core *core, Py_buffer *view) {
 }
 
 /* Does `core.lap.TABLE[key] += seconds`. */
-static bool charge(Core *core, PyObject *table_name, PyObject *key, double seconds) {
+static bool charge(Core *core, Attribute *of_lap, PyObject *key, double seconds) {
     if (!key) return false;
     double before;
     OWNED *lap = value_of(core->lap);
-    OWNED *table = PyObject_GetAttr(lap, table_name);
+    OWNED *table = get(lap, of_lap);
     OWNED *item = table ? PyObject_GetItem(table, key) : NULL;
     if (!read_float(item, &before)) return false;
     OWNED *sum = PyFloat_FromDouble(before + seconds);
@@ -179,8 +214,8 @@ static bool charge_phase(Core *core, double now) {
     double seconds = now - core->phase_since;
     OWNED *phase = PyLong_FromLongLong(core->phase);
     OWNED *section = value_of(core->section);
-    if (!charge(core, names.phases, phase, seconds)) return false;
-    if (section != Py_None && !charge(core, names.sections, section, seconds)) return false;
+    if (!charge(core, &attributes.phases, phase, seconds)) return false;
+    if (section != Py_None && !charge(core, &attributes.sections, section, seconds)) return false;
     core->phase_since = now;
     return true;
 }
@@ -202,8 +237,8 @@ static bool switch_to(Core *core, int64_t part) {
     double seconds = now - core->since;
     OWNED *ended = PyLong_FromLongLong(core->part);
     OWNED *group = value_of(core->group);
-    if (!charge(core, names.parts, ended, seconds)) return false;
-    if (group != Py_None && !charge(core, names.waits, group, seconds)) return false;
+    if (!charge(core, &attributes.parts, ended, seconds)) return false;
+    if (group != Py_None && !charge(core, &attributes.waits, group, seconds)) return false;
     core->part = part;
     core->since = now;
     Py_XSETREF(core->group, Py_NewRef(Py_None));
@@ -348,13 +383,13 @@ static PyObject *core_fold_lap(Core *core, PyObject *const *args, Py_ssize_t cou
     if (!has_count(count, 5, 5) || !read_float(args[2], &shortest)) return NULL;
     if (!read_float(args[3], &longest) || !read_float(args[4], &until)) return NULL;
     OWNED *lap = value_of(core->lap);
-    OWNED *sections = PyObject_GetAttr(lap, names.sections);
+    OWNED *sections = GET(lap, sections);
     int has_sections = sections ? PyObject_IsTrue(sections) : -1;
     if (has_sections || !is_none(core->section) || core->part > COMPUTE)
         return none_if(has_sections >= 0);
     if (!switch_to(core, core->part) || !charge_phase(core, core->since)) return NULL;
-    OWNED *phases = PyObject_GetAttr(lap, names.phases);
-    OWNED *parts = phases ? PyObject_GetAttr(lap, names.parts) : NULL;
+    OWNED *phases = GET(lap, phases);
+    OWNED *parts = phases ? GET(lap, parts) : NULL;
     if (!are_floats(parts)) return NULL;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(parts); i++) {
         double seconds = PyFloat_AS_DOUBLE(PyList_GET_ITEM(parts, i));
@@ -664,8 +699,9 @@ static PyObject *series_for(PyObject *of_group, PyObject *tensor) {
 
 /* Returns None unless this thread works for the backward pass whose path Python has found. */
 static PyObject *path_of_backward_pass(PyObject *sites) {
-    OWNED *now = PyObject_CallMethodNoArgs(sites, names.read_pass);
-    OWNED *last = now ? PyObject_GetAttr(sites, names.last_pass) : NULL;
+    OWNED *reader = GET(sites, read_pass);
+    OWNED *now = reader ? PyObject_CallNoArgs(reader) : NULL;
+    OWNED *last = now ? GET(sites, last_pass) : NULL;
     OWNED *id = last ? PySequence_GetItem(last, 0) : NULL;
     int is_same = id ? PyObject_RichCompareBool(id, now, Py_EQ) : -1;
     return is_same > 0 ? PySequence_GetItem(last, 1) : none_if(is_same == 0);
@@ -675,12 +711,12 @@ static PyObject *site_of(
     PyObject *wrapper, PyObject *book, Core *core, PyObject *series, Call *call
 ) {
     PyObject *op = PyTuple_GET_ITEM(FIELD(OPERATION), NAME);
-    OWNED *sites = PyObject_GetAttr(book, names.sites);
+    OWNED *sites = GET(book, sites);
     if (!sites) return NULL;
     OWNED *path = is_own_thread(core) ? path_from(FIELD(OWNERS), (PyObject *)PyEval_GetFrame())
                                       : path_of_backward_pass(sites);
     OWNED *key = path ? PyTuple_Pack(6, series, op, call->dtype, call->root, Py_None, path) : NULL;
-    OWNED *known = key ? PyObject_GetAttr(sites, names.known) : NULL;
+    OWNED *known = key ? GET(sites, known) : NULL;
     PyObject *site = known ? PyDict_GetItemWithError(known, key) : NULL;
     if (site || PyErr_Occurred()) return Py_XNewRef(site);
     PyObject *arguments[] = {sites, series, op, call->tensor, call->root};
@@ -689,7 +725,7 @@ static PyObject *site_of(
 
 /* Returns NULL with no error if the process has no book yet, or its core is in Python. */
 static PyObject *core_of(PyObject *book) {
-    OWNED *core = is_none(book) ? NULL : PyObject_GetAttr(book, names.core);
+    OWNED *core = is_none(book) ? NULL : GET(book, core);
     return core && PyObject_TypeCheck(core, &CoreType) ? Py_NewRef(core) : NULL;
 }
 
@@ -701,9 +737,9 @@ static bool add_calls(
     if (!read_int_within(site, UINT32_MAX, &site_number)) return false;
     slot.site = (uint32_t)site_number;
     OWNED *last = PyLong_FromLongLong(slot.position + slot.calls - 1);
-    if (!last || PyObject_SetAttr(series, names.position, last) < 0) return false;
-    OWNED *patterns = PyObject_GetAttr(book, names.patterns);
-    OWNED *of_step = attribute(patterns, names.sites);
+    if (!last || !set(series, &attributes.position, last)) return false;
+    OWNED *patterns = GET(book, patterns);
+    OWNED *of_step = GET(patterns, of_step);
     if (!of_step) return false;
     for (uint32_t i = 0; i < Py_MIN(slot.calls, (uint32_t)MAX_REPEATS); i++)
         if (PyList_Append(of_step, site) < 0) return false;
@@ -718,17 +754,18 @@ static bool add_calls(
 static bool catch_up(
     PyObject *book, Core *core, PyObject *series, PyObject *group, uint8_t state, int64_t *issued
 ) {
-    OWNED *sequence = PyObject_GetAttr(series, names.sequence);
+    OWNED *sequence = GET(series, sequence);
     if (!sequence) return false;
-    if (sequence == Py_None) return read_int_attribute(series, names.position, issued);
+    if (sequence == Py_None) return read_int_attribute(series, &attributes.position, issued);
     int64_t offset, position, serial;
     OWNED *count = group ? PyObject_CallMethodNoArgs(group, names._get_sequence_number_for_group)
                          : PyObject_CallNoArgs(sequence);
-    if (!read_int(count, issued) || !read_int_attribute(series, names.offset, &offset)) return false;
-    if (!read_int_attribute(series, names.position, &position)) return false;
+    if (!read_int(count, issued)) return false;
+    if (!read_int_attribute(series, &attributes.offset, &offset)) return false;
+    if (!read_int_attribute(series, &attributes.position, &position)) return false;
     *issued -= offset;
     if (*issued <= position) return true;
-    OWNED *site = PyObject_GetAttr(series, names.issuer);
+    OWNED *site = GET(series, issuer);
     if (site == Py_None) Py_SETREF(site, PyObject_CallMethodOneArg(book, names.issuer_of, series));
     Slot slot = {.state = state, .calls = (uint32_t)(*issued - position), .position = position + 1,
                  .values = -1, .received = -1};
@@ -749,8 +786,8 @@ static PyObject *book_catch_up(PyObject *module, PyObject *const *args, Py_ssize
 static PyObject *enter(
     PyObject *wrapper, PyObject *book, Core *core, PyObject *group, Arguments given, int64_t *serial
 ) {
-    OWNED *groups = PyObject_GetAttr(book, names.groups);
-    OWNED *by_id = attribute(groups, names.by_id);
+    OWNED *groups = GET(book, groups);
+    OWNED *by_id = GET(groups, by_id);
     OWNED *id = by_id ? PyLong_FromVoidPtr(group) : NULL;
     OWNED *of_group = id ? Py_XNewRef(PyDict_GetItemWithError(by_id, id)) : NULL;
     if (!of_group || !PyList_Check(of_group)) return NULL;
@@ -774,17 +811,16 @@ static PyObject *enter(
 
 /* Returns what `leave` needs. A call that is no `wait` counts as one only in a timed step. */
 static PyObject *enter_wait(PyObject *book, Core *core, PyObject *series, bool is_wait) {
-    OWNED *timeline = PyObject_GetAttr(book, names.timeline);
-    OWNED *is_timed = attribute(timeline, names.is_timed);
+    OWNED *timeline = GET(book, timeline);
+    OWNED *is_timed = GET(timeline, is_timed);
     if (!is_timed) return NULL;
     if (is_timed == Py_False && !is_wait) Py_RETURN_NONE;
-    OWNED *may_be_beside = is_timed == Py_False ? Py_NewRef(Py_False)
-                                                : PyObject_GetAttr(series, names.enqueues);
+    OWNED *may_be_beside = is_timed == Py_False ? Py_NewRef(Py_False) : GET(series, enqueues);
     if (!may_be_beside) return NULL;
     if (may_be_beside != Py_False || !is_own_thread(core))
         return PyObject_CallMethodOneArg(book, names.enter_wait, series);
-    OWNED *event = PyObject_GetAttr(series, names.event);
-    OWNED *number = attribute(event, names.number);
+    OWNED *event = GET(series, event);
+    OWNED *number = GET(event, number);
     return number ? core_enter_wait(core, (PyObject *[]){number, Py_False}, 2) : NULL;
 }
 
@@ -801,8 +837,8 @@ static bool leave_finally(Core *core, PyObject *outer) {
 }
 
 static bool keep_handle(PyObject *book, PyObject *work, PyObject *series, int64_t serial) {
-    OWNED *handles = PyObject_GetAttr(book, names.handles);
-    OWNED *pop = attribute(handles, names.pop);
+    OWNED *handles = GET(book, handles);
+    OWNED *pop = handles ? GET(book, forget) : NULL;
     OWNED *id = pop ? PyLong_FromVoidPtr(work) : NULL;
     OWNED *forget = id ? PyMethod_New(pop, id) : NULL;
     OWNED *held = forget ? PyWeakref_NewRef(work, forget) : NULL;
@@ -820,7 +856,7 @@ static bool keep_handle(PyObject *book, PyObject *work, PyObject *series, int64_
 #define PASS_TO(name) PyObject_Vectorcall(FIELD(name), args, count, keywords)
 
 static WRAPPER(collective) {
-    OWNED *book = PyObject_GetAttr(FIELD(PROCESS), names.book);
+    OWNED *book = GET(FIELD(PROCESS), book);
     OWNED *held_core = core_of(book);
     Core *core = (Core *)held_core;
     int64_t serial = 0;
@@ -849,10 +885,10 @@ static WRAPPER(shown_wait) {
 }
 
 static WRAPPER(wait_for_work) {
-    OWNED *book = PyObject_GetAttr(FIELD(PROCESS), names.book);
+    OWNED *book = GET(FIELD(PROCESS), book);
     OWNED *held_core = core_of(book);
     Core *core = (Core *)held_core;
-    OWNED *handles = core && count ? PyObject_GetAttr(book, names.handles) : NULL;
+    OWNED *handles = core && count ? GET(book, handles) : NULL;
     OWNED *id = handles ? PyLong_FromVoidPtr(args[0]) : NULL;
     OWNED *call = id ? Py_XNewRef(PyDict_GetItemWithError(handles, id)) : NULL;
     if (PyErr_Occurred()) return NULL;
@@ -905,6 +941,9 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__compiled(void) {
 #define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
     NAMES(INTERN)
+#define NAME_ATTRIBUTE(field) \
+    if (!(attributes.field.name = PyUnicode_InternFromString(#field))) return NULL;
+    ATTRIBUTES(NAME_ATTRIBUTE)
     OWNED *module = PyModule_Create(&definition);
     if (!module || PyModule_AddType(module, &CoreType) < 0) return NULL;
     return Py_NewRef(module);

@@ -299,7 +299,7 @@ def test_no_tensor_frame_or_reference_is_kept():
 
     def counts():
         assert not any(step()() for _ in range(200))
-        rank.book.patterns.sites.clear()
+        rank.book.patterns.of_step.clear()
         kept = (dtype, rank.core, rank.book, rank.book.sites, *rank.book.groups.all(), None)
         return sys.getallocatedblocks(), sum(map(sys.getrefcount, kept))
 

@@ -1,7 +1,6 @@
 """Writes a rank's calls into its ring. `enter` runs for every collective of the job.
 
-The core in C has twins of `enter`, `enter_wait` and `catch_up`, which read the attributes of `Book`
-and `Series` by name.
+The core in C has twins of `enter`, `enter_wait` and `catch_up`.
 """
 
 import weakref
@@ -25,6 +24,9 @@ _MAX_REPEATS = 1 << 15  # of one entry's site in a step's pattern, which is cut 
 
 
 class Book:
+    # The core in C reads these.
+    __slots__ = ("__dict__", "core", "forget", "groups", "handles", "patterns", "sites", "timeline")
+
     def __init__(self) -> None:
         recorder = active()
         self.core, self.timeline = recorder.core, recorder.timeline
@@ -33,6 +35,7 @@ class Book:
         # The calls that may yet be waited for, by their handle's id, with series and serial. Each
         # goes when its handle is freed, since another handle may get the id.
         self.handles: dict[int, tuple[Series, int, weakref.ref[Any]]] = {}
+        self.forget = self.handles.pop
         if compiled.extension:
             self.catch_up = MethodType(compiled.extension.catch_up, self)  # type: ignore[method-assign]
         recorder.steps.before_step.append(self._end_step)
@@ -64,7 +67,7 @@ class Book:
                 self.catch_up(series)
             series.position = issued
         series.position += 1
-        self.patterns.sites.append(site)
+        self.patterns.of_step.append(site)
         if len(shape) > MAX_DIMENSIONS:
             shape = (shape.numel(),)
         serial = self.core.issue(site, series.position, shape, values, received)
@@ -86,7 +89,7 @@ class Book:
         if sequence and (issued := sequence() - series.offset) > series.position:
             first, calls, series.position = series.position + 1, issued - series.position, issued
             site = self.issuer_of(series)
-            self.patterns.sites += [site] * min(calls, _MAX_REPEATS)
+            self.patterns.of_step += [site] * min(calls, _MAX_REPEATS)
             if self.core.issue(site, first, (), -1, -1, calls, state) % SLOTS == 0:
                 self.patterns.limit()
 
@@ -131,6 +134,8 @@ def _emit(payload: Payload) -> None:
 
 
 class _Process:
+    __slots__ = ("__dict__", "book")  # for the core in C
+
     def __init__(self) -> None:
         self.book: Book | None = None  # from its first group on
 

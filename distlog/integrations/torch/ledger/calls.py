@@ -138,7 +138,7 @@ def _recording(enter: Enter) -> Wrapper:
                 return None
             book.core.mark(serial, ISSUED)
             try:
-                held = weakref.ref(work, MethodType(book.handles.pop, id(work)))
+                held = weakref.ref(work, MethodType(book.forget, id(work)))
                 book.handles[id(work)] = series, serial, held
             except TypeError as error:  # a backend in Python may return what is no handle
                 pass_on(error)

@@ -26,6 +26,9 @@ _SHOWN_POSITIONS = 300  # the snapshot has limited room
 class Series:
     """The rank's side of a `Group`. It holds no process group, which must be free to end."""
 
+    # The core in C reads these.
+    __slots__ = ("__dict__", "enqueues", "event", "issuer", "offset", "position", "sequence")
+
     def __init__(self, event: Group, ranks: list[int]) -> None:
         self.event, self.ranks = event, ranks
         self.position = 0
@@ -62,6 +65,8 @@ class Series:
 
 
 class Groups:
+    __slots__ = ("__dict__", "by_id")  # for the core in C
+
     def __init__(self, emit: Callable[[Group], None]) -> None:
         # By the process group's id: its only series, or those for host and for device tensors.
         self.by_id: dict[int, list[Series]] = {}

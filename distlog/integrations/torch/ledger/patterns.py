@@ -15,8 +15,10 @@ _MAX_PATTERNS, _MAX_CALLS, _MAX_BATCH = 500, 20_000, 1000
 
 
 class PatternLog:
+    __slots__ = ("__dict__", "of_step")  # for the core in C
+
     def __init__(self, core: Core, emit: Callable[[Patterns], None]) -> None:
-        self.sites: list[int] = []  # of this step's calls
+        self.of_step: list[int] = []  # the sites of this step's calls
         self._core, self._emit = core, emit
         self._previous: list[int] | None = None
         self._numbers: dict[tuple[tuple[int, int], ...], int] = {}
@@ -27,11 +29,11 @@ class PatternLog:
 
     def limit(self) -> None:
         """Cuts the pattern short, since it would grow for ever in a job with no steps."""
-        if len(self.sites) > _MAX_CALLS:
-            self.sites, self._is_cut = [], True
+        if len(self.of_step) > _MAX_CALLS:
+            self.of_step, self._is_cut = [], True
 
     def end_step(self, step: int | None) -> None:
-        sites, self.sites = self.sites, []
+        sites, self.of_step = self.of_step, []
         if step is not None and (sites != self._previous or self._is_cut):
             if not self._changes:
                 self._due_at = self._core.serial + ring.SLOTS // 4

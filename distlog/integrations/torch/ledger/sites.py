@@ -44,6 +44,8 @@ def call_path(frame: FrameType | None) -> Hashable:
 
 
 class Sites:
+    __slots__ = ("__dict__", "known", "last_pass", "read_pass")  # for the core in C
+
     def __init__(self, emit: Callable[[CallSite], None], core: Core) -> None:
         self.known: dict[tuple[object, ...], int] = {}  # the core in C builds the same keys
         self._emit, self._core = emit, core
