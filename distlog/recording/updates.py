@@ -65,8 +65,9 @@ class Updates:
         """Says whether a backward pass that starts now begins a step."""
         if self._steps.is_over or self._backwards >= _MOST_PASSES:
             return True
-        is_counting_passes = self._is_silent or not optimizers
-        return is_counting_passes and self._backwards > 0 and not self.model
+        if self.model or not self._backwards:
+            return False
+        return self._is_silent or not optimizers  # then each pass is a step
 
     def backward(self, begins_step: bool) -> None:
         if begins_step:

@@ -148,15 +148,15 @@ class _Losses:
 
     def settle(self) -> None:
         """Records the sums, since their passes have had their update or will get none."""
-        sums, passes, updates = self._sums, self._since_update, active().updates
+        sums, passes, recorder = self._sums, self._since_update, active()
         self._sums, self._since_update = {}, 0
         if passes > self._most_applied:
-            if updates.passes_at_update == updates.passes:
+            if recorder.updates.passes_at_update == recorder.updates.passes:
                 self._most_applied = passes
             elif self._most_applied:
                 return  # they were no step, but such as an evaluation that attacks the inputs
         for summed in sums.values():
-            summed.close(active().steps.number or 0)
+            summed.close(recorder.core.step or 0)
 
     def _number_of(self, kind: _Kind, changed: set[int]) -> int:
         """The loss that reaches about these weights, or else the number for a new one."""

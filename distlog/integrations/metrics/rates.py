@@ -1,6 +1,7 @@
 """Records the learning rates of each optimizer when they change."""
 
 import functools
+import operator
 from typing import Any
 
 from distlog.events.metrics import RATE
@@ -10,6 +11,7 @@ from distlog.recording.integration import Integration
 from distlog.recording.recorder import active
 
 _MAX_OPTIMIZERS, _MAX_GROUPS = 16, 8
+_rate_of = operator.methodcaller("get", "lr")
 # By the id of its first weight, so that an optimizer that is made anew goes on with its series.
 _numbers: dict[int, int] = {}
 
@@ -21,7 +23,7 @@ def _attach(module: Any) -> None:
 
 def _see(optimizer: Any, known: optimizers.Known) -> None:
     """Runs in every step."""
-    rates = [group.get("lr") for group in optimizer.param_groups[:_MAX_GROUPS]]
+    rates = list(map(_rate_of, optimizer.param_groups[:_MAX_GROUPS]))
     if not rates or (type(rates[0]) is float and known.has_plain_rates and rates == known.rates):
         return
     # A tensor changes in place, and comparing one would sync its device.

@@ -35,14 +35,12 @@ class _Turn:
 
 
 _turns: dict[int, _Turn] = {}  # by the id of the first weight
-_under_way: dict[int, Measurement] = {}  # likewise
 _lists = 0
 
 
 def _attach(module: Any) -> None:
     optimizers.before_step.append(_before_update)
-    optimizers.after_step.append(_after_update)
-    active().on_fork.extend([_turns.clear, _under_way.clear])
+    active().on_fork.append(_turns.clear)
 
 
 def _before_update(optimizer: Any, known: optimizers.Known) -> None:
@@ -61,7 +59,7 @@ def _before_update(optimizer: Any, known: optimizers.Known) -> None:
 
 @guarded
 def _begin(optimizer: Any, known: optimizers.Known, turn: _Turn) -> None:
-    _under_way.pop(known.first_weight, None)  # that update raised an error
+    known.after_this_step = None  # that update raised an error
     if module_calls.is_tracing():
         return
     with leaves.unseen():
@@ -75,14 +73,7 @@ def _begin(optimizer: Any, known: optimizers.Known, turn: _Turn) -> None:
             return  # the checksums of the first steps take all the kernels that there is room for
         if listed := _announce(optimizer, turn, held):
             trained = [one.weight for one in held]
-            _under_way[known.first_weight] = Measurement(optimizer, listed, trained)
-
-
-def _after_update(optimizer: Any, known: optimizers.Known) -> None:
-    """Runs in every step."""
-    if _under_way and (measurement := _under_way.pop(known.first_weight, None)):
-        with leaves.unseen():
-            measurement.finish(optimizer)
+            known.after_this_step = leaves.unseen()(Measurement(optimizer, listed, trained).finish)
 
 
 def _trained_weights(optimizer: Any) -> list[_Held]:

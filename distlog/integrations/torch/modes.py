@@ -18,12 +18,11 @@ _events: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDiction
 
 
 def _attach(module: Any) -> None:
-    optimizers.before_step.append(_before_update)
+    optimizers.before_compared_step.append(_before_update)
     active().on_fork.append(_events.clear)
 
 
 def _before_update(optimizer: Any, known: optimizers.Known) -> None:
-    """Runs in every step."""
     if not is_compared(known.steps):
         return
     events = _events.setdefault(optimizer, {})

@@ -14,6 +14,7 @@ from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, between_graphs, wrap
 from distlog.recording.recorder import active
+from distlog.recording.schedule import is_compared
 from distlog.recording.torch_versions import never_compile
 from distlog.store.progress import OPTIMIZER
 
@@ -31,6 +32,7 @@ class Known:
         self.rates: list[Any] = []
         self.has_plain_rates = False
         self.observers = list(before_step)  # those that are not yet done with it
+        self.after_this_step: Callable[[Any], None] | None = None  # is given the optimizer
 
 
 class _Stepped:
@@ -41,7 +43,8 @@ class _Stepped:
 # These observe the optimizers that are no wrappers. One in `before_step` returns True once it is
 # done with an optimizer, and is then no longer told of its steps.
 before_step: list[Callable[[Any, Known], bool | None]] = []
-after_step: list[Callable[[Any, Known], None]] = []
+# These are told only in a compared step, by the job's count or by the optimizer's own.
+before_compared_step: list[Callable[[Any, Known], None]] = []
 stepped = _Stepped()
 updating: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those whose updates end steps
 new: "list[weakref.ref[Any]]" = []  # those that were made since the last backward pass
@@ -169,6 +172,9 @@ def _before_step(optimizer: Any) -> None:
         for observe in known.observers:
             if observe(optimizer, known):
                 known.observers = [other for other in known.observers if other is not observe]
+        if steps.compared or is_compared(known.steps):
+            for observe in before_compared_step:
+                observe(optimizer, known)
         known.steps += 1
 
 
@@ -180,8 +186,9 @@ def _after_step(optimizer: Any) -> None:
         recorder.updates.leave_optimizer()
     else:
         recorder.updates.after_update(known.first_weight)
-        for observe in after_step:
-            observe(optimizer, known)
+        if finish := known.after_this_step:
+            known.after_this_step = None
+            finish(optimizer)
 
 
 def _wrap_zero_grad(original: Any) -> Any:

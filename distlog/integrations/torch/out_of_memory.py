@@ -17,7 +17,7 @@ _readings: collections.deque[Reading] = collections.deque(maxlen=_MOST_READINGS)
 
 
 def _attach(module: Any) -> None:
-    optimizers.before_step.append(_read)
+    optimizers.before_compared_step.append(_read)
     active().on_failure.append(_record)
 
 

@@ -196,7 +196,7 @@ def _after_call(output: Any, check: finiteness.CheckedCall | None = None) -> Non
     steps = recorder.steps
     if steps.pipeline is None:
         recorder.timeline.compute(False)
-    if output is not module_calls.FAILED and steps.phase == FORWARD:
+    if output is not module_calls.FAILED and recorder.core.phase == FORWARD:
         steps.enter(BACKWARD)
     if check and output is not module_calls.FAILED:
         check.finish(output)

@@ -354,6 +354,13 @@ static PyObject *core_leave(Core *core, PyObject *argument) {
     return none_if(read_int(argument, &outer) && switch_to(core, outer));
 }
 
+static PyObject *core_move(Core *core, PyObject *const *args, Py_ssize_t count) {
+    double seconds;
+    if (!has_count(count, 3, 3) || !read_float(args[0], &seconds)) return NULL;
+    return none_if(charge(core, &attributes.parts, args[1], -seconds) &&
+                   charge(core, &attributes.parts, args[2], seconds));
+}
+
 static bool are_floats(PyObject *list) {
     if (!list) return false;
     bool are_all = PyList_CheckExact(list);
@@ -494,6 +501,7 @@ static PyMethodDef core_methods[] = {
     {"enter", FUNCTION(core_enter), METH_O},
     {"enter_wait", FUNCTION(core_enter_wait), METH_FASTCALL},
     {"leave", FUNCTION(core_leave), METH_O},
+    {"move", FUNCTION(core_move), METH_FASTCALL},
     {"issue", FUNCTION(core_issue), METH_FASTCALL},
     {"mark", FUNCTION(core_mark), METH_FASTCALL},
     {"enter_native_code", FUNCTION(core_enter_native_code), METH_FASTCALL},

@@ -97,6 +97,7 @@ def any_action(draw):
             ("enter", part),
             ("enter_wait", draw.randrange(3), draw.random() < 0.5),
             ("enter_compile", False),
+            ("move", 0.5, part, COMPUTE),
             ("leave", draw.choice([None, OTHER, COMPUTE, part])),
             ("issue", *call[: draw.randint(2, 7)]),
             ("issue", *call),
