@@ -16,10 +16,11 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from distlog.integrations.process.stacks import owner_of
 from distlog.integrations.torch.ledger import book as books
 from distlog.integrations.torch.ledger import creations, functional, operations, sites
 from distlog.integrations.torch.ledger.book import Book
-from distlog.integrations.torch.ledger.groups import Series
+from distlog.integrations.torch.ledger.groups import Series, sequence_number
 from distlog.integrations.torch.ledger.operations import Operation
 from distlog.integrations.torch.ledger.patterns import PatternLog
 from distlog.integrations.torch.ledger.sites import Sites
@@ -90,7 +91,8 @@ def _put_c_in_front(c10d: Any) -> None:
         if target is not twin and inspect.isbuiltin(getattr(target, "__func__", target)):
             setattr(cls, name, in_c(twin.__wrapped__, twin, operation))
     # A wrapper in C has no frame that would keep Dynamo out of what it calls.
-    for callee in (Book.enter_wait, Book.issuer_of, Sites.number, PatternLog.limit, _survive):
+    of_book = Book.enter_wait, Book.issuer_of, Sites.number, PatternLog.limit, sequence_number
+    for callee in (*of_book, type(owner_of).__missing__, _survive):
         never_compile(callee)
 
 

@@ -4,6 +4,7 @@ import collections
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -170,18 +171,14 @@ def _backends(group: Any) -> dict[str, Callable[[], int]]:
     held = weakref.ref(group)
     devices = sorted(group._device_types, key=lambda device: device.type != "cpu")
     names = {group._get_backend(device).name().lower(): device for device in devices}
-
-    def of_group() -> int:
-        alive = held()
-        return alive._get_sequence_number_for_group() if alive else 0
-
-    def of_backend(device: Any) -> Callable[[], int]:
-        def read() -> int:
-            alive = held()
-            return alive._get_backend(device)._get_sequence_number_for_group() if alive else 0
-
-        return read
-
     if len(names) > 1:
-        return {name: of_backend(device) for name, device in names.items()}
-    return {next(iter(names), None) or str(group.name()).lower(): of_group}
+        return {name: partial(sequence_number, held, device) for name, device in names.items()}
+    return {next(iter(names), None) or str(group.name()).lower(): partial(sequence_number, held)}
+
+
+def sequence_number(held: weakref.ref[Any], device: Any = None) -> int:
+    """Asks the group, or else its backend for this device."""
+    if not (group := held()):
+        return 0
+    owner = group if device is None else group._get_backend(device)
+    return owner._get_sequence_number_for_group()

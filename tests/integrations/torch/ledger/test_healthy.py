@@ -15,6 +15,7 @@ from ddp_job import DDP, Net, batches, once, samples, train
 from launching import alarms, cli, cli_json
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
+import distlog
 from distlog.testing import run_ranks
 
 
@@ -203,3 +204,23 @@ def test_compiled_code_gets_no_graph_break_and_its_calls_are_counted():
 
     calls = cli_json("collectives", run_ranks(job, 2).path)["groups"][0]["calls"]
     assert [(call["position"], call["op"]) for call in calls] == [(1, "all_reduce"), (2, "barrier")]
+
+
+@pytest.mark.slow
+@pytest.mark.every_torch
+def test_dynamo_sees_the_same_frames_around_a_groups_own_method_and_a_wait():
+    def job():
+        @torch.compile(backend="eager")
+        def step(x):
+            work = dist.group.WORLD.allreduce([x + 1])
+            x = x * 2
+            work.wait()
+            return x - 1
+
+        assert [step(torch.ones(2)).tolist() for _ in range(2)] == [[1, 1]] * 2
+        counters = torch._dynamo.utils.counters
+        distlog.event("dynamo", **counters["frames"], breaks=counters["graph_break"].total())
+
+    recorded, plain = run_ranks(job, 1), run_ranks(job, 1, disable="torch.ledger")
+    assert recorded.events("dynamo")[0].data == plain.events("dynamo")[0].data
+    assert len(cli_json("collectives", recorded.path)["groups"][0]["calls"]) == 2
