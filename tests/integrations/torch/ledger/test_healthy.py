@@ -208,11 +208,11 @@ def test_compiled_code_gets_no_graph_break_and_its_calls_are_counted():
 
 @pytest.mark.slow
 @pytest.mark.every_torch
-def test_dynamo_sees_the_same_frames_around_a_groups_own_method_and_a_wait():
+def test_dynamo_sees_the_same_frames_around_a_collective_and_its_wait():
     def job():
         @torch.compile(backend="eager")
         def step(x):
-            work = dist.group.WORLD.allreduce([x + 1])
+            work = dist.all_reduce(x + 1, async_op=True)
             x = x * 2
             work.wait()
             return x - 1
