@@ -25,7 +25,12 @@ def microseconds(log):
     return measure
 
 
-PLAIN_HANDLE = logging.Logger.handle
+def hooked_methods():
+    names = {logging.Logger: "handle", logging.Handler: "format", logging.LogRecord: "getMessage"}
+    return [(owner, name, vars(owner)[name]) for owner, name in names.items()]
+
+
+WITHOUT_DISTLOG = hooked_methods()
 
 
 def empty(kind, /, **fields):
@@ -47,12 +52,10 @@ def careful_floor(kind, /, **fields):
     os.write(FLOOR_FD, line + b"\n")
 
 
-def logging_line(logger, recorded):
+def logging_line(logger, methods):
     def measure():
-        # distlog's hook is the class's `handle`, which an instance can shadow.
-        vars(logger).pop("handle", None)
-        if not recorded:
-            logger.handle = PLAIN_HANDLE.__get__(logger)
+        for owner, name, method in methods:
+            setattr(owner, name, method)
         start = time.perf_counter()
         for i in range(CALLS):
             logger.info("step %d has loss %.3f", i, 0.25)
@@ -111,7 +114,11 @@ report("loguru / event", us["loguru"] / ours, at_least=12, detail=f"{us['loguru'
 
 silent = logger_with("silent", logging.NullHandler())
 to_file = logger_with("to_file", logging.FileHandler("logging.log"))
-lines = {"bare": (silent, False), "distlog": (silent, True), "file": (to_file, False)}
+lines = {
+    "bare": (silent, WITHOUT_DISTLOG),
+    "distlog": (silent, hooked_methods()),
+    "file": (to_file, WITHOUT_DISTLOG),
+}
 us = interleaved({name: logging_line(*how) for name, how in lines.items()}, ROUNDS)
 ours, theirs = us["distlog"] - us["bare"], us["file"] - us["bare"]
 report("logging line: added / FileHandler's", ours / theirs, at_most=1, detail=f"{ours:.1f} us")

@@ -14,7 +14,7 @@ Span = tuple[int, int]
 
 _AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _MAX_OUTLINES, _MAX_OUTLINE_BYTES = 2048, 1000  # together, at most 2 MB of a process's memory
-_clean_outlines: set[bytes] = set()
+clean_outlines: set[bytes] = set()
 _LONG_WORD = b"w" * 20  # each token with a well-known prefix holds a word at least this long
 _AS_WORDS = bytes.maketrans((string.ascii_letters + string.digits + "_-").encode(), b"w" * 64)
 _PREFIXED = re.compile(
@@ -79,13 +79,13 @@ def may_hold(line: bytes) -> bool:
         return _look_at(line)
     # Most lines differ from an earlier one only in their digits, and one look does for all.
     outline = line.translate(_AS_ZEROS)
-    if outline in _clean_outlines:
+    if outline in clean_outlines:
         return False
     if _look_at(line):
         return True
-    if len(_clean_outlines) >= _MAX_OUTLINES:
-        _clean_outlines.clear()
-    _clean_outlines.add(outline)
+    if len(clean_outlines) >= _MAX_OUTLINES:
+        clean_outlines.clear()
+    clean_outlines.add(outline)
     return False
 
 

@@ -125,6 +125,8 @@ def without(text: str, spans: Iterable[secret_shapes.Span]) -> str:
 
 
 class Secrets:
+    __slots__ = ("_encoded", "_from_start", "_later")
+
     def __init__(self, values: Sequence[str] = ()) -> None:
         self._from_start = values
         self._catch_up()
@@ -141,7 +143,7 @@ class Secrets:
         self._later = later  # last, since another thread may be recording
 
     def may_be_in(self, line: bytes) -> bool:
-        """Tells quickly whether an encoded event has to be redacted."""
+        """Tells quickly whether an encoded event has to be redacted. It has a twin in C."""
         if self._later is not _later:
             self._catch_up()
         for secret in self._encoded:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from distlog.events.codec import MAX_NUMBER, SCALARS, Flattener
+from distlog.events.codec import MAX_NUMBER, Flattener
 from distlog.events.job import BUILT_IN_PREFIXES, Span
 from distlog.recording import recorder
 from distlog.recording.guard import guarded, survive
@@ -18,7 +18,6 @@ from distlog.store.progress import RUNNING
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MAX_CALL_CHARACTERS = 16_000
-_ALWAYS_PLAIN = SCALARS - {float}
 
 
 @functools.lru_cache(1024)
@@ -40,12 +39,8 @@ def event(kind: str, /, **fields: Any) -> None:
     if current is None or ("torch._dynamo" in sys.modules and is_off()):
         return
     try:
-        plain = True
-        for value in fields.values():
-            if type(value) not in _ALWAYS_PLAIN and (type(value) is not float or value - value):
-                plain = False  # `value - value` is NaN unless it is finite
         spool = current.spool or current.open()
-        spool.write(_stored_kind(kind), fields, current.core.step, plain)
+        current.write_line(spool, _stored_kind(kind), fields, current.core.step)
     except Exception as error:
         survive(error, "distlog.event")
 

@@ -19,6 +19,7 @@ from distlog.interruptions import ignoring, pass_on
 from distlog.keeping import never_free
 from distlog.recording import place as places
 from distlog.recording import threads
+from distlog.recording.hot import lines
 from distlog.recording.hot.compiled import new_core
 from distlog.recording.metrics import Metrics
 from distlog.recording.notices import say, say_once
@@ -73,6 +74,7 @@ class Recorder:
         self.progress: progress.ProgressFile | None = None
         self.snapshot: Snapshot | None = None
         self.core = new_core(threads.training().ident, process_age())
+        self.write_line = lines.new_writer()
         self.metrics = Metrics(self.core, self.observe)
         self.timeline = Timeline(self.core, self._observe_time)
         self.steps = StepCounter(self.core, self.timeline, self.settings.watch_every)

@@ -22,8 +22,10 @@ _FREE_AT_HOME = "free-at-home"
 def free_bytes(run: Path) -> int:
     """Returns what is free for a run. A staged run has to fit on the disk it is copied to, too."""
     free = shutil.disk_usage(run).free
-    with ignoring(OSError, ValueError):
-        return min(free, int(read_bounded(run / _FREE_AT_HOME, 32)))
+    note = os.path.join(run, _FREE_AT_HOME)
+    if os.access(note, os.F_OK):  # most runs have none, and an error would cost more than the rest
+        with ignoring(OSError, ValueError):
+            return min(free, int(read_bounded(note, 32)))
     return free
 
 

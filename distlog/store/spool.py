@@ -1,6 +1,7 @@
 """Appends a writer's events to its segments, one `os.write` each.
 
 Nothing here blocks on a lock, so a signal handler or `__del__` may write in the middle of a write.
+The usual way through `write` has a twin in C, which `recording/hot/lines.py` calls.
 """
 
 import errno
@@ -61,6 +62,8 @@ class _Lane:
 
 
 class Spool:
+    __slots__ = ("__dict__", "_bulk", "_last_seq", "secrets")  # the C reads these
+
     def __init__(
         self,
         folder: Path,
@@ -195,13 +198,19 @@ class Spool:
             lane.room -= size
             lane.position += size
             if size < len(text):
-                lane.torn = True
-                lane.grant(0)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                self._note_torn(lane, seq)
         except OSError as error:
             pass_on(error)
-            self.dropped += 1
-            self._on_drop(error, seq)
+            self._drop(error, seq)
+
+    def _note_torn(self, lane: _Lane, seq: int) -> None:
+        lane.torn = True
+        lane.grant(0)
+        self._drop(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), seq)
+
+    def _drop(self, error: OSError, seq: int) -> None:
+        self.dropped += 1
+        self._on_drop(error, seq)
 
     def _fill_gap(self, lane: _Lane, text: bytes, stand_in: Line) -> None:
         """A signal handler raised during a write. An unused number would look like a loss."""

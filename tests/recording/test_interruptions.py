@@ -135,7 +135,7 @@ def test_no_line_of_ours_swallows_it(kind):
             lambda: log.warning("%d of %s", 1, "two"),
             lambda: log.warning("%d of %s", log, log),
             lambda: logger.info("{} of {}", 1, log),
-            lambda: model(torch.rand(2)).backward() if model.zero_grad() is None else None,
+            lambda: model(torch.ones(2)).backward() if model.zero_grad() is None else None,
         )
         with model.no_sync():
             assert all(interrupt_at_each_line(action, kind) > 20 for action in actions)

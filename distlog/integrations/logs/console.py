@@ -122,7 +122,8 @@ class _Tap:
         for line in lines:
             shown = line if TRACEBACK in line else echo.last_redraw(line).rstrip("\r")
             if shown.strip():
-                recorder.observe(Log(level="INFO", message=shown, source=self._source))
+                log = Log(level="INFO", message=shown, source=self._source)
+                pending.record(recorder, log, _INFO, recorder.core.step)
 
     def _save_unfinished(self) -> None:
         """Keeps an unfinished line in the progress record, since it would die with the rank."""

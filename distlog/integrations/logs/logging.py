@@ -9,7 +9,7 @@ for the script's handlers, and takes the text that they made, with whatever they
 
 import logging
 import sys
-import threading
+from threading import get_ident
 from typing import Any
 
 from distlog.events.job import Log
@@ -138,7 +138,11 @@ def _begin(logger: logging.Logger, record: logging.LogRecord) -> pending.Line | 
         recorder, level = active(), record.levelno
         if level < recorder.settings.level or (not logger.propagate and _is_muted(logger)):
             return None
-        if _is_passed_on(record, recorder.pid):
+        # A queue's listener hands on records that were recorded where they were logged.
+        process, thread = record.process, record.thread
+        if process != recorder.pid and process is not None:
+            return None
+        if (thread != get_ident() and thread is not None) or "message" in record.__dict__:
             return None
         last, may_mask, skips_filter = handlers.survey(logger, level)
         needs_showing = level < logging.INFO and pending.needs_showing(level)
@@ -146,7 +150,7 @@ def _begin(logger: logging.Logger, record: logging.LogRecord) -> pending.Line | 
             return None
         is_replay = origins.is_replay(sys._getframe(2))
         if skips_filter and not last and not is_replay:
-            _record(record, records.by_type(record.msg, inert.without_text(record.args)))
+            message = records.by_type(record.msg, inert.without_text(record.args))
         elif is_replay or may_mask or needs_showing or not records.is_inert(record):
             line = _LoggingLine(record, is_replay)
             line.last_handler = last
@@ -154,29 +158,17 @@ def _begin(logger: logging.Logger, record: logging.LogRecord) -> pending.Line | 
             line.came_as(line.original or "", is_warning=record.name == "py.warnings")
             return line
         else:
-            _record(record, records.message(record))
+            message = records.message(record)
+        log = records.describe(record, message, records.extra_names(record))
+        pending.record(recorder, log, level, recorder.core.step)
     except Exception as error:
         survive(error, "recording a logging record")
     return None
 
 
-def _is_passed_on(record: logging.LogRecord, pid: int) -> bool:
-    """A queue's listener hands on records that were recorded where they were logged."""
-    is_from_elsewhere = record.process not in (pid, None) or record.thread not in (
-        threading.get_ident(),
-        None,
-    )
-    return is_from_elsewhere or "message" in record.__dict__
-
-
 def _is_muted(logger: logging.Logger) -> bool:
     """torch and TorchRec feed Meta's Scuba through such loggers, with str() of whole models."""
     return logger.name in _DATA_CHANNELS or "-NullHandler" in logger.name
-
-
-def _record(record: logging.LogRecord, message: str) -> None:
-    log = records.describe(record, message, records.extra_names(record))
-    pending.record(log, record.levelno, active().core.step)
 
 
 INTEGRATION = Integration(

@@ -9,7 +9,7 @@ from distlog.events.job import TRACEBACK, Log
 from distlog.events.secrets import MIN_SCRUBBED_LENGTH
 from distlog.integrations.logs import masks
 from distlog.recording.guard import guarded
-from distlog.recording.recorder import active
+from distlog.recording.recorder import Recorder, active
 from distlog.settings import LEVELS
 
 _ERROR = LEVELS["ERROR"]
@@ -24,10 +24,9 @@ def needs_showing(level: int) -> bool:
     return level < LEVELS["INFO"] and not active().settings.level
 
 
-def record(log: Log, level: int, step: int | None) -> None:
-    recorder = active()
+def record(recorder: Recorder, log: Log, level: int, step: int | None) -> None:
     if (spool := recorder.spool) and level < _ERROR:
-        spool.write(Log.kind, log, step, True)  # as `observe` would, but sooner
+        recorder.write_line(spool, Log.kind, log, step)  # as `observe` would, but sooner
     else:
         recorder.observe(log, step)
 
@@ -86,7 +85,7 @@ class Line(abc.ABC):
         log = self.describe()
         self._mask(log)  # a replay's too, to learn what the job hides
         if not self._is_replay:
-            record(log, self._level, self._step)
+            record(active(), log, self._level, self._step)
 
     def _mask(self, log: Log) -> None:
         original = log.message

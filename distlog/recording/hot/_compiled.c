@@ -935,6 +935,8 @@ static PyObject *wrap(PyObject *module, PyObject *args) {
 
 /* ---- The module ---- */
 
+#include "_lines.c"
+
 static PyMethodDef functions[] = {
     {"call_path", FUNCTION(call_path), METH_FASTCALL},
     {"catch_up", FUNCTION(book_catch_up), METH_FASTCALL},
@@ -954,5 +956,5 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     ATTRIBUTES(NAME_ATTRIBUTE)
     OWNED *module = PyModule_Create(&definition);
     if (!module || PyModule_AddType(module, &CoreType) < 0) return NULL;
-    return Py_NewRef(module);
+    return add_line_functions(module) ? Py_NewRef(module) : NULL;
 }

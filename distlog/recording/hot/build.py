@@ -18,7 +18,8 @@ _FLAGS = ("-shared", "-fPIC", "-std=gnu11", "-O2", "-fwrapv", "-Wall")
 
 def file_name() -> str:
     """The name holds a checksum of the source, so a build of another version is never loaded."""
-    return f"_compiled_{zlib.crc32(SOURCE.read_bytes()):08x}{EXTENSION_SUFFIXES[0]}"
+    source = b"".join(path.read_bytes() for path in sorted(SOURCE.parent.glob("*.c")))
+    return f"_compiled_{zlib.crc32(source):08x}{EXTENSION_SUFFIXES[0]}"
 
 
 def build(folder: Path) -> Path:
