@@ -39,6 +39,6 @@ class MissingGradients(Payload, kw_only=True):
     """
 
     kind: ClassVar[str] = "torch.missing_gradients"
-    first: str  # parameter of those that FSDP reduces in one call
+    first_parameter: str  # of those that FSDP reduces in one call
     ranks: str  # that reduce together
     names: list[str]

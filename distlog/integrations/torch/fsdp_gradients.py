@@ -53,7 +53,7 @@ def _before_reduction(parameters: Any, *args: Any, **kwargs: Any) -> None:
         reduced.missing, _events = missing, _events + 1
         ranks = encode_ranks(holdings.mesh_ranks(group.mesh_info.mesh))
         first = str(group.fsdp_params[0]._param_fqn)
-        active().observe(MissingGradients(first=first, ranks=ranks, names=missing))
+        active().observe(MissingGradients(first_parameter=first, ranks=ranks, names=missing))
 
 
 _MODULES = tuple(name.replace("_fsdp_state", "_fsdp_param_group") for name in FSDP2_STATE)

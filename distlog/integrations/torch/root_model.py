@@ -11,6 +11,7 @@ from distlog.events.job import Model
 from distlog.integrations.torch import (
     batches,
     finiteness,
+    holdings,
     module_calls,
     optimizers,
     readback,
@@ -54,7 +55,7 @@ def adopt(root: Any, model: Any, wrapper: str) -> None:
     """`root` is what the script calls, and `model` is the user's module in it."""
     if root not in _roots:
         _roots[root] = weakref.ref(model)
-        uncompiled = model._orig_mod if type(model).__name__ == "OptimizedModule" else model
+        uncompiled = holdings.uncompiled(model)
         active().emit(Model(name=type(uncompiled).__name__, wrapper=wrapper))
         if not INTEGRATION.is_disabled:
             module_calls.observe(root, _before_call, first=True)  # the others need its step

@@ -27,7 +27,7 @@ def _first_in(record: Record, attempt: int) -> Finding | None:
     by_group: dict[tuple[str, str], _Changes] = collections.defaultdict(dict)
     for event in record.typed(MissingGradients, attempt):
         for rank in event.ranks:
-            changes = by_group[event.data.first, event.data.ranks].setdefault(rank, [])
+            changes = by_group[event.data.first_parameter, event.data.ranks].setdefault(rank, [])
             changes.append((event.step or 0, event.data.names))
     found = (_compare(record, attempt, ranks, changes) for (_, ranks), changes in by_group.items())
     return min(filter(None, found), key=lambda finding: finding.step or 0, default=None)
