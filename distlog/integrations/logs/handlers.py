@@ -14,7 +14,7 @@ _PLAIN_FORMATTERS = (type(None), logging.Formatter)
 _LISTENER = "a queue's listener"
 _MAX_QUEUED = 100_000  # a full queue drops records, whose lines nothing would ever take
 _listeners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by queue's id
-_queued: OrderedDict[object, pending.Line] = OrderedDict()
+_queued: OrderedDict[object, pending.PendingLine] = OrderedDict()
 
 
 def survey(logger: logging.Logger, level: int) -> tuple[logging.Handler | None, bool, bool]:
@@ -55,7 +55,7 @@ def _listener_masks(handler: Any) -> bool:
     return bool(listener) and any(map(_may_mask, listener.handlers))
 
 
-def hand_to_listener(handler: Any, record: logging.LogRecord, line: pending.Line) -> bool:
+def hand_to_listener(handler: Any, record: logging.LogRecord, line: pending.PendingLine) -> bool:
     """Has the line wait for the handlers behind a queue, if these decide what is shown of it."""
     is_up_to_them = pending.needs_showing(record.levelno) or _listener_masks(handler)
     if not is_up_to_them or not _listener_of(handler) or _key(record) in _queued:
@@ -96,7 +96,7 @@ def _wrap_handle(original: Any) -> Any:
 
 
 @guarded
-def _take(listener: Any, record: Any, *rest: Any) -> pending.Line | None:
+def _take(listener: Any, record: Any, *rest: Any) -> pending.PendingLine | None:
     line = _queued.pop(_key(record), None) if isinstance(record, logging.LogRecord) else None
     if line:
         line.begin()

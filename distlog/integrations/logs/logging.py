@@ -23,7 +23,7 @@ _DATA_CHANNELS = ("torch.__trace",)  # structured compiler traces, with empty me
 _FILTERS_MAY_REPLACE = sys.version_info >= (3, 12)
 
 
-class _LoggingLine(pending.Line):
+class _LoggingLine(pending.PendingLine):
     def __init__(self, record: logging.LogRecord, is_replay: bool) -> None:
         self.is_inert = records.is_inert(record)
         message = records.message(record) if self.is_inert else None
@@ -121,7 +121,9 @@ def _wrap_format(original: Any) -> Any:
 
 
 @guarded
-def _saw_output(line: pending.Line, output: object, handler: Any, record: Any, *rest: Any) -> None:
+def _saw_output(
+    line: pending.PendingLine, output: object, handler: Any, record: Any, *rest: Any
+) -> None:
     if not isinstance(output, str) or not isinstance(record, logging.LogRecord):
         return
     # A handler may also be writing out older records. A copy, or loguru's, is this line's.
@@ -132,7 +134,7 @@ def _saw_output(line: pending.Line, output: object, handler: Any, record: Any, *
             line.release(pending.CALL)  # before it writes, which may hang or abort the process
 
 
-def _begin(logger: logging.Logger, record: logging.LogRecord) -> pending.Line | None:
+def _begin(logger: logging.Logger, record: logging.LogRecord) -> pending.PendingLine | None:
     """Records the line now if it can, which is before a handler has had the chance to hang."""
     try:
         recorder, level = active(), record.levelno

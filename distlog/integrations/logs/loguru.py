@@ -132,7 +132,7 @@ def _add_handler(result: object, logger: Any, *args: Any, **kwargs: Any) -> None
         core.min_level = min(core.min_level, handler.levelno)
 
 
-class _LoguruLine(pending.Line):
+class _LoguruLine(pending.PendingLine):
     def __init__(self, record: dict[str, Any], is_replay: bool) -> None:
         super().__init__(record["level"].no, record["message"], is_replay)
         self.record, self.template = record, ""

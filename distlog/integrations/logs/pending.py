@@ -14,7 +14,7 @@ from distlog.settings import LEVELS
 
 _ERROR = LEVELS["ERROR"]
 CALL = "the call of the logger"
-by_thread: dict[int, list["Line"]] = {}  # the innermost call is last
+by_thread: dict[int, list["PendingLine"]] = {}  # the innermost call is last
 # What the job has masked lately. It may come up again where none of the job's masks sees it.
 _masked_words: collections.deque[str] = collections.deque(maxlen=256)
 
@@ -35,7 +35,7 @@ def masked_again(text: str) -> str:
     return masks.without_words(text, set(_masked_words)) if _masked_words else text
 
 
-class Line(abc.ABC):
+class PendingLine(abc.ABC):
     """Holds one call of a logger, and what the job's handlers have made of it so far."""
 
     def __init__(self, level: int, message: str | None, is_replay: bool = False) -> None:
@@ -47,7 +47,7 @@ class Line(abc.ABC):
         self.is_formatting = False
         self.holders = [CALL]  # it is stored once the last of these lets go
         self._hidden: set[str] = set()  # words that were masked
-        self._outer: Line | None = None  # the line that a handler passes on as this one
+        self._outer: PendingLine | None = None  # the line that a handler passes on as this one
         self._level, self._is_replay, self._step = level, is_replay, active().steps.number
         self._is_stored = False
 
@@ -144,7 +144,7 @@ def _message_as_shown(message: str, output: str) -> str | None:
     )
 
 
-def current() -> Line | None:
+def current() -> PendingLine | None:
     lines = by_thread.get(threading.get_ident())
     return lines[-1] if lines else None
 

@@ -34,7 +34,7 @@ def _wrap_show(original: Any) -> Any:
     return show
 
 
-class _WarningLine(pending.Line):
+class _WarningLine(pending.PendingLine):
     def __init__(self, warning: warnings.WarningMessage) -> None:
         super().__init__(
             LEVELS["WARNING"], f"{warning.category.__name__}: {_text(warning.message)}"
