@@ -52,6 +52,7 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
     allowed = [split for split in heavy if not split.forbidden_by]
     halves = [s for s in splits(sourced, plan, 0.5) if s.table.sharding_type not in ROW_WISE]
     uneven = list(filter(_is_uneven, plan.tables))
+    tried: dict[object, float | None] = {}  # several of these changes are often the same
     for cut, evened, is_reshaping in (
         ([], [], False),
         ([split for split in allowed if split.is_an_option], [], False),
@@ -60,7 +61,10 @@ def avoidable_skew(sourced: SourcedPlan) -> Skew | None:
         ([split for split in halves if not split.forbidden_by], uneven, True),
         (heavy, uneven, True),
     ):
-        possible = _possible(sourced, {split.table.key: split.pieces for split in cut}, evened)
+        pieces = {split.table.key: split.pieces for split in cut}
+        if (change := (frozenset(pieces.items()), bool(evened))) not in tried:
+            tried[change] = _possible(sourced, pieces, evened)
+        possible = tried[change]
         if not possible or now < possible * CLEARLY:
             continue
         spared = peak * (1 - possible / now) / (plan.measured_batch_size or 1)
@@ -126,7 +130,7 @@ def _pieces(table: Table, into: int) -> Iterator[_Piece]:
 
 
 def _add(load: _Piece, piece: _Piece) -> _Piece:
-    return _Piece(*(a + b for a, b in zip(load, piece, strict=True)))
+    return _Piece(load.work + piece.work, load.lookups + piece.lookups, load.size + piece.size)
 
 
 def _place(
