@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import sys
 import time
 import weakref
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from backends import on_backend
-from cores import BOTH_CORES
+from cores import BOTH_CORES, NEEDS_C
 from ddp_job import DDP, Net, batches, once, samples, train
 from launching import alarms, cli, cli_json
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -224,3 +225,18 @@ def test_dynamo_sees_the_same_frames_around_a_collective_and_its_wait():
     recorded, plain = run_ranks(job, 1), run_ranks(job, 1, disable="torch.ledger")
     assert recorded.events("dynamo")[0].data == plain.events("dynamo")[0].data
     assert len(cli_json("collectives", recorded.path)["groups"][0]["calls"]) == 2
+
+
+@NEEDS_C
+@pytest.mark.every_torch
+def test_a_usual_collective_and_its_wait_run_no_python_of_ours():
+    def job():
+        group, tensors, called = dist.group.WORLD, [torch.ones(2)], []
+        for _ in range(2):  # the first call's line is new
+            called.clear()
+            sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+            group.allreduce(tensors).wait()
+            sys.setprofile(None)
+        assert called == []
+
+    assert len(cli_json("collectives", run_ranks(job, 1).path)["groups"][0]["calls"]) == 2
