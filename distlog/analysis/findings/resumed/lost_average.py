@@ -31,7 +31,9 @@ def average(resume: Resume, saved: State) -> Finding | None:
 def doubt(resume: Resume, saved: State) -> str | None:
     """Says why the record cannot tell whether the right weights were restored."""
     trained = saved.weights | resume.after_save
-    if compare(trained, resume.now.weights, set(), BF16_ROUNDING).changes:
+    # The job that saved may have had several models, which numbers their names differently.
+    under_any_name = {figures for tensor in trained.values() for figures in tensor.figures}
+    if compare(trained, resume.now.weights, under_any_name, BF16_ROUNDING).changes:
         return (
             f"the checkpoint holds other weights than the job was training at step {saved.step},"
             " such as their moving average or an earlier copy"
