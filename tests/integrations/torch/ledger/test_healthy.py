@@ -220,7 +220,10 @@ def test_dynamo_sees_the_same_frames_around_a_collective_and_its_wait():
 
         assert [step(torch.ones(2)).tolist() for _ in range(2)] == [[1, 1]] * 2
         counters = torch._dynamo.utils.counters
-        distlog.event("dynamo", **counters["frames"], breaks=counters["graph_break"].total())
+        # Before torch 2.7 Dynamo also looks at what describes a new call site, and finds no graph.
+        frames = counters["frames"] if torch.__version__ >= "2.7" else {}
+        breaks = counters["graph_break"].total()
+        distlog.event("dynamo", **frames, **counters["stats"], breaks=breaks)
 
     recorded, plain = run_ranks(job, 1), run_ranks(job, 1, disable="torch.ledger")
     assert recorded.events("dynamo")[0].data == plain.events("dynamo")[0].data
