@@ -19,7 +19,7 @@ ANALYSIS_TESTS = Path(__file__).parent / "analysis"  # their times are made up
 GPU_TESTS = Path(__file__).parent / "gpu"
 ON_FAKE_GPUS = "FAKE_GPU_STATE" in os.environ  # as under `make gpu`
 collect_ignore = [] if ON_FAKE_GPUS else ["gpu"]
-collect_ignore.append("programs")  # `make programs` names this folder, which collects it
+collect_ignore += ["programs", "real_gpu"]  # their targets in the Makefile name these folders
 
 # These test logic on made-up records, and `make quick` runs them.
 LOGIC = ("analysis", "cli", "events", "export", "merge", "released", "store", "transport")
@@ -81,7 +81,7 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISTLOG_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    if not ON_FAKE_GPUS:
+    if not ON_FAKE_GPUS and request.path.parent.name != "real_gpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("whole_exit"):
         monkeypatch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
