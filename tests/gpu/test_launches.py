@@ -125,7 +125,9 @@ def test_no_kind_of_tensor_is_copied_whole(role):
 
 def test_a_save_and_a_resume_get_no_sync_and_little_memory():
     def job(rank):
-        model = DDP(nn.Sequential(*(nn.Linear(1024, 1024, device=rank) for _ in range(6))))
+        layers = nn.Sequential(*(nn.Linear(1024, 1024, device=rank) for _ in range(6)))
+        # Else DDP rebuilds its buckets, and the peak depends on when NCCL lets go of the old ones.
+        model = DDP(layers, find_unused_parameters=True, init_sync=False)
         optimizer = torch.optim.Adam(model.parameters())
         x, before = torch.empty(8, 1024, device=rank), fake_gpu.counts()
         torch.save(model.state_dict(), "first.pt")
