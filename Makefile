@@ -20,7 +20,7 @@ SITE := "import site; print(site.getsitepackages()[0])"
 BUILD_CORE := distlog/recording/hot/build.py || echo "the hot core runs in Python"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test gpu lint bench compat programs env gpu-env frameworks compiled sanitized
+.PHONY: demo quick test gpu real-gpu lint bench compat programs env gpu-env frameworks compiled sanitized
 
 demo: $(READY)
 	"$(BIN)/python" examples/demo.py
@@ -40,6 +40,10 @@ gpu: gpu-env
 	"$(GPU_PYTHON)" $(BUILD_CORE)
 	$(ON_FAKE_GPUS) -m pytest -n 3 tests/gpu --ignore tests/gpu/test_hangs.py
 	$(ON_FAKE_GPUS) -m pytest -n 6 tests/gpu/test_hangs.py tests/integrations/torch/ledger
+
+real-gpu: gpu-env
+	"$(GPU_PYTHON)" $(BUILD_CORE)
+	"$(GPU_PYTHON)" -m pytest tests/real_gpu
 
 lint: $(READY)
 	"$(BIN)/ruff" check .

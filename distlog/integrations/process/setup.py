@@ -31,7 +31,8 @@ def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         for installed in metadata.distributions(name=package):
-            found.setdefault(package, installed.version)
+            if "Version" in installed.metadata:  # an uninstall may leave a bare folder
+                found.setdefault(package, installed.version)
     return found
 
 
