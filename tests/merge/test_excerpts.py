@@ -34,7 +34,9 @@ def test_all_of_a_short_run_is_in_its_excerpt(name):
     for kind in built_in_kinds():
         assert part.typed(kind) == whole.typed(kind), kind
     query = "SELECT rank, step, spent_ms FROM times ORDER BY place"
-    assert list(part.select(TIMES, query)) == list(whole.select(TIMES, query)) != []
+    # DuckDB adds up in any order, which can change a sum's last bit.
+    expected = [(*row, pytest.approx(ms, rel=1e-12)) for *row, ms in whole.select(TIMES, query)]
+    assert list(part.select(TIMES, query)) == expected != []
 
 
 def test_the_nth_copies_of_the_ranks_go_together_and_a_launchers_stay_apart():
