@@ -97,10 +97,13 @@ def now(run: Path, findings: LatestFindings) -> Now:
     curves = across_ranks(record, _LOSS_POINTS, f"source = '{LOSS}'")
     loss = next((curves[metric.name, attempt] for metric in losses(record, attempt)), [])
     stalled = frozenset(rank for rank, ending in outcome.ranks.items() if ending.stall)
+    # A victim's end may arrive before that of the rank at fault.
+    ended = frozenset(rank for rank, e in outcome.ranks.items() if e.exit or e.failure)
+    has_ended = bool(record.typed(End)) or status == "succeeded"
     return Now(
         name=record.manifest.name,
         status=status,
-        has_ended=bool(record.typed(End)) or status == "succeeded",
+        has_ended=has_ended,
         attempt=attempt,
         seconds=max(end - record.manifest.created, 0),
         age_seconds=newest and max(end - newest, 0),
@@ -109,7 +112,7 @@ def now(run: Path, findings: LatestFindings) -> Now:
         loss=loss,
         ranks=ranks,
         gpus=figures.latest(record, attempt),
-        findings=findings.of(record, (attempt, status, stalled)),
+        findings=findings.of(record, (attempt, status, stalled, ended, has_ended)),
     )
 
 

@@ -271,3 +271,14 @@ def test_top_checks_again_at_once_when_the_job_fails_and_otherwise_only_when_due
         assert examine.call_count == 1
     made.raises(1, "bad batch")
     assert [found.code for found in now.now(made.path, findings).findings] == ["crash"]
+
+
+def test_top_does_not_go_on_blaming_a_victim_whose_end_arrived_first(monkeypatch):
+    monkeypatch.setattr(now, "_PAUSE_FOR_A_CPU_SECOND", 1e9)
+    made, findings = MadeUp(2), now.LatestFindings()
+    made.raises(0, "Connection closed by peer", type="RuntimeError")
+    assert now.now(made.path, findings).status == "failed"
+    made.us -= 5_000_000
+    made.raises(1, "bad batch").by_launcher(job.End())
+    found = now.now(made.path, findings).findings[0]
+    assert (found.ranks, "bad batch" in found.summary) == ([1], True)
