@@ -1,13 +1,16 @@
 """What a command derives from a large run is kept for the next, and never changes an answer."""
 
 import errno
+import time
 
 import pytest
 from launching import cli, cli_json
 from made_up import MadeUp
+from made_up_resumes import add_load, add_save, fingerprint
 
 from distlog.analysis import findings, removal
 from distlog.events.metrics import MetricValues, SeriesPart
+from distlog.events.resuming import Schedule
 from distlog.merge import derived, tables
 from distlog.merge.rows import Rows
 from distlog.store import layout
@@ -58,6 +61,24 @@ def test_the_checks_are_made_again_once_a_file_beside_the_events_changes(made):
     assert causes(made) == []
     (made.folder / "a0-r1-p1-abcdef.progress").write_bytes(b"damaged")
     assert causes(made) == [("incomplete", [])]
+
+
+def test_the_checks_are_made_again_once_more_of_the_run_that_saved_has_arrived(made):
+    made.us = time.time_ns() // 1000  # a run's saves come after its start
+    schedules = [Schedule("StepLR", 40, 100)]
+    add_save(made, 39, schedules=schedules)
+    made.path = made.path.rename(layout.new_run_id("saved"))
+    [segment] = made.path.glob("spools/*/a0-r0-*.essential-*")
+    whole = segment.read_bytes()
+    segment.write_bytes(b"".join(whole.splitlines(keepends=True)[:-1]))
+    for other in made.path.glob("spools/*/a0-r1-*"):
+        other.unlink()
+    resumed = MadeUp()
+    resumed.us = made.us
+    add_load(resumed, 40, weights=[fingerprint(2)], schedules=schedules).ends()
+    assert causes(resumed) == []
+    segment.write_bytes(whole)
+    assert [code for code, _ in causes(resumed)] == ["bad_resume"]
 
 
 def test_a_check_that_failed_is_tried_again(made, monkeypatch):

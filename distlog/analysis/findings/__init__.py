@@ -5,6 +5,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
@@ -105,10 +106,17 @@ def _kept_checks(record: Record) -> Diagnosis:
 
     check = functools.partial(_run_checks, record, Stage.RECORD)
     try:
-        also_from = record.other_files(), record.derived(origins)
+        also_from = record.other_files(), record.derived(origins), _runs_that_saved(record)
     except Exception:  # the checks that need the origins report it
         return check()
     return record.kept.value("diagnosis", Diagnosis, check, also_from, is_sound)
+
+
+def _runs_that_saved(record: Record) -> list[tuple[str, bool]]:
+    """A resume is compared with such a run, which may have grown or been merged since."""
+    paths = {Path(one.run_path) for one in record.derived(origins).values() if one.run_path}
+    others = map(Spools, sorted(paths - {record.path}))
+    return [(spools.fingerprint, takes_long(spools)) for spools in others]
 
 
 def _failures_of(record: Record) -> list[Finding]:
