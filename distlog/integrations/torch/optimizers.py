@@ -75,6 +75,13 @@ def _attach(module: Any) -> None:
     module.register_optimizer_step_post_hook(hook_for(_after_step))
     wrap(module.Optimizer, "add_param_group", after(_remember))
     wrap(module.Optimizer, "zero_grad", _wrap_zero_grad)
+    active().on_fork.append(_observe_anew)
+
+
+def _observe_anew() -> None:
+    """What an observer has seen in the parent says nothing about a forked rank."""
+    for known in list(_known.values()):
+        known.observers, known.after_this_step = list(before_step), None
 
 
 def _remember(result: object, optimizer: Any, *args: Any, **kwargs: Any) -> None:

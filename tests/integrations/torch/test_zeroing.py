@@ -1,5 +1,7 @@
 """Training loops that keep their gradients, and those that only seem to."""
 
+import multiprocessing
+
 import pytest
 import torch
 from ddp_job import DDP, Net, batches
@@ -101,3 +103,23 @@ def test_gradients_that_are_cleared_in_other_ways_are_not_kept():
 
     events = Record(run_ranks(job, 1).path).typed(Zeroing)
     assert [event.data.is_kept for event in events] == [False] * 5
+
+
+def test_a_forked_process_follows_an_optimizer_that_its_parent_was_done_with():
+    def job():
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+        def train(clear):
+            for x, y in batches(12):
+                mse_loss(model(x), y).backward()
+                optimizer.step()
+                clear()
+
+        train(optimizer.zero_grad)
+        child = multiprocessing.get_context("fork").Process(target=train, args=[lambda: None])
+        child.start()
+        child.join()
+
+    events = Record(run_ranks(job, 1).path).typed(Zeroing)
+    assert {event.data.is_kept for event in events} == {False, True}
