@@ -30,8 +30,10 @@ ALL = (
     "querying",
 )
 
-if unknown := set(sys.argv[1:]) - set(ALL):
-    sys.exit(f"no benchmark named {', '.join(unknown)}; there are {', '.join(ALL)}")
+NAMES = (*ALL, "real_gpu")  # that one runs only when it is named
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"no benchmark named {', '.join(unknown)}; there are {', '.join(NAMES)}")
 print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
 failed = False
 for name in sys.argv[1:] or ALL:

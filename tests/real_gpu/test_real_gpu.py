@@ -94,8 +94,8 @@ def test_the_gpu_is_the_one_that_nvidia_smi_names_and_it_times_the_step():
     [
         ("bad_token", "crash", "device-side assert"),
         ("not_a_number", "non_finite", "step 9"),
-        ("leaking", "out_of_memory", "64"),
-        ("too_large", "out_of_memory", "4096"),
+        ("leaking", "out_of_memory", "had grown by"),
+        ("too_large", "out_of_memory", "asked for"),
         ("stuck", "hang", "wait_for_data"),
         ("lone_collective", "collective_mismatch", "log_mean"),
     ],
