@@ -169,6 +169,8 @@ def test_a_warning_that_waits_for_a_cpu_explain_becomes_a_note(name):
     run = together(BUSY[name], ranks=2, steps=90)
     assert verdicts(run) == [("note", "uneven_work", [])]
     assert "waited for a CPU" in run.findings[0].summary
+    checked = {one["code"]: one for one in cli_json("doctor", run.path)["checked"]}[name.split()[0]]
+    assert checked["outcome"] == "unknown" and "too busy" in checked["reason"]
     [finding] = together(unexplained, ranks=2, steps=90).findings
     assert (finding.severity, finding.code) == ("warning", name.split()[0])
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from distlog.analysis.findings.check import CannotTell
 from distlog.analysis.findings.finding import NOTE, Finding
 from distlog.analysis.record import Record
 from distlog.analysis.timing.times import TIMES
@@ -16,6 +17,13 @@ class _CpuWait(NamedTuple):
     stepping_ms: float
     thread_ms: float
     workers_ms: float
+
+
+def instead_of_a_warning(record: Record) -> Iterator[Finding]:
+    """Yields the note and ends the check, which has seen lost time and so is not clear."""
+    for note in notes(record):
+        yield note
+        raise CannotTell("time was lost, but the host was too busy to tell whether the job lost it")
 
 
 def notes(record: Record) -> Iterator[Finding]:

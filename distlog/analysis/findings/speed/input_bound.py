@@ -58,7 +58,7 @@ def _slow_starts(record: Record, lost: LostTime) -> Iterator[Finding]:
     if not starts or starts.steps < _LEAST_STARTS or not _costs_much(wait_ms, lost):
         return
     if not _costs_much(wait_ms - _cpu_wait_ms(record, attempt), lost):
-        yield from busy_host.notes(record)
+        yield from busy_host.instead_of_a_warning(record)
         return
     query = f"""SELECT site, list(DISTINCT rank ORDER BY rank) FROM passes
         WHERE attempt = {attempt} AND workers > 0 AND NOT is_persistent
@@ -111,7 +111,7 @@ def _slow_reading(record: Record) -> Iterator[Finding]:
     if len(waiting) <= ranks / 2:
         return
     if sum(not _is_short_of_cpu(one.stretch) for one in waiting.values()) <= ranks / 2:
-        yield from busy_host.notes(record)
+        yield from busy_host.instead_of_a_warning(record)
         return
     usual = sorted(waiting.values(), key=lambda one: one.since or 0)[len(waiting) // 2]
     pooled = [one.stretch for one in waiting.values()]

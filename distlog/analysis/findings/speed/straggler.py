@@ -89,7 +89,9 @@ def find(record: Record) -> Iterator[Finding]:
             late = [one for group in peers for one in _by_samples(group, step_ms)]
     steps = max([0, *reached, *(one.last_step for one in times.values())])
     late = [one for one in late if one.lost_ms * steps >= _MIN_TOTAL_MS]
-    if any(one.is_short_of_cpu for one in late):
+    if late and all(one.is_short_of_cpu for one in late):
+        yield from busy_host.instead_of_a_warning(record)
+    elif any(one.is_short_of_cpu for one in late):
         yield from busy_host.notes(record)
     if not (late := [one for one in late if not one.is_short_of_cpu]):
         return
