@@ -31,7 +31,8 @@ def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         for installed in metadata.distributions(name=package):
-            if "Version" in installed.metadata:  # an uninstall may leave a bare folder
+            # An uninstall may leave a bare folder.
+            if installed.read_text("METADATA") or installed.read_text("PKG-INFO"):
                 found.setdefault(package, installed.version)
     return found
 

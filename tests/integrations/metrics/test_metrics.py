@@ -164,5 +164,5 @@ def test_the_terminal_shows_a_nan_and_fits_100_columns():
     lines = cli("metrics", run.path).splitlines()
     assert lines[0] == "loss, the mean of ranks 0-1" and lines[1].endswith("!")
     assert max(map(len, lines)) <= 100
-    with pytest.raises(distlog.RunError, match="there are loss and lr"):
+    with pytest.raises(distlog.RunError, match="The metrics are loss and lr"):
         cli("metrics", run.path, "--name=los")
