@@ -70,10 +70,13 @@ class Ledgers:
         facts: dict[int, RankFacts],
         states: dict[int, RankState],
         clock_offsets: dict[int, float] | None = None,
-        aborted: frozenset[int] = frozenset(),
+        reducing: frozenset[int] = frozenset(),
         earlier: Iterable[RankState | None] = (),
     ) -> None:
-        """`states` are each rank's last. Their ledgers may be stored in one of the `earlier`."""
+        """`states` are each rank's last. Their ledgers may be stored in one of the `earlier`.
+
+        A rank of `reducing` that is in DDP's backward pass has issued its first reduction.
+        """
         self.facts = facts
         in_full = ledger_copies.by_digest([*earlier, *states.values()])
         self.stored = {
@@ -89,7 +92,7 @@ class Ledgers:
         for rank, ledger in sorted(self.stored.items()):
             if rank in facts:
                 offset = (clock_offsets or {}).get(rank, 0.0)
-                self._add(rank, self._calls(rank, states[rank], ledger, offset, rank in aborted))
+                self._add(rank, self._calls(rank, states[rank], ledger, offset, rank in reducing))
                 self._add_finished(rank, states[rank])
         self.groups = self._without_pairs_into_any_sender()
         for group in self.groups:
@@ -100,19 +103,19 @@ class Ledgers:
         return any(group.enqueues and group.calls for group in self.groups)
 
     def _calls(
-        self, rank: int, state: RankState, ledger: Ledger, offset: float, is_aborted: bool
+        self, rank: int, state: RankState, ledger: Ledger, offset: float, has_reduced: bool
     ) -> RankCalls:
         facts = self.facts[rank]
         holds = {number: group.holds for number, group in facts.groups.items()}
         positions = state.snapshot.positions if state.snapshot else {}
         meaning = facts.sites, facts.seen, facts.patterns, holds
-        record = meaning, positions, state.step, offset, is_aborted
+        record = meaning, positions, state.step, offset, has_reduced
         with_this_ledger = self._read.setdefault(ledger.digest, [])
         for other_record, other_rank, calls in with_this_ledger:
             if other_record == record:
                 self.read_as[rank] = other_rank
                 return calls
-        calls, self.read_as[rank] = RankCalls(facts, state, ledger, offset, is_aborted), rank
+        calls, self.read_as[rank] = RankCalls(facts, state, ledger, offset, has_reduced), rank
         if ledger.digest:
             with_this_ledger.append((record, rank, calls))
         return calls

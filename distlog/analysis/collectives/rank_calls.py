@@ -93,7 +93,7 @@ class RankCalls:
     """One rank's calls, by the number of their group and then by their position in it."""
 
     def __init__(
-        self, facts: RankFacts, state: RankState, ledger: Ledger, offset: float, is_aborted: bool
+        self, facts: RankFacts, state: RankState, ledger: Ledger, offset: float, has_reduced: bool
     ) -> None:
         """`offset` turns the rank's times into those of rank 0's node."""
         self.calls: dict[int, dict[int, Call]] = {}
@@ -113,7 +113,7 @@ class RankCalls:
         inside = ledger.inside
         for number, group in facts.groups.items():
             if inside and inside.site in sites and sites[inside.site].group == number:
-                self._enter_unfinished(inside, sites[inside.site], is_aborted)
+                self._enter_unfinished(inside, sites[inside.site], has_reduced)
             elif group.holds == COLLECTIVES and (number in self.calls or ledger.is_whole):
                 self._enter_unknown(number, state)
 
@@ -128,10 +128,10 @@ class RankCalls:
             calls[at] = Call(at, when, site, state, time, shape, values, received, seen)
         self.issued[site.group] = max(last, self.issued.get(site.group, 0))
 
-    def _enter_unfinished(self, inside: LedgerEntry, site: CallSite, is_aborted: bool) -> None:
+    def _enter_unfinished(self, inside: LedgerEntry, site: CallSite, has_reduced: bool) -> None:
         """Adds the calls of the C++ code that the rank is in, such as DDP's backward pass."""
-        # A backward pass may hang before it reduces, but gloo aborts only one that does.
-        at_least = inside.position - 1 + max(inside.calls, is_aborted)
+        # A backward pass may also hang before it reduces.
+        at_least = inside.position - 1 + max(inside.calls, has_reduced)
         issued = max(self.issued.get(site.group, 0), at_least)
         first = max(self._last_position(site.group) + 1, inside.position)
         if issued >= first:

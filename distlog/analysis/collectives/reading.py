@@ -17,6 +17,7 @@ from distlog.events.collectives import Group
 from distlog.events.job import Exit, Pause, RankState, Stall
 
 _SLACK_SECONDS = 0.05
+_GOT_TOO_MUCH = "op.preamble.length <= op.nbytes"  # in the message of gloo's abort
 
 
 class Difference(NamedTuple):
@@ -47,16 +48,23 @@ def ledgers_of(record: Record) -> dict[int, Ledgers]:
         ranks = outcome.ranks.values() if record.typed(Group, number) else ()
         states = {ending.rank: state for ending in ranks if (state := _last_state(ending))}
         offsets = {ending.rank: ending.clock_offset for ending in ranks}
-        aborted = frozenset(ending.rank for ending in ranks if _was_aborted_by_gloo(ending))
+        reducing = _known_to_reduce(list(ranks))
         exits = [event.data.state for event in record.typed(Exit, number)]
         stalls = [e.data.state for kind in (Stall, Pause) for e in record.typed(kind, number)]
-        found[number] = Ledgers(facts, states, offsets, aborted, [*exits, *stalls])
+        found[number] = Ledgers(facts, states, offsets, reducing, [*exits, *stalls])
     return found
 
 
 def _last_state(ending: Ending) -> RankState | None:
     stall = ending.stall or ending.pause
     return ending.state or (stall.state if stall else None)
+
+
+def _known_to_reduce(ranks: list[Ending]) -> frozenset[int]:
+    """gloo aborts only a rank that is in a call. If that rank got too much, a peer has sent it."""
+    if any(_GOT_TOO_MUCH in (ending.abort_message or "") for ending in ranks):
+        return frozenset(ending.rank for ending in ranks)
+    return frozenset(ending.rank for ending in ranks if _was_aborted_by_gloo(ending))
 
 
 def _was_aborted_by_gloo(ending: Ending) -> bool:
