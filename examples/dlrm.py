@@ -79,8 +79,9 @@ def main():
         loss, _, _ = pipeline.progress(data)
         if step % 10 == 0:
             print(f"loss {loss.item():.4f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is gone: torch can deadlock if DDP is the last to hold a gloo group.
+    dist.destroy_process_group()

@@ -84,8 +84,9 @@ def main():
     if args.save and dist.get_rank() == 0:
         state = {name: part.state_dict() for name, part in parts.items()}
         torch.save({**state, "step": steps.stop}, args.save)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is gone: torch can deadlock if DDP is the last to hold a gloo group.
+    dist.destroy_process_group()

@@ -138,8 +138,9 @@ def main():
     data = batches(args.steps, 128, seed=rank)
     losses = [pipeline.progress(data).item() for _ in range(args.steps)]
     print(f"rank {rank}: {len(losses)} steps, loss {losses[0]:.4f} -> {losses[-1]:.4f}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is gone: torch can deadlock if DDP is the last to hold a gloo group.
+    dist.destroy_process_group()

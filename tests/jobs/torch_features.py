@@ -69,8 +69,9 @@ def main():
             say("loss", name, rank, step, loss.item().hex())
         breaks = sum(counters["graph_break"].values())
         say("graphs", name, rank, counters["stats"]["unique_graphs"], "breaks", breaks)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is gone: torch can deadlock if DDP is the last to hold a gloo group.
+    dist.destroy_process_group()
