@@ -15,6 +15,8 @@ _LEAST_POINTS = 3
 # A spike is over sooner than a quarter of the training before it, kept between these two.
 LEAST_STEPS, _ENOUGH_STEPS = 20, 2000
 _NOISE_MARGIN = 4  # in standard deviations of the steps around the lowest level
+# By chance, so many of the points before a rise lie below its level once in a thousand times.
+_LOWER_POINTS, _COMPARED_POINTS = 24, 30
 
 
 class Rise(NamedTuple):
@@ -65,6 +67,8 @@ def rise_of(curve: list[Spread], first: float) -> Rise | None:
     level, floor = statistics.median_high(ending), ending[len(ending) // 4]
     if floor <= near_low or level - low <= _NOISE_MARGIN * noise:
         return None
+    if overflow is None and _is_only_noise(values[:onset], risen, level, near_low):
+        return None
     since = [p._replace(mean=v) for p, v in zip(points[onset:], smooth[onset:], strict=True)]
     is_recovering = overflow is None and _is_falling(risen, low)
     return Rise(step, start, low, near_low, level, floor, last_step, is_recovering, overflow, since)
@@ -86,6 +90,14 @@ def _noise(values: list[float]) -> float:
     """Estimates the standard deviation from neighbours' differences, which a trend hardly moves."""
     changes = [abs(later - earlier) for earlier, later in itertools.pairwise(values)]
     return statistics.median_low(changes) if changes else 0.0
+
+
+def _is_only_noise(before: list[float], risen: list[float], level: float, near_low: float) -> bool:
+    """Says whether the lowest level was a few lucky values of a loss that swings widely."""
+    was_lower = sum(value < level for value in before[-_COMPARED_POINTS:]) >= _LOWER_POINTS
+    has_returned = min(risen[len(risen) // 4 :]) <= near_low
+    swings_as_far = level - near_low <= _NOISE_MARGIN * _noise(risen)
+    return not was_lower and has_returned and swings_as_far
 
 
 def _is_falling(values: list[float], low: float) -> bool:

@@ -74,6 +74,17 @@ def test_a_loss_far_above_its_start_is_a_warning(name):
     assert severity(DIVERGING[name]) == "warning"
 
 
+def test_pure_noise_gets_no_warning_and_hardly_a_note():
+    draw = random.Random(0)
+    squared_errors = ([draw.gauss(0, 1) ** 2 for _ in range(40)] for _ in range(2000))
+    found = [verdict for verdict in map(severity, squared_errors) if verdict]
+    assert "warning" not in found and len(found) <= 4
+
+
+def test_a_collapse_shows_through_much_noise():
+    assert severity(noisy(lambda s: learning(s) + 12 * ramp(s, 200, 10), 400, 0.8)) == "warning"
+
+
 def test_a_coarse_series_shows_it_too():
     assert severity(noisy(lambda s: learning(s / 100) + 9 * (s > 20_000), 30_000), 512) == "warning"
 
