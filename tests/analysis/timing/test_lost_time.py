@@ -219,6 +219,15 @@ def test_persistent_workers_that_refill_are_not_told_to_be_more():
     assert finding.code == "input_bound" and "several epochs" in finding.advice
 
 
+def test_slow_starts_are_found_also_where_a_busy_host_explains_slow_reading():
+    def work(step, rank):
+        starts = {"data": 2100, STARTING_WORKERS: 2000} if step % 10 == 9 else {}
+        return {"compute": 19, "data": 100, "workers_cpu_wait": 95} | starts
+
+    [warning, note] = together(work, 2, 62).findings
+    assert "persistent_workers=True" in warning.advice and "the host was busy" in note.summary
+
+
 def test_workers_that_start_once_or_wait_for_a_cpu_get_no_warning():
     assert verdicts(epochs({"data": 6000, STARTING_WORKERS: 6000}, steps=18)) == []
     busy = epochs(STARTING | {"workers_cpu_wait": 550})

@@ -1,6 +1,6 @@
 """Gives a note instead of a warning about speed, if waits for a CPU explain the lost time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from distlog.analysis.findings.check import CannotTell
@@ -9,6 +9,10 @@ from distlog.analysis.record import Record
 from distlog.analysis.timing.times import TIMES
 from distlog.analysis.wording import duration, listing, number
 from distlog.events.ranks import name_ranks
+
+_Find = Callable[[Record], Iterator[Finding]]
+_CODE = "uneven_work"
+_TOO_BUSY = "time was lost, but the host was too busy to tell whether the job lost it"
 
 
 class _CpuWait(NamedTuple):
@@ -19,11 +23,18 @@ class _CpuWait(NamedTuple):
     workers_ms: float
 
 
-def instead_of_a_warning(record: Record) -> Iterator[Finding]:
-    """Yields the note and ends the check, which has seen lost time and so is not clear."""
-    for note in notes(record):
-        yield note
-        raise CannotTell("time was lost, but the host was too busy to tell whether the job lost it")
+def unknown_if_busy(find: _Find) -> _Find:
+    """A check that gave the note has seen lost time, and so is not clear."""
+
+    def find_or_give_up(record: Record) -> Iterator[Finding]:
+        was_busy = False
+        for finding in find(record):
+            was_busy = was_busy or finding.code == _CODE
+            yield finding
+        if was_busy:
+            raise CannotTell(_TOO_BUSY)
+
+    return find_or_give_up
 
 
 def notes(record: Record) -> Iterator[Finding]:
@@ -45,7 +56,7 @@ def notes(record: Record) -> Iterator[Finding]:
     if worst.workers_ms > worst.thread_ms:
         who = f"the DataLoader workers of {who}"
     yield Finding(
-        code="uneven_work",
+        code=_CODE,
         severity=NOTE,
         attempt=attempt.number,
         summary=f"the host was busy: {who} waited for a CPU that other processes held, for up to"

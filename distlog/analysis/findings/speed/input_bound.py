@@ -42,13 +42,14 @@ class _Wait(NamedTuple):
 _WORTH_A_WARNING = (_Wait(step_ms=15, total_ms=1000), _Wait(step_ms=1, total_ms=60_000))
 
 
+@busy_host.unknown_if_busy
 def find(record: Record) -> Iterator[Finding]:
     if not (lost := record.derived(lost_time.of_last_attempt)) or not stretches.is_divided(record):
         return
     # Starting workers is a wait for data too, and must not get the advice to start more of them.
-    reading_ms = lost.lost_ms(DATA_WAIT)
-    if lost.lost_ms(STARTING_WORKERS) <= reading_ms or _costs_much(reading_ms, lost):
-        yield from _slow_reading(record)
+    reading_ms, starts_ms = lost.lost_ms(DATA_WAIT), lost.lost_ms(STARTING_WORKERS)
+    if starts_ms <= reading_ms or _costs_much(reading_ms, lost):
+        yield from _slow_reading(record, starts_ms)
     yield from _slow_starts(record, lost)
 
 
@@ -58,7 +59,7 @@ def _slow_starts(record: Record, lost: LostTime) -> Iterator[Finding]:
     if not starts or starts.steps < _LEAST_STARTS or not _costs_much(wait_ms, lost):
         return
     if not _costs_much(wait_ms - _cpu_wait_ms(record, attempt), lost):
-        yield from busy_host.instead_of_a_warning(record)
+        yield from busy_host.notes(record)
         return
     query = f"""SELECT site, list(DISTINCT rank ORDER BY rank) FROM passes
         WHERE attempt = {attempt} AND workers > 0 AND NOT is_persistent
@@ -96,7 +97,8 @@ def _cpu_wait_ms(record: Record, attempt: int) -> float:
     return record.number(times.TIMES, query)
 
 
-def _slow_reading(record: Record) -> Iterator[Finding]:
+def _slow_reading(record: Record, starts_ms: float) -> Iterator[Finding]:
+    """`starts_ms` is what each step loses, on average, to starting workers."""
     attempt = record.manifest.attempts[-1]
     query = f"""SELECT sum(data_ms) >= {_LEAST_SHARE_OF_RUN} * sum(stepping_ms) FROM times
         WHERE attempt = {attempt.number} AND is_steady GROUP BY rank"""
@@ -110,8 +112,8 @@ def _slow_reading(record: Record) -> Iterator[Finding]:
             waiting[rank] = _Waited(stretches.joined(found), since, found[-1] is steady[-1])
     if len(waiting) <= ranks / 2:
         return
-    if sum(not _is_short_of_cpu(one.stretch) for one in waiting.values()) <= ranks / 2:
-        yield from busy_host.instead_of_a_warning(record)
+    if sum(not _is_short_of_cpu(one.stretch, starts_ms) for one in waiting.values()) <= ranks / 2:
+        yield from busy_host.notes(record)
         return
     usual = sorted(waiting.values(), key=lambda one: one.since or 0)[len(waiting) // 2]
     pooled = [one.stretch for one in waiting.values()]
@@ -182,11 +184,15 @@ def _is_worth_it(total_ms: float, steps: int) -> bool:
     )
 
 
-def _is_short_of_cpu(waited: Stretch) -> bool:
+def _is_short_of_cpu(waited: Stretch, starts_ms: float) -> bool:
     """Says whether the wait would be too short to name, had rank and workers always had a CPU."""
     cpu_wait_ms = waited.cpu_wait_ms + waited.workers_cpu_wait_ms
-    left_ms = waited.spent_ms[DATA] - cpu_wait_ms
-    is_slight = left_ms < _LEAST_SHARE * (waited.stepping_ms - cpu_wait_ms)
+    explained_ms = cpu_wait_ms
+    reading_ms = waited.spent_ms[DATA] - starts_ms * waited.steps
+    if cpu_wait_ms > reading_ms / 2:  # then the starts must not pass for the rest of the reading
+        explained_ms += starts_ms * waited.steps
+    left_ms = waited.spent_ms[DATA] - explained_ms
+    is_slight = left_ms < _LEAST_SHARE * (waited.stepping_ms - explained_ms)
     return is_slight or not _is_worth_it(left_ms, waited.steps)
 
 

@@ -45,6 +45,7 @@ class _Slower(NamedTuple):
     lost_ms: float
 
 
+@busy_host.unknown_if_busy
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1].number
     if not (stretches.is_divided(record) and _may_have_slowed(record, attempt)):
@@ -60,7 +61,7 @@ def find(record: Record) -> Iterator[Finding]:
     # A rank that only waits for the others is as slow as they are.
     grown = {r: ms_a_step(late[r], *_OWN_PARTS) - ms_a_step(early[r], *_OWN_PARTS) for r in ranks}
     if _is_short_of_cpu(slower, before, after, grown, early, late):
-        yield from busy_host.instead_of_a_warning(record)
+        yield from busy_host.notes(record)
         return
     causes = [rank for rank, ms in grown.items() if ms > (after - before) / 2]
     was, now = ([s for rank in causes or ranks for s in side[rank]] for side in (early, late))

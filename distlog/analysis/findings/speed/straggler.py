@@ -66,6 +66,7 @@ class _Late(NamedTuple):
         return left_ms < max(_MIN_LOST_MS, _MIN_GAP * (self.step_ms - self.cpu_wait_ms))
 
 
+@busy_host.unknown_if_busy
 def find(record: Record) -> Iterator[Finding]:
     attempt = record.manifest.attempts[-1]
     groups, enqueues = _comparable_groups(record, attempt.number)
@@ -89,9 +90,7 @@ def find(record: Record) -> Iterator[Finding]:
             late = [one for group in peers for one in _by_samples(group, step_ms)]
     steps = max([0, *reached, *(one.last_step for one in times.values())])
     late = [one for one in late if one.lost_ms * steps >= _MIN_TOTAL_MS]
-    if late and all(one.is_short_of_cpu for one in late):
-        yield from busy_host.instead_of_a_warning(record)
-    elif any(one.is_short_of_cpu for one in late):
+    if any(one.is_short_of_cpu for one in late):
         yield from busy_host.notes(record)
     if not (late := [one for one in late if not one.is_short_of_cpu]):
         return
