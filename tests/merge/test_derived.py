@@ -81,6 +81,15 @@ def test_the_checks_are_made_again_once_more_of_the_run_that_saved_has_arrived(m
     assert [code for code, _ in causes(resumed)] == ["bad_resume"]
 
 
+def test_the_checks_of_a_resumed_run_are_made_again_once_an_older_run_has_arrived(made):
+    resumed = add_load(MadeUp(), 40, weights=[fingerprint(2)]).ends()
+    causes(resumed)
+    before = kept(resumed)
+    made.path.rename(layout.new_run_id("older"))
+    causes(resumed)
+    assert [path.name.split("-")[0] for path in set(kept(resumed)) - set(before)] == ["diagnosis"]
+
+
 def test_a_check_that_failed_is_tried_again(made, monkeypatch):
     def fail(*args):
         raise OSError(errno.ENOSPC, "raised on purpose")

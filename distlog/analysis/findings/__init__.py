@@ -25,6 +25,7 @@ from distlog.analysis.wording import listing
 from distlog.merge.excerpt import Extent
 from distlog.merge.merged import takes_long
 from distlog.merge.spools import Spools
+from distlog.store import layout
 from distlog.store.layout import RunError
 
 FOUND, CLEAR, UNKNOWN = "found", "clear", "unknown"
@@ -106,7 +107,8 @@ def _kept_checks(record: Record) -> Diagnosis:
 
     check = functools.partial(_run_checks, record, Stage.RECORD)
     try:
-        also_from = record.other_files(), record.derived(origins), _runs_that_saved(record)
+        runs = _runs_that_saved(record), _older_runs(record)
+        also_from = record.other_files(), record.derived(origins), runs
     except Exception:  # the checks that need the origins report it
         return check()
     return record.kept.value("diagnosis", Diagnosis, check, also_from, is_sound)
@@ -117,6 +119,12 @@ def _runs_that_saved(record: Record) -> list[tuple[str, bool]]:
     paths = {Path(one.run_path) for one in record.derived(origins).values() if one.run_path}
     others = map(Spools, sorted(paths - {record.path}))
     return [(spools.fingerprint, takes_long(spools)) for spools in others]
+
+
+def _older_runs(record: Record) -> list[str]:
+    """The run that saved may have resumed one of these, which may have come or gone since."""
+    names = layout.names_in(record.path.absolute().parent) if record.derived(origins) else []
+    return sorted(n for n in names if layout.RUN_ID.fullmatch(n) and n < record.path.name)
 
 
 def _failures_of(record: Record) -> list[Finding]:
