@@ -64,7 +64,8 @@ def of_stall(stall: Stall) -> Position:
 
 
 def at_the_end(outcome: Outcome) -> dict[int, Position]:
-    return {rank: _final(ending) for rank, ending in outcome.ranks.items() if _was_seen(ending)}
+    endings = filter(_was_seen, outcome.ranks.values())
+    return {ending.rank: _final(ending, outcome.stop_time) for ending in endings}
 
 
 def at_the_timeout(outcome: Outcome, gave_up_at: float) -> dict[int, Position]:
@@ -98,7 +99,7 @@ def _was_seen(ending: Ending) -> bool:
     return any((ending.snapshot, ending.failure, ending.stall, ending.pause, ending.finished))
 
 
-def _final(ending: Ending) -> Position:
+def _final(ending: Ending, stop_time: float | None) -> Position:
     stall = ending.stall or ending.pause
     if ending.failure and ending.trouble:
         position = _position(ending.failure.data.state)
@@ -113,6 +114,9 @@ def _final(ending: Ending) -> Position:
         return of_stall(stall)
     silence = (ending.exit_time or 0) - ending.clock_offset - seen.us / 1e6 if seen else 0
     position = _position(ending.state, ending.finished or silence < SILENT_SECONDS)
+    if seen and stop_time and not position.responsive:  # it could not count its own pause
+        silence_at_stop = stop_time - ending.clock_offset - seen.us / 1e6
+        position = position._replace(paused=position.paused + max(silence_at_stop, 0))
     if stall and not stall.responsive:
         position = position._replace(responsive=False, paused=stall.idle_seconds)
     if ending.finished:

@@ -45,6 +45,24 @@ def test_a_signal_to_the_launcher_blames_no_rank():
     assert made.alarms() == [("killed", [])]
 
 
+@pytest.mark.parametrize(
+    ("frozen_seconds", "frozen", "verdict"),
+    [(115, [0], ("hang", [0])), (10, [0], ("killed", [])), (115, [0, 1], ("killed", []))],
+    ids=["deadlocked at its end", "pickling", "all suspended"],
+)
+def test_a_rank_long_frozen_after_its_peer_left_is_named_at_a_stop(frozen_seconds, frozen, verdict):
+    made = MadeUp()
+    last_seen = at(3, us=made.us)
+    if 1 not in frozen:
+        made.add(job.Finish(phase="forward"), ranks=[1]).exits(1, 0, last_seen)
+    made.us = last_seen.snapshot.us + frozen_seconds * 10**6
+    made.by_launcher(job.Stopped(signal="SIGTERM", first_rank=0))
+    made.us += 30 * 10**6  # the launcher's grace period does not count
+    for rank in frozen:
+        made.exits(rank, -9, last_seen, stopped_by_launcher=True)
+    assert made.alarms() == [verdict]
+
+
 def test_a_timeout_blames_the_rank_outside_the_collective():
     made = MadeUp(3).raises(0, TIMED_OUT, type="RuntimeError")
     made.exits(1, -15, at(3), stopped_by_launcher=True)

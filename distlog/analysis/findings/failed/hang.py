@@ -22,6 +22,7 @@ from distlog.events.job import Failure, Resumed, Stall
 from distlog.events.ranks import name_ranks
 
 _PAUSE_AT_STOP_SECONDS = 3  # at a SIGTERM, a shorter pause is just a step
+_FROZEN_AT_STOP_SECONDS = 30  # pickling a large checkpoint can hold the GIL for less
 _SHOWN_GROUPS = 6
 
 
@@ -67,6 +68,9 @@ def _stuck_at_stop(record: Record, outcome: Outcome, positions: dict[int, Positi
         if e.code == 0 and outcome.before_stop(e, e.exit_time)
     }
     running = [position for rank, position in positions.items() if rank not in left]
+    # Silence alone is no hang, since a scheduler may have suspended the whole job.
+    if left and running and not any(position.responsive for position in running):
+        return min(position.paused for position in running) >= _FROZEN_AT_STOP_SECONDS
     shortest = min((one.paused for one in running if one.responsive), default=math.inf)
     if shortest < _PAUSE_AT_STOP_SECONDS:
         return False
