@@ -34,6 +34,7 @@ _norms = _Norms()
 def _attach(module: Any) -> None:
     original = module.clip_grad_norm_
     wrap(module, "clip_grad_norm_", after_eager(_record))
+    active().on_fork.append(_norms.__init__)  # type: ignore[misc]
     package = sys.modules[module.__package__]
     if getattr(package, "clip_grad_norm_", None) is original:  # it is imported already
         package.clip_grad_norm_ = module.clip_grad_norm_  # type: ignore[attr-defined]

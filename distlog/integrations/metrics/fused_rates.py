@@ -20,6 +20,7 @@ _series: weakref.WeakKeyDictionary[Any, LiveSeries | None] = weakref.WeakKeyDict
 
 def _attach(module: Any) -> None:
     wrap(module.SplitTableBatchedEmbeddingBagsCodegen, "set_learning_rate", after(_see))
+    active().on_fork.append(_series.clear)  # their numbers are those of the parent's record
 
 
 @guarded

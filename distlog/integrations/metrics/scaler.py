@@ -27,6 +27,7 @@ def _attach(module: Any) -> None:
     wrap_family(module.GradScaler, "scale", after_eager(_note_scale))
     wrap_family(module.GradScaler, "step", after_eager(_count_if_skipped))
     wrap_family(module.GradScaler, "update", before_eager(_record))
+    active().on_fork.append(_scaling.__init__)  # type: ignore[misc]
 
 
 def _note_scale(

@@ -70,6 +70,7 @@ def _attach_metric(module: Any) -> None:
     # A metric binds its class's methods in these two. Wrapping all classes would slow the import.
     wrap(module.Metric, "__init__", before_eager(_see_made))
     wrap(module.Metric, "__setstate__", before_eager(_see_made))
+    active().on_fork += [_series.clear, _uses_of_name.clear]
 
 
 def _attach_collection(module: Any) -> None:

@@ -89,6 +89,7 @@ _has_embedding: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary
 
 def _attach(module: Any) -> None:
     subscribe(module.DataLoader, "__iter__", after=epochs.begin)
+    active().on_fork.append(epochs.__init__)  # type: ignore[misc]
 
 
 @guarded

@@ -117,4 +117,8 @@ def _floats(values: dict[str, Any]) -> Any:
                 yield name, tensor
 
 
-INTEGRATION = Integration.called_by_others("torch.finiteness", "torch")
+def _attach(torch: Any) -> None:
+    active().on_fork.append(_history.__init__)  # type: ignore[misc]
+
+
+INTEGRATION = Integration("torch.finiteness", {"torch": _attach})

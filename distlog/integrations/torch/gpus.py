@@ -26,7 +26,12 @@ def _attach(cuda: Any) -> None:
     if sys.modules["torch.version"].cuda:
         wrap(cuda, "set_device", after(_note_chosen_device))
         active().on_open.append(_tell)
-        active().steps.before_step.append(_note_filled_devices)
+        active().on_fork.append(_look_at_first_steps)
+        _look_at_first_steps()
+
+
+def _look_at_first_steps() -> None:
+    active().steps.before_step.append(_note_filled_devices)
 
 
 def _note_chosen_device(*args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """Chooses the updates and the weights whose gradients and changes are measured."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -29,13 +30,13 @@ class _Turn:
     """What is kept about the optimizers of one set of weights, which a job may make anew."""
 
     def __init__(self) -> None:
-        self.updates = 0
+        self.updates = self.lists = 0
         self.next_allowed = 0  # the count of updates
         self.announced: UpdatedWeights | None = None
 
 
 _turns: dict[int, _Turn] = {}  # by the id of the first weight
-_lists = 0
+_numbers = itertools.count()  # of the lists
 
 
 def _attach(module: Any) -> None:
@@ -103,14 +104,13 @@ def _whole_values(weight: Any) -> int:
 
 
 def _announce(optimizer: Any, turn: _Turn, held: list[_Held]) -> UpdatedWeights | None:
-    global _lists
     name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
     listed, last = [one.about for one in held], turn.announced
     if not last or (last.optimizer, last.weights) != (name, listed):
-        if _lists == _MAX_LISTS:
+        if sum(one.lists for one in _turns.values()) == _MAX_LISTS:
             return None
-        turn.announced = UpdatedWeights(number=_lists, optimizer=name, weights=listed)
-        _lists += 1
+        turn.announced = UpdatedWeights(number=next(_numbers), optimizer=name, weights=listed)
+        turn.lists += 1
         active().observe(turn.announced)
     return turn.announced
 

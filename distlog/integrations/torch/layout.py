@@ -50,10 +50,13 @@ class _Built:
 built = _Built()
 
 
+def _attach(torch: Any) -> None:
+    active().on_fork.append(_forget_record)
+
+
 def _attach_styles(module: Any) -> None:
     for name in _TENSOR_STYLES:
         subscribe(getattr(module, name), "_apply", after=_note_style)
-    active().on_fork.append(_forget_record)
 
 
 def _forget_record() -> None:
@@ -217,5 +220,5 @@ def _takers_of_other_data(groups: dict[str, list[int]]) -> list[int]:
 
 
 INTEGRATION = Integration(
-    "torch.layout", {"torch.distributed.tensor.parallel.style": _attach_styles}
+    "torch.layout", {"torch": _attach, "torch.distributed.tensor.parallel.style": _attach_styles}
 )

@@ -34,6 +34,7 @@ on_workers_started: list[Callable[[], None]] = []
 def _attach(module: Any) -> None:
     wrap(module._BaseDataLoaderIter, "__next__", _wrap_next)
     subscribe(module.DataLoader, "__iter__", _note_time, _note_pass, part=DATA)
+    active().on_fork.append(_described.clear)
 
 
 def _wrap_next(original: Any) -> Any:

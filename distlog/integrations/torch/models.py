@@ -7,6 +7,7 @@ from typing import Any
 from distlog.integrations.torch import holdings, layout, optimizers, root_model
 from distlog.recording.integration import Integration
 from distlog.recording.patching import subscribe, wrap
+from distlog.recording.recorder import active
 from distlog.recording.torch_versions import shape_inference
 
 _MOST_SEARCHES = 16  # a job may make an optimizer in every step
@@ -21,6 +22,12 @@ def _attach(torch: Any) -> None:
     subscribe(torch.nn.Module, "__setstate__", before=_note_module)
     root_model.on_adopt.append(layout.follow)
     optimizers.before_step.insert(0, _before_update)  # the others need the model
+    active().on_fork.append(_allow_searches)
+
+
+def _allow_searches() -> None:
+    global _searches
+    _searches = 0
 
 
 def _attach_pipelines(module: Any) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distlog.integrations.torch import module_calls
+from distlog.keeping import never_free
 from distlog.recording.guard import guarded, survive
 from distlog.recording.integration import Integration
 from distlog.recording.patching import after, between_graphs, wrap
@@ -80,8 +81,9 @@ def _attach(module: Any) -> None:
 
 def _observe_anew() -> None:
     """What an observer has seen in the parent says nothing about a forked rank."""
-    for known in list(_known.values()):
-        known.observers, known.after_this_step = list(before_step), None
+    never_free(list(_known.values()))  # a measurement that is under way may hold pinned memory
+    _known.clear()
+    stepped.last_weight = 0
 
 
 def _remember(result: object, optimizer: Any, *args: Any, **kwargs: Any) -> None:

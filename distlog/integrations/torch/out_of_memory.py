@@ -19,6 +19,7 @@ _readings: collections.deque[Reading] = collections.deque(maxlen=_MOST_READINGS)
 def _attach(module: Any) -> None:
     optimizers.before_compared_step.append(_read)
     active().on_failure.append(_record)
+    active().on_fork.append(_readings.clear)
 
 
 def _read(optimizer: Any, known: optimizers.Known) -> None:

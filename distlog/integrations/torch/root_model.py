@@ -40,6 +40,9 @@ class _Calling(threading.local):
 
 _calling = _Calling()
 _roots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to the user's model
+_wrappers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by root
+# The roots from before a fork. Only those that this process goes on to train become part of it.
+_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Called:
@@ -54,15 +57,22 @@ called = _Called()
 def adopt(root: Any, model: Any, wrapper: str) -> None:
     """`root` is what the script calls, and `model` is the user's module in it."""
     if root not in _roots:
-        _roots[root] = weakref.ref(model)
-        uncompiled = holdings.uncompiled(model)
-        active().emit(Model(name=type(uncompiled).__name__, wrapper=wrapper))
+        _roots[root], _wrappers[root] = weakref.ref(model), wrapper
         if not INTEGRATION.is_disabled:
             module_calls.observe(root, _before_call, first=True)  # the others need its step
-        watching.follow(model)
-        weights.follow(uncompiled)
-        for observe in on_adopt:
-            observe(root, uncompiled)
+        _introduce(root)
+
+
+@guarded
+def _introduce(root: Any) -> None:
+    _inherited.discard(root)
+    model = _roots[root]()
+    uncompiled = holdings.uncompiled(model)
+    active().emit(Model(name=type(uncompiled).__name__, wrapper=_wrappers[root]))
+    watching.follow(model)
+    weights.follow(uncompiled)
+    for observe in on_adopt:
+        observe(root, uncompiled)
 
 
 def models() -> list[Any]:
@@ -154,6 +164,8 @@ def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | N
         if recorder.updates.has_gradients:
             optimizers.count_compiled_updates()
         is_counted = recorder.updates.forward(id(root), optimizers.updating)
+        if steps.compared and root in _inherited:
+            _introduce(root)
         is_checked = is_counted and steps.checked and not inferring_shapes.depth
         if is_checked and not finiteness.INTEGRATION.is_disabled:
             check = finiteness.CheckedCall(steps, args, kwargs)
@@ -203,4 +215,8 @@ def _after_call(output: Any, check: finiteness.CheckedCall | None = None) -> Non
         check.finish(output)
 
 
-INTEGRATION = Integration.called_by_others("torch.root_model", "torch")
+def _attach(torch: Any) -> None:
+    active().on_fork.append(lambda: _inherited.update(_roots))
+
+
+INTEGRATION = Integration("torch.root_model", {"torch": _attach})

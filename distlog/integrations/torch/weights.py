@@ -62,7 +62,7 @@ _numbers = itertools.count()
 def _attach(autograd: Any) -> None:
     backward.after.append(_after_backward)
     optimizers.before_step.append(_before_update)
-    active().on_fork.append(_models.clear)
+    active().on_fork += [_models.clear, _described.clear]
 
 
 def _attach_ddp(module: Any) -> None:

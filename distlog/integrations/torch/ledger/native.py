@@ -19,6 +19,7 @@ from distlog.integrations.torch.ledger.groups import Series
 from distlog.recording.guard import guarded
 from distlog.recording.integration import Integration
 from distlog.recording.patching import Unbound, Wrapper, subscribe, transparent, wrap
+from distlog.recording.recorder import active
 from distlog.recording.torch_versions import never_compile
 
 Leave = Callable[[bool], None]  # is told whether the call returned
@@ -46,6 +47,7 @@ def _attach_distributed(dist: Any) -> None:
 
 def _attach_ddp(module: Any) -> None:
     subscribe(module.DistributedDataParallel, "_ddp_init_helper", after=_remember)
+    active().on_fork.append(_replicas.clear)  # their series are in the parent's book
 
 
 def _around(enter: Callable[..., Leave | None]) -> Wrapper:
