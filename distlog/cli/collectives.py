@@ -43,6 +43,8 @@ def command(
         doctor.headline(collective_mismatch.finding_of(difference))
     elif all(group.differs_at is None for group in groups):
         terminal.say("The ranks' calls agree.")
+    elif record.is_running and number == max(by_attempt):
+        terminal.say("The job is still running, so a rank that is behind may yet catch up.")
     shown = groups if everything else groups[:_GROUPS]
     for group in shown:
         chosen = [[rank] for rank in ranks if rank in group.ranks]

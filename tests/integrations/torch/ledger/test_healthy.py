@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import subprocess
 import sys
 import time
 import weakref
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from backends import on_backend
 from cores import BOTH_CORES, NEEDS_C
 from ddp_job import DDP, Net, batches, once, samples, train
-from launching import alarms, cli, cli_json
+from launching import BIN, alarms, cli, cli_json, until
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import distlog
@@ -95,6 +96,21 @@ def test_ranks_that_rightly_differ_stay_quiet(job):
     run = run_ranks(job, 3)
     assert alarms(run) == []
     assert {group["differs_at"] for group in cli_json("collectives", run.path)["groups"]} == {None}
+
+
+def test_a_rank_that_is_behind_in_a_running_job_may_yet_catch_up():
+    def shown_once_behind():
+        text = subprocess.check_output([BIN / "distlog", "collectives", "runs"], text=True)
+        return "(not issued)" in text and text
+
+    def job(rank):
+        dist.all_reduce(torch.ones(1))
+        if rank == 1:
+            assert "still running" in until(shown_once_behind)
+        dist.all_reduce(torch.ones(1))
+
+    run = run_ranks(job, 2, dir="runs")
+    assert "The ranks' calls agree." in cli("collectives", run.path)
 
 
 @pytest.mark.gpu
