@@ -1,6 +1,7 @@
 """Runs a test on the hot core in Python and on that in C."""
 
 import os
+import threading
 from unittest import mock
 
 import pytest
@@ -26,3 +27,13 @@ def language(request):
 
 
 BOTH_CORES = pytest.mark.usefixtures("language")
+
+
+def run_in_four_threads(work):
+    """This thread is one of them."""
+    others = [threading.Thread(target=work) for _ in range(3)]
+    for thread in others:
+        thread.start()
+    work()
+    for thread in others:
+        thread.join()

@@ -61,16 +61,6 @@ static bool is_plain(PyObject *data) {
     return true;
 }
 
-/* Drops an error that C code has raised. One with a traceback may be a signal handler's. */
-static void clear_own_error(void) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) return;
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    bool is_own = !traceback;
-    PyErr_Restore(type, value, traceback);
-    if (is_own) PyErr_Clear();
-}
-
 static char *put(char *at, const char *text, size_t size) {
     return (char *)memcpy(at, text, size) + size;
 }
@@ -87,7 +77,7 @@ static char *put_number(char *at, int64_t number) {
 /* Returns NULL with no error for a value that JSON cannot hold. */
 static PyObject *to_json(PyObject *const *tools, PyObject *value) {
     OWNED *text = PyObject_CallOneArg(tools[ENCODE], value);
-    if (!text) clear_own_error();
+    if (!text) leave_to_python();
     return text && PyBytes_CheckExact(text) ? Py_NewRef(text) : NULL;
 }
 

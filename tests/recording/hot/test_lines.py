@@ -7,11 +7,10 @@ import random
 import resource
 import signal
 import sys
-import threading
 from unittest import mock
 
 import pytest
-from cores import BOTH_CORES, EXTENSION, NEEDS_C, in_language
+from cores import BOTH_CORES, EXTENSION, NEEDS_C, in_language, run_in_four_threads
 
 from distlog.events import secrets
 from distlog.events.job import Log
@@ -139,15 +138,10 @@ def test_threads_and_signal_handlers_leave_each_number_once(events):
         for index in range(1000):
             events.add(index=index)
 
-    threads = [threading.Thread(target=add_many) for _ in range(3)]
     before = signal.signal(signal.SIGVTALRM, lambda *_: events.add(index=next(handled)))
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
     try:
-        for thread in threads:
-            thread.start()
-        add_many()
-        for thread in threads:
-            thread.join()
+        run_in_four_threads(add_many)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)

@@ -12,7 +12,7 @@ import zlib
 from types import SimpleNamespace
 
 import pytest
-from cores import BOTH_CORES, NEEDS_C, in_language
+from cores import BOTH_CORES, NEEDS_C, in_language, run_in_four_threads
 
 from distlog.events.collectives import CallSite
 from distlog.events.timing import OTHER
@@ -272,15 +272,10 @@ def test_threads_get_a_serial_number_each():
         for _ in range(300):
             rank.wait(rank.allreduce(rank.group, [Tensor(2)]))
 
-    threads = [threading.Thread(target=work) for _ in range(3)]
     rank.book.groups.by_id[id(rank.group)][0].sequence = None  # or a late count adds entries
     sys.setswitchinterval(1e-5)
     try:
-        for thread in threads:
-            thread.start()
-        work()
-        for thread in threads:
-            thread.join()
+        run_in_four_threads(work)
     finally:
         sys.setswitchinterval(interval)
     assert rank.core.issue(0, 0) == 4 * 300 + 1 and not rank.book.handles
