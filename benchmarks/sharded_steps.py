@@ -52,6 +52,7 @@ def train(rank, is_recorded, results):
     if is_recorded:
         distlog.init()
         schedule.is_timed = lambda count, *rest: count % 8 >= 4
+        schedule.next_burst = lambda count: count - count % 8 + 4
     torch.cuda.set_device(rank)
     store = dist.FileStore(f"{is_recorded}.store", RANKS)
     dist.init_process_group("nccl", store=store, rank=rank, world_size=RANKS)

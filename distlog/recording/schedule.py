@@ -1,6 +1,6 @@
 """Picks the steps at which costly observations are made. `count` steps came before this one."""
 
-_LONGEST_GAP_STEPS = 512
+_SHORTEST_GAP_STEPS, _LONGEST_GAP_STEPS = 8, 512  # between compared steps, after the early ones
 _EARLY_STEPS = 32  # a short job has these and no others
 _OFTEN_CHECKED_STEPS = 256
 _BURST_STEPS = 8  # steps in a row, since gradients may be reduced in only some
@@ -24,12 +24,14 @@ def is_compared(count: int) -> bool:
     """Ranks are compared at the early steps, then four times to a doubling, then every 512th."""
     if count < _EARLY_STEPS:
         return True
+    if count % _SHORTEST_GAP_STEPS:  # most steps, which need no more arithmetic
+        return False
     return count % min(1 << (count.bit_length() - 3), _LONGEST_GAP_STEPS) == 0
 
 
 def is_measured(count: int) -> bool:
     """Updates are measured at the powers of two, and at the compared counts that 8 divides."""
-    return (count % 8 == 0 or count & (count - 1) == 0) and is_compared(count)
+    return count in (1, 2, 4) if count % 8 else is_compared(count)
 
 
 def spot_check_gap(step_seconds: float) -> int:
@@ -41,6 +43,11 @@ def spot_check_gap(step_seconds: float) -> int:
 def is_checked(count: int, number: int) -> bool:
     """The loss is one number, so it is checked at every 4th step, and later at every 16th."""
     return number % (4 if count < _OFTEN_CHECKED_STEPS else 16) == 0
+
+
+def next_burst(count: int) -> int:
+    """After a step that is not timed, this is the next count that is timed in any case."""
+    return count - count % _LONGEST_GAP_STEPS + _LONGEST_GAP_STEPS
 
 
 def is_timed(count: int, steps_in_window: int, last_step_seconds: float, gpu_calls: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from distlog.recording import schedule
 from distlog.recording.hot.core import Core
 from distlog.recording.timeline import Timeline
-from distlog.store.progress import BETWEEN, SETUP
+from distlog.store.progress import BETWEEN
 
 # What counts the steps, weakest first. A source is ignored while a stronger one counts. The second
 # and the third both count updates, in `updates.py`, and differ in whether a model's calls are seen.
@@ -21,11 +21,12 @@ class StepCounter:
         self.pipeline: object = None  # during its `progress()` call, which has phases of its own
         self.is_over = True  # the step has had its update, and the next pass begins another
         self.sampled = self.compared = self.checked = False  # as in `schedule`, for this step
+        self.is_usual = True  # this step is none of those
         self.every = every
         # These do what only the job's thread may do.
         self.at_next_step: set[Callable[[], object]] = set()
         self.before_step: list[Callable[[], object]] = []
-        self.beat = core.beat
+        self.beat, self.enter = core.beat, core.enter_phase
         self._core, self._timeline = core, timeline
         self._is_training = False  # a training step has begun, and the timeline has yet to count it
 
@@ -45,25 +46,27 @@ class StepCounter:
     def begin(self, source: int, phase: int, number: int | None = None) -> bool:
         if source < self.source:
             return False
-        core = self._core
+        core, count = self._core, self.count
         if number is None:
-            number = self.count if source == BY_EVALUATION else self.next_number
-        if self.count == 1 and self.source > BY_EVALUATION and source <= BY_PIPELINE:
+            number = count if source == BY_EVALUATION else self.next_number
+        if count == 1 and self.source > BY_EVALUATION and source <= BY_PIPELINE:
             number = max(number, self.find_first(1))
         is_step, self._is_training = self._is_training, False
         self._timeline.end_step(is_step)
         for callback in self.before_step:
             callback()
-        if self.source == BY_EVALUATION and source != BY_EVALUATION:  # only a check before training
-            self.count = 0
-        self.source, self.is_over, count = source, source == BY_EVALUATION, self.count
-        self.compared = schedule.is_compared(count)
-        self.sampled = self.compared and schedule.is_sampled(count)
+        trains = source != BY_EVALUATION
+        if trains and self.source == BY_EVALUATION:  # that was only a check before training
+            count = 0
+        self.compared = compared = schedule.is_compared(count)
+        self.sampled = sampled = compared and schedule.is_sampled(count)
         asked_for = self.every > 0 and number % self.every == 0
-        self.checked = self.sampled or asked_for or schedule.is_checked(count, number)
-        self.count, self._is_training = count + 1, source != BY_EVALUATION
+        self.checked = checked = sampled or asked_for or schedule.is_checked(count, number)
+        self.is_usual = not (compared or checked)
+        self.source, self.is_over = source, not trains
+        self.count, self._is_training = count + 1, trains
         core.begin_step(number, phase)
-        if self.sampled:
+        if sampled:
             self._timeline.note_callers()
         if self.at_next_step:
             for task in list(self.at_next_step):
@@ -89,17 +92,13 @@ class StepCounter:
         asked_for = self.every and (count if number is None else number) % self.every == 0
         return schedule.is_sampled(count) or bool(asked_for)
 
-    def enter(self, phase: int) -> None:
-        if self._core.step is not None:
-            self._core.enter_phase(phase)
-
     def cancel(self) -> None:
         """Takes back the step that began last, which found no data."""
         core = self._core
         self.count, self._is_training, self.is_over = self.count - 1, False, True
         core.step = core.step - 1 if core.step and self.count else None
         core.lap.sections.clear()
-        core.enter_phase(SETUP if core.step is None else BETWEEN)
+        core.enter_phase(BETWEEN)
 
     def flush(self) -> None:
         """Records all the time so far."""

@@ -65,6 +65,7 @@ class Timeline:
         self._serial = 0  # of the last call before this step
         self._window_ends = self._first_began = core.since
         self._windows, self._steps, self._spare = 0, 0, _SPARE_WINDOWS
+        self._usual_until = 0  # the steps up to this count may only add to the open window
 
     @property
     def part(self) -> int:
@@ -81,11 +82,10 @@ class Timeline:
 
     def compute(self, is_on: bool) -> None:
         """Switches to compute or back, for hooks that are not told when their call raises."""
-        core = self._core
-        if core.part <= COMPUTE and get_ident() == core.thread:
-            core.leave(COMPUTE if is_on else OTHER)
+        if self._core.enter(COMPUTE if is_on else OTHER) is not None:
             self._evaluated = None
             if self.is_timed:
+                core = self._core
                 computed = core.lap.parts[COMPUTE]
                 if not is_on and core.phase == FORWARD:
                     core.lap.forward += max(computed - self._computed, 0)
@@ -116,7 +116,7 @@ class Timeline:
 
     def end_step(self, is_step: bool) -> None:
         """Runs as each step begins. `is_step` is false if no training step came before it."""
-        if is_step and not self.is_timed and self._end_usual_step():
+        if is_step and self._steps < self._usual_until and self._end_usual_step():
             return
         core = self._core
         lap = core.end_lap()
@@ -151,15 +151,15 @@ class Timeline:
             self.tally.cpu_wait += self.delays.take_cpu_wait()
         if is_single or is_full:
             self._close()
+        is_usual = not self.is_timed and self.tally.lengths
+        self._usual_until = schedule.next_burst(self._steps) - 1 if is_usual else 0
         if self.device:
             self.device.end_step(None if paused else timed, self.is_timed)
 
     def _end_usual_step(self) -> bool:
         """Does what the rest of `end_step` would, for a step that only adds to its window."""
         core, tally = self._core, self.tally
-        if self._steps < _SINGLE_STEPS or not tally.lengths or not self.delays.has_no_pause():
-            return False
-        if schedule.is_timed(self._steps + 1, tally.steps + 1, 0, 0):
+        if not self.delays.has_no_pause():
             return False
         usual = tally.lengths_sum / len(tally.lengths)
         shortest = (usual - _LEAST_CHANGE_SECONDS) / _CHANGE
@@ -189,7 +189,7 @@ class Timeline:
     def flush(self, is_step: bool) -> None:
         """Runs at the end. The last step's length is unknown, since no other follows it."""
         core = self._core
-        core.on_switch, self.is_timed = None, False
+        core.on_switch, self.is_timed, self._usual_until = None, False, 0
         self.tally.cpu_wait += self.delays.take_cpu_wait()
         self._close()
         phases = core.lap.phases.copy() if core.phase == BETWEEN else [0.0] * len(PHASES)

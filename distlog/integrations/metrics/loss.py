@@ -4,7 +4,9 @@ The gradients that a pass changes tell those weights. Walking the autograd graph
 node a Python object, and freeing a long chain of those overflows the stack.
 """
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from distlog.events.metrics import LOSS
@@ -47,17 +49,8 @@ class _Kind(NamedTuple):
     callers: tuple[int, int]
 
 
+_Known = tuple[int, LiveSeries | None]  # a loss's number and its series
 Gradients = dict[int, tuple[int, int]]  # the identity and version of each, by its weight's id
-
-
-class _Watched(NamedTuple):
-    """The first pass of its kind, whose series is known only once it has run."""
-
-    kind: _Kind
-    gradients: Gradients
-    loss: int  # its id
-    scaled: Scaled | None
-    is_recorded: bool
 
 
 class _Sum:
@@ -69,8 +62,8 @@ class _Sum:
         self.series, self.total, self.unread = series, 0.0, 0
         self.step: int | None = None  # known once there are no more parts
 
-    def add(self, part: float) -> None:
-        self.total += part
+    def add(self, factor: float, part: float) -> None:
+        self.total += part * factor
         self.unread -= 1
         if self.step is not None:
             self.close(self.step)
@@ -91,7 +84,7 @@ def _calling_places() -> tuple[int, int]:
 class _Losses:
     def __init__(self) -> None:
         self.weights: list[set[int]] = []  # the ids of those that each loss reaches
-        self.known: dict[_Kind, tuple[int, LiveSeries | None]] = {}
+        self.known: dict[_Kind, _Known] = {}
         self.number = 0  # of the latest
         self.scaled: Scaled | None = None
         self.engine_scale = 1.0  # the factor of a loss scaler that keeps it on the host
@@ -100,51 +93,51 @@ class _Losses:
         self._sums: dict[int, _Sum] = {}  # by the number of the loss
         self._since_update = 0
         self._most_applied = 0  # the most passes that one update has had
-        self._watched: _Watched | None = None
 
-    def see(self, tensors: Any) -> None:
+    def see(self, this_pass: backward.Pass) -> None:
         """Runs in every step."""
-        scaled, self.scaled, self._watched = self.scaled, None, None
-        if self.is_in_schedule:
+        scaled, self.scaled = self.scaled, None
+        if self.is_in_schedule or len(this_pass.tensors) != 1:
             return
-        torch, loss = sys.modules["torch"], tensors[0] if len(tensors) == 1 else None
+        torch, loss = sys.modules["torch"], this_pass.tensors[0]
         with torch._C.DisableTorchFunction():
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or loss.is_complex():
                 return
-        self._since_update += 1
-        place = min(self._since_update, _MAX_PLACE)
-        # A plain tuple is quicker to make than the `_Kind` that it equals.
-        kind: Any = (
-            place,
-            optimizers.stepped.last_weight,
-            root_model.called.last,
-            _calling_places(),
-        )
-        if known := self.known.get(kind):
-            self._record(known, loss, scaled)
-        elif len(self.known) >= _MAX_KINDS:  # a script that makes an optimizer for each step
-            self._record(next(iter(self.known.values())), loss, scaled)
-        elif not module_calls.is_tracing():
-            is_first = not self.known
-            self._watched = _Watched(_Kind(*kind), _gradients(), id(loss), scaled, is_first)
-            if is_first:
-                self._record(_series(0), loss, scaled)
+            self._since_update += 1
+            place = min(self._since_update, _MAX_PLACE)
+            stepped, called = optimizers.stepped.last_weight, root_model.called.last
+            # A plain tuple is quicker to make than the `_Kind` that it equals.
+            kind: Any = place, stepped, called, _calling_places()
+            if known := self.known.get(kind) or self._meet(_Kind(*kind), this_pass, scaled):
+                self._record(known, loss, scaled, this_pass)
 
-    def see_result(self, tensors: Any) -> None:
-        watched, self._watched = self._watched, None
-        if not (watched and len(tensors) == 1 and id(tensors[0]) == watched.loss):
-            return
-        changed = {weight for weight, _ in _gradients().items() - watched.gradients.items()}
-        number = self._number_of(watched.kind, changed)
+    def _meet(self, kind: _Kind, this_pass: backward.Pass, scaled: Scaled | None) -> _Known | None:
+        """Takes the first pass of its kind, whose series may be known only once it has run."""
+        if len(self.known) >= _MAX_KINDS:  # a script that makes an optimizer for each step
+            return next(iter(self.known.values()))
+        if module_calls.is_tracing():
+            return None
+        loss, gradients, is_first = this_pass.tensors[0], _gradients(), not self.known
+
+        def see_result(has_returned: bool) -> None:
+            if has_returned:
+                self._learn(kind, gradients)
+                if not is_first:
+                    self._record_apart(self.known[kind], loss, scaled)
+
+        this_pass.endings.append(see_result)
+        return _series(0) if is_first else None
+
+    def _learn(self, kind: _Kind, earlier: Gradients) -> None:
+        changed = {weight for weight, _ in _gradients().items() - earlier.items()}
+        number = self._number_of(kind, changed)
         if number == len(self.weights):
             self.weights.append(set())
         self.weights[number] |= changed
-        self.known[watched.kind] = _series(number)
-        if not watched.is_recorded:
-            self._record(self.known[watched.kind], tensors[0], watched.scaled)
+        self.known[kind] = _series(number)
 
     def see_microbatch(self, loss: Any, share: float) -> None:
-        self._record(_series(0), loss, None, share)
+        self._record_apart(_series(0), loss, None, share)
 
     def settle(self) -> None:
         """Records the sums, since their passes have had their update or will get none."""
@@ -171,44 +164,48 @@ class _Losses:
         ]
         return min(alike)[1] if alike else len(self.weights)
 
+    def _record_apart(
+        self, known: _Known, loss: Any, scaled: Scaled | None, share: float = 1
+    ) -> None:
+        """Records a loss whose pass is not about to run."""
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            self._record(known, loss, scaled, None, share)
+
     def _record(
         self,
-        known: tuple[int, LiveSeries | None],
+        known: _Known,
         loss: Any,
         scaled: Scaled | None,
+        this_pass: backward.Pass | None,
         share: float = 1,
     ) -> None:
+        """Call this with torch functions disabled."""
         self.number, series = known
         torch, factor = sys.modules["torch"], share * self.summed_over / self.engine_scale
         if not (summed := self._sums.get(self.number)):
             summed = self._sums[self.number] = _Sum(series)
-        if not scaled and type(loss) is torch.Tensor:
-            with torch._C.DisableTorchFunction():
-                if loss.is_cpu and not loss.ndim and loss.layout is torch.strided:
-                    # The usual case, in the fewest calls.
-                    summed.total += loss.tolist() * factor
-                    return
+        is_plain = not scaled and type(loss) is torch.Tensor
+        if is_plain and loss.is_cpu and not loss.ndim and loss.layout is torch.strided:
+            summed.total += loss.tolist() * factor  # the usual case, in the fewest calls
+            return
         summed.unread += 1  # a sum with a part that cannot be read is never recorded
-
-        def add(value: float) -> None:
-            summed.add(value * factor)
-
-        def read() -> None:
-            if not scaled:
-                values.read(loss, add)
-            elif id(loss) == scaled.result:
-                values.read(scaled.given, add)
-            elif not module_calls.is_tracing():
-                values.read_ratio(loss, scaled.scale, add)
-
-        with torch._C.DisableTorchFunction():
-            is_written = not loss.is_cuda or device_time.is_compute_stream_current(loss.device)
+        read = functools.partial(_read, loss, scaled, functools.partial(summed.add, factor))
+        is_written = not loss.is_cuda or device_time.is_compute_stream_current(loss.device)
         # A job may call `backward` with no wait for the stream that is still computing the loss.
-        if is_written or not backward.at_start(read):
+        if is_written or not (this_pass and this_pass.at_start(read)):
             read()
 
 
-def _series(number: int) -> tuple[int, LiveSeries | None]:
+def _read(loss: Any, scaled: Scaled | None, use: Callable[[float], None]) -> None:
+    if not scaled:
+        values.read(loss, use)
+    elif id(loss) == scaled.result:
+        values.read(scaled.given, use)
+    elif not module_calls.is_tracing():
+        values.read_ratio(loss, scaled.scale, use)
+
+
+def _series(number: int) -> _Known:
     return number, active().metrics.series(values.numbered("loss", number), LOSS)
 
 
@@ -227,7 +224,6 @@ losses = _Losses()
 
 def _attach(autograd: Any) -> None:
     backward.before.append(losses.see)
-    backward.after.append(losses.see_result)
     active().on_fork.append(_start)
     active().on_finish.insert(0, guarded(losses.settle))
     _start()

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,8 +15,31 @@ from distlog.recording.recorder import active
 from distlog.recording.torch_versions import is_autograd_compiled, never_compile
 from distlog.recording.updates import Updates
 
-before: list[Callable[[Any], None]] = []  # given the tensors that it starts from
-after: list[Callable[[Any], None]] = []
+
+class Pass:
+    """A backward pass that is about to run."""
+
+    __slots__ = ("endings", "tensors")
+
+    def __init__(self, tensors: Any) -> None:
+        self.tensors = tensors  # those that it starts from
+        # As soon as it ends, these are told whether it has returned. The last is told first.
+        self.endings: list[Callable[[bool], object]] = []
+
+    def at_start(self, callback: Callable[[], object]) -> bool:
+        """Calls back inside the pass, on the stream of its loss. Returns False if it cannot."""
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            node = getattr(self.tensors[0], "grad_fn", None) if self.tensors else None
+        if node is None or is_autograd_compiled() or module_calls.is_tracing():
+            return False
+        handle = node.register_prehook(functools.partial(_call_as_hook, callback))
+        self.endings.append(lambda has_returned: handle.remove())
+        return True
+
+
+before: list[Callable[[Pass], None]] = []
+before_sampled: list[Callable[[Pass], None]] = []  # these are told only in the sampled steps
+after: list[Callable[[Pass], None]] = []
 
 
 class PassFollower(Protocol):
@@ -31,36 +53,6 @@ class PassFollower(Protocol):
 followers: list[PassFollower] = []  # mostly empty, so that the other steps pay nothing
 
 
-class _Pass(threading.local):
-    """The pass that this thread is about to run."""
-
-    tensors: Any = None  # only while `before` is told
-    endings: list[Callable[[bool], object]]
-
-
-_pass = _Pass()
-
-
-def at_end(callback: Callable[[bool], object]) -> None:
-    """An observer in `before` asks to be told whether this pass returned, as soon as it ends."""
-    _pass.endings.append(callback)
-
-
-def at_start(callback: Callable[[], object]) -> bool:
-    """An observer in `before` asks to be called inside this pass, on the stream of its loss.
-
-    Returns False where that cannot be done.
-    """
-    with sys.modules["torch"]._C.DisableTorchFunction():
-        node = getattr(_pass.tensors[0], "grad_fn", None) if _pass.tensors else None
-    if node is None or is_autograd_compiled() or module_calls.is_tracing():
-        return False
-
-    handle = node.register_prehook(functools.partial(_call_as_hook, callback))
-    at_end(lambda has_returned: handle.remove())
-    return True
-
-
 @guarded
 def _call_as_hook(callback: Callable[[], object], gradients: Any) -> None:
     callback()  # what a hook returns would replace the gradients
@@ -70,6 +62,7 @@ def _attach(autograd: Any) -> None:
     # torch itself swaps the two for a while, and then puts the first in the place of both.
     wrap(autograd.graph, "_engine_run_backward", _wrapper)
     autograd._engine_run_backward = autograd.graph._engine_run_backward
+    never_compile(Pass.__init__)
     never_compile(_tell)
     never_compile(_count)
     never_compile(_tell_followers)
@@ -87,22 +80,18 @@ def _wrapper(original: Any) -> Any:
         _count(recorder.updates, trains)
         if not trains:
             return original(*args, **kwargs)
-        core, has_returned = recorder.core, False
-        endings = _pass.endings = []
+        core, this_pass, has_returned = recorder.core, Pass(args[0]), False
         outer = core.enter(COMPUTE)
         try:
-            _pass.tensors = args[0]
-            _tell(before, args[0])
-            _pass.tensors = None
+            _tell(before + before_sampled if recorder.steps.sampled else before, this_pass)
             if followers:
                 _tell_followers(has_run=False)
             result = original(*args, **kwargs)
             has_returned = True
         finally:
-            _pass.tensors, _pass.endings = None, []
-            _tell(endings, has_returned)
+            _tell(this_pass.endings[::-1], has_returned)
             core.leave(outer)
-        _tell(after, args[0])
+        _tell(after, this_pass)
         if followers:
             _tell_followers(has_run=True)
         return result

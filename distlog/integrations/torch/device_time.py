@@ -137,16 +137,16 @@ def is_on_side_stream(device: Any, group: int) -> bool:
     return is_beside
 
 
-def _find_stream(losses: Any) -> None:
+def _find_stream(this_pass: backward.Pass) -> None:
     """A backward pass begins on the stream that computed its loss."""
-    if not (losses and active().steps.sampled):
+    if not (losses := this_pass.tensors):
         return
     with leaves.unseen():
         device = losses[0].device if getattr(losses[0], "is_cuda", False) else None
     # A fake tensor, with which a script estimates its memory, names a GPU that it does not use.
     if device and not hasattr(losses[0], "fake_mode"):
         found, cuda = _start(device), sys.modules["torch"].cuda
-        backward.at_start(lambda: found.follow(cuda.current_stream(device)))
+        this_pass.at_start(lambda: found.follow(cuda.current_stream(device)))
 
 
 def _wrap_record(original: Any) -> Any:
@@ -226,7 +226,7 @@ def _see_events(is_on: bool) -> None:
 INTEGRATION = Integration(
     "torch.device_time",
     {
-        "torch.autograd": lambda module: backward.before.append(_find_stream),
+        "torch.autograd": lambda module: backward.before_sampled.append(_find_stream),
         "torch.cuda.streams": _attach_streams,
     },
 )

@@ -138,7 +138,7 @@ def observe_forward(cls: Any, observer: Observer) -> None:
 
 def _before(cls: type, module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
     waiting = []
-    owner, observers = _observed.get(id(module), (None, []))
+    owner, observers = _observed.get(id(module), (None, ()))
     try:
         if owner is cls:
             for observer in observers:

@@ -26,6 +26,8 @@ from distlog.recording.recorder import active
 from distlog.recording.steps import StepCounter
 from distlog.store.progress import BACKWARD, FORWARD
 
+Finish = Callable[[Any], None]  # is given a call's output
+
 # DistributedModelParallel builds DDP wrappers of its own, and those are no roots.
 wrapping = Nesting()
 # A pipeline's stage learns its shapes by a training call on uninitialised memory.
@@ -136,7 +138,7 @@ def observe_direct_forward(cls: Any) -> None:
     module_calls.observe_forward(cls, _before_forward)
 
 
-def _before_forward(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+def _before_forward(root: Any, args: Any, kwargs: Any) -> Finish | None:
     if _calling.root or _is_left_to_pipeline(active().steps):
         return None
     if INTEGRATION.is_disabled or root not in _roots:
@@ -146,45 +148,51 @@ def _before_forward(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] 
 
 def _is_left_to_pipeline(steps: StepCounter) -> bool:
     """In most steps, a pipeline's own hook does all there is to do."""
-    is_due = steps.checked or steps.compared or batches.epochs.is_wanted
-    return steps.pipeline is not None and not is_due
+    return steps.pipeline is not None and steps.is_usual and not batches.epochs.is_wanted
 
 
-def _before_call(root: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-    recorder = active()
-    steps, timeline, check = recorder.steps, recorder.timeline, None
+def _before_call(root: Any, args: Any, kwargs: Any) -> Finish | None:
+    recorder, key = active(), id(root)
+    steps, timeline, updates = recorder.steps, recorder.timeline, recorder.updates
     if steps.pipeline is not None and _is_left_to_pipeline(steps):
         return None
-    if _calling.root not in (0, id(root)) or module_calls.is_tracing():
+    if (_calling.root and _calling.root != key) or module_calls.is_tracing():
         return None
     readback.drain()
-    finish: Callable[[Any], None]
+    finish: Finish = _after_call
     if (root.training or _holds_training_model(root)) and sys.modules["torch"].is_grad_enabled():
-        called.last = id(root)
-        if recorder.updates.has_gradients:
+        called.last = key
+        if updates.has_gradients:
             optimizers.count_compiled_updates()
-        is_counted = recorder.updates.forward(id(root), optimizers.updating)
-        if steps.compared and root in _inherited:
-            _introduce(root)
-        is_checked = is_counted and steps.checked and not inferring_shapes.depth
-        if is_checked and not finiteness.INTEGRATION.is_disabled:
-            check = finiteness.CheckedCall(steps, args, kwargs)
-        if is_counted and (steps.compared or batches.epochs.is_wanted):
-            batches.see(root, args, kwargs)
-            timeline.model = _roots[root]
-        if is_counted and steps.pipeline is None:
-            timeline.samples += timeline.batch_size
-            if timeline.is_timed:
-                timeline.input_values += _values_in([args, kwargs])
+        is_counted = updates.forward(key, optimizers.updating)
+        if not steps.is_usual or batches.epochs.is_wanted:
+            finish = _sample_call(root, args, kwargs, is_counted)
         if steps.pipeline is None:  # a pipeline's step is all compute
+            if is_counted:
+                timeline.samples += timeline.batch_size
+                if timeline.is_timed:
+                    timeline.input_values += _values_in([args, kwargs])
             timeline.compute(True)
-        finish = functools.partial(_after_call, check=check) if check else _after_call
     else:
         steps.beat()
         timeline.note_evaluation()
         finish = _after_evaluation
-    _calling.root = id(root)
+    _calling.root = key
     return finish
+
+
+def _sample_call(root: Any, args: Any, kwargs: Any, is_counted: bool) -> Finish:
+    """Does what only some steps need. Returns what is to follow the call."""
+    steps, check = active().steps, None
+    if root in _inherited:
+        _introduce(root)
+    is_checked = is_counted and steps.checked and not inferring_shapes.depth
+    if is_checked and not finiteness.INTEGRATION.is_disabled:
+        check = finiteness.CheckedCall(steps, args, kwargs)
+    if is_counted and (steps.compared or batches.epochs.is_wanted):
+        batches.see(root, args, kwargs)
+        active().timeline.model = _roots[root]
+    return functools.partial(_after_call, check=check)
 
 
 def _holds_training_model(root: Any) -> bool:
@@ -206,12 +214,13 @@ def _after_evaluation(output: Any) -> None:
 def _after_call(output: Any, check: finiteness.CheckedCall | None = None) -> None:
     _calling.root = 0
     recorder = active()
-    steps = recorder.steps
-    if steps.pipeline is None:
+    if recorder.steps.pipeline is None:
         recorder.timeline.compute(False)
-    if output is not module_calls.FAILED and recorder.core.phase == FORWARD:
-        steps.enter(BACKWARD)
-    if check and output is not module_calls.FAILED:
+    if output is module_calls.FAILED:
+        return
+    if recorder.core.phase == FORWARD:
+        recorder.core.enter_phase(BACKWARD)
+    if check:
         check.finish(output)
 
 

@@ -145,7 +145,7 @@ def _meet(optimizer: Any, known: optimizers.Known) -> None:
         active().observe(Optimizer(name=key[0], settings=settings, fused_tables=fused))
 
 
-def _after_backward(tensors: Any) -> None:
+def _after_backward(this_pass: backward.Pass) -> None:
     """Runs in every step. The gradients are there, and replicas' weights should still be equal."""
     for followed in _models:
         followed.passes += 1

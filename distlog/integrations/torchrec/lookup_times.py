@@ -165,7 +165,7 @@ def _end_wait_for_ids(*args: Any, **kwargs: Any) -> None:
     _end_wait(terms.ID_EXCHANGE)
 
 
-def _avoid_compiled_autograd(losses: Any) -> None:
+def _avoid_compiled_autograd(this_pass: backward.Pass) -> None:
     """Compiled autograd would trace the hooks, so its steps are left out."""
     if _rank.open and is_autograd_compiled():
         for step in _rank.open.values():

@@ -26,9 +26,9 @@
 static inline void release(PyObject **object) { Py_XDECREF(*object); }
 #define OWNED __attribute__((cleanup(release))) PyObject
 
-/* As in events/timing.py, events/collectives.py and ledger/book.py. */
+/* As in events/timing.py, store/progress.py, events/collectives.py and ledger/book.py. */
 enum { OTHER, COMPUTE, DATA, COMMUNICATION, EVALUATION };
-enum { KNOWN_CALLERS = 3, MAX_REPEATS = 1 << 15 };
+enum { SETUP = 0, KNOWN_CALLERS = 3, MAX_REPEATS = 1 << 15 };
 
 /* As in store/ring.py. */
 enum { SLOTS = 256, MAX_DIMENSIONS = 5, METRIC_SLOTS = 256 };
@@ -317,7 +317,7 @@ static PyObject *core_enter_phase(Core *core, PyObject *argument) {
     double now;
     if (!read_int(argument, &phase) || !read_clock(core, &now)) return NULL;
     if (!charge_phase(core, now)) return NULL;
-    core->phase = phase;
+    core->phase = is_none(core->step) ? SETUP : phase;
     return none_if(publish(core));
 }
 

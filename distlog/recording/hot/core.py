@@ -89,9 +89,10 @@ class Core:
         self._publish(step, phase, self.beats)
 
     def enter_phase(self, phase: int) -> None:
+        """Whatever comes before the first step is the set-up."""
         self._charge_phase(self.clock())
-        self.phase = phase
-        self._publish(self.step or 0, phase, self.beats)
+        self.phase = SETUP if self.step is None else phase
+        self._publish(self.step or 0, self.phase, self.beats)
 
     def enter_section(self, section: str | None) -> str | None:
         """Returns the section that this one interrupts."""

@@ -106,7 +106,7 @@ def _remember(result: object, ddp: Any, parameters: Any = None, *args: Any, **kw
         _replicas.append(_Replica(ddp, series))
 
 
-def _enter_backward(outputs: Any) -> None:
+def _enter_backward(this_pass: backward.Pass) -> None:
     if not (book := books.process.book):
         return
     due = []
@@ -119,9 +119,9 @@ def _enter_backward(outputs: Any) -> None:
             due.append(replica)
     if due:
         reduction = _Reduction(book, due)
-        backward.at_end(reduction.end)
+        this_pass.endings.append(reduction.end)
         if book.timeline.is_timed:
-            backward.at_start(reduction.await_wait)
+            this_pass.at_start(reduction.await_wait)
 
 
 class _Reduction:
