@@ -1,6 +1,8 @@
 """Tells stored values that no job can have recorded, before a reader builds anything on them."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from distlog.events.codec import Payload
 from distlog.events.collectives import Group
@@ -14,35 +16,35 @@ from distlog.events.timing import TimeWindow
 _UNPLACED = -1  # the rank of a shard for which the planner found none
 
 
-def check(event: Payload) -> None:
-    """Raises ValueError for a value by which a reader would size its work, or divide."""
-    match event:
-        case Group() | Replica():  # first, since a large job has most of these
-            rank_spans(event.ranks)
-        case Steps(count=count) if count < 1:
-            raise ValueError(f"it is of {count} steps")
-        case TimeWindow(steps=steps, spent_ms=spent_ms):
-            if steps < 0 or not math.isfinite(sum(spent_ms)):
-                raise ValueError(f"it is of {steps} steps that took {sum(spent_ms)} ms")
-        case Start(world_size=size) | ProcessGroup(world_size=size):
-            _check_world_size(size)
-        case Exit(rank=rank) | Memory(rank=rank) | Stall(rank=rank) | Resumed(rank=rank):
-            _check_ranks(rank)
-        case Node(ranks=ranks) | Clock(ranks=ranks):
-            _check_ranks(*ranks)
-        case Batch(replicas=text) if text:
-            rank_spans(text)
-        case CheckedWeights(groups=groups):
-            for text in groups:
-                rank_spans(text)
-        case Sharding(group=text, plan=plan):
-            rank_spans(text)
-            _check_plan(plan)
-        case PlannerCall(topology=topology, plan=plan):
-            if topology:
-                _check_world_size(topology.world_size)
-                _check_world_size(topology.local_world_size)
-            _check_plan(plan)
+def check_for(kind: type[Payload]) -> Callable[[Any], object]:
+    """The function raises ValueError for a value by which a reader would size its work, or divide.
+
+    It is chosen once for a kind, since matching an event takes as long as decoding it.
+    """
+    checks = (check for kinds, check in _CHECKS.items() if issubclass(kind, kinds))
+    return next(checks, lambda event: None)
+
+
+def _check_steps(event: Steps) -> None:
+    if event.count < 1:
+        raise ValueError(f"it is of {event.count} steps")
+
+
+def _check_window(event: TimeWindow) -> None:
+    if event.steps < 0 or not math.isfinite(sum(event.spent_ms)):
+        raise ValueError(f"it is of {event.steps} steps that took {sum(event.spent_ms)} ms")
+
+
+def _check_sharding(event: Sharding) -> None:
+    rank_spans(event.group)
+    _check_plan(event.plan)
+
+
+def _check_planner_call(event: PlannerCall) -> None:
+    if event.topology:
+        _check_world_size(event.topology.world_size)
+        _check_world_size(event.topology.local_world_size)
+    _check_plan(event.plan)
 
 
 def _check_world_size(size: int) -> None:
@@ -63,3 +65,17 @@ def _check_plan(plan: list[Placement]) -> None:
                 raise ValueError(f"{shards.count} shards cannot begin at rank {shards.rank}")
             if len(shards.sizes) != 2 or len(shards.offsets) != 2:
                 raise ValueError(f"a shard of {placement.name} does not have rows and columns")
+
+
+_CHECKS: dict[tuple[type[Payload], ...], Callable[[Any], object]] = {
+    (Group, Replica): lambda event: rank_spans(event.ranks),
+    (Steps,): _check_steps,
+    (TimeWindow,): _check_window,
+    (Start, ProcessGroup): lambda event: _check_world_size(event.world_size),
+    (Exit, Memory, Stall, Resumed): lambda event: _check_ranks(event.rank),
+    (Node, Clock): lambda event: _check_ranks(*event.ranks),
+    (Batch,): lambda event: event.replicas and rank_spans(event.replicas),
+    (CheckedWeights,): lambda event: list(map(rank_spans, event.groups)),
+    (Sharding,): _check_sharding,
+    (PlannerCall,): _check_planner_call,
+}

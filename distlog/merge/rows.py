@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -121,7 +121,7 @@ class Rows:
             # Fetching the other columns too would take longer than the decoding.
             query = f"SELECT file_row_number, kind, data FROM {self.source} WHERE {_is_of(unread)}"
             decode = decoder(unread)
-            bad = [row for row, *event in self.fetch(query) if isinstance(decode(*event), str)]
+            bad = [row for row, kind, data in self.fetch(query) if type(decode(kind, data)) is str]
             self._unreadable |= {kind.kind: {} for kind in unread}
             if bad:
                 list(self.typed(*unread, where=f"file_row_number IN {bad}"))
@@ -132,7 +132,7 @@ class Rows:
         left_out = ", ".join(map(str, [-1, *self.unreadable(*kinds)]))
         return f"{_is_of(kinds)} AND file_row_number NOT IN ({left_out})"
 
-    def _decoded(self, kinds: Iterable[type[P]], query: str, is_whole: bool) -> Iterator[Typed[P]]:
+    def _decoded(self, kinds: Sequence[type[P]], query: str, is_whole: bool) -> Iterator[Typed[P]]:
         decode = decoder(kinds)
         unreadable = {kind.kind: self._unreadable.get(kind.kind, {}) for kind in kinds}
         for row, us, attempt, ranks, step, kind, data in self.fetch(query):
@@ -145,13 +145,14 @@ class Rows:
             self._unreadable |= unreadable
 
 
-def decoder(kinds: Iterable[type[P]]) -> Callable[[str, str | bytes], P | str]:
+def decoder(kinds: Sequence[type[P]]) -> Callable[[str, str | bytes], P | str]:
     """The function gives an event's payload, or the reason why it has none."""
     decoders = {kind.kind: msgspec.json.Decoder(kind, strict=False) for kind in kinds}
+    checks = {kind.kind: limits.check_for(kind) for kind in kinds}
 
     def decode(kind: str, data: str | bytes) -> P | str:
         try:
-            limits.check(payload := decoders[kind].decode(data))
+            checks[kind](payload := decoders[kind].decode(data))
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             return str(error)
         return payload

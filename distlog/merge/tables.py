@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from distlog.events.codec import MAX_LINE_BYTES, Payload
 from distlog.merge.database import file_literal, literal
 from distlog.merge.derived import DerivedFiles
@@ -28,14 +30,19 @@ class Table(NamedTuple):
 def build(
     table: Table, rows: Rows, unwritten: Iterable[dict[str, Any]], kept: DerivedFiles | None = None
 ) -> Rows:
-    with tempfile.NamedTemporaryFile("w", prefix="distlog-", suffix=".jsonl") as file:
-        # Unlike msgspec, json keeps NaN and infinity, and DuckDB reads them.
-        file.writelines(json.dumps(event) + "\n" for event in unwritten)
+    with tempfile.NamedTemporaryFile(prefix="distlog-", suffix=".jsonl") as file:
+        file.writelines(map(_line, unwritten))
         file.flush()
         more = Path(file.name) if file.tell() else None
         write = functools.partial(_write, table, rows, more)
         read = functools.partial(Rows, rows.db)
         return (kept or DerivedFiles()).file(table.name, write, read, other_input=more)
+
+
+def _line(event: dict[str, Any]) -> bytes:
+    """msgspec is far quicker, but only json keeps NaN and infinity, which DuckDB reads."""
+    text = msgspec.json.encode(event)
+    return (json.dumps(event).encode() if b"null" in text else text) + b"\n"
 
 
 def _write(table: Table, rows: Rows, more: Path | None, target: Path) -> None:

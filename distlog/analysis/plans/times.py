@@ -15,16 +15,16 @@ from distlog.merge import tables
 LOOKUP_TIMES = tables.Table(
     "lookup_times",
     (LookupTimes,),
-    f"""WITH steps AS (
+    f"""WITH steps AS MATERIALIZED (
         SELECT attempt, unnest(ranks) AS rank, step, from_json(data, '{{"call": "BIGINT",
-            "kernels_ms": [["DOUBLE"]], "exchanges_ms": "MAP(VARCHAR, DOUBLE)"}}') AS e
+            "kernels_ms": [["DOUBLE"]], "exchanges_ms": "JSON"}}') AS e
         FROM events WHERE step IS NOT NULL
     )
     SELECT attempt, rank, step, e.call, k[1] AS kernel, unnest(['{FORWARD}', '{BACKWARD}']) AS term,
         unnest([k[2], k[3]]) AS ms
     FROM (SELECT *, unnest(e.kernels_ms) AS k FROM steps)
-    UNION ALL SELECT attempt, rank, step, e.call, NULL, unnest(map_keys(e.exchanges_ms)),
-        unnest(map_values(e.exchanges_ms)) FROM steps""",
+    UNION ALL SELECT attempt, rank, step, e.call, NULL, unnest(json_keys(e.exchanges_ms)),
+        unnest(e.exchanges_ms ->> '$.*')::DOUBLE FROM steps""",
 )
 _Terms = dict[str, float]  # ms, by the planner's name for the term
 _QUARTILES_APART = 1.349  # standard deviations

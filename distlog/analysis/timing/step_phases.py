@@ -8,10 +8,12 @@ Phases = dict[str, float]  # ms, by name
 
 def by_rank(record: Record, attempt: int) -> dict[int, Phases]:
     """Returns a pipeline's own phases, or else forward, backward and the like."""
+    pipelined = of_pipeline(record, attempt)
     # A rank with no steady stretch is judged by all that it has.
     plain = f"""SELECT rank, place, steps, phases_ms FROM times WHERE attempt = {attempt}
+            AND rank NOT IN (SELECT unnest('{list(pipelined)}'::INTEGER[]))
         QUALIFY is_steady = bool_or(is_steady) OVER (PARTITION BY rank)"""
-    return _means(record, plain) | of_pipeline(record, attempt)
+    return _means(record, plain) | pipelined
 
 
 def of_pipeline(record: Record, attempt: int) -> dict[int, Phases]:
@@ -25,11 +27,13 @@ def of_pipeline(record: Record, attempt: int) -> dict[int, Phases]:
 def _means(record: Record, chosen: str) -> dict[int, Phases]:
     query = f"""
         WITH chosen AS ({chosen})
-        SELECT rank, phase.key, sum(phase.value) / any_value(steps) FROM (
-            SELECT rank, place, unnest(map_entries(phases_ms::MAP(VARCHAR, DOUBLE))) AS phase
+        SELECT rank, phase, sum(ms) / any_value(steps) FROM (
+            -- A cast to MAP takes three times as long.
+            SELECT rank, place, unnest(json_keys(phases_ms)) AS phase,
+                unnest(phases_ms ->> '$.*')::DOUBLE AS ms
             FROM chosen
         ) JOIN (SELECT rank, sum(steps) AS steps FROM chosen GROUP BY rank) USING (rank)
-        WHERE steps > 0 GROUP BY rank, phase.key ORDER BY rank, min(place), phase.key"""
+        WHERE steps > 0 GROUP BY rank, phase ORDER BY rank, min(place), phase"""
     found: dict[int, Phases] = {}
     for rank, name, ms in record.select(TIMES, query):
         found.setdefault(rank, {})[name] = ms

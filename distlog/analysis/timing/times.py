@@ -62,22 +62,26 @@ _WINDOWS = f"""
         SELECT row, attempt, step, unnest(e),
             unnest(if(len(e.spent_ms) BETWEEN {COMPILE} AND {len(PARTS)}, ranks, [])) AS rank
         FROM decoded
-    ), windows AS MATERIALIZED (
+    ), stored AS MATERIALIZED (
         SELECT * EXCLUDE (spent_ms, sampled),
             [greatest(ms, 0) FOR ms IN list_resize(spent_ms, {len(PARTS)}, 0)] AS host_ms,
             greatest(coalesce(step, 0) - steps + 1, 0) AS first_step,
             [{{measured: TRY_CAST(s[1] AS INTEGER), told: TRY_CAST(s[2] AS INTEGER), line: s[3],
                 looks: TRY_CAST(s[4] AS BIGINT), ms: TRY_CAST(s[5] AS DOUBLE)}} FOR s IN sampled
-            ] AS sampled,
-            -- A rank may be several processes in turn, and an excerpt may lack the first windows.
-            number <= 0 OR coalesce(max(if(steps > 0, row, NULL)) OVER earlier, -1) < coalesce(
-                max(if(number <= 0, row, NULL)) OVER earlier,
-                if(first(number) OVER so_far > {_STARTUP_WINDOWS}, -1, 0)
-            ) AS is_startup
+            ] AS sampled
         FROM parsed
-        WINDOW so_far AS (PARTITION BY attempt, rank ORDER BY row),
-            earlier AS (so_far ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
-    )"""
+    ), startups AS MATERIALIZED (
+        -- A window function would copy every column of `stored`, so it is given only these.
+        SELECT row, rank,
+            -- A rank may be several processes in turn, and an excerpt may lack the first windows.
+            number <= 0 OR coalesce(
+                lag(CASE WHEN steps > 0 THEN false WHEN number <= 0 THEN true END IGNORE NULLS)
+                    OVER so_far,
+                (first(number) OVER so_far > {_STARTUP_WINDOWS}) IS NOT true
+            ) AS is_startup
+        FROM (SELECT row, attempt, rank, number, steps FROM stored)
+        WINDOW so_far AS (PARTITION BY attempt, rank ORDER BY row)
+    ), windows AS NOT MATERIALIZED (FROM stored LEFT JOIN startups USING (row, rank))"""
 
 # A `share` is the part of the unmeasured time that the stack tells to be data, compute and so on.
 _SHARES = f"""
@@ -87,7 +91,7 @@ _SHARES = f"""
             SELECT row, rank, attempt, any_value(likeness) AS likeness, sum(s.looks) AS looks,
                 sum(s.ms) AS ms, {_each("sum(if(s.told = {number}, s.ms, 0)) AS {name}_ms")}
             FROM (SELECT row, rank, attempt, {_likeness(OTHER)} AS likeness, unnest(sampled) AS s
-                FROM windows)
+                FROM stored)
             WHERE s.measured = {OTHER} AND s.told BETWEEN 0 AND {len(PARTS) - 1}
             GROUP BY row, rank, attempt
         ) WHERE ms > 0 AND looks > 0
@@ -100,11 +104,8 @@ _SHARES = f"""
     )"""
 
 _BESIDE_MS = _each("spent_ms[{index}]", BESIDE_A_STEP, " + ")
-_TOLD = _each(
-    f"""if({{number}} = {OTHER}, measured_ms[{{index}}] - data_base_ms * data_share
-        - rest_base_ms * rest_share, measured_ms[{{index}}])
-    + shares[{{index}}] * if({{number}} = {DATA}, data_base_ms, rest_base_ms)"""
-)
+_TOLD = f"""if(index = {OTHER} + 1, ms - data_base_ms * data_share - rest_base_ms * rest_share, ms)
+    + shares[index] * if(index = {DATA} + 1, data_base_ms, rest_base_ms)"""
 
 TIMES = Table(
     "times",
@@ -118,7 +119,7 @@ TIMES = Table(
         FROM windows LEFT JOIN on_device USING (row, rank) LEFT JOIN seen USING (row, rank)
         LEFT JOIN pooled ON (pooled.attempt, pooled.rank) = (windows.attempt, windows.rank)
             AND pooled.likeness = {_likeness(OTHER)}
-    ), divided AS MATERIALIZED (
+    ), divided AS (
         -- A GPU is idle for less than its host is away, and first of all for the host's data.
         -- A look's share is therefore of a `base`, which may be less than the host's time.
         SELECT *, shares[{DATA} + 1] AS data_share,
@@ -130,13 +131,18 @@ TIMES = Table(
             steps BETWEEN 1 AND {_PAUSED_STEPS} AS is_brief
         FROM measured
     ), parts AS MATERIALIZED (
-        SELECT *, [greatest(ms, 0) FOR ms IN [{_TOLD}]] AS spent_ms FROM divided
-    ), paused AS (
+        SELECT * EXCLUDE (shares),
+            [greatest({_TOLD}, 0) FOR ms, index IN measured_ms] AS spent_ms
+        FROM divided
+    ), paused AS MATERIALIZED (
         -- The others wait for a rank that saves, evaluates or compiles alone, then or a step later.
         SELECT DISTINCT attempt, unnest(range(first_step, first_step + steps + 1)) AS step,
             true AS is_paused
         FROM parts
         WHERE is_brief AND {_BESIDE_MS} > {_PAUSE_MS}
+    ), waiting AS (
+        SELECT attempt, rank, sum(if(is_brief AND is_paused, steps, -steps)) < 0 AS are_few_waiting
+        FROM parts LEFT JOIN paused USING (attempt, step) GROUP BY attempt, rank
     )
     SELECT attempt, rank, step, first_step, steps, steps AS step_count, end_us AS us, clock,
         coalesce(samples, 0) AS samples, coalesce(looks, 0) AS looks, sampled, lengths_ms,
@@ -152,15 +158,11 @@ TIMES = Table(
         if(is_startup, {_each("spent_ms[{index}]", _STARTUP_PARTS, " + ")}, 0) AS startup_ms,
         {_each("if(is_startup, 0, spent_ms[{index}]) AS {name}_ms", _STARTUP_PARTS)},
         {_each("spent_ms[{index}] AS {name}_ms", (DATA, *BESIDE_A_STEP))},
-        is_waiting AND are_few_waiting AS waits_for_pause,
+        is_brief AND is_paused IS NOT NULL AND are_few_waiting AS waits_for_pause,
         -- Steady steps say how fast the job is.
         len(lengths_ms) > 0 AND NOT is_startup AND NOT waits_for_pause AS is_steady
-    FROM (
-        SELECT *, is_brief AND is_paused IS NOT NULL AS is_waiting,
-            sum(if(is_waiting, steps, -steps)) OVER (PARTITION BY attempt, rank) < 0
-                AS are_few_waiting
-        FROM parts LEFT JOIN paused USING (attempt, step)
-    ) ORDER BY attempt, rank, row""",
+    FROM parts LEFT JOIN paused USING (attempt, step) LEFT JOIN waiting USING (attempt, rank)
+    ORDER BY attempt, rank, row""",
 )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from distlog.analysis.failures import endings
 from distlog.analysis.record import Record
 from distlog.events.codec import MAX_NUMBER
+from distlog.events.job import RankState
 from distlog.events.metrics import (
     AUTOMATIC,
     LOSS,
@@ -32,17 +33,28 @@ def _waiting(record: Record) -> Iterator[dict[str, Any]]:
             if not ending.state:
                 continue
             named = {n.number: {"name": n.name, "source": n.source} for n in names[attempt, rank]}
-            single = [
-                (one.number, one.serial, Window.of(one.step, one.us, one.value))
-                for one in ending.state.metrics
-            ]
-            parts, next_serial = [], collections.Counter[int]()
-            for number, serial, window in [*ending.state.open_windows, *single]:
-                if number in named and serial >= next_serial[number]:
-                    next_serial[number] = serial + window.values
-                    parts.append(named[number] | {"serial": serial, "windows": [window]})
-            if parts:
+            if parts := _parts(ending.state, named):
                 yield {"attempt": attempt, "ranks": [rank], "data": {"series": parts}}
+
+
+def _parts(state: RankState, named: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Consecutive values share a part, since each part is a row for DuckDB."""
+    parts, next_serial = [], dict.fromkeys(named, 0)
+    for number, serial, window in state.open_windows:
+        if number in named and serial >= next_serial[number]:
+            next_serial[number] = serial + window.values
+            parts.append(named[number] | {"serial": serial, "windows": [window]})
+    latest: dict[int, list[tuple[int, int, float]]] = {}
+    for one in state.metrics:
+        if one.number in named and one.serial >= next_serial[one.number]:
+            points = latest.get(one.number)
+            # The query sorts a part by time, and counts the serials from its first.
+            if not points or one.serial > next_serial[one.number] or one.us <= points[-1][1]:
+                points = latest[one.number] = []
+                parts.append(named[one.number] | {"serial": one.serial, "points": points})
+            points.append((one.step, one.us, one.value))
+            next_serial[one.number] = one.serial + 1
+    return parts
 
 
 # A row is one value, or the mean of `count` values. distlog's metrics come first, then by name.
@@ -73,11 +85,11 @@ METRICS = Table(
         w[1]::BIGINT AS us, w[4]::BIGINT AS count, w[5] AS value, w[6] AS min, w[7] AS max
     FROM (
         SELECT if(keeps_name, name, source || '/' || name) AS name, source, attempt, rank, row,
-            part, unnest(windows) AS w, generate_subscripts(windows, 1) AS position
+            part, unnest(windows) AS w, generate_subscripts(windows, 1) AS position, serial, written
         FROM parts JOIN series USING (attempt, rank, name, source)
-        -- A kill may come between a batch's event and the clearing of its values.
-        WHERE row IS NOT NULL OR serial >= coalesce(written, 0)
     ) WHERE greatest(abs(w[1]), abs(w[2]), abs(w[3]), w[4]) < {MAX_NUMBER} AND w[4] >= 1
+        -- A kill may come between a batch's event and the clearing of its values.
+        AND (row IS NOT NULL OR serial >= coalesce(written, 0) - position + 1)
     ORDER BY list_position({list(AUTOMATIC)}, source), name, attempt, rank, row, part, position""",
     _waiting,
 )
