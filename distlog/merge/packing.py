@@ -27,8 +27,9 @@ class _Envelope(StoredLine):
 
 
 _skim = msgspec.json.Decoder(_Envelope).decode
-# One pattern for both letters would search several times slower.
-_HUGE_EXPONENTS = [re.compile(letter + rb"\+?\d{3,}[,\]}\s]") for letter in (b"e", b"E")]
+# These find three digits or more after "e" or "e+". One pattern for both letters would search
+# several times slower, and so would an optional sign.
+_HUGE_EXPONENTS = [re.compile(e + rb"[+\d]\d\d+(?<!\+\d\d)[,\]}\s]") for e in (b"e", b"E")]
 
 
 Block = tuple[float, Writer, bytes]  # the share of all lines that came before, and some whole lines

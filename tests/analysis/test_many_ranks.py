@@ -6,6 +6,7 @@ import random
 import pytest
 from launching import cli, cli_json
 from made_up import MadeUp, at
+from made_up_metrics import with_metric
 from made_up_times import timed, with_memory
 
 from distlog.events.learning import Batch, CheckedWeight, CheckedWeights, Checksums
@@ -105,6 +106,20 @@ def test_a_value_counts_once_if_it_was_written_and_still_waited_and_damage_costs
     state.metrics = [Waiting(0, point.step, *point) for point in points[1:]]
     rows = made.exits(0, -9, state).load().sql("SELECT step, value FROM metrics")
     assert rows == [{"step": 0, "value": 10}, {"step": 1, "value": 9}, {"step": 2, "value": 8}]
+
+
+@pytest.mark.parametrize(
+    ("serials", "times"), [([1, 2, 3], [1, 2, 3]), ([0, 2, 3], [1, 2, 3]), ([1, 2, 3], [3, 2, 1])]
+)
+def test_waiting_values_keep_their_order_past_a_gap_and_a_clock_that_was_set_back(serials, times):
+    made = MadeUp(1).add(MetricName(number=0, name="loss", source=LOSS))
+    with_metric(made, lambda step, rank: step, range(2))
+    state = at(3)
+    state.metrics = [
+        Waiting(0, n, n, made.us + us, n) for n, us in zip(serials, times, strict=True)
+    ]
+    rows = made.exits(0, -9, state).load().sql("SELECT value FROM metrics")
+    assert [row["value"] for row in rows] == [0, 1, 2, 3]
 
 
 def test_an_impossible_step_costs_only_its_value():

@@ -154,9 +154,10 @@ def _applied(
     call, sources = _planned_by(calls, [placement for _, placement in placements])
     device = call.topology.compute_device if call and call.topology else parts[0].device
     tables: dict[Key, Table] = {}
+    groups = {part.group: parse_ranks(part.group) for part in parts}
     for part, placement in placements:
         table = _table(placement, configs, sources.get(_key(placement)), device)
-        group = parse_ranks(part.group)
+        group = groups[part.group]
         if all(0 <= shard.rank < len(group) for shard in table.shards) and not part.global_ranks:
             for shard in table.shards:
                 shard.rank = group[shard.rank]
@@ -166,7 +167,7 @@ def _applied(
     plan = Plan(
         attempt=attempt,
         applied_by=route,
-        world_size=1 + max(parse_ranks(part.group)[-1] for part in parts),
+        world_size=1 + max(group[-1] for group in groups.values()),
         device=parts[0].device,
         tables=list(tables.values()),
     )
