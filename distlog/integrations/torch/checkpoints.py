@@ -27,6 +27,7 @@ from distlog.recording.integration import Integration
 from distlog.recording.patching import (
     OUR_FILES,
     Wrapper,
+    after,
     arguments_of,
     between_graphs,
     timed_as,
@@ -41,6 +42,7 @@ from distlog.store.saved_files import Stamp, renamed_to, stamp_of
 _MAX_OTHER_FILES = 100  # a job may keep each sample, or each step's output, in a file
 _numbers, _other_files = itertools.count(), itertools.count()
 _in_background: set[str] = set()  # the paths of asynchronous saves
+_written_bytes: dict[str | None, int] = {}  # by the path of a distributed save that is ending
 _just_saved: list["_Call"] = []
 
 
@@ -140,6 +142,13 @@ def _attach_distributed(package: Any) -> None:
     wrap(loader, "_load_state_dict", _recording(_begin_folder(LOAD), _end_folder, is_pause=True))
     wrap(saver, "async_save", _recording(_begin_background, _end_background, is_pause=True))
     package.async_save = saver.async_save
+    wrap(package.filesystem._FileSystemWriter, "finish", after(_count_written))
+
+
+def _count_written(result: None, writer: Any, metadata: Any, results: list[list[Any]]) -> None:
+    """On torch 2.11, the metadata that a save returns has no sizes."""
+    sizes = (item.size_in_bytes for of_rank in results for item in of_rank)
+    _written_bytes[_path_of(writer.path)] = sum(sizes)
 
 
 def _recording(begin: Begin, end: End, is_pause: bool) -> Wrapper:
@@ -271,9 +280,11 @@ def _end_folder(
     is_first_rank = not (place and place.rank)
     stored = getattr(metadata or arguments.get("storage_reader"), "storage_data", None)
     items = stored.values() if isinstance(stored, dict) and is_first_rank else ()
+    written = _written_bytes.pop(call.event.path, None)
     if is_first_rank:
         call.take_stamp(error)
-    call.end(error, size_bytes=sum(getattr(item, "length", 0) for item in items) or None)
+    size_bytes = sum(getattr(item, "length", 0) for item in items) or written
+    call.end(error, size_bytes=size_bytes if is_first_rank else None)
     if call.event.op == LOAD and not error:
         resuming.note_load(call.event.path, is_only_weights=False)
         # The load fills the given tensors in place, and may leave out those that it does not find.
