@@ -62,11 +62,13 @@ def stages(record: Record, attempt: int) -> dict[int, int]:
 def evened_steps(record: Record, attempt: int, steps: int) -> list[EvenedStep]:
     """`steps` is the number that the attempt made."""
     levels = [f"before_{cause}" for cause in CAUSES]
+    # Of equal ranks the lowest is taken, or else two readings of one run could differ.
+    busiest = [f"arg_max(rank, {level} - rank / 1e9)" for level in levels]
     query = f"""WITH {_timed(record, attempt, steps)}, {_MEASURED}, {_INPUTS},
             {_ranks_and_stages(_throttled_ranks(record, attempt))}
         SELECT step, any_value(weight), avg(step_ms), max(waited_ms), avg(cpu_wait_ms),
             [{", ".join(f"max({level})" for level in levels)}, avg({levels[-1]})],
-            [{", ".join(f"arg_max(rank, {level})" for level in levels)}],
+            [{", ".join(busiest)}],
             max(size_correlation), max(passes_correlation)
         FROM evened GROUP BY step ORDER BY step"""
     return [EvenedStep(*row) for row in record.select(WAITS, query)]
