@@ -160,6 +160,10 @@ def names_in(folder: str | Path) -> list[str]:
         return []
 
 
+def run_ids_in(folder: str | Path) -> list[str]:
+    return list(filter(RUN_ID.fullmatch, names_in(folder)))
+
+
 def new_run_id(name: str) -> str:
     safe = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:50] or "run"
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{safe}-{new_folder()[:4]}"

@@ -32,7 +32,7 @@ def step_of_save(directories: list[str], path: str, stamp: Stamp) -> int | None:
 
 
 def _runs(directory: str) -> list[Path]:
-    names = filter(layout.RUN_ID.fullmatch, reversed(layout.names_in(directory)))
+    names = reversed(layout.run_ids_in(directory))
     return [Path(directory, name) for name in names][:_MAX_RUNS]
 
 

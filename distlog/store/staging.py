@@ -83,7 +83,7 @@ class Copy:
 
     def update(self, is_last: bool = False) -> bool:
         """Returns whether anything was new."""
-        runs = list(filter(layout.RUN_ID.fullmatch, layout.names_in(self._note.staging)))
+        runs = layout.run_ids_in(self._note.staging)
         if runs:
             for left in self._mirrors.keys() - runs:
                 self._withdraw(self._mirrors.pop(left).target)

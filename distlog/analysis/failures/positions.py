@@ -91,7 +91,7 @@ def _was_at_work(ending: Ending, gave_up_at: float) -> bool:
     seen = ending.snapshot
     if not (seen and ending.timeout_seconds) or ending.overdue or ending.trouble:
         return False
-    return seen.us / 1e6 + ending.clock_offset - seen.paused_seconds > gave_up_at
+    return ending.time_of(seen) - seen.paused_seconds > gave_up_at
 
 
 def _was_seen(ending: Ending) -> bool:
@@ -112,10 +112,10 @@ def _final(ending: Ending, stop_time: float | None) -> Position:
     seen = ending.snapshot
     if stall and (ending.finished or not seen):  # a signal has ended its wait since
         return of_stall(stall)
-    silence = (ending.exit_time or 0) - ending.clock_offset - seen.us / 1e6 if seen else 0
+    silence = (ending.exit_time or 0) - ending.time_of(seen) if seen else 0
     position = _position(ending.state, ending.finished or silence < SILENT_SECONDS)
     if seen and stop_time and not position.responsive:  # it could not count its own pause
-        silence_at_stop = stop_time - ending.clock_offset - seen.us / 1e6
+        silence_at_stop = stop_time - ending.time_of(seen)
         position = position._replace(paused=position.paused + max(silence_at_stop, 0))
     if stall and not stall.responsive:
         position = position._replace(responsive=False, paused=stall.idle_seconds)

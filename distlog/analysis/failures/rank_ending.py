@@ -42,6 +42,10 @@ class Ending:
     def snapshot(self) -> Snapshot | None:
         return self.state.snapshot if self.state else None
 
+    def time_of(self, seen: Snapshot) -> float:
+        """Returns when this rank's snapshot was taken, on the clock of rank 0's node."""
+        return seen.us / 1e6 + self.clock_offset
+
     @property
     def step(self) -> int | None:
         state = self.failure.data.state if self.failure else self.state
@@ -77,7 +81,7 @@ class Ending:
         seen = state.snapshot if state else None
         if not (ended and seen and self.timeout_seconds) or self.failure:
             return ended
-        stood_since = seen.us / 1e6 + self.clock_offset - seen.paused_seconds
+        stood_since = self.time_of(seen) - seen.paused_seconds
         return min(ended, stood_since + self.timeout_seconds)
 
     @property

@@ -123,8 +123,8 @@ def _runs_that_saved(record: Record) -> list[tuple[str, bool]]:
 
 def _older_runs(record: Record) -> list[str]:
     """The run that saved may have resumed one of these, which may have come or gone since."""
-    names = layout.names_in(record.path.absolute().parent) if record.derived(origins) else []
-    return sorted(n for n in names if layout.RUN_ID.fullmatch(n) and n < record.path.name)
+    names = layout.run_ids_in(record.path.absolute().parent) if record.derived(origins) else []
+    return sorted(name for name in names if name < record.path.name)
 
 
 def _failures_of(record: Record) -> list[Finding]:

@@ -163,7 +163,7 @@ def _earlier_runs(record: Record, loads: list[Transfer]) -> Iterator[tuple[Path,
     """Newest first, and straight from their spools: merging each would take too long."""
     folder, left_bytes = record.path.absolute().parent, _MAX_SEARCHED_BYTES
     written = max(one.modified_ns / 1e9 if one.modified_ns else one.time for one in loads)
-    names = [name for name in layout.names_in(folder) if layout.RUN_ID.fullmatch(name)]
+    names = layout.run_ids_in(folder)
     for name in sorted(set(names) - {record.path.name}, reverse=True)[:_MAX_SEARCHED_RUNS]:
         segments: list[Segment] = []
         with contextlib.suppress(OSError, RunError):  # another user's, or a damaged one
