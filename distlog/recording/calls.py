@@ -124,12 +124,13 @@ def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str
 
 @guarded
 def _record(name: str, start: float, arguments: Any, result: Any, error: object) -> None:
-    recorder.active().emit(
-        Span(
-            name=str(name),
-            duration_ms=round((time.perf_counter() - start) * 1000, 3),
-            arguments=arguments,
-            result=Flattener(_MAX_CALL_CHARACTERS).value(result),
-            error=None if error is None else f"{type(error).__name__}: {error}",
-        )
+    # Readers take the event's time as the span's end, so nothing may come between these two.
+    end, end_ns = time.perf_counter(), time.time_ns()
+    payload = Span(
+        name=str(name),
+        duration_ms=round((end - start) * 1000, 3),
+        arguments=arguments,
+        result=Flattener(_MAX_CALL_CHARACTERS).value(result),
+        error=None if error is None else f"{type(error).__name__}: {error}",
     )
+    recorder.active().emit(payload, us=end_ns // 1000)

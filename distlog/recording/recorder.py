@@ -93,10 +93,10 @@ class Recorder:
         """Returns where this process records, or else where it would."""
         return self.place or self._locate(self.settings)
 
-    def emit(self, payload: Payload) -> None:
+    def emit(self, payload: Payload, us: int | None = None) -> None:
         """Records an event, opening the run if need be."""
         if not self.silenced:
-            (self.spool or self.open()).emit(payload, self.core.step)
+            (self.spool or self.open()).emit(payload, self.core.step, us)
 
     def observe(self, payload: Payload, step: int | None = None) -> None:
         """Records an event that is not by itself a reason to open a run."""

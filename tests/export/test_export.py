@@ -8,11 +8,11 @@ import json
 import logging
 import os
 import re
-import threading
 from pathlib import Path
 
 import duckdb
 import pytest
+import torch
 from launching import (
     JOBS,
     cli,
@@ -25,6 +25,7 @@ from launching import (
     torchrun,
     until,
 )
+from made_up import MadeUp
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as service
 from opentelemetry.proto.logs.v1 import logs_pb2
 from servers import serving
@@ -32,6 +33,7 @@ from servers import serving
 import distlog
 from distlog import settings
 from distlog.analysis.sql import VIEWS
+from distlog.events.job import Span
 from distlog.store.layout import RunError
 
 pytestmark = pytest.mark.slow
@@ -42,20 +44,8 @@ DOCS = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
 def small_job(rank):
     distlog.step(7)
     logging.warning("same on both")
-    entered, left = threading.Event(), threading.Event()
-
-    def load():
-        with distlog.span("load"):
-            entered.set()
-            left.wait()
-
-    with distlog.span("outer"):
-        with distlog.span("inner"):
-            pass
-        (thread := threading.Thread(target=load)).start()
-        entered.wait()
-    left.set()
-    thread.join()
+    with distlog.span("load"):
+        torch.distributed.barrier()  # rank 0 has logged before its peer's failure can stop it
     if rank == 1:
         raise ValueError("bad batch")
 
@@ -100,12 +90,21 @@ def test_a_trace_has_each_ranks_set_up_steps_and_passes_in_order(pruned):
     assert sum(shard["evicted_rows"] for shard in shards) == 301 + 623
 
 
-def test_spans_share_a_track_only_where_they_nest(small):
+def test_a_trace_has_a_ranks_spans_and_incidents(small):
     path = cli("export", small.path, "--to", "perfetto").split(": ")[1].strip()
     own = tracks(path)["rank 1"]
-    lanes = {piece["name"]: piece["tid"] for piece in own["spans"]}
-    assert lanes["outer"] == lanes["inner"] != lanes["load"]
+    assert [piece["name"] for piece in own["spans"]] == ["load"]
     assert [piece["name"] for piece in own["incidents"]] == ["ValueError", "exit code 1"]
+
+
+def test_spans_share_a_track_only_where_they_nest_or_follow_each_other():
+    made = MadeUp(1)
+    # They end a second apart, so `load` begins within `outer` and ends after it.
+    for name, duration_ms in {"inner": 100, "outer": 1200, "load": 1500, "later": 100}.items():
+        made.add(Span(name=name, duration_ms=duration_ms))
+    cli("export", made.load().path, "--to", "perfetto", "-o", "t.json")
+    lanes = {piece["name"]: piece["tid"] for piece in tracks("t.json")["rank 0"]["spans"]}
+    assert lanes["outer"] == lanes["inner"] == lanes["later"] != lanes["load"]
 
 
 def test_parquet_files_hold_the_views(pruned, tmp_path):

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -60,6 +61,16 @@ def test_a_span_records_arguments_result_and_error():
         ("wait", {}, "done", None),
     ]
     assert spans[1]["duration_ms"] >= spans[0]["duration_ms"]
+
+
+def test_a_span_has_the_time_of_its_end_however_long_its_result_takes_to_describe():
+    class Slow(list):
+        def __iter__(self):
+            yield time.time()
+            time.sleep(0.01)
+
+    [event] = run_ranks(distlog.span("make")(lambda: Slow([0])), 1).events("job.span")
+    assert event.time <= event.data["result"][0]
 
 
 def test_the_logger_carries_rank_and_step_and_its_lines_still_fold():
