@@ -44,8 +44,28 @@ def _issued(group: GroupCalls, rank: int, deadline: float | None) -> int:
     if not deadline:
         return group.issued[rank]
     latest_first = reversed(group.calls.get(rank, {}).values())
-    too_late = itertools.takewhile(lambda call: call.time > deadline, latest_first)
+    too_late = itertools.takewhile(lambda call: _is_late(call, deadline), latest_first)
     return min((call.position - 1 for call in too_late), default=group.issued[rank])
+
+
+def _is_late(call: Call, deadline: float) -> bool:
+    """DDP's calls get the time at which their pass ends, but a long wait in one has been seen."""
+    return call.time > deadline and not call.seen
+
+
+def in_a_call(ledgers: Ledgers, deadline: float) -> set[int]:
+    """Returns the ranks whose last call in a group came before `deadline`, and never returned."""
+    last_calls = (
+        (rank, next(reversed(calls.values())))
+        for group in ledgers.groups
+        for rank, calls in group.calls.items()
+        if calls
+    )
+    return {
+        rank
+        for rank, call in last_calls
+        if call.state in (CALLING, WAITING) and not _is_late(call, deadline)
+    }
 
 
 def _waits(group: GroupCalls, rank: int, position: int) -> bool:

@@ -68,9 +68,14 @@ def at_the_end(outcome: Outcome) -> dict[int, Position]:
     return {ending.rank: _final(ending, outcome.stop_time) for ending in endings}
 
 
-def at_the_timeout(outcome: Outcome, gave_up_at: float) -> dict[int, Position]:
+def at_the_timeout(outcome: Outcome, gave_up_at: float, in_a_call: set[int]) -> dict[int, Position]:
     """On NCCL, ranks may go on between a timeout and their end, which hides where they stood."""
     positions = at_the_end(outcome)
+    for rank, ending in outcome.ranks.items():
+        # Its last snapshot may be from after the error that ended its wait.
+        if rank in in_a_call and ending.failure and ending.trouble == "lost":
+            stack = tuple(ending.failure.data.stack)
+            positions[rank] = positions[rank]._replace(waiting=True, stack=stack)
     stood = {rank: e.overdue for rank, e in outcome.ranks.items() if e.overdue and e.went_on}
     for rank, overdue in stood.items():
         ending = outcome.ranks[rank]

@@ -1,11 +1,14 @@
 """A hang is blamed on the rank that has not issued the call, or on nobody if that is not known."""
 
 import pytest
+from made_up import START_US, MadeUp, at
 from made_up_ledgers import MadeUpCalls
+from msgspec.structs import replace
 
 from distlog.analysis.collectives.ledgers import Ledgers
 from distlog.analysis.failures.positions import Position
 from distlog.analysis.findings.failed import hang_blame
+from distlog.events.collectives import FlightEntries, FlightEntry
 from distlog.events.job import Collectives, Snapshot
 
 IN_SCRIPT = "train.py:7 in main"
@@ -92,6 +95,34 @@ def test_a_call_that_came_after_the_timeout_does_not_count():
     made = rank_1_behind().call([1], "second", returned=False, late_seconds=70)
     assert blame(made, {}).ranks == []
     assert blame(made, {}, too_late={1: 60.0}).ranks == [1]
+
+
+def test_a_reduction_that_was_seen_in_a_wait_counts_however_late_its_pass_ends():
+    made = rank_1_behind()
+    made.entries[2][-1] = made.entries[2][-1]._replace(us=70_000_000)
+    made.facts[2].sites[1].issuer = "DDP's reduction"
+    late = {1: 60.0, 2: 60.0}
+    assert blame(made, {}, too_late=late).ranks == [1, 2]
+    entry = FlightEntry(position=2, op="all_reduce", sizes=[[1]], dtypes=["float32"])
+    made.facts[2].add(FlightEntries(group=0, entries=[entry]), None)
+    assert blame(made, {}, too_late=late).ranks == [1]
+
+
+@pytest.mark.parametrize(("seconds", "named"), [(0, [1]), (100, [2])], ids=["in_time", "too_late"])
+def test_a_rank_that_lost_its_peer_had_waited_if_its_call_was_in_time(seconds, named):
+    """Rank 2's last snapshot shows no wait, as one from just after its error does."""
+    calls = MadeUpCalls(3, other=ALL)
+    how = {"returned": False, "late_seconds": START_US / 1e6}
+    calls.call([0], "a", **how).call([1], "b", group="other", **how)
+    calls.call([2], "a", returned=False, late_seconds=START_US / 1e6 + seconds)
+    made, states = MadeUp(3), calls.states()
+    for rank, facts in calls.facts.items():
+        for event in (*facts.groups.values(), *facts.sites.values()):
+            made.add(event, ranks=[rank])
+    for rank, error in enumerate(["Timed out", "Timed out", "Connection closed by peer"]):
+        state = replace(at(0, waiting=rank < 2), ledger=states[rank].ledger)
+        made.raises(rank, f"gloo: {error}", 0, "RuntimeError", state)
+    assert made.alarms() == [("hang", named)]
 
 
 def test_the_minority_of_a_deadlock_is_named():

@@ -100,7 +100,8 @@ def at_the_end(record: Record, outcome: Outcome) -> Finding | None:
     times = [outcome.ranks[rank].gave_up_at for rank in timed_out]
     too_late: dict[int, float] = {}  # a rank may arrive after all, once a peer has given up
     if gave_up_at := min(filter(None, times), default=None):
-        positions = standing.at_the_timeout(outcome, gave_up_at)
+        in_a_call = waits.in_a_call(ledgers, gave_up_at)
+        positions = standing.at_the_timeout(outcome, gave_up_at, in_a_call)
         too_late = dict.fromkeys(outcome.ranks.keys() - set(timed_out), gave_up_at)
     else:
         positions = standing.at_the_end(outcome)
