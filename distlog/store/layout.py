@@ -188,8 +188,18 @@ class Identity(msgspec.Struct, kw_only=True):
 
 def make_run_directory(run: Path) -> None:
     """A directory of runs that distlog makes is its owner's alone. One that exists stays as is."""
-    run.parent.mkdir(0o700, parents=True, exist_ok=True)
-    run.mkdir(exist_ok=True)
+    _make_directory(run.parent, 0o700)
+    _make_directory(run)
+
+
+def _make_directory(path: Path, mode: int = 0o777) -> None:
+    """With `exist_ok`, `mkdir` would swallow the TimeoutError of a job's signal handler."""
+    try:
+        path.mkdir(mode, parents=True)
+    except OSError as error:
+        pass_on(error)
+        if not path.is_dir():
+            raise
 
 
 def run_of(folder: Path) -> Path:
@@ -200,7 +210,8 @@ def run_of(folder: Path) -> Path:
 def make_folder(folder: Path) -> None:
     """Makes a folder of spools, and whatever is missing above it."""
     make_run_directory(run_of(folder))
-    folder.mkdir(parents=True, exist_ok=True)
+    _make_directory(folder.parent)
+    _make_directory(folder)
 
 
 def create_run(run: Path, identity: Identity) -> None:

@@ -3,8 +3,11 @@
 import ast
 import builtins
 import functools
+import itertools
 import linecache
 import logging
+import pathlib
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -15,7 +18,10 @@ from launching import JOBS, forked
 from loguru import logger
 
 import distlog
+from distlog.events.job import Log
 from distlog.interruptions import ignoring
+from distlog.store.layout import Writer
+from distlog.store.spool import Spool
 from distlog.testing import run_ranks
 
 SOURCE = Path(distlog.__file__).parent
@@ -88,8 +94,8 @@ def test_every_alarm_arrives_in_a_loop_that_logs_and_the_record_has_no_gap(capfd
     assert run.findings == []
 
 
-def interrupt_at_each_line(action, kind):
-    """Runs a real handler at the first line of ours, then at the second, and so on."""
+def interrupt_at_each_line(action, kind, files=(str(SOURCE), "<distlog")):
+    """Runs a real handler at the first line in these files, then at the second, and so on."""
 
     def expire(*_):
         raise kind
@@ -100,12 +106,12 @@ def interrupt_at_each_line(action, kind):
 
         def trace(frame, event, argument, target=target):
             nonlocal lines, place
-            is_ours = frame.f_code.co_filename.startswith((str(SOURCE), "<distlog"))
+            is_chosen = frame.f_code.co_filename.startswith(files)
             # `try:` is no instruction, so no real signal is handled there.
             is_try = (
                 linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip() == "try:"
             )
-            if not is_ours or is_try or event != "line":
+            if not is_chosen or is_try or event != "line":
                 return trace
             if (lines := lines + 1) == target:
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -146,3 +152,19 @@ def test_no_line_of_ours_swallows_it(kind):
     run = run_ranks(job, 1)
     assert run.events("counted")[0].data == {"steps": 1}
     assert run.findings == []
+
+
+def test_no_library_swallows_it_while_a_spool_opens_and_trims_its_files(tmp_path):
+    def write_three_segments():
+        folder = tmp_path / f"run-{next(numbers)}" / "spools" / "0"
+        spool = Spool(folder, Writer.new(0, 0), share_bytes=1)
+        for _ in range(3):
+            spool.emit(Log(level="INFO", message="x " * 2000, source="stdout"))
+        spool.close()
+
+    def job():
+        about_paths = (pathlib.__file__.removesuffix("__init__.py"), shutil.__file__, "<frozen ")
+        assert interrupt_at_each_line(write_three_segments, TimeoutError, about_paths) > 100
+
+    numbers = itertools.count()
+    run_ranks(job, 1)
