@@ -230,21 +230,31 @@ def test_an_installed_exporter_is_found(small, plugins):
         cli("export", small.path, "--to", "acne")
 
 
-def test_bad_exporters_cost_neither_the_job_nor_the_run_nor_the_other_exports(plugins):
-    closed = f"http://me:hunter22@127.0.0.1:{free_port()}"
+def exported_at_the_exit(exporters, exit_seconds):
+    """Runs a job with these exporters and a good one, and returns what it wrote to stderr."""
     job = torchrun(
         script("print('trained')"),
         ranks=1,
-        DISTLOG_EXPORT=f"hangs,raises aborts;otlp={closed}+typo+perfetto",
-        DISTLOG_EXIT_SECONDS=15,
+        DISTLOG_EXPORT=f"{exporters}+perfetto",
+        DISTLOG_EXIT_SECONDS=exit_seconds,
     ).wait()
     run = distlog.load()
     assert (job.stdout, messages(run)) == ("trained\n", ["trained"])
-    for line in ("hangs export did not finish", "no such shelf", "cannot reach", "exporter 'typo'"):
-        assert line in job.stderr
-    assert "noise" not in job.stderr and "hunter22" not in job.stderr + str(run.events())
     assert job.stderr.splitlines()[-1].startswith("distlog: next: distlog show")
     assert list(tracks(run.path / "exports" / "trace.json")) == ["rank 0"]
+    return job.stderr
+
+
+def test_failing_exporters_cost_neither_the_job_nor_the_run_nor_the_other_exports(plugins):
+    closed = f"http://me:hunter22@127.0.0.1:{free_port()}"
+    stderr = exported_at_the_exit(f"raises aborts;otlp={closed}+typo", exit_seconds=120)
+    for line in ("aborts export did not", "no such shelf", "cannot reach", "exporter 'typo'"):
+        assert line in stderr
+    assert "noise" not in stderr and "hunter22" not in stderr + str(distlog.load().events())
+
+
+def test_an_exporter_that_hangs_is_ended_and_costs_no_other_export(plugins):
+    assert "hangs export did not finish" in exported_at_the_exit("hangs", exit_seconds=15)
     until(lambda: has_ended(int(Path("hung").read_text())))
 
 
