@@ -187,11 +187,12 @@ def _is_worth_it(total_ms: float, steps: int) -> bool:
 def _is_short_of_cpu(waited: Stretch, starts_ms: float) -> bool:
     """Says whether the wait would be too short to name, had rank and workers always had a CPU."""
     cpu_wait_ms = waited.cpu_wait_ms + waited.workers_cpu_wait_ms
-    explained_ms = cpu_wait_ms
-    reading_ms = waited.spent_ms[DATA] - starts_ms * waited.steps
-    if cpu_wait_ms > reading_ms / 2:  # then the starts must not pass for the rest of the reading
-        explained_ms += starts_ms * waited.steps
-    left_ms = waited.spent_ms[DATA] - explained_ms
+    data_ms, all_starts_ms = waited.spent_ms[DATA], starts_ms * waited.steps
+    # Starting workers is a wait for data too. Where a lack of CPUs explains most of the reading,
+    # the starts are left out, or they would pass for slow reading.
+    explains_most_reading = cpu_wait_ms > (data_ms - all_starts_ms) / 2
+    explained_ms = cpu_wait_ms + all_starts_ms if explains_most_reading else cpu_wait_ms
+    left_ms = data_ms - explained_ms
     is_slight = left_ms < _LEAST_SHARE * (waited.stepping_ms - explained_ms)
     return is_slight or not _is_worth_it(left_ms, waited.steps)
 
