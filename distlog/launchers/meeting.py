@@ -56,10 +56,9 @@ class Meeting:
                 _check_reach(store)
 
     def look_last(self) -> None:
-        """Admits nodes that came while node 0 was waiting in the exit barrier."""
-        assignment = self._node.assignment
+        """Meets the nodes that came while this one was waiting in the exit barrier."""
         is_expecting = self._next_look < math.inf
-        if is_expecting and assignment and assignment.node == 0:
+        if is_expecting:
             self._next_look = 0.0
             self.look()
 

@@ -89,6 +89,13 @@ def test_a_node_that_comes_during_the_exit_barrier_is_admitted():
     assert late.key in lead.assignment.members
 
 
+def test_a_collector_that_comes_during_the_exit_barrier_is_found():
+    store = dist.HashStore()
+    early, lead = Agent(store).start(1, 2), Agent(store).start(0, 2)
+    early.meeting.look_last()
+    assert early.assignment.collector.key == lead.key
+
+
 def test_a_new_node_0_admits_the_nodes_of_earlier_rounds():
     store = dist.HashStore()
     first, second, leaving = (Agent(store).start(node, 3, round=0) for node in range(3))
