@@ -165,8 +165,6 @@ class LiveConsole:
                 self.checks.alert(found)
 
     def _tell_of_stall(self, findings: Future[list[Finding]]) -> None:
-        if not self._stalled:  # the job has moved on while it was examined
-            return
         try:
             found = [f for f in findings.result() if f.code != _PLAN_MISMATCH]
         except (OSError, RunError) as error:
@@ -190,6 +188,8 @@ class LiveConsole:
     def _resume(self, resumed: _Standstill) -> None:
         if resumed.after == "stall":
             self._stalled.discard(resumed.rank)
+            if not self._stalled and self._question and self._question.tell == self._tell_of_stall:
+                self._question = None  # its answer must not pass for that to a later stall
             if not self._stalled and self._told_blame is not None:
                 notices.say("the job is moving again.")
                 self._told_blame = None

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 from launching import until
 from made_up import MadeUp, applied, at
 
@@ -59,7 +60,10 @@ def test_the_console_and_doctor_give_one_verdict_on_a_hang(capfd):
     assert "moving again" in until(lambda: console.update() or capfd.readouterr().err)
 
 
-def test_the_console_goes_on_during_a_verdict_and_drops_it_if_the_job_moves(capfd, monkeypatch):
+@pytest.mark.parametrize("stalls_again", [False, True])
+def test_the_console_goes_on_during_a_verdict_and_drops_it_if_the_job_moves(
+    stalls_again, capfd, monkeypatch
+):
     has_begun, may_end, examine = threading.Event(), threading.Event(), live_checks.examine
 
     def slowly(*arguments):
@@ -71,17 +75,28 @@ def test_the_console_goes_on_during_a_verdict_and_drops_it_if_the_job_moves(capf
     monkeypatch.setattr(live_checks, "examine", slowly)
     made = MadeUp(2)
     console = console_of(made)
-    for rank in made.ranks:
-        state = at(3, waiting=True)
-        made.by_launcher(job.Stall(rank=rank, idle_seconds=130, responsive=True, state=state))
+
+    def stall(step):
+        state = at(step, waiting=True)
+        for rank in made.ranks:
+            made.by_launcher(job.Stall(rank=rank, idle_seconds=130, responsive=True, state=state))
+
+    stall(3)
     until(lambda: console.update() or has_begun.is_set())
+    verdict = console._question.findings
     for rank in made.ranks:
         made.by_launcher(job.Resumed(rank=rank, after="stall"))
+    if stalls_again:
+        stall(8)
     made.add(MemoryNotice(is_rising=True, text="it rises"), ranks=[0])
     assert "it rises" in until(lambda: console.update() or capfd.readouterr().err)
     may_end.set()
-    until(lambda: console.update() or not console._question)
-    assert capfd.readouterr().err == ""
+    verdict.result()
+    if stalls_again:
+        assert "at step 8" in until(lambda: console.update() or capfd.readouterr().err)
+    else:
+        until(lambda: console.update() or not console._question)
+        assert capfd.readouterr().err == ""
 
 
 def test_equal_plans_make_the_console_read_no_record(capfd, monkeypatch):
