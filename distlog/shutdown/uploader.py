@@ -29,7 +29,8 @@ class _Uploader:
     def __init__(self, place: Place) -> None:
         self.problem = ""  # of the latest round
         self._place, self._url = place, place.settings.upload
-        self._uploads: dict[Path, Upload] = {}
+        self._uploads: dict[Path, Upload] = {}  # until they are withdrawn
+        self._connected: set[Path] = set()
 
     def runs(self) -> list[Path]:
         """Without torchrun, a rank takes its folder to the run that its job agrees on."""
@@ -53,16 +54,17 @@ class _Uploader:
             self.problem = ""
         except Exception as error:  # each kind of store has its own
             self.problem = f"cannot upload to {public(self._url)}: {explain(error, self._url)}."
-            self._uploads.clear()  # the next round connects afresh, and looks at what is there
+            self._connected.clear()  # the next round connects afresh, and looks at what is there
 
     def _send(self, is_last: bool, with_merged: bool) -> None:
         runs = self.runs()
         for run in runs:
-            if run not in self._uploads:
+            if run not in self._connected:
                 remote = Remote(self._url)
                 if remote.is_directory(self._place.home.parent):
                     raise RunError("it is DISTLOG_DIR itself")
                 self._uploads[run] = Upload(remote, run, self._place.folder)
+                self._connected.add(run)
             upload = self._uploads[run]
             upload.send_own()
             if with_merged:
@@ -73,6 +75,7 @@ class _Uploader:
             upload.send_attachments()
         if runs:
             for left in self._uploads.keys() - runs:
+                self._connected.discard(left)
                 self._uploads.pop(left).withdraw()
 
 

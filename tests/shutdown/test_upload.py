@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 from pathlib import Path
 
@@ -22,8 +23,11 @@ from launching import (
 from servers import ftp
 
 import distlog
+from distlog import settings
 from distlog.events.job import Log
 from distlog.events.urls import explain, public
+from distlog.runtime.identity import locate
+from distlog.shutdown import uploader
 from distlog.store import layout
 from distlog.store.layout import Identity, RunError, Writer
 from distlog.store.remote import Remote
@@ -97,10 +101,12 @@ def test_a_job_that_the_scheduler_stops_goes_up_merged(bucket):
     job = torchrun(script(WAITING), ranks=1, DISTLOG_UPLOAD=bucket, **PATIENT)
     try:
         until(lambda: lines_at(bucket))
+        job.process.send_signal(signal.SIGSTOP)  # so that all get their signal at once
         for process in psutil.Process(job.process.pid).children(recursive=True):
             process.terminate()
     finally:
         job.process.terminate()
+        job.process.send_signal(signal.SIGCONT)
         job.wait(code=None)
     [copy] = Path("bucket").iterdir()
     assert "hello from 0" in (copy / "job.log").read_text()
@@ -148,7 +154,7 @@ def test_the_last_events_of_a_killed_process_still_go_up(bucket):
 
 def test_an_uploader_that_is_killed_is_replaced(bucket):
     source = """
-        import os, time, distlog, psutil
+        import contextlib, os, time, distlog, psutil
         distlog.init()
         def uploaders():
             found = psutil.process_iter(["cmdline", "cwd"])
@@ -156,9 +162,9 @@ def test_an_uploader_that_is_killed_is_replaced(bucket):
             return [p for p in here if "shutdown.uploader" in " ".join(p.info["cmdline"] or ())]
         [first] = uploaders()
         first.kill()
-        while first in uploaders():
-            time.sleep(0.05)
-        time.sleep(0.2)  # its pipes close a moment after its command line has gone
+        with contextlib.suppress(psutil.NoSuchProcess):  # its pipes close with its last thread
+            while first.status() != psutil.STATUS_ZOMBIE or first.num_threads() > 1:
+                time.sleep(0.05)
         print("last")
     """
     job = python(script(source), DISTLOG_UPLOAD=bucket, **PATIENT).wait()
@@ -242,6 +248,20 @@ def test_the_copy_keeps_to_the_budget_but_outlives_a_deleted_run(bucket):
     shutil.rmtree(job.run)
     job.upload.send_own()
     assert contents(job.copy) == kept
+
+
+def test_a_run_that_its_rank_has_left_is_withdrawn_also_after_a_failed_round(bucket, monkeypatch):
+    place = locate(settings.read({"upload": bucket})[0])
+    spool, sender = Spool(place.spools, Writer.new(0, 0), 1 << 20), uploader._Uploader(place)
+    spool.emit(Log(level="INFO", message="early", source="stdout"))
+    sender.send(is_last=False, with_merged=False)
+    with monkeypatch.context() as patch:
+        patch.delattr(Upload, "send_own")
+        sender.send(is_last=False, with_merged=False)
+    assert sender.problem
+    agreed = place.run.rename(place.run.with_name("20250101-000000-agreed-abcd"))
+    sender.send(is_last=True, with_merged=False)
+    assert {path.parts[0] for path in contents("bucket")} == {agreed.name}
 
 
 def test_a_url_gives_the_newest_run_or_all_of_them(bucket):
