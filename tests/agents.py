@@ -42,4 +42,6 @@ def is_alive(process):
 
 
 def has_arrived(directory, text):
-    return any(text.encode() in path.read_bytes() for path in Path(directory).rglob("*.jsonl"))
+    with contextlib.suppress(FileNotFoundError):  # a copy has just been withdrawn
+        return any(text.encode() in path.read_bytes() for path in Path(directory).rglob("*.jsonl"))
+    return False

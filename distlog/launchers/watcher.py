@@ -10,7 +10,6 @@ from distlog.recording.recorder import active
 from distlog.shutdown.child_process import Request
 from distlog.shutdown.supervisor import Supervisor
 
-_STOP_SECONDS = 1.0
 _watcher: Supervisor | None = None
 
 
@@ -41,7 +40,7 @@ def stop() -> None:
         watcher.send_last(Request(place=place, subject=AWAIT_CODE))
     else:
         watcher.send_last(Request(place=place, subject=STOP))
-        patience = min(_STOP_SECONDS, place.settings.exit_seconds / 10)
+        patience = place.settings.exit_seconds / 10
         watcher.result(time.monotonic() + patience, may_go_on=True)
 
 

@@ -83,7 +83,7 @@ class Copy:
 
     def update(self, is_last: bool = False) -> bool:
         """Returns whether anything was new."""
-        runs = layout.run_ids_in(self._note.staging)
+        runs = self._runs()
         if runs:
             for left in self._mirrors.keys() - runs:
                 self._withdraw(self._mirrors.pop(left).target)
@@ -100,6 +100,20 @@ class Copy:
             self._note_in(mirror.target).unlink(missing_ok=True)
         shutil.rmtree(self._note.staging, ignore_errors=True)
 
+    def catch_up(self) -> None:
+        """Copies the spools beside a living copier, which may remove its notes at any moment."""
+        for run in self._runs():
+            mirror = Mirror(Path(self._note.staging, run), Path(self._note.home, run))
+            layout.make_run_directory(mirror.target)
+            _copy_first_manifest(mirror)
+            for folder in layout.folders(mirror.source):
+                mirror.copy_spools(folder.name)
+
+    def _runs(self) -> list[str]:
+        """A run that its rank has left has no spools, though it may keep a note."""
+        staging = self._note.staging
+        return [run for run in layout.run_ids_in(staging) if layout.folders(Path(staging, run))]
+
     def _note_in(self, run: Path) -> Path:
         return run / layout.SPOOLS / self._note.folder / _NOTE
 
@@ -108,9 +122,7 @@ class Copy:
             mirror.forget()
             layout.make_folder(note.parent)
             replace_file(note, msgspec.json.encode(self._note))
-        if not (manifest := mirror.target / layout.MANIFEST).exists():
-            with ignoring(FileNotFoundError):  # the next round will find it
-                replace_file(manifest, (mirror.source / layout.MANIFEST).read_bytes())
+        _copy_first_manifest(mirror)
         with ignoring(OSError):  # the copy matters more
             budget.note_free_at_home(mirror.source, mirror.target)
         folders = [folder.name for folder in layout.folders(mirror.source)]
@@ -126,6 +138,12 @@ class Copy:
         """Removes the copy, since the rank has moved its spools to the run its job agreed on."""
         shutil.rmtree(self._note_in(run).parent, ignore_errors=True)
         layout.remove_if_empty(run)
+
+
+def _copy_first_manifest(mirror: Mirror) -> None:
+    if not (manifest := mirror.target / layout.MANIFEST).exists():
+        with ignoring(FileNotFoundError):  # the next round will find it
+            replace_file(manifest, (mirror.source / layout.MANIFEST).read_bytes())
 
 
 def copy_of(staging: str) -> Copy | None:
@@ -163,6 +181,6 @@ def _recover(note: StagingNote) -> None:
             pass_on(error)
             is_in_use = True
         if is_in_use:
-            Copy(note).update(is_last=True)
+            Copy(note).catch_up()
         else:
             Copy(note).finish()

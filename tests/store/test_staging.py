@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from agents import COUNTING, halfway, has_arrived, lines, verdict
+from agents import COUNTING, halfway, has_arrived, is_alive, lines, verdict
 from launching import (
     alarms,
     cli,
@@ -27,11 +27,14 @@ from launching import (
 
 import distlog
 from distlog import settings
+from distlog.events.job import End
 from distlog.runtime import identity
-from distlog.store import disks
-from distlog.store.staging import notes_in
+from distlog.store import disks, layout, staging
+from distlog.store.spool import Spool
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_job_outlives_its_test")]
+
+FOLDER, FIRST_RUN = "0000000a", "20250101-000000-first-abcd"
 
 
 class Mount:
@@ -78,7 +81,7 @@ def started(launcher, **variables):
     if launcher == "torchrun":
         return [torchrun(COUNTING, **variables)]
     joining = "import runpy, sys, torch.distributed as d\nd.init_process_group('gloo')\n"
-    job = script(f"{joining}runpy.run_path({str(COUNTING)!r}, run_name='__main__')")
+    job = script(f"{joining}d.barrier()\nrunpy.run_path({str(COUNTING)!r}, run_name='__main__')")
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     return [python(job, RANK=rank, **variables) for rank in range(2)]
 
@@ -146,8 +149,10 @@ def test_after_sigkill_the_gap_is_named_elsewhere_and_filled_on_the_node(mount):
     mount.freeze()
     Path("go").touch()
     until(Path("printed").exists)
+    family = psutil.Process(job.process.pid).children(recursive=True)
     job.kill()
     mount.thaw()
+    until(lambda: not any(map(is_alive, family)))
     shutil.copytree(mount.disk / "runs", "elsewhere")
     for record in Path("elsewhere").rglob("*.progress"):
         record.unlink()  # with its last snapshot so fresh, the job would seem to be running
@@ -217,4 +222,32 @@ def test_a_tiny_local_disk_is_not_used(mount, monkeypatch):
 
 def test_a_note_that_is_not_text_is_passed_over(tmp_path):
     (tmp_path / "staging.json").write_bytes(b'{"host": "\xff"}')
-    assert notes_in([tmp_path]) == []
+    assert staging.notes_in([tmp_path]) == []
+
+
+@pytest.fixture
+def spool(tmp_path):
+    """A living rank's, in the staging directory `local`, whose runs belong in `home`."""
+    lock = staging.claim(str(tmp_path / "local"), str(tmp_path / "home"), FOLDER)
+    layout.create_run(run := Path("local", FIRST_RUN), layout.Identity.new("first"))
+    made = Spool(run / layout.SPOOLS / FOLDER, layout.Writer.new(0, 0), 1 << 20)
+    made.emit(End())
+    yield made
+    lock.close()
+
+
+def test_a_rank_that_moves_to_the_agreed_run_leaves_no_copy_of_its_first(spool):
+    copy, before, agreed = staging.copy_of("local"), spool.folder, "20250101-000000-agreed-abcd"
+    copy.update()
+    spool.move(Path("local", agreed, layout.SPOOLS, FOLDER), spool.writer)
+    before.rmdir()
+    layout.remove_if_empty(layout.run_of(before))
+    copy.finish()
+    assert os.listdir("home") == [agreed]
+
+
+def test_a_reader_of_a_living_job_writes_no_note_that_might_outlast_the_copier(spool):
+    before = set(Path("local").rglob("*"))
+    staging._recover(staging.notes_in([Path("local")])[0])
+    assert has_arrived("home", End.kind) and Path("home", FIRST_RUN, layout.MANIFEST).exists()
+    assert set(Path("local").rglob("*")) == before and not list(Path("home").rglob("staging.json"))
