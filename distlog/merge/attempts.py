@@ -68,7 +68,7 @@ def _attempt(
             case Exit(rank=rank, code=code, segment_bytes=written, stopped_by_launcher=stopped):
                 if attempt.exit_codes.get(rank) is None:  # with no agent, several may tell of it
                     attempt.exit_codes[rank] = code
-                if stopped and not written:  # a peer failed before this rank's Python was up
+                if stopped and not any(written.values()):  # a peer failed before this rank was up
                     never_started.add(rank)
                 if all(sizes.get(name, 0) >= size for name, size in written.items()):
                     whole.add(rank)

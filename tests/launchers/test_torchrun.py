@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from agents import COUNTING, DDP, halfway, is_alive, lines, verdict
+from agents import COUNTING, DDP, halfway, is_alive, lines, node_process, verdict
 from launching import (
     JOBS,
     alarms,
@@ -17,6 +17,7 @@ from launching import (
     torchrun,
     until,
 )
+from made_up import MadeUp
 
 import distlog
 
@@ -43,6 +44,14 @@ def test_a_rank_that_is_stopped_before_its_python_is_up_leaves_no_gap():
     assert [(finding.code, finding.ranks) for finding in alarms(distlog.load())] == [("crash", [0])]
 
 
+def test_a_rank_that_is_stopped_as_it_opens_its_first_segment_leaves_no_gap():
+    made = MadeUp().raises(0, "no config")
+    [segment] = made.folder.glob("a0-r1-*")
+    segment.write_bytes(b"")
+    made.exits(1, -signal.SIGTERM, stopped_by_launcher=True, segment_bytes={segment.name: 0})
+    assert made.alarms() == [("crash", [0])]
+
+
 @pytest.mark.every_torch
 def test_a_hang_is_told_while_it_lasts_and_outranks_the_signal_that_ends_it():
     job = torchrun(DDP, "stuck", DISTLOG_STALL_SECONDS=2)
@@ -57,6 +66,7 @@ def test_a_hang_is_told_while_it_lasts_and_outranks_the_signal_that_ends_it():
 def test_a_job_stopped_from_outside_blames_no_rank(stop):
     job = torchrun(COUNTING)
     halfway()
+    node_process(job)
     job.process.send_signal(stop)
     assert f"stopped from outside by {stop.name}" in verdict(job.wait(code=1))
     run = distlog.load()
@@ -67,8 +77,8 @@ def test_a_job_stopped_from_outside_blames_no_rank(stop):
 def test_a_job_killed_with_its_launcher_keeps_its_lines_and_says_so():
     job = torchrun(COUNTING)
     halfway()
+    node_process(job)
     family = psutil.Process(job.process.pid).children(recursive=True)
-    job.process.send_signal(signal.SIGSTOP)
     job.kill()
     until(lambda: not any(map(is_alive, family)))
     run = distlog.load()
@@ -77,7 +87,19 @@ def test_a_job_killed_with_its_launcher_keeps_its_lines_and_says_so():
 
 
 def test_ranks_with_different_plans_are_told_on_the_console():
-    job = torchrun(JOBS / "faults.py", "swapped_plans").wait(code=None)  # older TorchRec notices
+    lingering = """
+        import os, runpy, sys, time
+        try:
+            del sys.argv[0]
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        finally:
+            while not os.path.exists("go"):
+                time.sleep(0.05)
+    """
+    job = torchrun(script(lingering), JOBS / "faults.py", "swapped_plans")
+    until(lambda: "plan_mismatch" in verdict(job), timeout=180)
+    Path("go").touch()
+    job.wait(code=None)  # older TorchRec notices
     assert verdict(job).count("plan_mismatch: the ranks applied different plans") == 2
     first = distlog.load().findings[0]
     assert (first.code, first.tables) == ("plan_mismatch", ["t_item", "t_user"])
