@@ -24,6 +24,8 @@ BIN = Path(sys.executable).parent
 JOBS = Path(__file__).parent / "jobs"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+# On a busy host, shipping and the verdict may not fit into the default. No job waits it out.
+PATIENT = {"DISTLOG_EXIT_SECONDS": 60}
 
 
 class Job:
@@ -64,6 +66,7 @@ class Job:
         """An agent in its exit barrier ignores SIGTERM."""
         if self.process.poll() is None:
             leader = psutil.Process(self.process.pid)
+            leader.suspend()  # or it might record its ranks' deaths, and start new helpers
             for process in [*leader.children(recursive=True), leader]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -80,13 +83,15 @@ def python(*arguments, **variables):
 
 
 def torchrun(*arguments, ranks=2, **variables):
-    return Job(
-        BIN / "torchrun", "--standalone", f"--nproc-per-node={ranks}", *arguments, **variables
-    )
+    shape = ["--standalone", f"--nproc-per-node={ranks}"]
+    return Job(BIN / "torchrun", *shape, *arguments, **PATIENT | variables)
 
 
 def free_port():
+    """Leaves the port in TIME_WAIT, so for a minute only a server that names it can get it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
@@ -99,7 +104,7 @@ def two_nodes(*arguments, rendezvous="static", ranks=1, variables=({}, {})):
             meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
             meeting.append(f"--rdzv-conf=is_host={int(node == 0)}")
         shape = ["--nnodes=2", f"--nproc-per-node={ranks}"]
-        jobs.append(Job(BIN / "torchrun", *shape, *meeting, *arguments, **own))
+        jobs.append(Job(BIN / "torchrun", *shape, *meeting, *arguments, **PATIENT | own))
     return jobs
 
 

@@ -167,7 +167,7 @@ def test_recording_goes_on_after_its_directory_is_deleted(capfd):
         runs = os.environ["DISTLOG_DIR"]
         shutil.move(runs, "doomed")
         shutil.rmtree("doomed")
-        until(lambda: any(Path(runs).rglob("*.progress")))
+        until(lambda: all(any(Path(runs).rglob(name)) for name in ("*.progress", "*.bulk-*")))
         count(range(10, 20))
         raise ValueError("afterwards")
 

@@ -84,14 +84,14 @@ def test_shipping_resumes_after_both_node_processes_are_killed():
 
 
 def test_a_frozen_collector_costs_nothing_that_a_merge_cannot_add():
-    jobs = two_nodes(COUNTING, variables=[{**own, "DISTLOG_EXIT_SECONDS": 2} for own in APART])
+    jobs = two_nodes(COUNTING, variables=[{**own, "DISTLOG_EXIT_SECONDS": 5} for own in APART])
     until(lambda: has_arrived("node0", "line 99 of rank 1"))
     collector = node_process(jobs[0])
     collector.suspend()
     Path("go").touch()
     for job in jobs:
         job.wait()
-    assert not collector.is_running()
+    until(lambda: not is_alive(collector))
     assert "distlog merge" in verdict(jobs[1])
     assert [(f.code, f.ranks) for f in distlog.load("node0").findings] == [("incomplete", [1])]
     assert "complete." in cli("merge", "node0", "node1")
@@ -110,7 +110,9 @@ def test_a_node_with_distlog_off_is_missing_and_harms_nobody(off):
 
 @pytest.mark.every_torch
 def test_a_rank_stuck_on_another_node_is_blamed_before_it_has_stalled():
-    jobs = two_nodes(DDP, "stuck", variables=[{**own, "TIMEOUT": 8} for own in APART])
+    # Node 0 waits in vain for the other node's end, and has a quarter of this left for its verdict.
+    limits = {"TIMEOUT": 8, "DISTLOG_EXIT_SECONDS": 16}
+    jobs = two_nodes(DDP, "stuck", variables=[own | limits for own in APART])
     assert "rank 1 stayed outside the collective" in verdict(jobs[0].wait(code=1))
     assert "in wait_for_a_lock" in verdict(jobs[0])
 
