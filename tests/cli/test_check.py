@@ -28,8 +28,11 @@ def test_a_slow_first_step_is_not_taken_for_the_planted_hang(monkeypatch, tmp_pa
     script = (Path(jobs.__file__).parent / "job.py.txt").read_text()
     line = "        loss.backward()\n"
     assert line in script
-    slow = f"        time.sleep(10 * ((RANK, step) == (0, 0)))\n{line}"
-    Path("job.py.txt").write_text(script.replace(line, slow))
+    until_it_is_told = """\
+        while (RANK, step) == (0, 0) and "at step 0" not in open("console.txt").read():
+            time.sleep(0.1)
+"""
+    Path("job.py.txt").write_text(script.replace(line, until_it_is_told + line))
     monkeypatch.setattr(jobs.resources, "files", lambda package: tmp_path)
     said = trials._hang(trials._Machine(tmp_path, "gloo", 2))
     assert said == "hang names rank 1 and `wait_for_data`"

@@ -47,9 +47,11 @@ def test_every_short_lived_writer_is_recorded():
 def test_a_rank_that_closes_and_reuses_every_descriptor_keeps_its_files_and_its_record():
     job = script("""
         import os, pathlib, sys, time, distlog
+        from distlog.integrations.process import watchdog
         distlog.init(upload="copy", level="bogus")
         print("before", flush=True)
-        os.closerange(2, 4096)
+        with watchdog._running[0].looking:  # no thread can keep a file that it is just reading
+            os.closerange(2, 4096)
         os.mkdir("own")
         files = [open(f"own/{n}", "w") for n in range(700)]
         distlog.step(1)

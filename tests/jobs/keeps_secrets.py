@@ -20,6 +20,8 @@ def mask(record):
     return True
 
 
+# torchrun's --tee would put its prefix inside a line that it finds half written.
+sys.stdout.reconfigure(line_buffering=True, write_through=False)
 dist.init_process_group("gloo")
 handler, log = logging.StreamHandler(), logging.getLogger("job")
 handler.setLevel(logging.INFO)

@@ -14,6 +14,7 @@ from distlog.events.job import Log
 from distlog.events.metrics import USER
 
 pytestmark = pytest.mark.slow
+TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,8 @@ def test_the_loss_can_be_read_by_rank_smoothed_zoomed_and_beside_another_runs(ta
 
         card.get_by_label("Zoom").fill("30-33")
         expect(card.locator(".xtick")).to_have_text(["30", "31", "32", "33"])
+        # Plotly takes two clicks for a double click only if its clock finds them close together.
+        page.evaluate("() => { const now = Date.now(); Date.prototype.getTime = () => now; }")
         card.locator(".nsewdrag").dblclick(force=True, position={"x": 50, "y": 50})
         expect(card.get_by_label("Zoom")).to_have_value("")
 
@@ -136,11 +139,13 @@ def test_on_a_phone_a_swipe_on_a_chart_scrolls_and_no_word_breaks_in_a_table(tab
         assert not overflows(page)
         for title in ("Metrics", "The split of time"):
             (x, y), before = place_of(chart(page, title), 10), page.evaluate("scrollY")
+            page.evaluate(TWO_FRAMES)  # a swipe starts from the place that was last drawn
             for kind, moved in [("touchStart", 0), ("touchMove", 60), ("touchMove", 120)]:
                 touch = {"type": kind, "touchPoints": [{"x": x, "y": y + moved}]}
                 screen.send("Input.dispatchTouchEvent", touch)
-            screen.send("Input.dispatchTouchEvent", {"type": "touchCancel", "touchPoints": []})
+            # Cancelling drops the moves that the browser has not yet turned into scrolling.
             page.wait_for_function("before => scrollY < before", arg=before)
+            screen.send("Input.dispatchTouchEvent", {"type": "touchCancel", "touchPoints": []})
 
 
 def test_the_log_goes_to_a_step_and_back_returns_to_the_search_and_the_pager_is_near(tab):

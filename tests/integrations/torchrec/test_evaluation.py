@@ -22,6 +22,7 @@ def jobs(monkeypatch):
 def start():
     """faults.py reads its rank when it is imported."""
     faults = importlib.import_module("faults")
+    torch.manual_seed(0)
     model = faults.shard()
     return faults, model, torch.optim.SGD(model.module.top.parameters(), lr=0.1)
 

@@ -47,10 +47,14 @@ def timeless(lines):
 @pytest.mark.whole_exit
 def test_losses_and_console_are_the_same_with_distlog_on_and_off():
     command = script(DRIVER), JOBS / "click_model.py", JOBS / "pruned_model.py"
-    on, off = torchrun(*command).wait(), torchrun(*command, DISTLOG=None).wait()
+    on = torchrun(*command, DISTLOG_EXIT_SECONDS=60).wait()
+    off = torchrun(*command, DISTLOG=None).wait()
     assert sorted(on.stdout.splitlines()) == sorted(off.stdout.splitlines())
     assert sum(line.startswith("loss") for line in on.stdout.splitlines()) == 2 * (20 + 80)
-    *theirs, warning, _, where, advice = on.stderr.splitlines()
+    # A job that lasts long enough gets its warning while it runs, too.
+    live = r"^distlog: warning: eviction_churn: .*\n(?:distlog:   .*\n)*"
+    *earlier, warning, _, where, advice = on.stderr.splitlines(keepends=True)
+    theirs = re.sub(live, "", "".join(earlier), count=1, flags=re.MULTILINE).splitlines()
     assert warning.startswith("distlog: warning: eviction_churn: t_user_id")  # its ids drift
     assert timeless(theirs) == timeless(off.stderr.splitlines())
     run = distlog.load()

@@ -32,6 +32,7 @@ SHARDERS = [EmbeddingBagCollectionSharder()]
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)
         tables = [EmbeddingBagConfig(50, 16, f"t_{key}", feature_names=[key]) for key in "ab"]
         self.bags, self.top = EmbeddingBagCollection(tables, device=META), nn.Linear(32, 1)
 
