@@ -226,6 +226,7 @@ def test_buffers_should_start_equal_and_running_statistics_may_part(seeds, expec
 @pytest.mark.parametrize(("lr", "expected"), [(0.01, []), (1e-30, [("not_learning", [0, 1])])])
 def test_an_empty_shard_is_not_a_weight_that_stands_still(lr, expected):
     def job():
+        torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 1), nn.Flatten(0))  # one row, which rank 0 holds
         model.append(nn.Unflatten(0, (-1, 1))).append(nn.Linear(1, 2)).append(nn.AvgPool1d(2))
         model.append(nn.Flatten(0))

@@ -180,6 +180,7 @@ def epochs_that_are_not_shuffled():
 
 
 def pipeline_stages_each_with_two_replicas():
+    torch.manual_seed(0)
     rank = dist.get_rank()
     group = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
     stage = DDP(nn.Linear(WIDTH, WIDTH) if rank < 2 else Net(), process_group=group)

@@ -1,5 +1,6 @@
 """Tensors of any size, strides and kind are read in bounded memory, and read rightly."""
 
+import ctypes
 import resource
 import shutil
 import warnings
@@ -17,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distlog.integrations.torch.tensors import pieces
 from distlog.testing import run_ranks
+
+M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 @st.composite
@@ -124,6 +127,8 @@ def test_large_views_take_little_of_the_hosts_memory():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def job():
+        # Earlier tests raise glibc's threshold, and it then holds on to pieces that were freed.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * 1024)
         train_on([[images()]])  # for the imports
         stored = torch.ones(4096, 4096, dtype=torch.int32)
         before = peak_bytes()

@@ -1,12 +1,13 @@
 """Summaries against a float64 reference."""
 
+import math
 import statistics as exact
 from unittest import mock
 
 import numpy
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distlog.integrations.torch.tensors import pieces, statistics
@@ -31,6 +32,7 @@ def summary(tensor, as_on_a_gpu=False, piece_values=1 << 16):
     dtype=st.sampled_from(FLOATS),
     piece_values=st.sampled_from([1, 3, 1000]),
 )
+@example(values=[1e-320, 3e-321, 0.0], dtype=torch.float64, piece_values=1)
 def test_floats_match_the_reference(as_on_a_gpu, values, dtype, piece_values):
     tensor = torch.tensor(values, dtype=torch.float64).to(dtype)
     wide, found = tensor.double().numpy(), summary(tensor, as_on_a_gpu, piece_values)
@@ -42,8 +44,9 @@ def test_floats_match_the_reference(as_on_a_gpu, values, dtype, piece_values):
         return
     assert (found.min, found.max) == (min(finite), max(finite))
     scale = max(map(abs, finite)) or 1
-    assert found.mean / scale == pytest.approx(exact.mean(v / scale for v in finite), abs=1e-9)
-    assert found.std / scale == pytest.approx(exact.pstdev([v / scale for v in finite]), abs=1e-9)
+    error = max(1e-9, math.ulp(0) / scale)  # the mean of subnormal floats may lie between two
+    assert found.mean / scale == pytest.approx(exact.mean(v / scale for v in finite), abs=error)
+    assert found.std / scale == pytest.approx(exact.pstdev([v / scale for v in finite]), abs=error)
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1))

@@ -17,7 +17,7 @@ from launching import BIN, alarms, cli, cli_json, script, told, torchrun, until
 from torch.utils.data import DataLoader, Dataset
 
 import distlog
-from distlog.integrations.process import activity, watchdog
+from distlog.integrations.process import activity, cpu_waits, watchdog
 from distlog.integrations.torch import checkpoints
 from distlog.integrations.torch.ledger import native
 from distlog.recording import timeline
@@ -56,6 +56,7 @@ def on_the_clock(job, ranks=2):
         active().core.clock = lambda: clock.now
         timeline.time, watchdog.activity = clock, mock.Mock()
         active().timeline.delays = HoldUps()  # the kernel's clocks are not this one
+        cpu_waits._waited_seconds = lambda path: 0
         job()
 
     run = run_ranks(main, ranks)
@@ -95,7 +96,8 @@ def test_workers_that_fall_behind_are_traced_to_the_dataset_and_their_memory_is_
     def arrived(batch):
         """The rank's own wait for a batch is all that its clock can see."""
         clock.spend(0.06)
-        time.sleep(0.03)  # the watchdog samples memory five times a second
+        if active().steps.count:  # before the first step, memory is seldom sampled
+            until(lambda: watchdog._running[0].memory._workers_bytes)
         return batch
 
     def job():
@@ -182,6 +184,7 @@ def test_a_pipeline_shows_its_wait_and_its_phases():
 
     def job():
         random.manual_seed(dist.get_rank())
+        torch.manual_seed(0)
         model = WithLoss()
         model = DistributedModelParallel(model, device=CPU, plan=planned(model))
         pipeline, source = TrainPipelineSparseDist(model, model.fused_optimizer, CPU), read()
@@ -235,13 +238,19 @@ def test_waits_are_kept_for_each_group():
 
 LEAK = """
 import os, time, torch, distlog
-kept = []
+from unittest import mock
+from distlog.integrations.process import memory
+kept, began = [], time.time_ns()
+# By this clock each step takes 30 ms, so the leak is steady on a busy machine too.
+memory.time = mock.Mock(wraps=time, time_ns=lambda: began + len(kept) * 30_000_000)
 for step in range(600):
     distlog.step(step)
     kept.append(torch.ones(2**20 * (os.environ["RANK"] == "1")))
     time.sleep(0.03)
     if os.path.exists("stop"):
         break
+while not os.path.exists("stop"):
+    time.sleep(0.03)
 """
 
 

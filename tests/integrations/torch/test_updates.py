@@ -126,6 +126,7 @@ def two_optimizers(second_from, steps=60):
 
 
 def two_models():
+    torch.manual_seed(0)
     first, second = DDP(nn.Linear(WIDTH, WIDTH)), DDP(Net())
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in (first, second)]
     train(lambda x: second(first(x)), batches(60), optimizers[0])
