@@ -60,7 +60,9 @@ def main():
         model = wrap(Model(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)))
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
         torch.manual_seed(1 + rank)
-        batches = DataLoader(Noise(), 4, num_workers=1, multiprocessing_context=workers)
+        # A spawned worker's exit is slow, and an epoch that waited for it could earn a warning.
+        options = {"multiprocessing_context": workers, "persistent_workers": workers == "spawn"}
+        batches = DataLoader(Noise(), 4, num_workers=1, **options)
         for step, batch in enumerate(batches):
             loss = model(batch).square().mean()
             loss.backward()
