@@ -19,8 +19,8 @@ NCCL_SETTINGS = pytest.mark.parametrize(
     ids=["default", "no_flight_recorder", "blocking_wait"],
 )
 # Nothing ends a wait for a communicator, nor one for the device if a blocking wait has turned the
-# watchdog off. This leaves a job the time to start, and then to stand still for long enough.
-STOP_SECONDS = 15
+# watchdog off. Where the watchdog does abort a job, it has done so after this long a standstill.
+STOP_SECONDS = 12
 # No value changes on a fake GPU, so what these record would only give false alarms.
 _READ_VALUES = "torch.weights,torch.batches"
 
@@ -29,7 +29,7 @@ def on_backend(backend, function, ranks=3, timeout=4, variables=(), deadline=40,
     """Runs `function(rank)` in a default group that times out soon, and returns the run.
 
     On NCCL, the tensors and models that the function makes are on the rank's GPU. Some
-    hangs never time out there, so the job is stopped after `deadline` seconds, as by a scheduler.
+    hangs never time out there, so a job that stands still for `deadline` seconds is stopped.
     """
 
     def on_gloo(rank, size):

@@ -25,6 +25,7 @@ from launching import JOBS, LOOPBACK, alarms, free_port, torchrun
 
 import distlog.testing.ranks
 from distlog.analysis.run import Run
+from distlog.store import progress
 
 CASES = JOBS / "gpu_cases.py"
 DEADLINE_SECONDS = 120
@@ -48,7 +49,8 @@ def on_gpus(function, ranks=2, *, backend="nccl", timeout=60, **options):
 
     The function may return a result that JSON can hold. With `backend=None` it chooses its device
     and makes its group itself. `recorded=False` turns distlog off, `check=False` lets ranks fail,
-    `deadline` stops a job after that many seconds, and other options are distlog's settings.
+    `deadline` stops a recorded job that has stood still for that many seconds, and other options
+    are distlog's settings.
     """
 
     def main(rank):
@@ -113,10 +115,26 @@ def _fork(main, ranks, *, recorded=True, check=True, deadline=DEADLINE_SECONDS, 
     return Outcome([json.loads(file.read_text()) if file.exists() else None for file in files], run)
 
 
+class _StandstillClock:
+    """Jumps past run_ranks' timeout once no rank has moved for `seconds`. A start may be slow."""
+
+    def __init__(self, seconds):
+        self._seconds, self._beats, self._moved = seconds, None, time.monotonic()
+
+    def monotonic(self):
+        states = map(progress.read_state, Path().rglob(f"*{progress.SUFFIX}"))
+        beats, now = sum(state.beats for state in states if state), time.monotonic()
+        if beats != self._beats:
+            self._beats, self._moved = beats, now
+        return now + DEADLINE_SECONDS if now - self._moved > self._seconds else now
+
+
 def _run_recorded(job, ranks, check, deadline, **settings):
     # run_ranks would make a default group of gloo, and these jobs make their own.
-    with mock.patch.object(distlog.testing.ranks, "dist", mock.Mock(FileStore=dist.FileStore)):
-        return distlog.testing.run_ranks(job, ranks, timeout=deadline, check=check, **settings)
+    no_group, clock = mock.Mock(FileStore=dist.FileStore), _StandstillClock(deadline)
+    with mock.patch.multiple(distlog.testing.ranks, dist=no_group, time=clock):
+        options = {"timeout": DEADLINE_SECONDS, "check": check}
+        return distlog.testing.run_ranks(job, ranks, **options, **settings)
 
 
 def _run_plain(job, ranks, check, deadline, **settings):

@@ -106,7 +106,8 @@ def test_a_rank_that_waits_for_a_receive_at_item_is_seen_to_wait():
 
     run = on_backend("nccl", job, deadline=STOP_SECONDS)
     assert (cause(run).code, cause(run).ranks) == ("hang", [1])
-    (stood,) = (event.data for event in run.events("job.overdue") if event.data["rank"] == 0)
+    # A slow start may be a standstill too.
+    *_, stood = (event.data for event in run.events("job.overdue") if event.data["rank"] == 0)
     assert stood["state"]["snapshot"]["waiting"]
 
 
@@ -175,6 +176,9 @@ def test_on_rocm_a_hang_is_found_without_nccls_dump():
 def test_a_hang_is_found_at_a_stop_although_another_rank_has_ended():
     def job(rank):
         pair = dist.new_group([1, 2])
+        if rank:
+            dist.all_reduce(torch.ones(2), group=pair)
+        dist.barrier()  # the pair meets through rank 0's store, which ends with that rank
         for step in range(8 if rank else 0):
             once(2, wait_for_data)(step)
             dist.all_reduce(torch.ones(2), group=pair)
@@ -196,17 +200,17 @@ def test_an_abort_that_is_no_timeout_keeps_its_message(capfd):
 
 
 def slow_host(step):
-    time.sleep(0.08 * (dist.get_rank() == 1))
+    time.sleep(0.16 * (dist.get_rank() == 1))
     torch.cuda.synchronize()
 
 
 def slow_gpu(step):
-    fake_gpu.busy(0.1 if dist.get_rank() == 1 else 0.02)
+    fake_gpu.busy(0.2 if dist.get_rank() == 1 else 0.04)
     read_loss_on_rank_zero()
 
 
 def only_reads_its_loss(step):
-    fake_gpu.busy(0.08)
+    fake_gpu.busy(0.16)
     read_loss_on_rank_zero()
 
 

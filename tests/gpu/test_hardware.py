@@ -11,6 +11,16 @@ import distlog
 from distlog.analysis.findings import examine
 from distlog.analysis.record import Record
 
+# A fault from before the first look at a GPU is not the job's.
+AWAIT_LOOKS = """
+import pathlib, time
+def await_looks(gpus):
+    for _ in range(600):
+        if sum(p.read_bytes().count(b'"job.gpu"') for p in pathlib.Path().rglob("*.jsonl")) >= gpus:
+            return
+        time.sleep(0.1)
+"""
+
 LOOK_ALIKES = """
 import ctypes, json, os, sys, time, fake_gpu, nvidia.nccl, torch, torch.distributed as dist
 rank = int(os.environ["RANK"])
@@ -24,6 +34,8 @@ for step in range(30):
     model(torch.ones(4, device=rank)).sum().backward()
     optimizer.step()
     time.sleep(0.1)
+    if step == 10:
+        await_looks(dist.get_world_size())
     if step == 20:
         fake_gpu.raise_xid(rank, 13)
         fake_gpu.add_ecc_errors(rank, corrected=5)
@@ -40,22 +52,22 @@ dist.destroy_process_group()
 
 
 SPAWNED = """
-import time, fake_gpu, torch, torch.distributed as dist
-from pathlib import Path
+import fake_gpu, torch, torch.distributed as dist
 
 def main(rank):
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", "file://" + __file__ + ".store", rank=rank, world_size=2)
-    sampled = lambda: sum(p.read_text().count('"job.gpu"') for p in Path().rglob("*.jsonl"))
-    for _ in range(600):
-        if sampled() < 2:
-            time.sleep(0.1)
+    await_looks(2)
     fake_gpu.set_nvlink(1, 3, False)
     dist.destroy_process_group()
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2)
 """
+
+
+def job(source):
+    return script(AWAIT_LOOKS + source)
 
 
 def nccl_lines(run):
@@ -75,7 +87,7 @@ def test_a_fault_stands_before_its_effect(case, effect, rank, xid):
 
 
 def test_what_only_looks_like_a_fault_is_none_and_nccls_warnings_are_kept():
-    outcome = torchrun_case("", ranks=2, job=script(LOOK_ALIKES), CUDA_VISIBLE_DEVICES="3,6,7")
+    outcome = torchrun_case("", ranks=2, job=job(LOOK_ALIKES), CUDA_VISIBLE_DEVICES="3,6,7")
     assert outcome.alarms == []
     assert [(r["contexts"], r["level"]) for r in outcome.results] == [([0], None), ([1], None)]
     checked = {check.code: check.outcome for check in examine(Record(outcome.run.path)).checked}
@@ -87,7 +99,7 @@ def test_what_only_looks_like_a_fault_is_none_and_nccls_warnings_are_kept():
 
 
 def test_a_scripts_own_setting_sends_nccls_warnings_where_it_expects_them():
-    outcome = torchrun_case("own_setting", ranks=1, job=script(LOOK_ALIKES))
+    outcome = torchrun_case("own_setting", ranks=1, job=job(LOOK_ALIKES))
     assert nccl_lines(outcome.run) == []
 
 
@@ -101,6 +113,6 @@ def test_a_slow_gpu_gets_its_cause():
 
 
 def test_a_rank_with_no_agent_is_sampled_by_its_watcher():
-    python(script(SPAWNED), FAKE_GPU_STATE=tempfile.mkdtemp(dir=Path.cwd())).wait()
+    python(job(SPAWNED), FAKE_GPU_STATE=tempfile.mkdtemp(dir=Path.cwd())).wait()
     [found] = alarms(distlog.load())
     assert (found.severity, found.ranks) == ("warning", [1]) and "NVLink 3 down" in told(found)

@@ -269,6 +269,7 @@ def late_layer():
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     if (sys.argv[1], RANK) == ("before_init", 1):
         fail()
     if not dist.is_initialized():

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 RANK = int(os.environ["RANK"])
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-WIDTH, BATCH, STEPS, WARM_STEPS, FAULT_STEP = 8, 16, 30, 5, 7
+WIDTH, BATCH, STEPS, WARM_STEPS, FAULT_STEP = 8, 16, 30, 1, 7
 TIMEOUT = datetime.timedelta(seconds=8)
 RESULT = {"rank": RANK}
 
@@ -80,8 +80,7 @@ def batches(steps=STEPS):
 
 
 def timed(steps):
-    """Passes the steps on, and prints the time that those after the first few took on the
-    device."""
+    """Passes the steps on, and prints the time that those after the first took on the device."""
     began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for index, step in enumerate(steps):
         if index == WARM_STEPS:
@@ -313,6 +312,8 @@ def ecc_error():
     def data():
         for step, x in enumerate(batches()):
             if (RANK, step) == (1, FAULT_STEP):
+                # Or NCCL's watchdog may meet the error first, and abort the rank.
+                dist.group.WORLD._wait_for_pending_works()
                 fake_gpu.add_ecc_errors(DEVICE, uncorrected=1)
                 fake_gpu.remap_rows(DEVICE)
                 fake_gpu.raise_xid(DEVICE, 48)
@@ -328,15 +329,17 @@ def hung_gpu():
     kernel. Every host has issued the same all_reduce and waits in `loss.item()`, but rank 2's
     device never started it."""
 
-    def data():
-        for step, x in enumerate(batches()):
-            if (RANK, step) == (2, FAULT_STEP):
+    steps = iter(range(STEPS))
+
+    class Failing(Block):
+        def forward(self, x):
+            if (RANK, next(steps)) == (2, FAULT_STEP):
                 fake_gpu.hang(DEVICE)
                 fake_gpu.raise_xid(DEVICE, 79)
-            yield x
+            return super().forward(x)
 
     start()
-    train(replicate(Block()), data())
+    train(replicate(Failing()))
 
 
 def out_of_memory():

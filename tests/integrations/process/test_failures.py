@@ -146,6 +146,7 @@ def test_a_ddp_straggler_is_found(case):
 def test_a_torchrec_straggler_is_found_wherever_it_is_late(where, pipelined):
     def job(rank):
         sys.argv = ["faults.py"]
+        torch.manual_seed(0)
         faults = runpy.run_path(str(JOBS / "faults.py"))
 
         def delay(place):

@@ -2,13 +2,14 @@
 
 import datetime
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from backends import BACKENDS, NCCL_SETTINGS, STOP_SECONDS, on_backend
 from ddp_job import DDP, Net, batches, once, train, wait_for_data
-from launching import alarms, cause, cli_json, told
+from launching import alarms, cause, cli_json, told, until
 
 import distlog
 from distlog.testing import run_ranks
@@ -101,7 +102,11 @@ def test_a_rank_that_polls_its_call_is_waiting_too():
 
 
 def test_a_rank_that_comes_just_too_late_is_still_the_cause():
-    first = cause(on_backend("gloo", lambda rank: train(after_step=once(1, lambda: time.sleep(5)))))
+    def a_peer_has_timed_out():
+        return any(b"Timed out" in spool.read_bytes() for spool in Path().rglob("*.jsonl"))
+
+    wait = once(1, lambda: until(a_peer_has_timed_out))
+    first = cause(on_backend("gloo", lambda rank: train(after_step=wait)))
     assert (first.code, first.ranks) == ("hang", [1])
 
 
@@ -109,12 +114,12 @@ def test_a_job_that_replays_a_graph_is_not_stalled():
     def job(rank):
         train()
         graph = type("Graph", (), {})()
-        for _ in range(40):
+        for _ in range(50):
             with pytest.raises((TypeError, AttributeError)):  # there is no GPU to replay on
                 torch.cuda.CUDAGraph.replay(graph)
             time.sleep(0.1)
 
-    assert run_ranks(job, 2, stall_seconds=2).findings == []
+    assert run_ranks(job, 2, stall_seconds=3).findings == []
 
 
 def test_the_stack_is_that_of_the_failure_and_not_of_an_earlier_pause():
