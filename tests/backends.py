@@ -23,9 +23,21 @@ NCCL_SETTINGS = pytest.mark.parametrize(
 STOP_SECONDS = 12
 # No value changes on a fake GPU, so what these record would only give false alarms.
 _READ_VALUES = "torch.weights,torch.batches"
+# With no work on the GPUs, they all wait for whichever host is slowest, which is then a straggler.
+# So jobs that make many steps get collectives that outlast a busy host's step.
+SLOW_COLLECTIVE_SECONDS = 0.08
 
 
-def on_backend(backend, function, ranks=3, timeout=4, variables=(), deadline=40, **options):
+def on_backend(
+    backend,
+    function,
+    ranks=3,
+    timeout=4,
+    variables=(),
+    deadline=40,
+    collective_seconds=None,
+    **options,
+):
     """Runs `function(rank)` in a default group that times out soon, and returns the run.
 
     On NCCL, the tensors and models that the function makes are on the rank's GPU. Some
@@ -42,6 +54,10 @@ def on_backend(backend, function, ranks=3, timeout=4, variables=(), deadline=40,
         dist.destroy_process_group()
 
     def on_nccl(rank):
+        import fake_gpu
+
+        if collective_seconds:
+            fake_gpu.set_collective_seconds(collective_seconds)
         # set_default_device would send each collective through a mode of torch functions.
         with warnings.catch_warnings(action="ignore"):
             torch.set_default_tensor_type(torch.cuda.FloatTensor)

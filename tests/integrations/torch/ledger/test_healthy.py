@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from backends import on_backend
+from backends import SLOW_COLLECTIVE_SECONDS, on_backend
 from cores import BOTH_CORES, NEEDS_C
 from ddp_job import DDP, Net, batches, once, samples, train
 from launching import BIN, alarms, cli, cli_json, until
@@ -116,7 +116,8 @@ def test_a_rank_that_is_behind_in_a_running_job_may_yet_catch_up():
 @pytest.mark.gpu
 @pytest.mark.parametrize("job", [uneven_accumulation, stages, subgroups, rank_zero_work])
 def test_they_stay_quiet_where_calls_only_enqueue(job):
-    assert alarms(on_backend("nccl", job, timeout=60)) == []
+    run = on_backend("nccl", job, timeout=60, collective_seconds=SLOW_COLLECTIVE_SECONDS)
+    assert alarms(run) == []
 
 
 @pytest.mark.slow

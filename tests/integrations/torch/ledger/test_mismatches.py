@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from backends import BACKENDS, on_backend
+from backends import BACKENDS, SLOW_COLLECTIVE_SECONDS, on_backend
 from ddp_job import DDP, Net, batches, once, samples, train
 from launching import alarms, cli, cli_json, told
 from torch import nn
@@ -20,7 +20,8 @@ def skipped_backward(rank):
 
 
 def skipped_long_ago(rank):
-    train(data=batches(400), skip=once(1))
+    # On NCCL this keeps the hosts together, since a slow one would be a straggler.
+    train(data=batches(400), skip=once(1), after_step=lambda s: s < 398 and torch.ones(1).item())
     dist.barrier()
 
 
@@ -100,7 +101,8 @@ MISMATCHES = [
     ("job", "rank", "step", "words"), MISMATCHES, ids=[case[0].__name__ for case in MISMATCHES]
 )
 def test_the_rank_that_parted_is_named_before_what_follows(backend, job, rank, step, words):
-    first, *effects = alarms(on_backend(backend, job))
+    seconds = None if job is skipped_long_ago else SLOW_COLLECTIVE_SECONDS
+    first, *effects = alarms(on_backend(backend, job, collective_seconds=seconds))
     assert (first.code, first.ranks, first.step) == ("collective_mismatch", [rank], step)
     assert all(word in told(first) for word in words), told(first)
     assert all(set(effect.ranks) <= {rank} for effect in effects)
