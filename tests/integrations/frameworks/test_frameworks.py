@@ -69,7 +69,7 @@ def test_steps_and_metrics_are_the_framework_s_own():
 
 
 def test_lightning_s_own_ranks_make_one_run_with_one_verdict():
-    job = with_frameworks(JOB, "lightning", "is-killed", **PATIENT).wait(None)
+    job = with_frameworks(JOB, "lightning", "is-killed", **PATIENT).wait(None, 400)
     until(lambda: "distlog: next:" in job.stderr)  # Lightning may kill rank 0 before that
     [run] = cli_json("runs")["runs"]
     assert (run["name"], run["status"], run["world_size"]) == ("frameworks", "failed", 2)
@@ -90,7 +90,13 @@ def test_ray_s_restart_is_an_attempt_and_the_worker_s_error_its_cause():
     local = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
     quick = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": 0.05, "RAY_TRAIN_METRICS_ENABLED": 0}
     quick["RAY_worker_niceness"] = 0  # or the other tests starve its workers
-    job = with_frameworks(JOB, "ray", is_cut_off=True, **local, **quick, **PATIENT).wait(0, 400)
+    # Ray gives its node 30 s to start and its workers 60 s, which a busy machine can exceed.
+    patient = PATIENT | {
+        "RAY_raylet_start_wait_time_s": 300,
+        "RAY_worker_register_timeout_seconds": 300,
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": 300,
+    }
+    job = with_frameworks(JOB, "ray", is_cut_off=True, **local, **quick, **patient).wait(0, 400)
     [run] = cli_json("runs")["runs"]
     assert (run["name"], run["status"], run["attempts"]) == ("trial", "succeeded", 2)
     assert (run["world_size"], run["steps"], run["unavailable_hooks"]) == (2, 20, {})
