@@ -75,6 +75,7 @@ def test_plain_ddp_is_recorded_where_torchrec_cannot_be_imported():
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         for _ in range(4):
             model(torch.ones(2)).sum().backward()
+        del model  # torch can hang or abort if DDP is the last to hold a gloo group
         torch.distributed.destroy_process_group()
     """)
     torchrun(job, "--lr", "0.1").wait()
