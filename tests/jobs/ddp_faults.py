@@ -8,6 +8,7 @@ The fault comes at STEP (default 3), on rank 1 unless the case says otherwise.
 import ctypes
 import datetime
 import logging
+import multiprocessing
 import os
 import queue
 import signal
@@ -117,8 +118,16 @@ def in_loader():
 
 
 def loader_killed():
-    records = Records(signal_self(signal.SIGKILL))
-    train(batches=torch.utils.data.DataLoader(records, num_workers=1))
+    """The worker dies once its earlier batches are fetched, or a fetch might fail in its place."""
+    fetched = multiprocessing.Event()
+    records = Records(lambda: fetched.wait() and signal_self(signal.SIGKILL)())
+
+    def batches():
+        for step, batch in enumerate(torch.utils.data.DataLoader(records, num_workers=1)):
+            yield batch
+            at_fault(fetched.set)(step + 1)
+
+    train(batches=batches())
 
 
 def finally_barrier():

@@ -42,6 +42,9 @@ def test_a_collection_is_a_pause_of_its_step_and_inputs_are_sized():
 
 def test_a_signal_in_a_collection_reaches_the_job():
     def job():
+        # What earlier tests have left would run Python in a collection, and swallow the exception.
+        gc.callbacks[:] = [call for call in gc.callbacks if "hypothesis" not in call.__module__]
+        gc.collect()
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
         heap = [[] for _ in range(500_000)]
         with pytest.raises(KeyboardInterrupt):

@@ -252,6 +252,7 @@ def test_dynamo_sees_the_same_frames_around_a_collective_and_its_wait():
 def test_a_usual_collective_and_its_wait_run_no_python_of_ours():
     def job():
         group, tensors, called = dist.group.WORLD, [torch.ones(2)], []
+        gc.disable()  # a collection may run Python that earlier tests have left
         for _ in range(2):  # the first call's line is new
             called.clear()
             sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
