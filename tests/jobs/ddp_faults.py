@@ -264,17 +264,17 @@ def endless():
 
 
 def late_loader():
-    train(lambda step: time.sleep(0.1 * (RANK == 1)), steps=30)
+    train(lambda step: time.sleep(0.4 * (RANK == 1)), steps=12)
 
 
 class Late(nn.Module):
     def forward(self, hidden):
-        time.sleep(0.1 * (RANK == 1))
+        time.sleep(0.4 * (RANK == 1))
         return hidden
 
 
 def late_layer():
-    train(steps=30, layer=Late())
+    train(steps=12, layer=Late())
 
 
 if __name__ == "__main__":

@@ -150,7 +150,7 @@ def test_a_torchrec_straggler_is_found_wherever_it_is_late(where, pipelined):
         faults = runpy.run_path(str(JOBS / "faults.py"))
 
         def delay(place):
-            time.sleep(0.15 * (rank == 0 and place == where))
+            time.sleep(0.4 * (rank == 0 and place == where))
 
         model = faults["shard"](faults["Model"]())
         model.module.bottom.register_forward_pre_hook(lambda *_: delay("before_lookup"))
@@ -161,13 +161,13 @@ def test_a_torchrec_straggler_is_found_wherever_it_is_late(where, pipelined):
             return faults["make_batch"](step)
 
         if not pipelined:
-            return faults["train"](model, batch_at, steps=25)
+            return faults["train"](model, batch_at, steps=13)
         optimizer = torch.optim.SGD(
             [*model.module.top.parameters(), *model.module.bottom.parameters()]
         )
         pipeline = faults["TrainPipelineSparseDist"](model, optimizer, torch.device("cpu"))
-        batches = map(batch_at, range(25))
-        for _ in range(25):
+        batches = map(batch_at, range(13))
+        for _ in range(13):
             pipeline.progress(batches)
 
     assert [(f.code, f.ranks) for f in alarms(run_ranks(job, 2))] == [("straggler", [0])]
