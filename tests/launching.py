@@ -57,6 +57,9 @@ class Job:
     def wait(self, code=0, timeout=180):
         try:
             self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            state = psutil.Process(self.process.pid).as_dict(["status", "cpu_times", "memory_info"])
+            pytest.fail(f"no end after {timeout} s: {state}\n{self.stdout}{self.stderr}")
         finally:
             self.kill()
         assert code is None or self.process.returncode == code, self.stdout + self.stderr

@@ -47,6 +47,7 @@ def alarm():
 
     logging.logMultiprocessing = False  # logging itself swallows errors there
     log.addHandler(logging.NullHandler())
+    gc.disable()  # Python drops an error in a finalizer, with distlog or without
     signal.signal(signal.SIGALRM, expire)
     caught = 0
     for _ in range(200):

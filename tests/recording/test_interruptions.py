@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import gc
 import itertools
 import linecache
 import logging
@@ -163,6 +164,8 @@ def test_no_library_swallows_it_while_a_spool_opens_and_trims_its_files(tmp_path
         spool.close()
 
     def job():
+        gc.disable()  # Python drops an error in a finalizer, and in the end of an import
+        write_three_segments()
         about_paths = (pathlib.__file__.removesuffix("__init__.py"), shutil.__file__, "<frozen ")
         assert interrupt_at_each_line(write_three_segments, TimeoutError, about_paths) > 100
 
