@@ -1,7 +1,5 @@
 """Tensors of any size, strides and kind are read in bounded memory, and read rightly."""
 
-import ctypes
-import resource
 import shutil
 import warnings
 from unittest import mock
@@ -11,15 +9,15 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from launching import python, script
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 
+import distlog
 from distlog.integrations.torch.tensors import pieces
 from distlog.testing import run_ranks
-
-M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 @st.composite
@@ -122,22 +120,44 @@ def test_kept_tensors_take_less_than_a_tenth_of_a_small_disk():
     assert 0 < kept_bytes < free_bytes / 10 and len(run.events("torch.keep_limit")) == 1
 
 
+LARGE_VIEWS = """
+import pathlib, re, shutil, torch
+from unittest import mock
+
+def peak_kib():
+    return int(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+class Passing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), torch.nn.Identity()
+
+    def forward(self, inputs):
+        self.seen(inputs)
+        return self.weight * 2
+
+def growth_kib(width):
+    stored = torch.ones(width, width, dtype=torch.int32)
+    before = peak_kib()
+    torch.nn.parallel.DistributedDataParallel(Passing())([stored[:, 1:], stored.t()]).backward()
+    return peak_kib() - before
+
+shutil.disk_usage = lambda path: mock.Mock(free=10**12)
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+growth_kib(64)  # for the imports, and the code of the kernels
+print(growth_kib(4096))
+"""
+
+
+@pytest.mark.slow
 def test_large_views_take_little_of_the_hosts_memory():
-    def peak_bytes():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-    def job():
-        # Earlier tests raise glibc's threshold, and it then holds on to pieces that were freed.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * 1024)
-        train_on([[images()]])  # for the imports
-        stored = torch.ones(4096, 4096, dtype=torch.int32)
-        before = peak_bytes()
-        train_on([[stored[:, 1:], stored.t()]])
-        assert peak_bytes() - before < 16 * 2**20  # a copy would take 64 MiB
-
-    with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=10**12)):
-        run = run_ranks(job, 1, watch="seen", watch_keep="200MB")
-    assert [summary.mean for summary in run.tensors() if summary.kept][1:] == [1, 1]
+    # A forked rank's memory would depend on the heap that earlier tests have left.
+    watching = {"DISTLOG_WATCH": "seen", "DISTLOG_WATCH_KEEP": "200MB"}
+    job = python(script(LARGE_VIEWS), MALLOC_MMAP_THRESHOLD_=128 * 1024, **watching).wait()
+    assert int(job.stdout) < 16 * 1024  # a copy would take 64 MiB
+    kept = [summary for summary in distlog.load().tensors() if summary.kept]
+    assert [(summary.mean, summary.load().shape[0]) for summary in kept[2:]] == [(1, 4096)] * 2
 
 
 def odd_tensors():
