@@ -55,7 +55,7 @@ def test_two_agents_end_in_one_run_on_rank_0_s_node(rendezvous, directories):
         if os.environ["RANK"] == "0":
             pathlib.Path("first").write_text(os.environ["DISTLOG_DIR"])
     """)
-    variables = [{"DISTLOG_DIR": name, "DISTLOG_EXIT_SECONDS": 60} for name in directories]
+    variables = [{"DISTLOG_DIR": name} for name in directories]
     nodes = [node.wait() for node in two_nodes(job, rendezvous=rendezvous, variables=variables)]
     first = Path("first").read_text()
     [run] = Path(first).iterdir()

@@ -66,7 +66,7 @@ def test_a_port_that_is_taken_is_the_verdict():
     ids=["script", "program", "gpus"],
 )
 def test_what_is_missing_for_a_launch_is_the_verdict(arguments, error):
-    job = torchrun(*arguments, DISTLOG_EXIT_SECONDS=60).wait(1)
+    job = torchrun(*arguments).wait(1)
     [finding] = distlog.load("missing").findings
     assert error in finding.summary and finding.summary in verdict(job)
     assert cli_json("show")["status"] == "failed"

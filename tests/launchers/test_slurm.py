@@ -7,14 +7,13 @@ from pathlib import Path
 import clusters
 import pytest
 from agents import verdict
-from launching import BIN, JOBS, alarms, cli, cli_json, script, told, until
+from launching import BIN, JOBS, PATIENT, alarms, cli, cli_json, script, told, until
 
 import distlog
 
 pytestmark = pytest.mark.slow
 
 JOB = JOBS / "scheduled.py"
-PATIENT = {"DISTLOG_EXIT_SECONDS": 60}
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from launching import (
+    PATIENT,
     cli,
     cli_json,
     free_port,
@@ -37,7 +38,6 @@ from distlog.store.upload import Upload
 pytestmark = pytest.mark.slow
 
 PASSWORD = "hunter22"
-PATIENT = {"DISTLOG_EXIT_SECONDS": 60}
 WAITING = """
     import os, time, distlog
     distlog.init()
@@ -68,7 +68,7 @@ def contents(run):
 def test_a_failed_job_goes_up_whole_and_its_password_nowhere(tmp_path):
     with ftp(tmp_path / "server", PASSWORD) as url:
         source = script("import os; print(os.environ['DISTLOG_UPLOAD']); 1 / 0")
-        job = torchrun(source, ranks=1, DISTLOG_UPLOAD=url, DISTLOG_EXPORT="perfetto", **PATIENT)
+        job = torchrun(source, ranks=1, DISTLOG_UPLOAD=url, DISTLOG_EXPORT="perfetto")
         job.wait(code=1)
         [local] = Path("runs").iterdir()
         kept = {path: content for path, content in contents(local).items() if content}
@@ -98,7 +98,7 @@ def test_nodes_that_vanish_leave_what_each_had_uploaded(bucket):
 
 
 def test_a_job_that_the_scheduler_stops_goes_up_merged(bucket):
-    job = torchrun(script(WAITING), ranks=1, DISTLOG_UPLOAD=bucket, **PATIENT)
+    job = torchrun(script(WAITING), ranks=1, DISTLOG_UPLOAD=bucket)
     try:
         until(lambda: lines_at(bucket))
         job.process.send_signal(signal.SIGSTOP)  # so that all get their signal at once

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from agents import COUNTING, halfway, has_arrived, is_alive, lines, verdict
 from launching import (
+    PATIENT,
     alarms,
     cli,
     cli_json,
@@ -114,9 +115,7 @@ def test_a_job_runs_and_exits_while_the_disk_is_frozen_and_its_record_follows(mo
 @pytest.mark.parametrize("launcher", ["torchrun", "none"])
 def test_a_healthy_job_leaves_its_run_there_and_nothing_behind(mount, launcher):
     Path("go").touch()
-    jobs = [
-        job.wait() for job in started(launcher, DISTLOG_EXPORT="perfetto", DISTLOG_EXIT_SECONDS=60)
-    ]
+    jobs = [job.wait() for job in started(launcher, DISTLOG_EXPORT="perfetto", **PATIENT)]
     [run] = (mount.disk / "runs").iterdir()
     assert f"of 2 ranks are in mount/runs/{run.name}" in verdict(jobs[0])
     assert "staging" not in verdict(jobs[0]) and "warning" not in verdict(jobs[0])
@@ -126,7 +125,7 @@ def test_a_healthy_job_leaves_its_run_there_and_nothing_behind(mount, launcher):
 
 def test_two_nodes_that_share_the_disk_write_each_line_once(mount):
     Path("go").touch()
-    for job in two_nodes(COUNTING, variables=[{"DISTLOG_EXIT_SECONDS": 60}] * 2):
+    for job in two_nodes(COUNTING):
         job.wait()
     run = distlog.load(mount.disk / "runs")
     assert [messages(run, rank=rank) for rank in (0, 1)] == [lines(0), lines(1)]
@@ -183,7 +182,7 @@ def test_gather_and_spawn_give_the_run_in_its_own_directory(mount):
                 print(run.path.parent, run.events("hello")[0].ranks)
         mp.start_processes(main, nprocs=2, start_method="fork")
     """
-    job = python(script(source), DISTLOG_EXIT_SECONDS=60).wait()
+    job = python(script(source), **PATIENT).wait()
     assert job.stdout.splitlines()[-1] == f"{mount.path}/runs [0, 1]"
     assert cli_json("show", mount.disk / "runs")["exit_codes"] == {"0": 0, "1": 0} and not staged()
 
@@ -207,7 +206,7 @@ def test_an_exit_handler_that_runs_after_ours_is_recorded(mount):
     source = (
         "import atexit, distlog\natexit.register(print, 'late')\ndistlog.init()\nprint('early')"
     )
-    python(script(source), DISTLOG=None, DISTLOG_EXIT_SECONDS=60).wait()
+    python(script(source), DISTLOG=None, **PATIENT).wait()
     assert messages(distlog.load()) == ["early", "late"] and not staged()
 
 

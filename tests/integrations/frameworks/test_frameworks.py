@@ -6,14 +6,13 @@ from pathlib import Path
 import pytest
 from agents import verdict
 from clusters import with_frameworks
-from launching import JOBS, alarms, cli_json, free_port, told, until
+from launching import JOBS, PATIENT, alarms, cli_json, free_port, told, until
 
 import distlog
 
 pytestmark = pytest.mark.slow
 
 JOB = JOBS / "frameworks.py"
-PATIENT = {"DISTLOG_EXIT_SECONDS": 60}
 
 
 def series(name, *run):

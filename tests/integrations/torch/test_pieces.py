@@ -1,5 +1,6 @@
 """Tensors of any size, strides and kind are read in bounded memory, and read rightly."""
 
+import inspect
 import shutil
 import warnings
 from unittest import mock
@@ -120,22 +121,15 @@ def test_kept_tensors_take_less_than_a_tenth_of_a_small_disk():
     assert 0 < kept_bytes < free_bytes / 10 and len(run.events("torch.keep_limit")) == 1
 
 
-LARGE_VIEWS = """
+LARGE_VIEWS = f"""
 import pathlib, re, shutil, torch
+from torch import nn
 from unittest import mock
 
 def peak_kib():
     return int(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
-class Passing(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), torch.nn.Identity()
-
-    def forward(self, inputs):
-        self.seen(inputs)
-        return self.weight * 2
-
+{inspect.getsource(Passing)}
 def growth_kib(width):
     stored = torch.ones(width, width, dtype=torch.int32)
     before = peak_kib()

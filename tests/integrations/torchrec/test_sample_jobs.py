@@ -47,8 +47,7 @@ def timeless(lines):
 @pytest.mark.whole_exit
 def test_losses_and_console_are_the_same_with_distlog_on_and_off():
     command = script(DRIVER), JOBS / "click_model.py", JOBS / "pruned_model.py"
-    on = torchrun(*command, DISTLOG_EXIT_SECONDS=60).wait()
-    off = torchrun(*command, DISTLOG=None).wait()
+    on, off = torchrun(*command).wait(), torchrun(*command, DISTLOG=None).wait()
     assert sorted(on.stdout.splitlines()) == sorted(off.stdout.splitlines())
     assert sum(line.startswith("loss") for line in on.stdout.splitlines()) == 2 * (20 + 80)
     # A job that lasts long enough gets its warning while it runs, too.
@@ -83,7 +82,7 @@ def test_evictions_are_counted_on_one_node(sharding):
 def test_two_nodes_give_rank_0_the_plans_pipelines_and_evictions(shardings):
     jobs = [f"{JOBS / 'pruned_model.py'}|--sharding={sharding}" for sharding in shardings]
     jobs.append(JOBS / "click_model.py")
-    variables = [{"DISTLOG_DIR": name, "DISTLOG_EXIT_SECONDS": 60} for name in ("first", "second")]
+    variables = [{"DISTLOG_DIR": name} for name in ("first", "second")]
     for node in two_nodes(script(DRIVER), *jobs, variables=variables):
         node.wait()
     run = distlog.load("first")
